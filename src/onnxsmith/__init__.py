@@ -1,0 +1,45 @@
+"""Turn a trained model into the fastest artifact that stays within an accuracy budget."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from onnxsmith import telemetry
+from onnxsmith.errors import BundleError, InputError, OnnxsmithError, OnnxsmithWarning
+
+if TYPE_CHECKING:
+    from onnxsmith.bundle.loading import load
+    from onnxsmith.bundle.session import Session
+    from onnxsmith.bundle.store import Bundle
+    from onnxsmith.workflows.optimize import optimize
+
+__version__ = "0.1.0"
+__all__ = [
+    "Bundle",
+    "BundleError",
+    "InputError",
+    "OnnxsmithError",
+    "OnnxsmithWarning",
+    "Session",
+    "load",
+    "optimize",
+]
+
+telemetry.switch_off()
+
+# Imported on first use, so that a service which only loads bundles never pays for the search.
+_LAZY = {
+    "Bundle": "onnxsmith.bundle.store",
+    "Session": "onnxsmith.bundle.session",
+    "load": "onnxsmith.bundle.loading",
+    "optimize": "onnxsmith.workflows.optimize",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'onnxsmith' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

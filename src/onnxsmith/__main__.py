@@ -1,0 +1,5 @@
+"""`python -m onnxsmith`."""
+
+from onnxsmith.cli.main import main
+
+raise SystemExit(main())

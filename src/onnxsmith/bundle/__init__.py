@@ -1,0 +1,1 @@
+"""The bundle on disk, and the session that runs it."""

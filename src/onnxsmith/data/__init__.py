@@ -1,0 +1,1 @@
+"""Users' files to samples, and the preprocessing that makes them."""

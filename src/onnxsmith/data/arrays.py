@@ -1,0 +1,199 @@
+"""Samples from NumPy archives: one `.npz` of many samples, or a folder of whole feeds."""
+
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxsmith.data.samples import Sample
+from onnxsmith.errors import InputError, one_line
+from onnxsmith.model.signature import Array, Feed, Port, Signature, format_shape
+
+LABELS_KEY = "labels"
+MAX_FEED_BYTES = 2**31
+
+
+@dataclass(frozen=True)
+class FeedFile:
+    """An `.npz` that is one whole feed."""
+
+    path: Path
+    signature: Signature
+    label: Any
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    def feeds(self) -> list[Feed]:
+        with _reading(self.path), np.load(self.path) as archive:
+            keys = _keys_for_inputs(archive.files, self.signature, self.path)
+            return [
+                {
+                    port.name: fit_to_port(archive[keys[port.name]], port, self.name)
+                    for port in self.signature.inputs
+                }
+            ]
+
+
+@dataclass(frozen=True)
+class ArrayRows:
+    """Consecutive rows of arrays that were unpacked from an `.npz`."""
+
+    origin: Path
+    arrays: tuple[tuple[Port, Path], ...]
+    start: int
+    count: int
+    label: Any
+
+    @property
+    def name(self) -> str:
+        return f"{self.origin}, sample {self.start}"
+
+    def feeds(self) -> list[Feed]:
+        feed = {}
+        for port, path in self.arrays:
+            # Mapped anew each time, so that pages once read do not stay in this process.
+            array = np.load(path, mmap_mode="r")
+            if array.ndim == 0:
+                rows = array
+            elif _holds_whole_feeds(array, port):
+                rows = array[self.start]
+            else:
+                rows = array[self.start : self.start + self.count]
+            feed[port.name] = fit_to_port(np.array(rows), port, self.name)
+        return [feed]
+
+
+def feed_file(path: Path, signature: Signature) -> FeedFile:
+    with _reading(path):
+        with zipfile.ZipFile(path) as members:
+            if sum(member.file_size for member in members.infolist()) > MAX_FEED_BYTES:
+                raise InputError(f"{path}: unpacks to over 2 GB, the limit for one feed. Split it.")
+        with np.load(path) as archive:
+            label = archive[LABELS_KEY] if _has_labels(archive.files, signature) else None
+    return FeedFile(path, signature, label)
+
+
+def archive_rows(path: Path, signature: Signature, scratch: Path) -> Iterator[Sample]:
+    """The samples along the first axis. Arrays are unpacked to disk, never into memory."""
+    with _reading(path):
+        files = _unpack(path, signature, Path(tempfile.mkdtemp(dir=scratch)))
+        mapped = {key: np.load(file, mmap_mode="r") for key, file in files.items()}
+    lengths = {key: len(array) for key, array in mapped.items() if array.ndim > 0}
+    if len(set(lengths.values())) != 1:
+        found = ", ".join(f"{key!r} is {format_shape(a.shape)}" for key, a in mapped.items())
+        raise InputError(
+            f"{path}: the arrays do not hold the same number of samples ({found}). "
+            "Put the samples along the first axis of each."
+        )
+    [length] = set(lengths.values())
+    count = _rows_per_feed(mapped, signature)
+    if length % count:
+        raise InputError(
+            f"{path}: holds {length} samples, but the model takes batches of exactly {count}. "
+            f"Give a multiple of {count}."
+        )
+    labels = mapped[LABELS_KEY] if _has_labels(mapped, signature) else None
+    if labels is not None and labels.ndim == 0:
+        raise InputError(f"{path}: 'labels' is a single value. Give one for each sample.")
+    arrays = tuple((port, files[port.name]) for port in signature.inputs)
+    for start in range(0, length, count):
+        label = None if labels is None else np.array(labels[start : start + count])
+        yield ArrayRows(path, arrays, start, count, label)
+
+
+def _unpack(path: Path, signature: Signature, folder: Path) -> dict[str, Path]:
+    with zipfile.ZipFile(path) as archive:
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        keys = _keys_for_inputs(members, signature, path)
+        if _has_labels(members, signature):
+            keys[LABELS_KEY] = LABELS_KEY
+        size = sum(members[key].file_size for key in keys.values())
+        if size > shutil.disk_usage(folder).free / 2:
+            raise InputError(
+                f"{path}: unpacks to {size / 1e9:.1f} GB, over half of the free temporary space. "
+                "Give fewer samples, or point TMPDIR at a larger disk."
+            )
+        files = {name: folder / f"{index}.npy" for index, name in enumerate(keys)}
+        for name, key in keys.items():
+            with archive.open(members[key]) as packed, files[name].open("wb") as unpacked:
+                shutil.copyfileobj(packed, unpacked)
+    return files
+
+
+def _holds_whole_feeds(array: Array, port: Port) -> bool:
+    """One axis more than the input has: each row is a feed, batch axis included."""
+    return array.ndim == len(port.shape) + 1
+
+
+def _rows_per_feed(arrays: Mapping[str, Array], signature: Signature) -> int:
+    batched = [p for p in signature.inputs if not _holds_whole_feeds(arrays[p.name], p)]
+    return max((port.fixed_size(0) or 1 for port in batched), default=1)
+
+
+def _has_labels(keys: Collection[str], signature: Signature) -> bool:
+    return LABELS_KEY in keys and all(port.name != LABELS_KEY for port in signature.inputs)
+
+
+def _keys_for_inputs(keys: Collection[str], signature: Signature, path: Path) -> dict[str, str]:
+    names = [port.name for port in signature.inputs]
+    if len(names) == 1 and set(keys) - {LABELS_KEY} == {"arr_0"}:  # np.savez(path, x)
+        return {names[0]: "arr_0"}
+    if missing := [name for name in names if name not in keys]:
+        raise InputError(
+            f"{path}: has no array named {missing[0]!r}; it holds {sorted(keys)}. "
+            f"Save one array for each of the model's inputs: {signature.describe_inputs()}."
+        )
+    misspelt = [key for key in keys if key.lower() in ("y", "label", "labels", "target", "targets")]
+    if LABELS_KEY not in keys and (stray := set(misspelt) - set(names)):
+        raise InputError(f"{path}: holds {min(stray)!r}. If these are labels, name them 'labels'.")
+    return {name: name for name in names}
+
+
+def fit_to_port(array: Array, port: Port, where: str) -> Array:
+    """Convert between number types where no meaning is lost, and check the shape."""
+    if not port.accepts_shape(array.shape) and port.accepts_shape((1, *array.shape)):
+        array = array[np.newaxis]
+    if not port.accepts_shape(array.shape):
+        raise InputError(
+            f"{where}: has shape {format_shape(array.shape)} for the input {port}. "
+            "Save the arrays in the model's layout."
+        )
+    if port.dtype is None or array.dtype == port.dtype:
+        return array
+    if port.kind == "O" and array.dtype.kind in "US":
+        return array.astype(str).astype(object)
+    # Bytes for a float input are most likely pixels that were never normalised.
+    raw_pixels = array.dtype == np.uint8 and port.kind == "f" and array.ndim >= 3
+    if array.dtype.kind in "biuf" and port.kind != "O" and not raw_pixels:
+        with np.errstate(invalid="ignore", over="ignore"):
+            converted = array.astype(port.dtype)
+        if port.kind == "f" and np.array_equal(np.isfinite(converted), np.isfinite(array)):
+            return converted
+        if np.array_equal(converted, array):
+            return converted
+    raise InputError(
+        f"{where}: holds {array.dtype} values that do not fit the input {port}. "
+        "Save the values just as the model takes them."
+    )
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        raise InputError(
+            f"{path}: is not a readable .npz of plain arrays ({one_line(error, 160)}). Save it "
+            "with numpy.savez; for samples of different shapes, use a folder with one .npz each."
+        ) from error

@@ -1,0 +1,62 @@
+"""Stand-in inputs, for a search without data and for probes that hold no user's sample."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.errors import InputError
+from onnxsmith.model.signature import Array, Feed, Port, Signature
+
+_GUESSED_LENGTH = 16
+_GUESSED_SIDE = 224
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Generated:
+    signature: Signature
+    shapes: Shapes
+    index: int
+    label: None = None
+
+    @property
+    def name(self) -> str:
+        return f"generated input {self.index}"
+
+    def feeds(self) -> list[Feed]:
+        random = np.random.default_rng(self.index)
+        return [
+            {
+                port.name: _values(port, self.shapes.get(port.name) or _guess_shape(port), random)
+                for port in self.signature.inputs
+            }
+        ]
+
+
+def generated_samples(signature: Signature, count: int, shapes: Shapes | None = None) -> Samples:
+    items = tuple(Generated(signature, shapes or {}, index) for index in range(count))
+    return Samples("generated inputs", items, "generated inputs")
+
+
+def _guess_shape(port: Port) -> tuple[int, ...]:
+    guesses = [1, *[_GUESSED_LENGTH] * len(port.shape)]
+    if len(port.shape) == 4:
+        guesses = [1, _GUESSED_SIDE if port.fixed_size(3) in (1, 3) else 3, *[_GUESSED_SIDE] * 2]
+    return tuple(port.fixed_size(axis) or guesses[axis] for axis in range(len(port.shape)))
+
+
+def _values(port: Port, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    if port.dtype is None:
+        raise InputError(f"The input {port} is not a plain tensor, which is not supported.")
+    if port.kind == "O":
+        return np.full(shape, "text", object)
+    if "mask" in port.name.lower() or (port.kind != "f" and len(shape) < 2):
+        return np.ones(shape, port.dtype)
+    if port.kind == "f":
+        return np.asarray(random.random(shape), port.dtype)
+    if port.dtype == np.uint8:
+        return random.integers(0, 256, shape, np.uint8)
+    # Nothing says how large an index may be: 0 and 1 fit every table but that of token types.
+    return random.integers(0, 1 if "type" in port.name.lower() else 2, shape).astype(port.dtype)

@@ -1,0 +1,46 @@
+"""Which preprocessing a model gets: from its own files, overridden by flags."""
+
+from pathlib import Path
+
+from onnxsmith.data.image_preprocessing import (
+    CONFIG_NAME,
+    ImageOptions,
+    ImagePreprocessing,
+    image_preprocessing,
+    photo_input,
+)
+from onnxsmith.data.text_preprocessing import (
+    TextPreprocessing,
+    find_tokenizer,
+    text_inputs,
+    text_preprocessing,
+)
+from onnxsmith.errors import InputError
+from onnxsmith.model.locate import ModelFiles
+from onnxsmith.model.signature import Signature
+
+Preprocessing = ImagePreprocessing | TextPreprocessing
+
+
+def choose_preprocessing(
+    model: ModelFiles,
+    signature: Signature,
+    image: ImageOptions,
+    tokenizer: Path | None,
+    *,
+    data_needs_it: bool,
+) -> Preprocessing | None:
+    """None where nothing says how. Defaults stand in only if the data is photos."""
+    flagged = image != ImageOptions()
+    port, inputs = photo_input(signature), text_inputs(signature)
+    if (flagged and port is None) or (tokenizer and inputs is None):
+        flags, kind = ("--tokenizer", "token ids") if tokenizer else ("the image flags", "photos")
+        raise InputError(
+            f"{model.graph}: takes {signature.describe_inputs()}, which are not {kind}. "
+            f"Leave out {flags}."
+        )
+    if port and (flagged or data_needs_it or model.sidecar(CONFIG_NAME)):
+        return image_preprocessing(port, model, image)
+    if inputs and (path := find_tokenizer(model, tokenizer)):
+        return text_preprocessing(inputs, signature, model, path)
+    return None

@@ -1,0 +1,139 @@
+"""Open whatever the user gave as data."""
+
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxsmith.data import arrays, photos
+from onnxsmith.data.image_preprocessing import ImagePreprocessing, photo_input
+from onnxsmith.data.preprocessing import Preprocessing
+from onnxsmith.data.samples import MAX_SAMPLES, Sample, Samples
+from onnxsmith.data.tables import TABLE_SUFFIXES, read_rows
+from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, TextPreprocessing, text_inputs
+from onnxsmith.data.texts import Text
+from onnxsmith.errors import InputError
+from onnxsmith.model.signature import Signature
+
+InMemory = Mapping[str, Any] | Iterable[Mapping[str, Any]]
+_FORMS = "an .npz, a folder of photos or of .npz files, or a TXT, CSV, TSV or JSONL file"
+
+
+def data_files(path: Path) -> list[Path]:
+    """The file itself, or a folder's photos or feeds."""
+    if path.is_file():
+        if not (_is_npz(path) or photos.is_photo(path) or path.suffix.lower() in TABLE_SUFFIXES):
+            raise InputError(f"{path}: is not a kind of data that can be read. Give {_FORMS}.")
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"{path}: no such file or folder. Give {_FORMS}.")
+    files = list(photos.visible_files(path))
+    feeds, pictures = list(filter(_is_npz, files)), list(filter(photos.is_photo, files))
+    if feeds and pictures:
+        raise InputError(f"{path}: holds both photos and .npz files. Give a folder of one kind.")
+    if not feeds and not pictures:
+        raise InputError(f"{path}: holds no photos and no .npz files. Give {_FORMS}.")
+    return feeds or pictures
+
+
+def needs_preprocessing(path: Path) -> bool:
+    return not _is_npz(data_files(path)[0])
+
+
+def open_samples(
+    path: Path, signature: Signature, steps: Preprocessing | None, scratch: Path, seed: int
+) -> Samples:
+    kind, stream = stream_samples(path, signature, steps, scratch)
+    items, available = _reservoir(stream, random.Random(seed))
+    unlabelled = [sample for sample in items if sample.label is None]
+    if 0 < len(unlabelled) < len(items):
+        raise InputError(
+            f"{unlabelled[0].name}: has no label, while other samples do. Label all or none."
+        )
+    return Samples(
+        origin=str(path),
+        items=tuple(items),
+        kind=kind,
+        repeats=steps.batch if steps and kind != "arrays" else 1,
+        labels_from_folders=kind == "photos" and path.is_dir(),
+        available=available,
+    )
+
+
+def stream_samples(
+    path: Path, signature: Signature, steps: Preprocessing | None, scratch: Path
+) -> tuple[str, Iterator[Sample]]:
+    """The kind of the samples, and all of them in the order of the file."""
+    files = data_files(path)
+    if _is_npz(files[0]):
+        if path.is_dir():
+            return "arrays", (arrays.feed_file(file, signature) for file in files)
+        return "arrays", arrays.archive_rows(path, signature, scratch)
+    if photos.is_photo(files[0]):
+        if not isinstance(steps, ImagePreprocessing):
+            raise _misfit(path, "photos", signature)
+        return "photos", photos.folder_photos(path, files, steps)
+    rows = read_rows(path)
+    if (first := next(rows, None)) is None:
+        raise InputError(f"{path}: holds no samples. Put one on each line.")
+    if isinstance(steps, ImagePreprocessing):
+        return "photos", photos.table_photos(path, chain([first], rows), steps)
+    if not isinstance(steps, TextPreprocessing) or photos.is_photo(Path(first.values[0][-20:])):
+        names_photos = photos.is_photo(Path(first.values[0][-20:]))
+        raise _misfit(path, "photos" if names_photos else "text", signature)
+    texts = (Text(row.where, row.values, row.label, steps) for row in chain([first], rows))
+    return "text pairs" if len(first.values) == 2 else "texts", texts
+
+
+def spool(data: InMemory, scratch: Path) -> Path:
+    """Write arrays that were given in Python to disk, where worker processes can read them."""
+    path = scratch / "data"
+    if isinstance(data, Mapping):
+        _save(path.with_suffix(".npz"), data)
+        return path.with_suffix(".npz")
+    path.mkdir()
+    for index, feed in zip(range(MAX_SAMPLES), data, strict=False):
+        _save(path / f"{index:05}.npz", feed)
+    return path
+
+
+def _save(path: Path, feed: Any) -> None:
+    if not isinstance(feed, Mapping):
+        raise InputError("data must be a path, a dict of arrays by input name, or a list of dicts.")
+    np.savez(path, **feed)
+
+
+def _misfit(path: Path, kind: str, signature: Signature) -> InputError:
+    if kind == "text" and text_inputs(signature):
+        return InputError(
+            f"{path}: is text, but the model came without a {TOKENIZER_NAME}. "
+            "Give `optimize` one with --tokenizer."
+        )
+    if kind == "photos" and photo_input(signature):
+        return InputError(
+            f"{path}: this bundle has no preprocessing for photos. "
+            "Give an .npz, or optimize again with photos or the image flags."
+        )
+    return InputError(
+        f"{path}: holds {kind}, but the model takes {signature.describe_inputs()}. "
+        "Give an .npz with one array for each input."
+    )
+
+
+def _is_npz(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
+
+
+def _reservoir(stream: Iterator[Sample], chance: random.Random) -> tuple[list[Sample], int]:
+    """A uniform choice of at most MAX_SAMPLES from a stream of any length, and that length."""
+    kept: list[Sample] = []
+    count = 0
+    for count, sample in enumerate(stream, 1):
+        if len(kept) < MAX_SAMPLES:
+            kept.append(sample)
+        elif (slot := chance.randrange(count)) < MAX_SAMPLES:
+            kept[slot] = sample
+    return kept, count

@@ -1,0 +1,71 @@
+"""Samples: read from disk one at a time, whenever they are asked for."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from onnxsmith.model.signature import Feed
+
+# More samples than this add little certainty; a larger set is thinned by the seed.
+MAX_SAMPLES = 20_000
+
+
+class Sample(Protocol):
+    """Small and picklable: it says where the data is, and worker processes read it there."""
+
+    @property
+    def name(self) -> str:
+        """How a message points the user to this sample."""
+
+    @property
+    def label(self) -> Any:
+        """As the user gave it; None without labels."""
+
+    def feeds(self) -> list[Feed]:
+        """One feed, or one for each text of a pair."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    origin: str
+    items: tuple[Sample, ...]
+    kind: str  # "arrays", "photos", "texts", "text pairs" or "generated inputs"
+    # Photos and texts are repeated to fill a fixed batch; only the first row then counts.
+    repeats: int = 1
+    # Folder names may be classes or may mean nothing, so labels from them can be dropped.
+    labels_from_folders: bool = False
+    available: int | None = None  # how many the user has, where that is more than is held here
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return iter(self.items)
+
+    @property
+    def labels(self) -> list[Any] | None:
+        labels = [sample.label for sample in self.items]
+        return None if any(label is None for label in labels) else labels
+
+    def select(self, items: Sequence[Sample]) -> Self:
+        return replace(self, items=tuple(items))
+
+    def head(self, count: int) -> Self:
+        return self.select(self.items[:count])
+
+    def feeds(self) -> Iterator[Feed]:
+        for sample in self.items:
+            yield from sample.feeds()
+
+
+def feed_digest(feed: Feed) -> bytes:
+    """Equal for feeds that the model cannot tell apart."""
+    digest = hashlib.sha256()
+    for name, array in sorted(feed.items()):
+        digest.update(repr((name, array.shape)).encode())
+        plain = array.astype(str) if array.dtype == object else array
+        digest.update(np.ascontiguousarray(plain).tobytes())
+    return digest.digest()

@@ -1,0 +1,1 @@
+"""The inference engines. They offer recipes, load and run; they never judge themselves."""

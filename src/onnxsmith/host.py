@@ -1,0 +1,55 @@
+"""What hardware and library versions are here."""
+
+import platform
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+
+import archspec.cpu
+import psutil
+from msgspec import Struct
+
+# The instruction sets that decide which precisions are fast, and how they round.
+_FEATURES = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8", "asimddp")
+_LIBRARIES = ("onnxsmith", "onnx", "onnxruntime", "openvino", "nncf")
+
+
+class Host(Struct, frozen=True):
+    system: str
+    machine: str
+    cpu: str
+    features: tuple[str, ...]
+    cores: int
+    versions: dict[str, str]
+
+    @property
+    def int8_saturates(self) -> bool:
+        """Without VNNI, x86 adds pairs of 8-bit products in 16 bits, which can overflow."""
+        is_x86 = self.machine.lower() in ("x86_64", "amd64")
+        return is_x86 and not any("vnni" in feature for feature in self.features)
+
+
+def usable_cores() -> int:
+    """Physical cores, but no more than this process may run on."""
+    cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
+    process = psutil.Process()
+    if hasattr(process, "cpu_affinity"):  # macOS has none
+        cores = min(cores, len(process.cpu_affinity()))
+    return cores
+
+
+@cache
+def this_host() -> Host:
+    processor = archspec.cpu.host()
+    versions = {}
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return Host(
+        system=platform.system(),
+        machine=platform.machine(),
+        cpu=archspec.cpu.brand_string() or processor.name,
+        features=tuple(feature for feature in _FEATURES if feature in processor.features),
+        cores=usable_cores(),
+        versions=versions,
+    )

@@ -1,0 +1,1 @@
+"""Time, and an accuracy drop with its interval."""

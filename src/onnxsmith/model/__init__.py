@@ -1,0 +1,1 @@
+"""Find, read, describe and write ONNX models."""

@@ -1,0 +1,130 @@
+"""Read, validate, copy and write an ONNX file together with its external weights."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError, Message
+
+from onnxsmith.errors import InputError, one_line
+
+GRAPH_NAME = "model.onnx"
+# Protobuf stops at 2 GB; below this size one self-contained file is the handier form.
+SINGLE_FILE_LIMIT = 1_500_000_000
+
+_OTHER_FORMATS = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`.",
+    b"PK\x03\x04": "is a zip archive (a PyTorch checkpoint?), not ONNX. Export it to ONNX first.",
+    b"<": "is a web page, not ONNX. Download the raw file.",
+}
+
+
+def read_structure(path: Path) -> onnx.ModelProto:
+    """The model without its external weights, or an error that says what the file is instead."""
+    with path.open("rb") as file:
+        head = file.read(64).lstrip()
+    for magic, explanation in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise InputError(f"{path}: {explanation}")
+    damaged = InputError(
+        f"{path}: is not an ONNX model, or is cut short ({path.stat().st_size:,} bytes). "
+        "Export or download it again."
+    )
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise damaged from error
+    # Protobuf also parses an empty file, and one cut between two fields.
+    if not model.graph.output or not model.opset_import:
+        raise damaged
+    return model
+
+
+def external_locations(model: onnx.ModelProto) -> dict[str, int]:
+    """Each weights file that the model names, with the size that it must at least have."""
+    sizes: dict[str, int] = {}
+    for tensor in _tensors(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            entry = {field.key: field.value for field in tensor.external_data}
+            location = entry.get("location", "")
+            end = sum(int(entry[key]) for key in ("offset", "length") if entry.get(key, "").isdigit())
+            sizes[location] = max(sizes.get(location, 0), end)
+    return sizes
+
+
+def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
+    """Every tensor, wherever it is nested: initializers, attributes, subgraphs, functions."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None and field.message_type.name != "ValueInfoProto":
+            for child in [value] if isinstance(value, Message) else value:
+                yield from _tensors(child)
+
+
+def weight_files(path: Path) -> dict[str, Path]:
+    """The model's external weight files by their relative names, each checked."""
+    locations = external_locations(read_structure(path))
+    return {name: _weight_file(path, name, size) for name, size in locations.items()}
+
+
+def _weight_file(graph: Path, location: str, size: int) -> Path:
+    weights = graph.parent / location
+    spelled = PureWindowsPath(location)  # knows both kinds of separator
+    # In the Hugging Face cache the graph and its weights are links into one other folder.
+    homes = (graph.parent.resolve(), graph.resolve().parent)
+    inside = any(weights.resolve().is_relative_to(home) for home in homes)
+    if spelled.anchor or ".." in spelled.parts or not inside:
+        raise InputError(
+            f"{graph}: its weights file {location!r} lies outside the model's folder. "
+            "Put a copy of the weights beside the model."
+        )
+    if not weights.is_file():
+        raise InputError(
+            f"{graph}: its weights file {location!r} is missing. Put it beside the model."
+        )
+    if weights.stat().st_size < size:
+        raise InputError(
+            f"{weights}: has {weights.stat().st_size:,} bytes, but {graph.name} needs {size:,}. "
+            "It is cut short or a Git LFS pointer: download it again."
+        )
+    return weights
+
+
+def copy_model(path: Path, folder: Path) -> Path:
+    """Copy a model byte for byte, as plain files, into a folder of its own."""
+    files = weight_files(path)
+    name = GRAPH_NAME if GRAPH_NAME not in files else path.name
+    for relative, original in {**files, name: path}.items():
+        (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(original, folder / relative)
+    return folder / name
+
+
+def structural_fault(path: Path) -> str | None:
+    """What the ONNX checker objects to. It is stricter than the engines are."""
+    try:
+        onnx.checker.check_model(path)
+    except onnx.checker.ValidationError as error:
+        return one_line(error)
+    return None
+
+
+def weight_bytes(model: ir.Model) -> int:
+    values = (value for graph in model.graphs() for value in graph.initializers.values())
+    return sum(value.const_value.nbytes for value in values if value.const_value is not None)
+
+
+def save_model(model: ir.Model, path: Path) -> None:
+    if weight_bytes(model) > SINGLE_FILE_LIMIT:
+        ir.save(model, path, external_data=f"{path.name}.data")
+    else:
+        ir.save(ir.external_data.load_to_model(model), path)
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

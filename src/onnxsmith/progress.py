@@ -1,0 +1,29 @@
+"""What a long job tells its caller while it works."""
+
+import logging
+import warnings
+
+from onnxsmith.errors import OnnxsmithWarning
+
+_log = logging.getLogger("onnxsmith")
+
+
+class Progress:
+    """Reports through `logging` and `warnings`. The command line shows a live display instead."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
+    def working_on(self, activity: str) -> None:
+        """What is happening now; the next call replaces it."""
+        _log.debug(activity)
+
+    def say(self, message: str) -> None:
+        _log.info(message)
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+        self.show_warning(message)
+
+    def show_warning(self, message: str) -> None:
+        warnings.warn(message, OnnxsmithWarning, stacklevel=3)

@@ -1,0 +1,1 @@
+"""Propose candidates, try each in a worker process, choose."""

@@ -1,0 +1,1 @@
+"""One file per job, joining the packages below it."""
