@@ -10,6 +10,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
 
 from onnxsmith.errors import InputError, one_line
+from onnxsmith.model.signature import Port, Signature
 
 GRAPH_NAME = "model.onnx"
 # Protobuf stops at 2 GB; below this size one self-contained file is the handier form.
@@ -112,6 +113,20 @@ def structural_fault(path: Path) -> str | None:
     except onnx.checker.ValidationError as error:
         return one_line(error)
     return None
+
+
+def declared_signature(path: Path) -> Signature:
+    """The ports as the file declares them. Weights that are listed as inputs are none."""
+    graph = ir.load(path).graph
+
+    def port(value: ir.Value) -> Port:
+        element = "undefined" if value.dtype is None else value.dtype.name.lower()
+        kind = "tensor" if isinstance(value.type, ir.TensorType) else "seq"
+        shape = [size if isinstance(size, int) else size.value for size in value.shape or ()]
+        return Port(value.name or "", f"{kind}({element})", shape)
+
+    inputs = (value for value in graph.inputs if not value.is_initializer())
+    return Signature(tuple(map(port, inputs)), tuple(map(port, graph.outputs)))
 
 
 def weight_bytes(model: ir.Model) -> int:

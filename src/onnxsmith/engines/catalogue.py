@@ -1,0 +1,69 @@
+"""The table of engines. Each is imported only when it is used."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import cast
+
+from msgspec import Struct
+
+from onnxsmith.engines.base import Engine, Recipe, Runner
+from onnxsmith.engines.batches import in_pieces
+from onnxsmith.errors import InputError, OnnxsmithError, one_line
+from onnxsmith.model.signature import Signature
+
+# By name, which is also what pip installs. The first that runs the source is the reference.
+ENGINES = {
+    "onnxruntime": "onnxsmith.engines.onnx_runtime",
+    "openvino": "onnxsmith.engines.open_vino",
+}
+PRECISIONS = ("fp32", "bf16", "fp16", "int8", "int4")
+
+
+class EngineUnavailableError(OnnxsmithError):
+    pass
+
+
+class EngineStatus(Struct, frozen=True):
+    name: str
+    available: bool
+    version: str | None = None
+    devices: tuple[str, ...] = ()
+    precisions: tuple[str, ...] = ()
+    quantizers: tuple[str, ...] = ()
+    problem: str | None = None
+
+
+def get_engine(name: str) -> Engine:
+    if name not in ENGINES:
+        raise EngineUnavailableError(f"this onnxsmith has no engine {name!r}; upgrade it")
+    try:
+        return cast(Engine, import_module(ENGINES[name]))
+    except (ImportError, OSError) as error:
+        raise EngineUnavailableError(
+            f"{name} cannot be imported ({one_line(error, 160)}); run `pip install {name}`"
+        ) from error
+
+
+def engine_status(name: str) -> EngineStatus:
+    try:
+        engine = get_engine(name)
+    except EngineUnavailableError as error:
+        return EngineStatus(name, available=False, problem=str(error))
+    precisions = (*engine.float_precisions(), "int8")
+    return EngineStatus(name, True, engine.version(), ("cpu",), precisions, engine.QUANTIZERS)
+
+
+def parse_engine(written: str) -> str:
+    """The engine's name, from NAME or NAME:DEVICE."""
+    name, _, device = written.strip().lower().partition(":")
+    if name not in ENGINES:
+        raise InputError(f"Unknown engine {written!r}. Choose from {', '.join(ENGINES)}.")
+    if device not in ("", "cpu"):
+        raise InputError(f"The engine {written!r} is not available: {name} runs on :cpu only.")
+    return name
+
+
+def load_runner(graph: Path, recipe: Recipe, signature: Signature) -> Runner:
+    """The one way in which a graph is loaded, by the search and by `load` alike."""
+    runner = get_engine(recipe.engine).load(graph, recipe, signature)
+    return in_pieces(runner, recipe.max_rows) if recipe.max_rows else runner

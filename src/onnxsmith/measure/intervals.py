@@ -1,0 +1,161 @@
+"""Paired confidence intervals for a drop, one method for each form of evidence.
+
+Each method returns a `Fit`, whose `bounds(growth)` is the interval that `growth` times as many
+samples of the same kind would give. That is what says how many more samples a proof needs.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import optimize, stats
+
+from onnxsmith.errors import InputError
+from onnxsmith.tasks.evidence import Errors, Evidence, Losses, PairedHits, Resampled, WorstError
+
+_EDGE = 1e-9
+_LEAST_LOSS = 1e-12  # of what a sample earns: even equal outputs get an interval with a width
+_MIN_RESAMPLES, _MAX_RESAMPLES, _RESAMPLING_SECONDS = 40, 400, 5
+
+
+@dataclass(frozen=True)
+class Fit:
+    count: int
+    source: float
+    candidate: float
+    drop: float
+    bounds: Callable[[float], tuple[float, float]]
+
+
+def fit(evidence: Evidence, alpha: float, relative: bool) -> Fit:
+    """A two-sided interval that misses with probability `alpha`."""
+    match evidence:
+        case PairedHits():
+            return _fit_hits(evidence, alpha, relative)
+        case Losses():
+            return _fit_losses(evidence, alpha, relative)
+        case WorstError():
+            return _fit_worst_error(evidence, alpha)
+        case Resampled():
+            return _fit_resampled(evidence, alpha, relative)
+
+
+def _fit_hits(hits: PairedHits, alpha: float, relative: bool) -> Fit:
+    """Score intervals for paired proportions: Tango's (1998) difference, Tang's (2003) ratio."""
+    source, candidate = float(hits.source.mean()), float(hits.candidate.mean())
+    lost = float((hits.source & ~hits.candidate).mean())
+    gained = float((~hits.source & hits.candidate).mean())
+    either = source + gained
+    relative = relative and source > 0
+
+    def difference_statistic(drop: float) -> float:
+        rate = _larger_root(2, -lost - gained + (2 - lost + gained) * drop, -gained * drop * (1 - drop))
+        return (lost - gained - drop) / math.sqrt(max(2 * rate + drop * (1 - drop), _EDGE**2))
+
+    def ratio_statistic(drop: float) -> float:
+        kept = 1 - drop
+        rate = _larger_root(1 + kept, source * kept**2 - either - lost, lost * drop * either)
+        variance = (1 + kept) * rate - either * drop
+        return (kept * source - candidate) / math.sqrt(max(variance, _EDGE**2))
+
+    statistic = ratio_statistic if relative else difference_statistic
+    drop = (lost - gained) / (source if relative else 1)
+    lowest = -1e6 if relative else -1
+
+    def bounds(growth: float) -> tuple[float, float]:
+        limit = stats.norm.isf(alpha / 2) / math.sqrt(len(hits.source) * growth)
+
+        def solve(value: float, edge: float) -> float:
+            if (statistic(edge) - value) * value <= 0:
+                return edge
+            return float(optimize.brentq(lambda x: statistic(x) - value, drop, edge))
+
+        return min(drop, solve(limit, lowest + _EDGE)), max(drop, solve(-limit, 1 - _EDGE))
+
+    return Fit(len(hits.source), source, candidate, drop, bounds)
+
+
+def _larger_root(a: float, b: float, c: float) -> float:
+    return (-b + math.sqrt(max(b * b - 4 * a * c, 0))) / (2 * a)
+
+
+def _fit_losses(losses: Losses, alpha: float, relative: bool) -> Fit:
+    """Gamma intervals (after Fay and Feuer, 1997): losses are skewed, and often nearly all zero.
+
+    The upper end is that of the samples plus one more, bad sample that was not seen.
+    """
+    count, lost = len(losses.lost), float(losses.lost.sum())
+    weights = losses.earned if relative and losses.earned.any() else np.ones(count)
+    total = float(weights.sum())
+    drop = lost / total
+    variance = float(np.square(losses.lost - drop * weights).sum()) * count / max(count - 1, 1)
+    unseen = max(losses.worst_case or 2 * float(losses.lost.max()), _LEAST_LOSS * total / count)
+
+    def bounds(growth: float) -> tuple[float, float]:
+        low = _gamma_quantile(lost * growth, variance * growth, alpha / 2)
+        high = _gamma_quantile(lost * growth + unseen, variance * growth + unseen**2, 1 - alpha / 2)
+        return min(drop, low / (total * growth)), high / (total * growth)
+
+    source = float(losses.earned.mean())
+    return Fit(count, source, source - lost / count, drop, bounds)
+
+
+def _gamma_quantile(mean: float, variance: float, probability: float) -> float:
+    if variance <= (mean * _EDGE) ** 2 or mean == 0:
+        return mean
+    return float(stats.gamma.ppf(probability, mean**2 / variance, scale=variance / mean))
+
+
+def _fit_worst_error(worst: WorstError, alpha: float) -> Fit:
+    """The source scores 1, so the relative and the absolute drop are the same."""
+
+    def fit_part(part: Errors) -> Fit:
+        return _fit_losses(part.losses, alpha / len(worst.parts), relative=True)
+
+    fits = [(fit_part(part), part.power) for part in worst.parts]
+
+    def bounds(growth: float) -> tuple[float, float]:
+        low, high = np.max([np.power(each.bounds(growth), power) for each, power in fits], axis=0)
+        return float(low), float(high)
+
+    drop = max(each.drop**power for each, power in fits)
+    return Fit(max(each.count for each, _ in fits), 1, 1 - drop, drop, bounds)
+
+
+def _fit_resampled(evidence: Resampled, alpha: float, relative: bool) -> Fit:
+    """A paired bootstrap's standard error, widened as a score interval is for rare changes."""
+    count = evidence.count
+    source, candidate = evidence.scores(np.arange(count))
+    if relative and source == 0:
+        raise InputError(
+            "The source model scores 0, so a drop cannot be a share of its score. "
+            "Give an absolute budget such as 1pt."
+        )
+    divisor = abs(source) if relative else 1
+    drop = (source - candidate) / divisor
+    random = np.random.default_rng(0)
+    deadline = time.monotonic() + _RESAMPLING_SECONDS
+    drops = []
+    for attempt in range(_MAX_RESAMPLES):
+        if attempt >= _MIN_RESAMPLES and time.monotonic() > deadline:
+            break
+        with suppress(InputError):  # a resample can lack what a metric needs, such as two classes
+            first, second = evidence.scores(random.integers(0, count, count))
+            # The ratio to first order, which a resampled score near 0 cannot blow up.
+            moved = drop * (abs(first) - abs(source)) if relative else 0
+            drops.append((first - second - moved) / divisor)
+    if len(drops) < _MIN_RESAMPLES / 2:
+        raise InputError("The metric fails on resampled data. It must accept repeated samples.")
+    error = float(np.std(drops, ddof=1))
+    one_sample = (1 if 0 <= source <= 1 else abs(source)) / count / divisor
+    z = float(stats.t.isf(alpha / 2, max(min(count, len(drops)) - 1, 1)))
+
+    def bounds(growth: float) -> tuple[float, float]:
+        unseen = z * z * one_sample / growth / 2
+        margin = unseen + math.sqrt(z * z * error**2 / growth + unseen**2)
+        return drop - margin, drop + margin
+
+    return Fit(count, source, candidate, drop, bounds)

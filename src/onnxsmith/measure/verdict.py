@@ -1,0 +1,39 @@
+"""A measured drop, and how much it is worth."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from onnxsmith.measure.budget import Budget
+
+CONFIDENCE = 0.95
+
+Verdict = Literal["proven", "not proven", "over budget"]
+
+
+class Drop(Struct, frozen=True):
+    """`value`, `low` and `high` are fractions in the budget's unit: 0.01 is 1%, or 1pt."""
+
+    score: str
+    samples: int
+    source: float
+    candidate: float
+    value: float
+    low: float
+    high: float
+    verdict: Verdict
+    more_samples: int | None  # that a proof would take, if the drop stays as measured
+    remarks: dict[str, float] = {}
+
+    def sentence(self, budget: Budget) -> str:
+        if self.verdict == "proven":
+            return "proven within budget"
+        if self.verdict == "over budget":
+            return "over budget"
+        remedy = "it lies too near the budget for more samples to tell"
+        if self.more_samples:
+            remedy = f"about {self.more_samples:,} more samples would tell"
+        return (
+            "measured within budget, not proven: "
+            f"the true drop may be up to {budget.format(self.high)}, and {remedy}"
+        )

@@ -1,0 +1,97 @@
+"""Classification: one answer a row, out of a fixed set of classes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.errors import InputError
+from onnxsmith.model.signature import Array, Feed, Outputs, Signature
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.class_labels import label_keys
+from onnxsmith.tasks.evidence import Losses, PairedHits
+from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+
+_SHOWN_CLASSES = 5
+
+
+class Classification(Task, frozen=True, tag="classification"):
+    output: int
+    classes: int
+    logits: bool  # False where the model returns probabilities
+    class_names: tuple[str, ...] = ()
+
+    def describe(self, signature: Signature) -> str:
+        form = "logits" if self.logits else "probabilities"
+        name = signature.outputs[self.output].name
+        return f"classification, {self.classes} classes ({form} in {name!r})"
+
+    def read(self, feed: Feed, outputs: Outputs) -> Outputs:
+        rows = class_rows(outputs[self.output]).astype(np.float64)
+        if rows.shape[1] == 1:  # one number for the second of two classes
+            rows = np.hstack([np.zeros_like(rows) if self.logits else 1 - rows, rows])
+        if self.logits:
+            rows = np.exp(rows - rows.max(axis=1, keepdims=True))
+            rows /= rows.sum(axis=1, keepdims=True)
+        return [rows.astype(np.float32)]
+
+    def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+        """The probability that moved to other classes (total variation)."""
+        pairs = paired_outputs(source, candidate)
+        return float(np.mean([np.abs(a - b).sum(axis=1).mean() / 2 for [a], [b] in pairs]))
+
+    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
+        ranked = [
+            [
+                {"index": int(index), "label": self._name(index), "probability": float(row[index])}
+                for index in np.argsort(-row, kind="stable")[:_SHOWN_CLASSES]
+            ]
+            for row in reading[0]
+        ]
+        return {"classes": ranked[0] if len(ranked) == 1 else ranked}
+
+    def _name(self, index: int) -> str:
+        return self.class_names[index] if self.class_names else str(index)
+
+
+def class_rows(output: Array) -> Array:
+    """Rows of class scores, also from shapes such as 1x1000x1x1 and 1000."""
+    return output.reshape(len(output), -1) if output.ndim > 1 else output.reshape(1, -1)
+
+
+@dataclass(frozen=True)
+class Top1:
+    class_of: dict[str, int]
+    name: str = "top-1"
+
+    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> PairedHits:
+        return PairedHits(self.hits(source, samples), self.hits(candidate, samples))
+
+    def hits(self, readings: Readings, samples: Samples) -> Array:
+        hits = []
+        for [[probabilities]], sample in zip(readings, samples, strict=True):
+            truth = [self.class_of[key] for key in label_keys(sample.label)]
+            if len(truth) != len(probabilities):
+                raise InputError(
+                    f"{sample.name}: has {len(truth)} labels for {len(probabilities)} answers. "
+                    "Give one label for each row, or score it with --metric."
+                )
+            hits.append(probabilities.argmax(axis=1) == truth)
+        return np.concatenate(hits)
+
+
+@dataclass(frozen=True)
+class SourceProbability:
+    """Without labels, the source's probabilities say how good each answer is."""
+
+    name: str = "source probability of the answer"
+
+    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Losses:
+        best, chosen = [], []
+        for [expected], [actual] in paired_outputs(source, candidate):
+            best.append(expected.max(axis=1))
+            chosen.append(expected[np.arange(len(expected)), actual.argmax(axis=1)])
+        earned = np.concatenate(best, dtype=np.float64)
+        return Losses(earned, earned - np.concatenate(chosen), worst_case=float(earned.max()))

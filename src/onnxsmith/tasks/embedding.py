@@ -1,0 +1,129 @@
+"""Embedding: one vector a row, compared by cosine."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from onnxsmith.data.samples import Sample, Samples
+from onnxsmith.data.tables import is_number
+from onnxsmith.errors import InputError
+from onnxsmith.model.signature import Array, Feed, Outputs, Signature
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.evidence import Losses, Resampled
+from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+
+Pooling = Literal["mean", "cls", "last", "max"]
+POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
+_NEIGHBOURS = 10
+_MAX_NEIGHBOUR_POOL = 2000
+
+
+class Embedding(Task, frozen=True, tag="embedding"):
+    output: int
+    pooling: Pooling | None  # None where the model returns one vector a row
+    mask_input: str | None = None
+
+    def describe(self, signature: Signature) -> str:
+        pooled = f"{self.pooling} pooling of " if self.pooling else ""
+        return f"embedding ({pooled}{signature.outputs[self.output].name!r})"
+
+    def read(self, feed: Feed, outputs: Outputs) -> Outputs:
+        output = np.atleast_2d(outputs[self.output]).astype(np.float32)
+        if self.pooling is None:
+            return [output.reshape(len(output), -1)]
+        mask = feed.get(self.mask_input or "")
+        if mask is None or mask.shape != output.shape[:2]:
+            mask = np.ones(output.shape[:2])
+        rows = zip(output, mask != 0, strict=True)
+        return [np.stack([self._pool(row[real] if real.any() else row) for row, real in rows])]
+
+    def _pool(self, tokens: Array) -> Any:
+        if self.pooling in ("cls", "last"):
+            return tokens[0 if self.pooling == "cls" else -1]
+        return tokens.mean(axis=0) if self.pooling == "mean" else tokens.max(axis=0)
+
+    def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+        return float(np.mean([_turn(a, b).mean() for [a], [b] in paired_outputs(source, candidate)]))
+
+    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
+        [vectors] = reading
+        return {"embedding": vectors[0] if len(vectors) == 1 else vectors}
+
+    def remarks(self, source: Readings, candidate: Readings) -> dict[str, float]:
+        pairs = list(islice(paired_outputs(source, candidate), _MAX_NEIGHBOUR_POOL))
+        expected, actual = (
+            _unit(np.concatenate([pair[side][0] for pair in pairs])[:_MAX_NEIGHBOUR_POOL])
+            for side in (0, 1)
+        )
+        remarks = {"mean cosine": float(1 - _turn(expected, actual).mean())}
+        # A text that comes twice would be its own neighbour.
+        distinct = np.unique(expected, axis=0, return_index=True)[1]
+        if (count := min(_NEIGHBOURS, len(distinct) // 4)) > 0:
+            wanted, found = (_neighbours(side[distinct], count) for side in (expected, actual))
+            kept = (wanted[:, :, np.newaxis] == found[:, np.newaxis, :]).any(axis=2)
+            remarks[f"neighbour recall@{count}"] = float(kept.mean())
+        return remarks
+
+
+@dataclass(frozen=True)
+class Cosine:
+    name: str = "cosine to the source's vectors"
+
+    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Losses:
+        # One figure a sample: the two texts of a pair are alike, and so not independent.
+        lost = [
+            np.mean([_turn(a, b).mean() for [a], [b] in zip(expected, actual, strict=True)])
+            for expected, actual in zip(source, candidate, strict=True)
+        ]
+        return Losses(np.ones(len(lost)), np.array(lost))
+
+
+@dataclass(frozen=True)
+class Spearman:
+    name: str = "Spearman"
+
+    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Resampled:
+        truth = np.array([pair_score(sample) for sample in samples])
+        columns = np.stack([truth, _similarities(source), _similarities(candidate)])
+
+        def scores(indices: Array) -> tuple[float, float]:
+            from scipy.stats import rankdata
+
+            with np.errstate(invalid="ignore"):  # a constant column correlates with nothing
+                correlations = np.nan_to_num(np.corrcoef(rankdata(columns[:, indices], axis=1))[0])
+            return float(correlations[1]), float(correlations[2])
+
+        return Resampled(len(truth), scores)
+
+
+def pair_score(sample: Sample) -> float:
+    if not is_number(sample.label):
+        raise InputError(
+            f"{sample.name}: the score {sample.label!r} is not a number. "
+            "Give each pair a similarity score, or leave the column out."
+        )
+    return float(sample.label.replace(",", "."))
+
+
+def _similarities(readings: Readings) -> Array:
+    return np.array([1 - _turn(first, second)[0] for [first], [second] in readings])
+
+
+def _unit(vectors: Array) -> Array:
+    lengths = np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
+    return np.asarray(vectors / np.where(lengths > 0, lengths, 1))
+
+
+def _turn(first: Array, second: Array) -> Array:
+    """1 - cosine of each row; 0 for two zero vectors, and 1 for only one."""
+    cosines = (_unit(first) * _unit(second)).sum(axis=1)
+    return np.where(first.any(axis=1) | second.any(axis=1), np.maximum(1 - cosines, 0), 0)
+
+
+def _neighbours(vectors: Array, count: int) -> Array:
+    similarity = vectors @ vectors.T
+    np.fill_diagonal(similarity, -np.inf)
+    return np.argpartition(-similarity, count, axis=1)[:, :count]

@@ -1,0 +1,161 @@
+"""Tell a model's task from its outputs, its settings and the user's data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.errors import InputError
+from onnxsmith.model.locate import ModelFiles
+from onnxsmith.model.signature import Array, Outputs, Signature, format_shape
+from onnxsmith.tasks.class_labels import could_be_classes, distinct_labels
+from onnxsmith.tasks.classification import Classification, class_rows
+from onnxsmith.tasks.embedding import Embedding, Pooling
+from onnxsmith.tasks.outputs import AnyOutputs
+
+AnyTask = Classification | Embedding | AnyOutputs
+
+# Output names, the more telling first.
+_CLASS_OUTPUTS = ("logits", "logit", "probabilities", "probs", "prob", "softmax")
+_VECTOR_OUTPUTS = ("sentence_embedding", "text_embeds", "image_embeds", "embeddings", "embedding")
+_TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
+_IMAGENET_CLASSES = (1000, 1001)
+_POOLING_FLAGS: dict[str, Pooling] = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_lasttoken": "last",
+    "pooling_mode_max_tokens": "max",
+}
+
+
+@dataclass(frozen=True)
+class Clues:
+    model: ModelFiles
+    signature: Signature
+    samples: Samples
+    answers: list[Outputs]  # the source's, on a few samples
+    pooling: Pooling | None = None  # the user's choice
+
+    def floats(self) -> dict[int, Array]:
+        """The first answer's float tensors, by position."""
+        return {
+            index: output
+            for index, output in enumerate(self.answers[0])
+            if isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.size
+        }
+
+    def named(self, names: tuple[str, ...], among: dict[int, Array]) -> int | None:
+        found = {self.signature.outputs[index].name.lower(): index for index in among}
+        return next((found[name] for name in names if name in found), None)
+
+    def unfit(self, task: str, needs: str) -> InputError:
+        shapes = (format_shape(np.shape(output)) for output in self.floats().values())
+        return InputError(
+            f"{self.model.graph}: {task} needs {needs}, but its float outputs are "
+            f"[{', '.join(shapes)}]. Use --task outputs, or give a --metric."
+        )
+
+
+def choose_task(clues: Clues, name: str | None) -> AnyTask:
+    """Where the clues are weak, `outputs` is the safe guess: it lets no change go unseen."""
+    if name is None:
+        name = "outputs"
+        if clues.pooling or _looks_like_embedding(clues):
+            name = "embedding"
+        elif _looks_like_classifier(clues):
+            name = "classification"
+    return TASKS[name](clues)
+
+
+def _class_outputs(clues: Clues) -> dict[int, Array]:
+    return {
+        index: output
+        for index, output in clues.floats().items()
+        if sum(size > 1 for size in output.shape[1:]) <= 1
+        and len({class_rows(answer[index]).shape[1] for answer in clues.answers}) == 1
+    }
+
+
+def _all_rows(clues: Clues, index: int) -> Array:
+    return np.concatenate([class_rows(answer[index]) for answer in clues.answers])
+
+
+def _looks_like_classifier(clues: Clues) -> bool:
+    outputs = _class_outputs(clues)
+    if len(outputs) != 1 or len(clues.floats()) != 1:
+        return False
+    [(index, output)] = outputs.items()
+    rows, labels = _all_rows(clues, index), distinct_labels(clues.samples)
+    has_logits_name = clues.named(_CLASS_OUTPUTS, outputs) is not None
+    if output.ndim > 2 and output.shape[1] != rows.shape[1]:  # per token, or per time step
+        return False
+    if rows.shape[1] == 1:
+        return len(labels) == 2 and could_be_classes(labels)
+    one_label_a_row = np.size(clues.samples.items[0].label) in (len(class_rows(output)), output.size)
+    return (
+        has_logits_name
+        or (rows.min() >= 0 and np.allclose(rows.sum(axis=1), 1, atol=1e-2))
+        or rows.shape[1] == len(clues.model.class_names())
+        or (rows.shape[1] in _IMAGENET_CLASSES and clues.samples.kind == "photos")
+        or (could_be_classes(labels) and one_label_a_row and len(labels) <= rows.shape[1])
+    )
+
+
+def _classification(clues: Clues) -> Classification:
+    outputs = _class_outputs(clues)
+    if not outputs:
+        raise clues.unfit("classification", "one row of class scores for each sample")
+    named = clues.named(_CLASS_OUTPUTS, outputs)
+    index = min(outputs) if named is None else named
+    rows, names = _all_rows(clues, index), clues.model.class_names()
+    classes = max(rows.shape[1], 2)
+    return Classification(
+        output=index,
+        classes=classes,
+        logits=bool(rows.min() < 0 or rows.max() > 1.001),
+        class_names=names if len(names) == classes else (),
+    )
+
+
+def _vector_outputs(clues: Clues) -> dict[int, Array]:
+    return {
+        index: output
+        for index, output in clues.floats().items()
+        if output.size > len(np.atleast_2d(output))
+        and (output.ndim <= 3 or output.size == output.shape[0] * output.shape[1])
+    }
+
+
+def _looks_like_embedding(clues: Clues) -> bool:
+    outputs = _vector_outputs(clues)
+    if clues.named(_CLASS_OUTPUTS, clues.floats()) is not None:
+        return False
+    takes_tokens = any(port.kind == "i" for port in clues.signature.inputs)
+    names = (*_VECTOR_OUTPUTS, *(_TOKEN_OUTPUTS if takes_tokens else ()))
+    return clues.named(names, outputs) is not None or (
+        bool(outputs) and clues.model.sidecar("1_Pooling/config.json") is not None
+    )
+
+
+def _embedding(clues: Clues) -> Embedding:
+    outputs = _vector_outputs(clues)
+    if clues.pooling:
+        outputs = {index: output for index, output in outputs.items() if output.ndim == 3}
+    if not outputs:
+        each = "token" if clues.pooling else "sample or token"
+        raise clues.unfit("embedding", f"a vector for each {each}")
+    named = clues.named((*_VECTOR_OUTPUTS, *_TOKEN_OUTPUTS), outputs)
+    index = min(outputs) if named is None else named
+    if outputs[index].ndim != 3:
+        return Embedding(output=index, pooling=None)
+    settings = clues.model.settings("1_Pooling/config.json")
+    configured = (pooling for flag, pooling in _POOLING_FLAGS.items() if settings.get(flag))
+    masks = (port.name for port in clues.signature.inputs if "mask" in port.name.lower())
+    return Embedding(index, clues.pooling or next(configured, "mean"), next(masks, None))
+
+
+TASKS: dict[str, Callable[[Clues], AnyTask]] = {
+    "classification": _classification,
+    "embedding": _embedding,
+    "outputs": lambda clues: AnyOutputs(),
+}
