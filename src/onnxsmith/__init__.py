@@ -9,7 +9,7 @@ from onnxsmith.errors import BundleError, InputError, OnnxsmithError, OnnxsmithW
 if TYPE_CHECKING:
     from onnxsmith.bundle.loading import load
     from onnxsmith.bundle.session import Session
-    from onnxsmith.bundle.store import Bundle
+    from onnxsmith.bundle.summary import Bundle
     from onnxsmith.workflows.optimize import optimize
 
 __version__ = "0.1.0"
@@ -28,7 +28,7 @@ telemetry.switch_off()
 
 # Imported on first use, so that a service which only loads bundles never pays for the search.
 _LAZY = {
-    "Bundle": "onnxsmith.bundle.store",
+    "Bundle": "onnxsmith.bundle.summary",
     "Session": "onnxsmith.bundle.session",
     "load": "onnxsmith.bundle.loading",
     "optimize": "onnxsmith.workflows.optimize",

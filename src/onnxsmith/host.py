@@ -5,12 +5,12 @@ from contextlib import suppress
 from functools import cache
 from importlib import metadata
 
-import archspec.cpu
+import archspec.cpu.detect
 import psutil
 from msgspec import Struct
 
 # The instruction sets that decide which precisions are fast, and how they round.
-_FEATURES = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8", "asimddp")
+_FEATURES = ("avx2", "avx512f", "avxvnni", "avx512vnni", "avx512bf16", "amxint8", "asimddp")
 _LIBRARIES = ("onnxsmith", "onnx", "onnxruntime", "openvino", "nncf")
 
 
@@ -28,6 +28,9 @@ class Host(Struct, frozen=True):
         is_x86 = self.machine.lower() in ("x86_64", "amd64")
         return is_x86 and not any("vnni" in feature for feature in self.features)
 
+    def has_same_hardware(self, other: "Host") -> bool:
+        return (self.machine, self.cpu, self.features) == (other.machine, other.cpu, other.features)
+
 
 def usable_cores() -> int:
     """Physical cores, but no more than this process may run on."""
@@ -40,7 +43,8 @@ def usable_cores() -> int:
 
 @cache
 def this_host() -> Host:
-    processor = archspec.cpu.host()
+    # The processor's own flags: archspec's named families lose those of one that it does not know.
+    flags = {flag.replace("_", "") for flag in archspec.cpu.detect.detected_info().features}
     versions = {}
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
@@ -48,8 +52,8 @@ def this_host() -> Host:
     return Host(
         system=platform.system(),
         machine=platform.machine(),
-        cpu=archspec.cpu.brand_string() or processor.name,
-        features=tuple(feature for feature in _FEATURES if feature in processor.features),
+        cpu=archspec.cpu.detect.brand_string() or platform.processor(),
+        features=tuple(feature for feature in _FEATURES if feature in flags),
         cores=usable_cores(),
         versions=versions,
     )

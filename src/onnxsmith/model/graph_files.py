@@ -141,5 +141,14 @@ def save_model(model: ir.Model, path: Path) -> None:
         ir.save(ir.external_data.load_to_model(model), path)
 
 
+def save_proto(model: onnx.ModelProto, path: Path) -> None:
+    save_model(ir.from_proto(model), path)
+
+
+def is_large(path: Path) -> bool:
+    """For a model that is alone in its folder."""
+    return folder_bytes(path.parent) > SINGLE_FILE_LIMIT
+
+
 def folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -9,12 +9,11 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Array, Outputs, Signature, format_shape
+from onnxsmith.tasks.catalogue import AnyTask
 from onnxsmith.tasks.class_labels import could_be_classes, distinct_labels
 from onnxsmith.tasks.classification import Classification, class_rows
 from onnxsmith.tasks.embedding import Embedding, Pooling
 from onnxsmith.tasks.outputs import AnyOutputs
-
-AnyTask = Classification | Embedding | AnyOutputs
 
 # Output names, the more telling first.
 _CLASS_OUTPUTS = ("logits", "logit", "probabilities", "probs", "prob", "softmax")

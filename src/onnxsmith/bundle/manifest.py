@@ -1,0 +1,144 @@
+"""`manifest.json`: what a bundle holds, and the evidence for it."""
+
+from pathlib import Path, PureWindowsPath
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from onnxsmith.data.preprocessing import Preprocessing
+from onnxsmith.data.text_preprocessing import TextPreprocessing
+from onnxsmith.engines.base import Recipe
+from onnxsmith.errors import BundleError
+from onnxsmith.host import Host
+from onnxsmith.measure.budget import Budget
+from onnxsmith.measure.verdict import Drop
+from onnxsmith.model.signature import Signature
+from onnxsmith.tasks.catalogue import AnyTask
+
+MANIFEST_NAME = "manifest.json"
+FORMAT = "onnxsmith-bundle"
+FORMAT_VERSION = 1
+
+Outcome = Literal["winner", "fallback", "slower", "over budget", "not proven", "unchecked", "failed"]
+
+
+class Trial(Struct, frozen=True):
+    """A recipe's figures, or why it has none."""
+
+    recipe: Recipe
+    outcome: Outcome
+    reason: str = ""
+    milliseconds: float | None = None
+    speedup: float | None = None  # over the source, timed in turn with it
+    size: int | None = None  # bytes
+    distance: float | None = None  # from the source's answers on the tuning samples
+    tuning_drop: Drop | None = None  # on samples that it was calibrated on: no evidence
+    drop: Drop | None = None  # on the checking samples; finalists only
+
+
+class Probes(Struct, frozen=True):
+    """In `file`, probe N's input or output at position P is the array `N_input_P`, `N_output_P`."""
+
+    file: str
+    tolerances: tuple[float, ...]  # for each probe, the relative error that is still right
+    from_samples: bool
+
+
+class Variant(Struct, frozen=True):
+    graph: str
+    files: tuple[str, ...]
+    recipe: Recipe
+    settings: dict[str, str]  # the engine's own options
+    host: Host
+    probes: Probes | None
+    speedup: float | None
+    drop: Drop | None  # None for the source, and where there was no data
+
+
+class FileRecord(Struct, frozen=True):
+    size: int
+    sha256: str
+
+
+class Search(Struct, frozen=True):
+    """What the search was asked, and what it had to go on."""
+
+    budget: Budget
+    require_proof: bool
+    seed: int
+    sample_kind: str
+    tuning_samples: int
+    checking_samples: int
+    finalists: int
+    max_finalists: int  # the number that the intervals are corrected for
+    seconds: float
+    stopped_by: Literal["time limit", "interrupt"] | None
+    warnings: tuple[str, ...]
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    created: str
+    model: str
+    signature: Signature
+    preprocessing: Preprocessing | None
+    task: AnyTask
+    search: Search
+    trials: tuple[Trial, ...]
+    variants: tuple[Variant, ...]  # best first; the last is the source model
+    files: dict[str, FileRecord]
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+class _Header(Struct):
+    format: str
+    format_version: int
+
+
+def holds_bundle(folder: Path) -> bool:
+    """Also true of a bundle that is damaged or newer, as long as it says what it is."""
+    path = folder / MANIFEST_NAME
+    return path.is_file() and f'"{FORMAT}"'.encode() in path.read_bytes()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_NAME
+    if not folder.exists():
+        raise BundleError(f"{folder}: no such bundle. Make one with `onnxsmith optimize`.")
+    if not holds_bundle(folder):
+        raise BundleError(
+            f"{folder}: is not a bundle, since it has no {MANIFEST_NAME} that onnxsmith wrote. "
+            "Give the folder that `onnxsmith optimize` made."
+        )
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        version = msgspec.json.decode(text, type=_Header).format_version
+        if version > FORMAT_VERSION:
+            raise BundleError(
+                f"{folder}: has bundle format {version}, and this onnxsmith reads up to "
+                f"{FORMAT_VERSION}. Upgrade onnxsmith."
+            )
+        manifest = msgspec.json.decode(text, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise BundleError(f"{path}: is damaged ({error}). Copy the bundle again.") from error
+    if fault := _fault(manifest):
+        raise BundleError(f"{path}: is damaged ({fault}). Copy the bundle again.")
+    return manifest
+
+
+def _fault(manifest: Manifest) -> str | None:
+    if not manifest.variants:
+        return "it lists no variant"
+    for name in manifest.files:
+        spelled = PureWindowsPath(name)  # knows both kinds of separator
+        if spelled.anchor or ".." in spelled.parts or len(spelled.parts) < 2:
+            return f"{name!r} lies outside the bundle's parts"
+    used = [name for variant in manifest.variants for name in (variant.graph, *variant.files)]
+    used += [variant.probes.file for variant in manifest.variants if variant.probes]
+    if isinstance(manifest.preprocessing, TextPreprocessing):
+        used.append(manifest.preprocessing.tokenizer)
+    return next((f"{name!r} has no checksum" for name in used if name not in manifest.files), None)

@@ -1,0 +1,58 @@
+"""A few inputs with their expected outputs, replayed wherever a variant is loaded.
+
+They catch what no checksum can: a CPU on which INT8 saturates, or an engine that miscompiles.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from onnxsmith.bundle.manifest import Probes
+from onnxsmith.engines.base import Runner
+from onnxsmith.errors import BundleError
+from onnxsmith.model.signature import Array, Feed, Outputs, Signature
+from onnxsmith.tasks.outputs import answer_error, as_array
+
+# Another CPU rounds differently, and so moves a variant about as far as it is from the source.
+_ERROR_FACTOR = 2
+_LEAST_TOLERANCE = 1e-3
+
+
+def write_probes(
+    path: Path,
+    signature: Signature,
+    feeds: Sequence[Feed],
+    answers: Sequence[Outputs],
+    source_answers: Sequence[Outputs],
+) -> tuple[float, ...]:
+    """Returns each probe's tolerance."""
+    arrays = {}
+    for number, (feed, outputs) in enumerate(zip(feeds, answers, strict=True)):
+        for position, port in enumerate(signature.inputs):
+            arrays[f"{number}_input_{position}"] = _plain(feed[port.name])
+        for position, output in enumerate(outputs):
+            arrays[f"{number}_output_{position}"] = _plain(as_array(output))
+    np.savez_compressed(path, allow_pickle=False, **arrays)
+    errors = map(answer_error, source_answers, answers)
+    return tuple(max(_ERROR_FACTOR * error, _LEAST_TOLERANCE) for error in errors)
+
+
+def replay_probes(folder: Path, probes: Probes, signature: Signature, runner: Runner) -> None:
+    with np.load(folder / probes.file) as arrays:
+        for number, tolerance in enumerate(probes.tolerances):
+            feed = {
+                port.name: arrays[f"{number}_input_{position}"].astype(port.dtype)
+                for position, port in enumerate(signature.inputs)
+            }
+            expected = [arrays[f"{number}_output_{p}"] for p in range(len(signature.outputs))]
+            error = answer_error(expected, runner(None, feed))
+            if error > tolerance:
+                raise BundleError(
+                    f"it answers a probe wrongly on this machine "
+                    f"(relative error {error:.2g}, at most {tolerance:.2g} expected)"
+                )
+
+
+def _plain(array: Array) -> Array:
+    return array.astype(str) if array.dtype == object else array

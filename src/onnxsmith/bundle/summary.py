@@ -1,0 +1,104 @@
+"""A bundle as its maker sees it: where it is, and what won."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from onnxsmith.bundle.manifest import Manifest, Trial, read_manifest
+
+_REJECTED = ("over budget", "not proven")
+
+
+class Bundle:
+    """What `optimize` returns. It can be given wherever a path can."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._manifest = read_manifest(self.path)
+        self._best = self._manifest.variants[0]
+
+    @property
+    def engine(self) -> str:
+        return self._best.recipe.engine
+
+    @property
+    def precision(self) -> str:
+        return self._best.recipe.precision
+
+    @property
+    def speedup(self) -> float:
+        """How many times faster than the source model it ran where it was made."""
+        return self._best.speedup or 1.0
+
+    @property
+    def drop(self) -> float | None:
+        """A fraction in the budget's unit: 0.01 is 1%, or 1pt. None if it was not measured."""
+        if len(self._manifest.variants) == 1:
+            return 0.0
+        return self._best.drop.value if self._best.drop else None
+
+    @property
+    def verdict(self) -> str:
+        return verdict_sentence(self._manifest)
+
+    def summary(self) -> dict[str, Any]:
+        """Plain data: the document that `onnxsmith optimize --json` prints."""
+        manifest = self._manifest
+        rejected = fastest_rejected(manifest)
+        summary = {
+            "bundle": str(self.path),
+            "model": manifest.model,
+            "engine": self.engine,
+            "precision": self.precision,
+            "speedup": self.speedup,
+            "drop": self._best.drop,
+            "verdict": self.verdict,
+            "fastest_rejected": rejected
+            and {"recipe": rejected.recipe, "budget_needed": budget_needed(rejected, manifest)},
+            "task": manifest.task.describe(manifest.signature),
+            "preprocessing": manifest.preprocessing and manifest.preprocessing.describe(),
+            "holds_samples": holds_samples(manifest),
+            "search": manifest.search,
+            "trials": manifest.trials,
+        }
+        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(summary))
+        return plain
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Bundle {str(self.path)!r}: {self.engine} {self.precision}, "
+            f"{self.speedup:.2f}x, {self.verdict}>"
+        )
+
+
+def verdict_sentence(manifest: Manifest) -> str:
+    if len(manifest.variants) == 1:
+        return "the source model itself, so nothing is lost"
+    if drop := manifest.variants[0].drop:
+        return drop.sentence(manifest.search.budget)
+    return "not measured: without data, only FP32 candidates ran, on generated inputs"
+
+
+def holds_samples(manifest: Manifest) -> bool:
+    return any(variant.probes and variant.probes.from_samples for variant in manifest.variants)
+
+
+def fastest_rejected(manifest: Manifest) -> Trial | None:
+    """The fastest candidate that would have won, but for the budget."""
+    winner = manifest.variants[0].speedup or 1
+    rejected = [t for t in manifest.trials if t.outcome in _REJECTED and (t.speedup or 0) > winner]
+    return max(rejected, key=lambda trial: trial.speedup or 0, default=None)
+
+
+def budget_needed(trial: Trial, manifest: Manifest) -> str:
+    """Rounded up, so that it can be given to --max-drop as it is."""
+    drop = trial.drop or trial.tuning_drop
+    assert drop is not None
+    needed = drop.high if manifest.search.require_proof else drop.value
+    return manifest.search.budget.format(math.ceil(needed * 1e4) / 1e4)

@@ -1,0 +1,111 @@
+"""Write a bundle so that it appears whole or not at all, and an earlier one survives until then.
+
+Files live in part folders named after their content. A new bundle is renamed into place. Over an
+earlier one, the new parts are moved in beside the old, and replacing the manifest is the one
+step that switches from one bundle to the other.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from filelock import FileLock
+
+from onnxsmith.bundle.checksums import file_record
+from onnxsmith.bundle.manifest import MANIFEST_NAME, FileRecord, Manifest, holds_bundle
+from onnxsmith.errors import InputError
+
+_PART_NAME = re.compile(r"(source|graph|probes|tokenizer)-[0-9a-f]{12}")
+_STAGING_NAME = re.compile(r"\.onnxsmith-partial-(\d+)-[0-9a-f]{8}")
+_LOCK_NAME = ".lock"
+
+
+def check_destination(folder: Path) -> None:
+    """Refuse, before any work is done, a place that holds something else or cannot be written."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: is a file, and a bundle is a folder. Choose another output.")
+    if folder.is_dir() and not holds_bundle(folder) and not _is_unused(folder):
+        raise InputError(
+            f"{folder}: holds files that are not a bundle. Choose a new or empty output folder."
+        )
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(
+            f"{folder}: cannot be written ({error.strerror}). Choose another output."
+        ) from error
+
+
+def _is_unused(folder: Path) -> bool:
+    """Empty, but for what a killed run left."""
+    names = (path.name for path in folder.iterdir())
+    return all(
+        name == _LOCK_NAME or _STAGING_NAME.fullmatch(name) or _PART_NAME.fullmatch(name)
+        for name in names
+    )
+
+
+class Staging:
+    def __init__(self, folder: Path, destination: Path) -> None:
+        self.files: dict[str, FileRecord] = {}
+        self._folder = folder
+        self._destination = destination
+
+    def add_part(self, kind: str, files: dict[str, Path]) -> str:
+        """Copy files in, under the given relative names. Returns the part's folder name."""
+        records = {name: file_record(path) for name, path in sorted(files.items())}
+        digest = hashlib.sha256(repr([(n, r.sha256) for n, r in records.items()]).encode())
+        part = f"{kind}-{digest.hexdigest()[:12]}"
+        for name, record in records.items():
+            if f"{part}/{name}" not in self.files:
+                target = self._folder / part / name
+                target.parent.mkdir(parents=True, exist_ok=True)
+                _sync(shutil.copyfile(files[name], target))
+                self.files[f"{part}/{name}"] = record
+        return part
+
+    def commit(self, manifest: Manifest) -> None:
+        (self._folder / MANIFEST_NAME).write_bytes(manifest.encode())
+        _sync(self._folder / MANIFEST_NAME)
+        check_destination(self._destination)  # it has been a while
+        if not self._destination.exists():
+            self._folder.rename(self._destination)
+            return
+        with FileLock(self._destination / _LOCK_NAME):
+            for name in (*manifest.files, MANIFEST_NAME):
+                (self._destination / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._folder / name).replace(self._destination / name)
+            in_use = {name.partition("/")[0] for name in manifest.files}
+            for path in self._destination.iterdir():
+                if _PART_NAME.fullmatch(path.name) and path.name not in in_use:
+                    shutil.rmtree(path, ignore_errors=True)
+
+
+@contextmanager
+def staging(destination: Path) -> Iterator[Staging]:
+    # On the destination's own file system, also where that is a mount point.
+    home = destination if destination.is_dir() else destination.absolute().parent
+    home.mkdir(parents=True, exist_ok=True)
+    for path in home.iterdir():
+        if (match := _STAGING_NAME.fullmatch(path.name)) and not psutil.pid_exists(int(match[1])):
+            shutil.rmtree(path, ignore_errors=True)
+    folder = home / f".onnxsmith-partial-{os.getpid()}-{uuid.uuid4().hex[:8]}"
+    folder.mkdir()
+    try:
+        yield Staging(folder, destination)
+    finally:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder)
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

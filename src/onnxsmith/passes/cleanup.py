@@ -1,0 +1,71 @@
+"""Rewrites that keep a graph's meaning: folding, dead nodes, fusions, a newer opset."""
+
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as ir_passes
+from onnxscript import optimizer, rewriter, version_converter
+from onnxscript.rewriter.rules import common as rules
+
+from onnxsmith.model.graph_files import save_model
+
+# Per-channel quantization needs 13; from 17 on, engines can fuse a layer normalisation.
+LEAST_OPSET = 17
+
+
+def clean(source: Path, target: Path) -> None:
+    model = ir.load(source)
+    # Weights that are listed as inputs could be overridden, so no pass would fold them.
+    ir_passes.RemoveInitializersFromInputsPass()(model)
+    if model.opset_imports.get("", LEAST_OPSET) < LEAST_OPSET:
+        version_converter.convert_version(model, LEAST_OPSET, fallback=True)
+    opset = onnx.helper.make_opsetid("", model.opset_imports.get("", LEAST_OPSET))
+    needed = onnx.helper.find_min_ir_version_for([opset], ignore_unknown=True)
+    model.ir_version = max(model.ir_version, needed, 4)  # before 4, every weight is an input
+    optimizer.optimize(model)
+    rewriter.rewrite(model, _extra_rules())
+    save_model(model, target)
+
+
+def _extra_rules() -> list[rewriter.RewriteRule]:
+    return [
+        _PlainSoftmax.rule(op_type="Softmax"),
+        _PlainSoftmax.rule(op_type="LogSoftmax"),
+        rules.fuse_batchnorm_into_conv_rule,
+        rules.fuse_batchnorm_into_conv_transpose_rule,
+        rules.fuse_batchnorm_into_gemm_rule,
+        *rules.fuse_hardswish_rules().rules,
+    ]
+
+
+class _PlainSoftmax(rewriter.pattern.RewriteRuleClassBase):
+    """Reshape(Softmax(Flatten(x, last axis)), Shape(x)) = Softmax(x, last axis).
+
+    The opset upgrade writes the long form wherever it does not know the rank, and engines then
+    no longer recognise an attention block.
+    """
+
+    def __init__(self, op_type: str) -> None:
+        super().__init__(f"Plain{op_type}")
+        self._op_type = op_type
+
+    def pattern(self, op: Any, x: Any) -> Any:
+        flat = op.Flatten(x, _outputs=["flat"])
+        soft = getattr(op, self._op_type)(flat, _outputs=["soft"])
+        return op.Reshape(soft, op.Shape(x, _outputs=["shape"]))
+
+    def check(self, context: Any, x: Any, flat: Any, soft: Any, shape: Any) -> Any:
+        result = rewriter.MatchResult()
+        last_axes = (-1,) if x.shape is None else (-1, len(x.shape) - 1)
+        if flat.producer().attributes.get_int("axis", 1) not in last_axes:
+            return result.fail("it normalises over several axes")
+        if soft.producer().attributes.get_int("axis", -1) not in (-1, 1):
+            return result.fail("it normalises over the rows")
+        if shape.producer().attributes.keys() & {"start", "end"}:
+            result.fail("the shape is cut")
+        return result
+
+    def rewrite(self, op: Any, x: Any, **matched: Any) -> Any:
+        return getattr(op, self._op_type)(x, axis=-1)

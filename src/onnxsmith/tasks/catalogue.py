@@ -1,0 +1,8 @@
+"""The tasks that a bundle can name."""
+
+from onnxsmith.tasks.classification import Classification
+from onnxsmith.tasks.embedding import Embedding
+from onnxsmith.tasks.outputs import AnyOutputs
+
+AnyTask = Classification | Embedding | AnyOutputs
+TASK_NAMES = ("classification", "embedding", "outputs")
