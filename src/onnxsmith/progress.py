@@ -2,6 +2,9 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from onnxsmith.errors import OnnxsmithWarning
 
@@ -27,3 +30,20 @@ class Progress:
 
     def show_warning(self, message: str) -> None:
         warnings.warn(message, OnnxsmithWarning, stacklevel=3)
+
+
+_current: ContextVar[Progress | None] = ContextVar("progress", default=None)
+
+
+def current_progress() -> Progress:
+    return _current.get() or Progress()
+
+
+@contextmanager
+def reporting_to(progress: Progress) -> Iterator[None]:
+    """Direct the jobs started in this block to a display, which public functions do not take."""
+    token = _current.set(progress)
+    try:
+        yield
+    finally:
+        _current.reset(token)

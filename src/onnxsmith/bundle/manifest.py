@@ -20,7 +20,10 @@ MANIFEST_NAME = "manifest.json"
 FORMAT = "onnxsmith-bundle"
 FORMAT_VERSION = 1
 
-Outcome = Literal["winner", "fallback", "slower", "over budget", "not proven", "unchecked", "failed"]
+Outcome = Literal[
+    "winner", "fallback", "slower", "over budget", "not proven", "unchecked", "failed"
+]
+Stop = Literal["time limit", "interrupt"]
 
 
 class Trial(Struct, frozen=True):
@@ -73,7 +76,7 @@ class Search(Struct, frozen=True):
     finalists: int
     max_finalists: int  # the number that the intervals are corrected for
     seconds: float
-    stopped_by: Literal["time limit", "interrupt"] | None
+    stopped_by: Stop | None
     warnings: tuple[str, ...]
 
 

@@ -126,7 +126,7 @@ class Session:
         if failures:
             topic = f"{failures[0][0].recipe} failed"
             cause = f"{topic} ({one_line(failures[0][1], 200)})"
-        elif replace_fields(best, shapes=None) != stage.recipe:
+        elif best.for_shapes(None) != stage.recipe:
             topic = cause = f"{best} takes no other shapes"
         else:
             return  # the same model, compiled for any shape
@@ -138,7 +138,9 @@ class Session:
                 self._warn(fallback)
 
     def _no_variant(self) -> str:
-        faults = "; ".join(f"{stage.recipe}: {stage.fault}" for stage in self._stages if stage.fault)
+        faults = "; ".join(
+            f"{stage.recipe}: {stage.fault}" for stage in self._stages if stage.fault
+        )
         return f"{self._name}: cannot run here. {faults}. Copy it again, or optimize it here."
 
     def _warn(self, message: str) -> None:

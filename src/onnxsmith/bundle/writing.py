@@ -35,7 +35,9 @@ def check_destination(folder: Path) -> None:
         raise InputError(
             f"{folder}: holds files that are not a bundle. Choose a new or empty output folder."
         )
-    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    nearest = next(
+        path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
+    )
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:

@@ -167,7 +167,9 @@ def image_preprocessing(port: Port, model: ModelFiles, options: ImageOptions) ->
     configured, resize, resize_to = _configured_geometry(config)
     fixed = tuple(port.fixed_size(axis) for axis in side_axes)
     if options.size and any(side not in (None, options.size) for side in fixed):
-        raise InputError(f"--image-size {options.size} does not fit the input {port}. Leave it out.")
+        raise InputError(
+            f"--image-size {options.size} does not fit the input {port}. Leave it out."
+        )
     height, width = (fixed[axis] or options.size or configured[axis] for axis in (0, 1))
     if not height or not width:
         raise InputError(

@@ -22,10 +22,15 @@ InMemory = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 _FORMS = "an .npz, a folder of photos or of .npz files, or a TXT, CSV, TSV or JSONL file"
 
 
+def is_data_name(name: str | Path) -> bool:
+    path = Path(name)
+    return _is_npz(path) or photos.is_photo(path) or path.suffix.lower() in TABLE_SUFFIXES
+
+
 def data_files(path: Path) -> list[Path]:
     """The file itself, or a folder's photos or feeds."""
     if path.is_file():
-        if not (_is_npz(path) or photos.is_photo(path) or path.suffix.lower() in TABLE_SUFFIXES):
+        if not is_data_name(path):
             raise InputError(f"{path}: is not a kind of data that can be read. Give {_FORMS}.")
         return [path]
     if not path.is_dir():

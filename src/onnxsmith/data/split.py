@@ -63,7 +63,7 @@ def _survey(
 ) -> tuple[dict[_Identity, Sample], Shapes | None]:
     deadline = time.monotonic() + seconds
     distinct: dict[_Identity, Sample] = {}
-    shapes = set()
+    shapes: set[tuple[tuple[str, tuple[int, ...]], ...]] = set()
     read = 0
     for sample in random.Random(seed).sample(samples.items, len(samples)):
         if read >= _ALWAYS_READ and time.monotonic() > deadline:

@@ -31,7 +31,16 @@ _PAIR_NAMES = (
 )
 _TEXT_NAMES = ("text", "sentence", "content", "review", "comment", "tweet", "query", "question")
 _FILE_NAMES = ("file", "filename", "filepath", "path", "image", "imagepath", "photo")
-_LABEL_NAMES = ("label", "labels", "class", "target", "score", "similarity", "category", "sentiment")
+_LABEL_NAMES = (
+    "label",
+    "labels",
+    "class",
+    "target",
+    "score",
+    "similarity",
+    "category",
+    "sentiment",
+)
 _ID_NAMES = ("", "id", "idx", "index")
 _KNOWN_NAMES = {*chain(*_PAIR_NAMES), *_TEXT_NAMES, *_FILE_NAMES, *_LABEL_NAMES}
 
@@ -163,7 +172,9 @@ def _delimiter(head: str, path: Path) -> str:
 
 
 def _header_position(lines: list[_Line]) -> int | None:
-    usual_width = Counter(len(_without_empty_tail(fields)) for _, fields in lines).most_common(1)[0][0]
+    usual_width = Counter(len(_without_empty_tail(fields)) for _, fields in lines).most_common(1)[
+        0
+    ][0]
     for position, (_, fields) in enumerate(lines[:_MAX_TITLE_ROWS]):
         is_data = any(is_number(field) for field in fields)
         is_title = len(_without_empty_tail(fields)) == 1 < usual_width
@@ -185,7 +196,9 @@ def _columns_by_name(header: Sequence[str], path: Path) -> _Columns:
             break
     else:
         values = ()
-    rest = [i for i, name in enumerate(names) if i not in (*values, label) and name not in _ID_NAMES]
+    rest = [
+        i for i, name in enumerate(names) if i not in (*values, label) and name not in _ID_NAMES
+    ]
     if not values and (len(rest) == 1 or (len(rest) == 2 and label is not None)):
         return _Columns(tuple(rest), label, len(names))
     if not values or (rest and label is None):

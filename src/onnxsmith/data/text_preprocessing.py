@@ -98,7 +98,9 @@ def find_tokenizer(model: ModelFiles, given: Path | None) -> Path | None:
         return model.sidecar(TOKENIZER_NAME)
     path = given / TOKENIZER_NAME if given.is_dir() else given
     if not path.is_file():
-        raise InputError(f"{path}: no such file. Give --tokenizer a {TOKENIZER_NAME} or its folder.")
+        raise InputError(
+            f"{path}: no such file. Give --tokenizer a {TOKENIZER_NAME} or its folder."
+        )
     return path
 
 

@@ -21,8 +21,10 @@ class Text:
         return [self.preprocessing.feed(text) for text in self.texts]
 
 
-def join_pairs(samples: Samples) -> Samples:
+def joined(text: Text) -> Text:
     """A cross-encoder reads both texts in one feed; an embedding model reads each alone."""
-    return samples.select(
-        [replace(sample, joined=True) if isinstance(sample, Text) else sample for sample in samples]
-    )
+    return replace(text, joined=True)
+
+
+def join_pairs(samples: Samples) -> Samples:
+    return samples.select([joined(each) if isinstance(each, Text) else each for each in samples])

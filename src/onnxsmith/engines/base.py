@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onnxsmith.model.signature import Feed, Outputs, Signature, format_shape
 
@@ -20,6 +21,9 @@ class Recipe(Struct, frozen=True):
     threads: int | None = None  # None: every core of the machine that loads it
     # A larger batch runs in pieces of this many rows, as it was measured.
     max_rows: int | None = None
+
+    def for_shapes(self, shapes: dict[str, tuple[int, ...]] | None) -> "Recipe":
+        return replace(self, shapes=shapes)
 
     def __str__(self) -> str:
         quantizer = next((name for name in self.passes if name != "clean"), None)

@@ -52,7 +52,9 @@ def _fit_hits(hits: PairedHits, alpha: float, relative: bool) -> Fit:
     relative = relative and source > 0
 
     def difference_statistic(drop: float) -> float:
-        rate = _larger_root(2, -lost - gained + (2 - lost + gained) * drop, -gained * drop * (1 - drop))
+        rate = _larger_root(
+            2, -lost - gained + (2 - lost + gained) * drop, -gained * drop * (1 - drop)
+        )
         return (lost - gained - drop) / math.sqrt(max(2 * rate + drop * (1 - drop), _EDGE**2))
 
     def ratio_statistic(drop: float) -> float:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-_MIN_ROUNDS, _MAX_ROUNDS = 3, 60
+_MAX_ROUNDS = 60
 _LEAST_DIFFERENCE = 0.03  # smaller ones do not survive a restart of the process
 _MEDIAN_ERROR_PER_DEVIATION = 1.2533 * 1.4826  # of a median, from the median absolute deviation
 _QUIET_STEP, _QUIET_LIMIT = 0.005, 0.3
@@ -24,12 +24,14 @@ class Ratio:
         return math.log(self.value) > max(2 * self.error, math.log1p(_LEAST_DIFFERENCE))
 
 
-def time_in_turn(blocks: Sequence[Callable[[int], float]], seconds: float) -> list[list[float]]:
+def time_in_turn(
+    blocks: Sequence[Callable[[int], float]], seconds: float, min_rounds: int
+) -> list[list[float]]:
     """Each block's times, by round. A block gets the round's number, to choose its inputs by."""
     times: list[list[float]] = [[] for _ in blocks]
     deadline = time.monotonic() + seconds
     for round_number in range(_MAX_ROUNDS):
-        if round_number >= _MIN_ROUNDS and time.monotonic() > deadline:
+        if round_number >= min_rounds and time.monotonic() > deadline:
             break
         for offset in range(len(blocks)):
             turn = (round_number + offset) % len(blocks)  # nobody always follows the same rival

@@ -51,7 +51,9 @@ def external_locations(model: onnx.ModelProto) -> dict[str, int]:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             entry = {field.key: field.value for field in tensor.external_data}
             location = entry.get("location", "")
-            end = sum(int(entry[key]) for key in ("offset", "length") if entry.get(key, "").isdigit())
+            end = sum(
+                int(entry[key]) for key in ("offset", "length") if entry.get(key, "").isdigit()
+            )
             sizes[location] = max(sizes.get(location, 0), end)
     return sizes
 

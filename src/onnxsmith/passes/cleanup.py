@@ -31,8 +31,7 @@ def clean(source: Path, target: Path) -> None:
 
 def _extra_rules() -> list[rewriter.RewriteRule]:
     return [
-        _PlainSoftmax.rule(op_type="Softmax"),
-        _PlainSoftmax.rule(op_type="LogSoftmax"),
+        *(_PlainSoftmax.rule(name) for name in ("Softmax", "LogSoftmax")),  # type: ignore[no-untyped-call]
         rules.fuse_batchnorm_into_conv_rule,
         rules.fuse_batchnorm_into_conv_transpose_rule,
         rules.fuse_batchnorm_into_gemm_rule,

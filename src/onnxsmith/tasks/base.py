@@ -41,6 +41,11 @@ class Score(Protocol):
     def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Evidence: ...
 
 
+def read_answer(task: Task, feed: Feed, outputs: Outputs, repeats: int) -> Outputs:
+    first_rows = dict(zip(feed, first_row(list(feed.values()), repeats), strict=True))
+    return task.read(first_rows, first_row(outputs, repeats))
+
+
 def first_row(outputs: Outputs, repeats: int) -> Outputs:
     """Undo the repetition that filled a fixed batch with one photo or text."""
     if repeats == 1:

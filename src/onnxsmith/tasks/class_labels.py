@@ -43,7 +43,9 @@ def match_labels(
     named = {label: by_name[key] for label in labels if (key := _plain(label)) in by_name}
     if len(named) == len(labels):
         return named
-    numbers = {label: int(match[1]) for label in labels if (match := _WHOLE_NUMBER.fullmatch(label))}
+    numbers = {
+        label: int(match[1]) for label in labels if (match := _WHOLE_NUMBER.fullmatch(label))
+    }
     numbered = {label: index for label, index in numbers.items() if 0 <= index < classes}
     if len(numbered) == len(labels):
         return numbered

@@ -46,7 +46,9 @@ class Embedding(Task, frozen=True, tag="embedding"):
         return tokens.mean(axis=0) if self.pooling == "mean" else tokens.max(axis=0)
 
     def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
-        return float(np.mean([_turn(a, b).mean() for [a], [b] in paired_outputs(source, candidate)]))
+        return float(
+            np.mean([_turn(a, b).mean() for [a], [b] in paired_outputs(source, candidate)])
+        )
 
     def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
         [vectors] = reading
@@ -93,8 +95,9 @@ class Spearman:
             from scipy.stats import rankdata
 
             with np.errstate(invalid="ignore"):  # a constant column correlates with nothing
-                correlations = np.nan_to_num(np.corrcoef(rankdata(columns[:, indices], axis=1))[0])
-            return float(correlations[1]), float(correlations[2])
+                correlations = np.corrcoef(rankdata(columns[:, indices], axis=1))
+            _, first, second = np.nan_to_num(np.atleast_2d(correlations)[0])
+            return float(first), float(second)
 
         return Resampled(len(truth), scores)
 

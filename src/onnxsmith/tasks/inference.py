@@ -90,7 +90,10 @@ def _looks_like_classifier(clues: Clues) -> bool:
         return False
     if rows.shape[1] == 1:
         return len(labels) == 2 and could_be_classes(labels)
-    one_label_a_row = np.size(clues.samples.items[0].label) in (len(class_rows(output)), output.size)
+    one_label_a_row = np.size(clues.samples.items[0].label) in (
+        len(class_rows(output)),
+        output.size,
+    )
     return (
         has_logits_name
         or (rows.min() >= 0 and np.allclose(rows.sum(axis=1), 1, atol=1e-2))

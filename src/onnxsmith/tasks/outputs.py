@@ -86,7 +86,7 @@ def _compare(wanted: Array, found: Array, groups: list[_Group]) -> Iterator[tupl
     """(earned, lost): sums of squares for floats, counts for everything else."""
     if wanted.dtype.kind != "f":
         size = max(wanted.size, found.size)
-        yield size, np.count_nonzero(wanted != found) if wanted.shape == found.shape else size
+        yield size, int(np.sum(wanted != found)) if wanted.shape == found.shape else size
         return
     values = np.where(np.isfinite(wanted), wanted, 0).astype(np.float64)
     earned = np.square(values)
@@ -125,7 +125,7 @@ def _scale_groups(source: Iterable[Reading]) -> dict[int, list[_Group]]:
                     np.maximum(known, peak, out=known)
                 else:
                     ragged.add((index, axis))
-    groups = defaultdict(list)
+    groups: dict[int, list[_Group]] = defaultdict(list)
     for (index, axis), peak in peaks.items():
         if (index, axis) not in ragged:
             groups[index] += [(axis, channels) for channels in _split_at_gaps(peak)]

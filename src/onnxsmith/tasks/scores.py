@@ -42,7 +42,10 @@ def unless_near_chance(
     if isinstance(score, Top1) and isinstance(task, Classification):
         value, chance = float(score.hits(source, samples).mean()), 1 / task.classes
     elif isinstance(score, Spearman):
-        value, chance = score.evidence(source, source, samples).scores(np.arange(len(samples)))[0], 0
+        value, chance = (
+            score.evidence(source, source, samples).scores(np.arange(len(samples)))[0],
+            0,
+        )
     else:
         return score
     if value - chance >= _NEAR_CHANCE * (1 - chance):

@@ -1,0 +1,62 @@
+"""The `onnxsmith` command: parse, dispatch, and turn failures into a message and a status."""
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+from onnxsmith import __version__
+from onnxsmith.cli import engines, optimize, run
+from onnxsmith.cli.terminal import show_error, show_warning
+from onnxsmith.errors import InputError, OnnxsmithError, OnnxsmithWarning
+
+_COMMANDS = {"optimize": optimize, "run": run, "engines": engines}
+_INTERRUPTED = 128 + signal.SIGINT
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    # As an exception, so that workers and temporary files are cleaned up.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            warnings.simplefilter("always", OnnxsmithWarning)
+            warnings.showwarning = lambda message, *_, **__: show_warning(str(message))
+            _COMMANDS[arguments.command].execute(arguments)
+            sys.stdout.flush()
+    except OnnxsmithError as error:
+        show_error(str(error), arguments.json)
+        return 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:  # as in `onnxsmith run ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        show_error(
+            f"{error.filename}: {error.strerror}." if error.filename else str(error), arguments.json
+        )
+        return 2
+    except KeyboardInterrupt:
+        show_error("Interrupted. Nothing was written.", arguments.json)
+        return _INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="onnxsmith",
+        description="Make a trained model faster, within an accuracy budget that is measured.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"onnxsmith {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print one JSON document")
+    return parser

@@ -1,0 +1,91 @@
+"""The table and the few sentences that end `optimize`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.filesize import decimal
+from rich.text import Text
+
+from onnxsmith.bundle.manifest import Manifest, Trial, read_manifest
+from onnxsmith.bundle.summary import (
+    budget_needed,
+    fastest_rejected,
+    holds_samples,
+    verdict_sentence,
+)
+from onnxsmith.cli.terminal import plain, show, show_table
+from onnxsmith.errors import one_line
+
+_STYLES = {"winner": "bold green", "over budget": "red", "not proven": "yellow", "failed": "red"}
+
+
+def show_result(path: Path) -> None:
+    manifest = read_manifest(path)
+    trials = sorted(manifest.trials, key=lambda trial: -(trial.speedup or 0))
+    header = ("Candidate", "ms", "Speed", "Drop", "Size", "Verdict")
+    show()
+    show_table(header, (_row(trial, manifest) for trial in trials), right=(1, 2, 3, 4))
+    if any(trial.tuning_drop and not trial.drop for trial in trials):
+        show("~ on the tuning samples only: a hint, not evidence", "dim")
+    show()
+    for line in _conclusions(manifest):
+        show(line)
+    show()
+    show(f"Wrote {path}. Load it with:")
+    show(f"    import onnxsmith; session = onnxsmith.load({str(path)!r})", "bold")
+
+
+def _row(trial: Trial, manifest: Manifest) -> list[Text]:
+    budget = manifest.search.budget
+    drop = ""
+    if trial.drop:
+        drop = budget.format(trial.drop.value)
+    elif trial.tuning_drop:
+        drop = f"~{budget.format(trial.tuning_drop.value)}"
+    cells = (
+        str(trial.recipe),
+        f"{trial.milliseconds:#.3g}".rstrip(".") if trial.milliseconds else "",
+        f"{trial.speedup:.2f}x" if trial.speedup else "",
+        drop,
+        decimal(trial.size) if trial.size else "",
+        f"{trial.outcome}: {one_line(trial.reason, 100)}" if trial.reason else trial.outcome,
+    )
+    return [plain(cell, _STYLES.get(trial.outcome, "")) for cell in cells]
+
+
+def _conclusions(manifest: Manifest) -> Iterator[str]:
+    search, winner = manifest.search, manifest.variants[0]
+    budget = search.budget
+    if search.stopped_by:
+        yield f"Stopped by the {search.stopped_by}: this is the best that was verified by then."
+    if len(manifest.variants) == 1:
+        yield f"Winner: {winner.recipe}. No candidate was both clearly faster and within budget."
+    else:
+        yield f"Winner: {winner.recipe}, {winner.speedup:.2f}x as fast as the source here."
+    if drop := winner.drop:
+        remarks = "".join(f"; {name} {value:.4f}" for name, value in drop.remarks.items())
+        yield (
+            f"Drop: {budget.format(drop.value)} of a {budget} budget "
+            f"({drop.score} {drop.source:.4f} to {drop.candidate:.4f}{remarks})."
+        )
+        yield (
+            f"95% interval: {budget.format(drop.low)} to {budget.format(drop.high)}, on "
+            f"{search.checking_samples:,} checking samples; finalists checked: {search.finalists} "
+            f"(the interval allows for {search.max_finalists})."
+        )
+    yield f"Verdict: {verdict_sentence(manifest)}."
+    lower = [t for t in manifest.trials if t.recipe.precision == "int8" and t.speedup]
+    if (
+        winner.recipe.precision == "fp32"
+        and lower
+        and all((t.speedup or 0) < (winner.speedup or 1) for t in lower)
+    ):
+        yield "INT8 is slower than FP32 for this model here."
+    if rejected := fastest_rejected(manifest):
+        certainty = "would have let it in" if rejected.drop else "or so might have let it in"
+        yield (
+            f"Fastest rejected: {rejected.recipe}, {rejected.speedup:.2f}x. "
+            f"A budget of {budget_needed(rejected, manifest)} {certainty}."
+        )
+    if holds_samples(manifest):
+        yield "The bundle holds two of your samples, as probes. --no-samples keeps them out."

@@ -1,0 +1,63 @@
+"""Answer photos, text or .npz files with a bundle."""
+
+import tempfile
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from onnxsmith.cli.terminal import show, show_bytes, show_json, show_note
+
+_SHOWN_VALUES = 6
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="or a plain .onnx file")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a text")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=".json, .jsonl or .npz")
+    parser.add_argument("--strict", action="store_true", help="fail rather than fall back")
+    parser.add_argument("--threads", type=int, metavar="N", help="default: as it was optimized")
+
+
+def execute(arguments: Namespace) -> None:
+    from onnxsmith.workflows.answer_files import as_json, check_answer_file, write_answers
+    from onnxsmith.workflows.run import Running
+
+    if arguments.output:
+        check_answer_file(arguments.output, arguments.inputs, arguments.bundle)
+    running = Running(arguments.bundle, arguments.strict, arguments.threads)
+    answers = running.answers(arguments.inputs)
+    if arguments.output:
+        write_answers(arguments.output, running, answers)
+        show_note(f"Wrote {arguments.output}.")
+        if arguments.json:
+            show_json({"output": str(arguments.output), "session": running.session.info})
+    elif arguments.json:
+        # Held back until the last input is answered: an error must not leave half a document.
+        with tempfile.TemporaryFile() as document:
+            document.writelines(as_json(running, answers))
+            document.seek(0)
+            show_bytes(document)
+    else:
+        for answer in answers:
+            show(answer.input, "bold")
+            for line in _lines(running.task.answer(answer.reading, running.signature)):
+                show(f"  {line}")
+
+
+def _lines(fields: dict[str, Any]) -> list[str]:
+    if classes := fields.get("classes"):
+        best = [row[0] for row in classes] if isinstance(classes[0], list) else classes
+        return [f"{each['probability']:6.1%}  {each['label']}" for each in best]
+    return [_glimpse(name, value) for name, value in fields.get("outputs", fields).items()]
+
+
+def _glimpse(name: str, output: Any) -> str:
+    from onnxsmith.model.signature import format_shape
+    from onnxsmith.tasks.outputs import as_array
+
+    array = as_array(output)
+    first = array.ravel()[:_SHOWN_VALUES].tolist()
+    values = ", ".join(
+        f"{value:.4g}" if isinstance(value, float) else str(value) for value in first
+    )
+    return f"{name} [{format_shape(array.shape)}]: {values}{', ...' * (array.size > len(first))}"

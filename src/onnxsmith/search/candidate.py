@@ -1,0 +1,87 @@
+"""A recipe under trial: what is known of it so far, and the worker that runs it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
+
+from onnxsmith.bundle.manifest import Outcome
+from onnxsmith.engines.base import Recipe
+from onnxsmith.errors import OnnxsmithError
+from onnxsmith.measure.verdict import Drop
+from onnxsmith.model.signature import Signature
+from onnxsmith.search.builds import Build
+from onnxsmith.search.lab import Lab
+from onnxsmith.search.workbench import Workbench, engine_settings
+from onnxsmith.search.worker import Worker, WorkerError
+
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+
+
+class CandidateError(OnnxsmithError):
+    """Names who failed, since several candidates run in one race."""
+
+    def __init__(self, candidate: "Candidate", reason: str) -> None:
+        super().__init__(reason)
+        self.candidate = candidate
+
+
+@dataclass(eq=False)
+class Candidate:
+    recipe: Recipe
+    signature: Signature
+    lab: Lab
+    build: Build | None = None
+    load_seconds: float = 0  # the source's, until its own is known
+    outcome: Outcome | None = None  # None while it may still win
+    reason: str = ""
+    speedup: float | None = None
+    distance: float | None = None
+    tuning_drop: Drop | None = None
+    drop: Drop | None = None
+    verified: bool = False
+    probes: tuple[Path, tuple[float, ...]] | None = None  # their file, and their tolerances
+    engine_settings: dict[str, str] = field(default_factory=dict)
+    is_warm: bool = False
+    _worker: Worker[Workbench] | None = field(default=None, repr=False)
+
+    def ask(
+        self,
+        seconds: float,
+        method: Callable[Concatenate[Workbench, Arguments], Result],
+        /,
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        """Call the workbench, loading the graph first if it is not loaded."""
+        try:
+            return self._loaded().ask(seconds, method, *arguments, **keywords)
+        except WorkerError as error:
+            self.unload()
+            raise CandidateError(self, str(error)) from error
+        except BaseException:
+            self.unload()
+            raise
+
+    def unload(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker, self.is_warm = None, False
+
+    def reject(self, outcome: Outcome, reason: str) -> None:
+        self.outcome, self.reason = outcome, reason
+        self.verified = self.verified and outcome == "slower"
+        self.unload()
+
+    def _loaded(self) -> Worker[Workbench]:
+        if self._worker is None:
+            assert self.build is not None
+            started, lab = time.monotonic(), self.lab
+            seconds = lab.patience(self.load_seconds) if self.load_seconds else lab.most_patience
+            self._worker = lab.new_worker()
+            self._worker.hold(seconds, Workbench, self.build.graph, self.recipe, self.signature)
+            self.load_seconds = time.monotonic() - started
+            self.engine_settings = self._worker.call(seconds, engine_settings, self.recipe)
+        return self._worker

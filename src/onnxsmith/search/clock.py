@@ -1,0 +1,53 @@
+"""The time limit of one search."""
+
+import math
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from onnxsmith.errors import InputError
+
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
+_PART = r"(\d+(?:\.\d+)?)\s*(s|m|h)(?:ec|in)?\s*"
+
+
+class OutOfTimeError(Exception):
+    """The search's time is up. No candidate is to blame."""
+
+
+class Clock:
+    def __init__(self, limit: float) -> None:
+        self.limit = limit
+        self._started = time.monotonic()
+        self._end = math.inf
+
+    @property
+    def spent(self) -> float:
+        return time.monotonic() - self._started
+
+    def check(self) -> None:
+        if self.spent > self._end:
+            raise OutOfTimeError
+
+    @contextmanager
+    def enforced(self, keeping_back: float = 0) -> Iterator[None]:
+        """Outside of this, the limit stops nothing: even a source-only bundle takes some work."""
+        outer, self._end = self._end, self.limit - keeping_back
+        try:
+            yield
+        finally:
+            self._end = outer
+
+
+def parse_duration(written: str | float) -> float:
+    """Seconds, from a number of them or from a text such as 90s, 10m or 1h30m."""
+    text = str(written).strip().lower()
+    seconds = 0.0
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        seconds = float(text)
+    elif re.fullmatch(f"({_PART})+", text):
+        seconds = sum(float(count) * _SECONDS_IN[unit] for count, unit in re.findall(_PART, text))
+    if seconds <= 0:
+        raise InputError(f"The time limit {written!r} is not a duration. Write 90s, 10m or 1h.")
+    return seconds

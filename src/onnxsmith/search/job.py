@@ -1,0 +1,43 @@
+"""What a search is asked to do."""
+
+from dataclasses import dataclass
+
+from onnxsmith.data.preprocessing import Preprocessing
+from onnxsmith.data.split import Split
+from onnxsmith.measure.budget import Budget
+from onnxsmith.search.source import Source
+from onnxsmith.tasks.base import Score, Task
+from onnxsmith.tasks.catalogue import AnyTask
+from onnxsmith.tasks.outputs import AnyOutputs
+from onnxsmith.tasks.user_metric import UserMetric
+
+
+@dataclass(frozen=True)
+class Settings:
+    budget: Budget
+    require_proof: bool
+    engines: tuple[str, ...]  # empty: all
+    precisions: tuple[str, ...]  # empty: all
+    threads: int | None
+    keep_samples: bool
+    seed: int
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    settings: Settings
+    preprocessing: Preprocessing | None
+    task: AnyTask
+    score: Score | None  # None without data: the split then holds generated inputs
+    split: Split
+
+    @property
+    def has_data(self) -> bool:
+        return self.score is not None
+
+    @property
+    def reader(self) -> Task:
+        """The task by which answers are compared."""
+        whole_outputs = self.score is None or isinstance(self.score, UserMetric)
+        return AnyOutputs() if whole_outputs else self.task

@@ -1,0 +1,135 @@
+"""Compare a candidate's answers with the source's: first on tuning, then on checking samples."""
+
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.errors import InputError
+from onnxsmith.measure.drop import measure_drop
+from onnxsmith.measure.verdict import Drop
+from onnxsmith.search.batch_check import batch_check
+from onnxsmith.search.candidate import Candidate, CandidateError
+from onnxsmith.search.job import Job
+from onnxsmith.search.workbench import Run, Workbench
+from onnxsmith.tasks.scores import unless_near_chance
+
+# Fixed beforehand: intervals corrected for the number that happened to be needed would not hold.
+MAX_FINALISTS = 6
+# Shares of the time limit that one pass of the source model over the samples may take.
+_TUNING_SHARE, _CALIBRATION_SHARE, _CHECKING_SHARE = 0.02, 0.025, 0.15
+_MAX_READING_BYTES = 500_000_000
+_FEWEST_SAMPLES = 4
+_FLOAT_ROUNDING = 1e-3  # the most that an FP32 candidate may differ by where there is no data
+
+
+class Judge:
+    """Making one runs the source model over the samples."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._lab = job.source.candidate.lab
+        self.budget = job.settings.budget
+        source, tuning = job.source.candidate, job.split.tuning
+        self._lab.progress.working_on("Running the source model")
+        self._pace = self._read(source, tuning.head(_FEWEST_SAMPLES), self._lab.most_patience)
+        self.tuning = self._affordable(tuning, _TUNING_SHARE)
+        self.calibration = self._affordable(tuning, _CALIBRATION_SHARE)
+        self.checking = self._affordable(job.split.checking, _CHECKING_SHARE)
+        self._on_tuning = self._read(source, self.tuning, self._lab.most_patience)
+        self.seconds_per_call = self._on_tuning.seconds_per_call
+        self._batches = batch_check(source, self.tuning, self._lab.patience(self._pace.seconds))
+        self.score = job.score
+        self._on_checking = self._score_source() if self.score else None
+
+    @property
+    def checking_seconds(self) -> float:
+        return self._on_checking.seconds if self._on_checking else 0
+
+    @property
+    def measured_rows(self) -> int | None:
+        """The largest batch among the samples, if a larger one can be cut into such pieces."""
+        if self._batches is None:
+            return None
+        return max(len(next(iter(feed.values()))) for feed in self.tuning.feeds())
+
+    def screen(self, candidate: Candidate) -> None:
+        """Rank it, and reject it if even these few samples show that it is over the budget."""
+        run = self._compared(candidate, self.tuning, self._on_tuning)
+        expected = self._on_tuning.readings
+        candidate.distance = self._job.reader.distance(expected, run.readings)
+        if self._batches and not candidate.recipe.shapes:
+            self._batches.verify(candidate)
+        budget = self.budget
+        if self.score is None:
+            if candidate.distance > _FLOAT_ROUNDING:
+                reason = f"its outputs differ from the source's by {candidate.distance:.2g}"
+                raise CandidateError(candidate, reason)
+            return
+        with suppress(InputError):  # a metric may need more samples than these
+            evidence = self.score.evidence(expected, run.readings, self.tuning)
+            candidate.tuning_drop = measure_drop(self.score.name, evidence, budget, finalists=1)
+        if candidate.tuning_drop and candidate.tuning_drop.low > budget.amount:
+            candidate.reject("over budget", "already on the tuning samples")
+
+    def check(self, candidate: Candidate) -> None:
+        """The verdict, from samples that have had no part in making or ranking it."""
+        if self._on_checking:
+            run = self._compared(candidate, self.checking, self._on_checking)
+            try:
+                drop = self._drop(run)
+            except InputError as error:  # the metric took the source's answers, so these are bad
+                raise CandidateError(candidate, str(error)) from error
+            remarks = self._job.reader.remarks(self._on_checking.readings, run.readings)
+            candidate.drop = replace(drop, remarks=remarks)
+            if drop.verdict == "over budget":
+                candidate.reject("over budget", "")
+            elif drop.verdict == "not proven" and self._job.settings.require_proof:
+                candidate.reject("not proven", "")
+
+    def _score_source(self) -> Run:
+        assert self.score is not None
+        job, progress = self._job, self._lab.progress
+        if len(self.checking) < len(job.split.checking):
+            progress.say(
+                f"Checking on {len(self.checking):,} of {len(job.split.checking):,} samples, "
+                "to keep within the time limit and memory."
+            )
+        progress.working_on(f"Scoring the source model on {len(self.checking):,} samples")
+        run = self._read(job.source.candidate, self.checking, self._lab.most_patience)
+        self.score = unless_near_chance(self.score, job.task, run.readings, self.checking, progress)
+        self._on_checking = run
+        own = self._drop(run)  # also shows now whether the labels and a user's metric work
+        progress.say(
+            f"Score: {own.score}; the source has {own.source:.4g} on the {len(self.checking):,} "
+            f"checking samples. Another {len(self.calibration):,} calibrate and rank."
+        )
+        return run
+
+    def _drop(self, run: Run) -> Drop:
+        assert self.score is not None and self._on_checking is not None
+        evidence = self.score.evidence(self._on_checking.readings, run.readings, self.checking)
+        return measure_drop(self.score.name, evidence, self.budget, MAX_FINALISTS)
+
+    def _affordable(self, samples: Samples, share: float) -> Samples:
+        pace = self._pace
+        by_time = share * self._lab.clock.limit / pace.seconds
+        by_size = _MAX_READING_BYTES / pace.readings.path.stat().st_size
+        return samples.head(max(_FEWEST_SAMPLES, int(min(by_time, by_size) * len(pace.readings))))
+
+    def _read(self, candidate: Candidate, samples: Samples, seconds: float) -> Run:
+        path = self._lab.new_folder() / "readings"
+        return candidate.ask(seconds, Workbench.read, self._job.reader, samples, path)
+
+    def _compared(self, candidate: Candidate, samples: Samples, expected: Run) -> Run:
+        run = self._read(candidate, samples, self._lab.patience(expected.seconds))
+        if broken := run.not_finite - expected.not_finite:
+            sample, output = min(broken)
+            raise CandidateError(
+                candidate, f"it returns NaN or infinity in {output!r} for {sample}"
+            )
+        if changed := run.forms - expected.forms:
+            output, element, rank = min(changed)
+            reason = f"it returns {output!r} as {element} of rank {rank}, unlike the source"
+            raise CandidateError(candidate, reason)
+        return run

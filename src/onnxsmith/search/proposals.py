@@ -1,0 +1,86 @@
+"""Which recipes are worth trying, in rounds: the cheap ones first, so that a stop loses little."""
+
+from dataclasses import dataclass
+
+from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.catalogue import ENGINES, EngineStatus, engine_status
+from onnxsmith.errors import InputError
+from onnxsmith.passes.catalogue import PASSES
+from onnxsmith.search.job import Settings
+from onnxsmith.search.lab import Lab
+from onnxsmith.search.source import Source
+from onnxsmith.search.worker import WorkerError
+
+_UNCALIBRATED = ("int8-dynamic-per-tensor", "int8-dynamic", "int8-weights")
+_LEAST_MATRIX_SHARE = 0.2  # of the weights; those quantizers touch only matrix products
+
+
+@dataclass(frozen=True)
+class Proposals:
+    """The recipes' passes are those that follow the clean-up."""
+
+    quick: list[Recipe]
+    calibrated: list[Recipe]
+    gentler: list[Recipe]  # for when a calibrated one was fast, but lost too much
+
+
+def probe_engine(name: str, lab: Lab) -> EngineStatus:
+    """In a worker, since even importing an engine can crash."""
+    try:
+        with lab.brief_worker() as worker:
+            return worker.call(lab.most_patience, engine_status, name)
+    except WorkerError as error:
+        return EngineStatus(name, available=False, problem=f"{name} does not start: {error}")
+
+
+def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Proposals:
+    lab.progress.working_on("Looking for engines")
+    statuses = [probe_engine(name, lab) for name in settings.engines or ENGINES]
+    engines = [status for status in statuses if status.available]
+    problems = [str(status.problem) for status in statuses if not status.available]
+    if not engines:
+        raise InputError(f"No chosen engine is available: {'; '.join(problems)}.")
+    for problem in problems:
+        lab.progress.warn(f"The search goes on without one engine: {problem}.")
+    own, traits = source.traits.precision, source.traits
+    may_lower = has_data and own == "fp32"
+    if own != "fp32":
+        lab.progress.say(f"The model is already in {own}, so no other precision is tried.")
+
+    def quantized(*names: str) -> list[Recipe]:
+        return [
+            Recipe(engine.name, "int8", (name,), threads=settings.threads)
+            for name in (names if may_lower else ())
+            for engine in reversed(engines)
+            if PASSES[name].family in engine.quantizers
+        ]
+
+    floats = [
+        Recipe(engine.name, precision, threads=settings.threads)
+        for precision in (("bf16", own) if may_lower else (own,))
+        for engine in engines
+        if precision in (own, *engine.precisions)
+    ]
+    weights = traits.matrix_weights + traits.convolution_weights
+    is_mostly_convolution = traits.matrix_weights < _LEAST_MATRIX_SHARE * weights
+    rounds = [
+        [*([] if is_mostly_convolution else quantized(*_UNCALIBRATED)), *floats],
+        quantized("int8-static"),
+        quantized("int8-static-minmax"),
+    ]
+    return Proposals(*_in_chosen_precisions(rounds, settings.precisions, has_data, lab))
+
+
+def _in_chosen_precisions(
+    rounds: list[list[Recipe]], chosen: tuple[str, ...], has_data: bool, lab: Lab
+) -> list[list[Recipe]]:
+    offered = list(dict.fromkeys(recipe.precision for recipes in rounds for recipe in recipes))
+    if missing := [precision for precision in chosen if precision not in offered]:
+        where = "for this model on these engines here" if has_data else "without --data"
+        message = (
+            f"There is no {' or '.join(missing)} candidate {where}, only {', '.join(offered)}."
+        )
+        if len(missing) == len(chosen):
+            raise InputError(f"{message} Change --precision.")
+        lab.progress.warn(message)
+    return [[r for r in recipes if r.precision in (chosen or offered)] for recipes in rounds]

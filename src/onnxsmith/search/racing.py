@@ -1,0 +1,63 @@
+"""Time candidates in turn with the source model, on the same real samples."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.measure.timing import speed_ratio, time_in_turn
+from onnxsmith.search.candidate import Candidate
+from onnxsmith.search.workbench import Workbench
+
+_BLOCK_SECONDS = 0.03
+_WARM_UP_SECONDS = 0.5
+_SLOW_CALL_SECONDS = 0.25  # beside a call this long, cold caches do not show
+
+
+@dataclass(frozen=True)
+class Length:
+    seconds_each: float
+    min_rounds: int
+
+
+BRIEF = Length(seconds_each=0.15, min_rounds=3)
+THOROUGH = Length(seconds_each=0.8, min_rounds=9)
+
+
+@dataclass
+class Track:
+    source: Candidate
+    samples: Samples
+    seconds_per_call: float  # the source's, roughly
+    _source_times: list[float] = field(default_factory=list)
+
+    @property
+    def source_milliseconds(self) -> float:
+        return 1000 * statistics.median(self._source_times or [self.seconds_per_call])
+
+    def race(self, runners: Sequence[Candidate], length: Length) -> dict[Candidate, list[float]]:
+        """Each one's times by round, the source's too. Their speed-ups are brought up to date."""
+        runners = list(dict.fromkeys([self.source, *runners]))
+        patience = self.source.lab.patience
+        held = self.samples.head(max(2, round(_WARM_UP_SECONDS / self.seconds_per_call)))
+        for runner in runners:
+            if not runner.is_warm:
+                runner.ask(patience(2 * len(held) * self.seconds_per_call), Workbench.warm_up, held)
+                runner.is_warm = True
+        is_slow = self.seconds_per_call > _SLOW_CALL_SECONDS
+        calls = 1 if is_slow else max(2, round(_BLOCK_SECONDS / self.seconds_per_call))
+        unmeasured = 0 if is_slow else max(1, calls // 4)
+
+        def block(runner: Candidate, round_number: int) -> float:
+            seconds = patience((calls + unmeasured) * self.seconds_per_call)
+            return runner.ask(
+                seconds, Workbench.time_calls, round_number * calls, calls, unmeasured
+            )
+
+        blocks = [partial(block, runner) for runner in runners]
+        times = time_in_turn(blocks, length.seconds_each * len(runners), length.min_rounds)
+        self._source_times += times[0]
+        for runner, own in zip(runners, times, strict=True):
+            runner.speedup = speed_ratio(own, against=times[0]).value
+        return dict(zip(runners, times, strict=True))

@@ -1,0 +1,122 @@
+"""Turn a search's findings into a bundle."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from onnxsmith.bundle.manifest import Manifest, Outcome, Probes, Search, Trial, Variant
+from onnxsmith.bundle.writing import Staging, staging
+from onnxsmith.data.preprocessing import Preprocessing
+from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, TextPreprocessing
+from onnxsmith.host import this_host
+from onnxsmith.search.candidate import Candidate
+from onnxsmith.search.job import Job
+from onnxsmith.search.judge import MAX_FINALISTS
+from onnxsmith.search.search import Findings
+from onnxsmith.search.selection import speed
+
+
+def write_bundle(job: Job, findings: Findings, destination: Path) -> None:
+    lab, settings = job.source.candidate.lab, job.settings
+    lab.progress.working_on("Writing the bundle")
+    shipped = _shipped(findings)
+    with staging(destination) as stage:
+        variants = tuple(_variant(candidate, job, stage) for candidate in shipped)
+        preprocessing = _portable(job.preprocessing, stage)
+        manifest = Manifest(
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            model=job.source.model.origin,
+            signature=job.source.signature,
+            preprocessing=preprocessing,
+            task=job.task,
+            search=Search(
+                budget=settings.budget,
+                require_proof=settings.require_proof,
+                seed=settings.seed,
+                sample_kind=job.split.tuning.kind,
+                tuning_samples=findings.tuning_samples,
+                checking_samples=findings.checking_samples,
+                finalists=findings.finalists,
+                max_finalists=MAX_FINALISTS,
+                seconds=round(lab.clock.spent, 1),
+                stopped_by=findings.stopped_by,
+                warnings=tuple(_without_paths(text, job) for text in lab.progress.warnings),
+            ),
+            trials=tuple(_trial(each, shipped, findings, job) for each in findings.candidates),
+            variants=variants,
+            files=stage.files,
+        )
+        stage.commit(manifest)
+
+
+def _shipped(findings: Findings) -> list[Candidate]:
+    """The winner; for other shapes, the fastest verified general candidate; and the source."""
+    general = (each for each in findings.candidates if each.verified and not each.recipe.shapes)
+    for_other_shapes = [max(general, key=speed)] if findings.leader.recipe.shapes else []
+    return list(dict.fromkeys([findings.leader, *for_other_shapes, findings.candidates[0]]))
+
+
+def _variant(candidate: Candidate, job: Job, stage: Staging) -> Variant:
+    build = candidate.build
+    assert build is not None
+    part = stage.add_part("graph" if candidate.recipe.passes else "source", build.files)
+    probes = None
+    if candidate.probes:
+        path, tolerances = candidate.probes
+        file = f"{stage.add_part('probes', {path.name: path})}/{path.name}"
+        probes = Probes(file, tolerances, from_samples=job.has_data and job.settings.keep_samples)
+    return Variant(
+        graph=f"{part}/{build.graph.name}",
+        files=tuple(f"{part}/{name}" for name in sorted(build.files)),
+        recipe=candidate.recipe,
+        settings=candidate.engine_settings,
+        host=this_host(),
+        probes=probes,
+        speedup=candidate.speedup,
+        drop=candidate.drop,
+    )
+
+
+def _portable(preprocessing: Preprocessing | None, stage: Staging) -> Preprocessing | None:
+    if not isinstance(preprocessing, TextPreprocessing):
+        return preprocessing
+    part = stage.add_part("tokenizer", {TOKENIZER_NAME: Path(preprocessing.tokenizer)})
+    return replace(preprocessing, tokenizer=f"{part}/{TOKENIZER_NAME}")
+
+
+def _trial(candidate: Candidate, shipped: list[Candidate], findings: Findings, job: Job) -> Trial:
+    outcome: Outcome
+    reason = _without_paths(candidate.reason, job)
+    if candidate in shipped:
+        outcome, reason = "winner" if candidate is shipped[0] else "fallback", ""
+    elif candidate.outcome:
+        outcome = candidate.outcome
+    elif speed(candidate) <= speed(shipped[0]):
+        outcome = "slower"
+    else:
+        outcome = "unchecked"
+        reason = "the search was stopped" if findings.stopped_by else "no finalist's place was left"
+    milliseconds = None
+    if findings.source_milliseconds and candidate.speedup:
+        milliseconds = findings.source_milliseconds / candidate.speedup
+    return Trial(
+        recipe=candidate.recipe,
+        outcome=outcome,
+        reason=reason,
+        milliseconds=milliseconds,
+        speedup=candidate.speedup,
+        size=candidate.build.size if candidate.build else None,
+        distance=candidate.distance,
+        tuning_drop=candidate.tuning_drop,
+        drop=candidate.drop,
+    )
+
+
+def _without_paths(message: str, job: Job) -> str:
+    """Engines' errors and samples' names hold paths, and a bundle is made to be passed on."""
+    folders = {job.source.candidate.lab.scratch, Path(job.split.tuning.origin).parent, Path.home()}
+    for folder in sorted(folders, key=lambda path: -len(path.parts)):
+        if folder.is_absolute() and folder.name:
+            message = message.replace(str(folder), "...")
+    return message

@@ -1,0 +1,67 @@
+"""Take in the source model: a private copy, validated, on the first engine that runs it."""
+
+from dataclasses import dataclass
+
+from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.catalogue import ENGINES
+from onnxsmith.errors import InputError
+from onnxsmith.model.graph_files import copy_model, structural_fault
+from onnxsmith.model.locate import ModelFiles
+from onnxsmith.model.signature import Signature
+from onnxsmith.model.traits import Traits, read_traits
+from onnxsmith.search.builds import Build
+from onnxsmith.search.candidate import Candidate
+from onnxsmith.search.lab import Lab
+from onnxsmith.search.workbench import read_signature
+from onnxsmith.search.worker import WorkerError
+
+
+@dataclass(frozen=True)
+class Source:
+    model: ModelFiles
+    traits: Traits
+    candidate: Candidate
+
+    @property
+    def signature(self) -> Signature:
+        return self.candidate.signature
+
+
+def open_source(model: ModelFiles, threads: int | None, lab: Lab) -> Source:
+    lab.progress.working_on("Reading the model")
+    # What is measured must be what is shipped, even if the user's file changes meanwhile.
+    build = Build.of(copy_model(model.graph, lab.new_folder()))
+
+    def in_users_terms(text: object) -> str:
+        return str(text).replace(str(build.graph), model.graph.name)
+
+    try:
+        with lab.brief_worker() as worker:
+            fault = worker.call(lab.most_patience, structural_fault, build.graph)
+    except WorkerError as error:
+        fault = str(error)
+    refusals: dict[str, str] = {}
+    for engine in ENGINES:
+        try:
+            with lab.brief_worker() as worker:
+                signature = worker.call(lab.most_patience, read_signature, engine, build.graph)
+                traits = worker.call(lab.most_patience, read_traits, build.graph)
+            break
+        except WorkerError as error:
+            refusals[engine] = in_users_terms(error)
+    else:
+        causes = [f"{name}: {cause}" for name, cause in refusals.items()]
+        what = f"is not a valid model ({in_users_terms(fault)})" if fault else "runs on no engine"
+        raise InputError(
+            f"{model.graph}: {what}. {'; '.join(causes[:1] if fault else causes)}. "
+            "Export it again, with standard operators and an opset that the engines know."
+        )
+    for name, cause in refusals.items():
+        lab.progress.warn(f"{name} cannot run the source model, so {engine} stands in: {cause}")
+    if fault:
+        lab.progress.warn(f"The model runs, but the ONNX checker objects: {in_users_terms(fault)}")
+    if not signature.inputs:
+        raise InputError(f"{model.graph}: has no inputs. Export it with example inputs.")
+    recipe = Recipe(engine, traits.precision, threads=threads)
+    source = Candidate(recipe, signature, lab, build, speedup=1, distance=0, verified=True)
+    return Source(model, traits, source)

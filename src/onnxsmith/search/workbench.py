@@ -1,0 +1,114 @@
+"""One loaded graph, inside a worker process: it answers, is read, and is timed."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from onnxsmith.data.samples import Sample, Samples
+from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.catalogue import get_engine, load_runner
+from onnxsmith.errors import OnnxsmithError, one_line
+from onnxsmith.measure.timing import wait_until_quiet
+from onnxsmith.model.signature import Feed, Outputs, Signature
+from onnxsmith.tasks.base import Task, read_answer
+from onnxsmith.tasks.outputs import AnyOutputs, as_array
+from onnxsmith.tasks.readings import Reading, Readings
+
+_TIMING_FEEDS, _TIMING_BYTES = 64, 200_000_000
+
+
+@dataclass(frozen=True)
+class Run:
+    """One pass over some samples."""
+
+    readings: Readings
+    not_finite: frozenset[tuple[str, str]]  # (sample, output) where a NaN or an infinity stood
+    forms: frozenset[tuple[str, str, int]]  # (output, element type, rank)
+    seconds: float  # with the reading of the samples
+    seconds_per_call: float
+
+
+def read_signature(engine: str, graph: Path) -> Signature:
+    return get_engine(engine).read_signature(graph)
+
+
+def engine_settings(recipe: Recipe) -> dict[str, str]:
+    return get_engine(recipe.engine).settings(recipe)
+
+
+class Workbench:
+    def __init__(self, graph: Path, recipe: Recipe, signature: Signature) -> None:
+        self._runner = load_runner(graph, recipe, signature)
+        self._output_names = [port.name for port in signature.outputs]
+        self._timing_feeds: list[Feed] = []
+
+    def answer(self, feeds: list[Feed]) -> list[Outputs]:
+        return [self._runner(None, feed) for feed in feeds]
+
+    def answer_samples(self, samples: Samples) -> list[Outputs]:
+        return [self._answer(feed, sample) for sample in samples for feed in sample.feeds()]
+
+    def read(self, task: Task, samples: Samples, path: Path) -> Run:
+        started = time.perf_counter()
+        not_finite, forms, call_seconds = set(), set(), []
+
+        def readings() -> Iterator[Reading]:
+            for sample in samples:
+                reading = []
+                for feed in sample.feeds():
+                    before = time.perf_counter()
+                    outputs = self._answer(feed, sample)
+                    call_seconds.append(time.perf_counter() - before)
+                    for name, output in zip(
+                        self._output_names, map(as_array, outputs), strict=True
+                    ):
+                        forms.add((name, str(output.dtype), output.ndim))
+                        if output.dtype.kind == "f" and not np.isfinite(output).all():
+                            not_finite.add((sample.name, name))
+                    reading.append(_scorable(task, feed, outputs, sample, samples.repeats))
+                yield reading
+
+        written = Readings.write(path, readings())
+        seconds, per_call = time.perf_counter() - started, float(np.median(call_seconds))
+        return Run(written, frozenset(not_finite), frozenset(forms), seconds, per_call)
+
+    def warm_up(self, samples: Samples) -> None:
+        """Hold feeds for `time_calls`, and run each once: engines prepare for every new shape."""
+        self._timing_feeds, size = [], 0
+        for feed in samples.feeds():
+            self._timing_feeds.append(feed)
+            self._runner(None, feed)
+            size += sum(array.nbytes for array in feed.values())
+            if len(self._timing_feeds) >= _TIMING_FEEDS or size > _TIMING_BYTES:
+                break
+        wait_until_quiet()
+
+    def time_calls(self, first: int, count: int, unmeasured: int) -> float:
+        """Seconds a call. The unmeasured calls wake the threads and refill the CPU's caches."""
+        held = self._timing_feeds
+        for index in range(first - unmeasured, first):
+            self._runner(None, held[index % len(held)])
+        feeds = [held[index % len(held)] for index in range(first, first + count)]
+        started = time.perf_counter()
+        for feed in feeds:
+            self._runner(None, feed)
+        seconds = time.perf_counter() - started
+        wait_until_quiet()
+        return seconds / count
+
+    def _answer(self, feed: Feed, sample: Sample) -> Outputs:
+        try:
+            return self._runner(None, feed)
+        except Exception as error:  # each engine raises its own types
+            raise OnnxsmithError(f"it fails on {sample.name} ({one_line(error)})") from error
+
+
+def _scorable(task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int) -> Outputs:
+    with np.errstate(all="ignore"):
+        reading = read_answer(task, feed, outputs, repeats)
+    if not isinstance(task, AnyOutputs) and not np.isfinite(reading[0]).all():
+        raise OnnxsmithError(f"it returns NaN or infinity for {sample.name}")
+    return reading

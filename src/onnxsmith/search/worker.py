@@ -1,0 +1,146 @@
+"""A child process that may crash, hang or fill the memory without harm to its parent.
+
+It is a fresh interpreter rather than `multiprocessing`, which would import the caller's script
+again and so run an unguarded `onnxsmith.optimize(...)` once more in every worker.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import psutil
+
+from onnxsmith.errors import InputError, OnnxsmithError, one_line
+from onnxsmith.search.clock import Clock
+
+MEMORY_SHARE = 0.9  # of what is free when the worker starts
+_POLL_SECONDS = 0.25
+
+Held = TypeVar("Held")
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+
+
+class WorkerError(OnnxsmithError):
+    """The call failed; the message is the reason, as in "it crashed (SIGSEGV)"."""
+
+
+class Worker(Generic[Held]):
+    """Each call has a limit in seconds. Functions and arguments must be picklable."""
+
+    def __init__(self, folder: Path, clock: Clock) -> None:
+        self._clock = clock
+        self._log = folder / "worker.log"
+        self._memory_limit = psutil.virtual_memory().available * MEMORY_SHARE
+        environment = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TMPDIR": str(folder)}
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "onnxsmith.search.worker_main"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=os.environ | environment,
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+
+    def call(
+        self,
+        seconds: float,
+        function: Callable[Arguments, Result],
+        /,
+        *arguments: Arguments.args,
+        **_: Arguments.kwargs,
+    ) -> Result:
+        result: Result = self._request(seconds, "call", function, arguments)
+        return result
+
+    def hold(
+        self,
+        seconds: float,
+        make: Callable[Arguments, Held],
+        /,
+        *arguments: Arguments.args,
+        **_: Arguments.kwargs,
+    ) -> None:
+        """Make an object that stays in the worker, for `ask`."""
+        self._request(seconds, "hold", make, arguments)
+
+    def ask(
+        self,
+        seconds: float,
+        method: Callable[Concatenate[Held, Arguments], Result],
+        /,
+        *arguments: Arguments.args,
+        **_: Arguments.kwargs,
+    ) -> Result:
+        result: Result = self._request(seconds, "ask", method, arguments)
+        return result
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for pipe in (self._process.stdin, self._process.stdout):
+            with suppress(OSError):
+                assert pipe is not None
+                pipe.close()
+
+    def _request(self, seconds: float, *request: Any) -> Any:
+        self._clock.check()
+        replies: SimpleQueue[tuple[str, Any] | None] = SimpleQueue()
+        # In a thread, since a worker that hangs blocks the writer as well as the reader.
+        message = pickle.dumps(request)
+        threading.Thread(target=self._exchange, args=(message, replies), daemon=True).start()
+        try:
+            status, value = self._wait(replies, seconds)
+        except BaseException:
+            self.close()
+            raise
+        if status == "done":
+            return value
+        raise InputError(value) if status == "bad input" else WorkerError(value)
+
+    def _exchange(self, message: bytes, replies: SimpleQueue[tuple[str, Any] | None]) -> None:
+        assert self._process.stdin is not None and self._process.stdout is not None
+        reply = None
+        try:
+            with suppress(OSError, EOFError, ValueError, pickle.UnpicklingError):
+                pickle.dump(message, self._process.stdin)
+                self._process.stdin.flush()
+                reply = pickle.load(self._process.stdout)
+        finally:
+            replies.put(reply)
+
+    def _wait(self, replies: SimpleQueue[tuple[str, Any] | None], seconds: float) -> Any:
+        deadline = time.monotonic() + seconds
+        while True:
+            with suppress(Empty):
+                if (reply := replies.get(timeout=_POLL_SECONDS)) is None:
+                    raise WorkerError(self._cause_of_death())
+                return reply
+            self._clock.check()
+            if time.monotonic() > deadline:
+                raise WorkerError(f"it gave no answer within {seconds:.0f} s")
+            with suppress(psutil.Error):
+                if (
+                    used := psutil.Process(self._process.pid).memory_info().rss
+                ) > self._memory_limit:
+                    raise WorkerError(f"it ran out of memory ({used / 1e9:.1f} GB)")
+
+    def _cause_of_death(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=5)
+        status = self._process.returncode or 0
+        how = next((s.name for s in signal.Signals if s == -status), f"exit status {status}")
+        if how == "SIGKILL":
+            return "it was killed, most likely for running out of memory"
+        last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        return f"it crashed ({how})" + (f": {one_line(last_words, 160)}" if last_words else "")

@@ -1,0 +1,60 @@
+"""The program that a worker process runs: it does what it is sent, until its parent is gone."""
+
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from onnxsmith.errors import InputError, OnnxsmithError, one_line
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
+    faulthandler.disable()  # so that the log ends with the engine's own last words
+    with suppress(OSError):  # on Linux: when memory runs out, end this process, not the search
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    # Libraries print; that must not reach the pipe that carries the replies.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    requests: SimpleQueue[bytes] = SimpleQueue()
+    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    held: list[Any] = []
+    while True:
+        replies.write(_reply(requests.get(), held))
+        replies.flush()
+
+
+def _listen(requests: SimpleQueue[bytes]) -> None:
+    """In a thread, so that the pipe's end is noticed in the middle of a long call too."""
+    try:
+        while True:
+            requests.put(pickle.load(sys.stdin.buffer))
+    finally:
+        os._exit(0)
+
+
+def _reply(request: bytes, held: list[Any]) -> bytes:
+    try:
+        action, function, arguments = pickle.loads(request)
+        result = function(*held, *arguments) if action == "ask" else function(*arguments)
+        if action == "hold":
+            held[:], result = [result], None
+        return pickle.dumps(("done", result))
+    except InputError as error:
+        return pickle.dumps(("bad input", str(error)))
+    except OnnxsmithError as error:
+        return pickle.dumps(("failed", str(error)))
+    except MemoryError:
+        return pickle.dumps(("failed", "it ran out of memory"))
+    except Exception as error:  # engines and quantizers raise their own types
+        return pickle.dumps(("failed", f"{type(error).__name__}: {one_line(error)}"))
+
+
+if __name__ == "__main__":
+    main()
