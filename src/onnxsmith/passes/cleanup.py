@@ -13,6 +13,7 @@ from onnxsmith.model.graph_files import save_model
 
 # Per-channel quantization needs 13; from 17 on, engines can fuse a layer normalisation.
 LEAST_OPSET = 17
+_ROUNDS = 3  # a rewrite can make more to fold, and the other way round
 
 
 def clean(source: Path, target: Path) -> None:
@@ -24,19 +25,52 @@ def clean(source: Path, target: Path) -> None:
     opset = onnx.helper.make_opsetid("", model.opset_imports.get("", LEAST_OPSET))
     needed = onnx.helper.find_min_ir_version_for([opset], ignore_unknown=True)
     model.ir_version = max(model.ir_version, needed, 4)  # before 4, every weight is an input
-    optimizer.optimize(model)
-    rewriter.rewrite(model, _extra_rules())
+    ir_passes.InlinePass()(model)
+    for _ in range(_ROUNDS):
+        optimizer.fold_constants(model, onnx_shape_inference=True)
+        rewriter.rewrite(model, _rules())
+    ir.passes.Sequential(
+        ir_passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        ir_passes.LiftSubgraphInitializersToMainGraphPass(),
+        ir_passes.DeduplicateInitializersPass(),
+        ir_passes.CommonSubexpressionEliminationPass(),
+        ir_passes.RemoveUnusedNodesPass(),
+        ir_passes.OutputFixPass(),
+        ir_passes.NameFixPass(),
+    )(model)
     save_model(model, target)
 
 
-def _extra_rules() -> list[rewriter.RewriteRule]:
+def _rules() -> list[rewriter.RewriteRule]:
+    """Not onnxscript's default set: that takes 1e-12 for 0, and so removes a layer's epsilon."""
     return [
-        *(_PlainSoftmax.rule(name) for name in ("Softmax", "LogSoftmax")),  # type: ignore[no-untyped-call]
+        *_neutral_element("Add", 0).commute(),
+        *_neutral_element("Mul", 1).commute(),
+        _neutral_element("Sub", 0),
+        _neutral_element("Div", 1),
+        rules.dropout_inference_rule,
+        rules.no_op_cast_rule,
+        rules.no_op_expand_rule,
+        rules.no_op_transpose_rule,
+        rules.transpose_transpose_rule,
+        rules.cast_constant_of_shape_rule,
+        rules.collapse_slice_rule,
+        rules.successive_relu_rule,
+        rules.normalize_pad_format_conv_rule,
+        rules.fuse_pad_into_conv_rule,
         rules.fuse_batchnorm_into_conv_rule,
         rules.fuse_batchnorm_into_conv_transpose_rule,
         rules.fuse_batchnorm_into_gemm_rule,
         *rules.fuse_hardswish_rules().rules,
+        *(_PlainSoftmax.rule(name) for name in ("Softmax", "LogSoftmax")),  # type: ignore[no-untyped-call]
     ]
+
+
+def _neutral_element(op_type: str, value: int) -> rewriter.RewriteRule:
+    exactly = rewriter.pattern.Constant(value, rel_tol=0, abs_tol=0)
+    return rewriter.RewriteRule(
+        lambda op, x: getattr(op, op_type)(x, exactly), lambda op, x: op.Identity(x)
+    )
 
 
 class _PlainSoftmax(rewriter.pattern.RewriteRuleClassBase):

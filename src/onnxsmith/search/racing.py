@@ -23,6 +23,7 @@ class Length:
 
 BRIEF = Length(seconds_each=0.15, min_rounds=3)
 THOROUGH = Length(seconds_each=0.8, min_rounds=9)
+TIE_BREAK = Length(seconds_each=3, min_rounds=15)
 
 
 @dataclass

@@ -4,10 +4,11 @@ from onnxsmith.measure.timing import speed_ratio
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.judge import Judge
 from onnxsmith.search.probing import Prober
-from onnxsmith.search.racing import THOROUGH, Track
+from onnxsmith.search.racing import THOROUGH, TIE_BREAK, Length, Track
 
 _CLOSE = 0.8  # a brief race cannot tell apart speeds that are within this ratio
 _RACE_SIZE = 3
+_WORTH_A_TIE_BREAK = 1.05
 # Distances within this ratio, or this amount, count as the same accuracy.
 _SAME_DISTANCE, _NO_DISTANCE = 1.25, 1e-6
 
@@ -48,14 +49,9 @@ class Selection:
         group = [c for c in contenders[:_RACE_SIZE] if speed(c) >= _CLOSE * speed(contenders[0])]
         leader = self.leader
         self._progress.working_on(f"Timing {', '.join(str(each.recipe) for each in group)} in turn")
-        times = self._track.race([leader, *group], THOROUGH)
-        fastest = max([leader, *group], key=speed)
-        ties = [
-            each
-            for each in (leader, *group)
-            if not speed_ratio(times[fastest], against=times[each]).is_clearly_faster
-        ]
-        best = _most_accurate(ties, leader)
+        best = self._best([leader, *group], THOROUGH)
+        if max(map(speed, (leader, *group))) > _WORTH_A_TIE_BREAK * speed(best):
+            best = self._best([leader, *group], TIE_BREAK)
         for each in (leader, *group):
             if each not in (best, self._track.source):
                 each.unload()
@@ -68,6 +64,13 @@ class Selection:
                     )
             if best is not leader and best.recipe.shapes:
                 self._verify_general_twin(best, candidates)
+
+    def _best(self, runners: list[Candidate], length: Length) -> Candidate:
+        """A difference inside the noise goes to the more accurate."""
+        times = self._track.race(runners, length)
+        fastest = times[max(runners, key=speed)]
+        ties = [r for r in runners if not speed_ratio(fastest, against=times[r]).is_clearly_faster]
+        return _most_accurate(ties, self.leader)
 
     def _verify(self, candidate: Candidate) -> bool:
         self.finalists.append(candidate)

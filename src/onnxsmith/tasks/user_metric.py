@@ -65,7 +65,7 @@ class UserMetric:
         except Exception as error:  # the user's code may raise anything
             raise InputError(
                 f"The metric {self.name} failed: {type(error).__name__}: {one_line(error)}. "
-                "It gets a list with an array for each output, and the labels, and returns a number."
+                "It gets a list with an array for each output and the labels, and returns a number."
             ) from error
         if not math.isfinite(score):
             raise InputError(f"The metric {self.name} returned {score}. It must return a number.")

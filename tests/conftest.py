@@ -1,0 +1,81 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import onnxsmith  # first: it switches the engines' telemetry off
+from onnxsmith.progress import Progress, reporting_to
+from onnxsmith.search.racing import Track
+
+import toys
+
+ROOT = Path(__file__).parent.parent
+
+
+class Transcript(Progress):
+    def __init__(self):
+        super().__init__()
+        self.said = []
+        self.on_activity = lambda activity: None
+
+    def working_on(self, activity):
+        self.on_activity(activity)
+
+    def say(self, message):
+        self.said.append(message)
+
+    def show_warning(self, message):
+        pass
+
+
+@pytest.fixture
+def transcript():
+    with reporting_to(recorded := Transcript()):
+        yield recorded
+
+
+def fix_speeds(monkeypatch, speeds):
+    """Replace the stopwatch, and nothing else: who wins must not depend on the machine's load.
+
+    A candidate that `speeds` does not name runs at half the source's speed.
+    """
+
+    def race(track, runners, length):
+        for runner in runners:
+            runner.speedup = 1 if runner is track.source else speeds.get(str(runner.recipe), 0.5)
+        return {runner: [1 / runner.speedup] * 9 for runner in (track.source, *runners)}
+
+    monkeypatch.setattr(Track, "race", race)
+
+
+@pytest.fixture
+def speeds(monkeypatch):
+    fix_speeds(monkeypatch, table := {})
+    return table
+
+
+@pytest.fixture(scope="session")
+def int8_bundle(tmp_path_factory):
+    """The toy classifier: INT8 for one row, INT8 for any shape, then the source. Read only."""
+    folder = tmp_path_factory.mktemp("int8")
+    source = toys.save(toys.classifier(), folder / "source.onnx")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        fix_speeds(monkeypatch, {"openvino int8-static 1x64": 4, "openvino int8-static": 3})
+        bundle = onnxsmith.optimize(
+            source,
+            toys.classifier_data(),
+            output=folder / "toy.bundle",
+            engines="openvino",
+            precisions="int8",
+        )
+    source.unlink()
+    return bundle
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("ONNXSMITH_TEST_DATA", ROOT.parent / "shared"))
+    if not (folder / "data").is_dir():
+        reason = f"no real data in {folder}; point ONNXSMITH_TEST_DATA at it"
+        (pytest.fail if os.environ.get("ONNXSMITH_REQUIRE_TEST_DATA") else pytest.skip)(reason)
+    return folder

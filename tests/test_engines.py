@@ -1,0 +1,107 @@
+"""The suite that every engine passes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.catalogue import ENGINES, engine_status, get_engine, load_runner
+from onnxsmith.model.graph_files import declared_signature
+from onnxsmith.tasks.outputs import answer_error
+
+import toys
+
+pytestmark = pytest.mark.parametrize("engine", ENGINES)
+
+
+@pytest.fixture
+def load(engine, tmp_path):
+    def load(model, precision="fp32", **fields):
+        graph = toys.save(model, tmp_path / "model.onnx")
+        return load_runner(graph, Recipe(engine, precision, **fields), declared_signature(graph))
+
+    return load
+
+
+def rows(count, seed=0):
+    return {"x": toys.normal(count, toys.FEATURES, seed=seed)}
+
+
+def test_it_is_available(engine):
+    status = engine_status(engine)
+    assert status.available
+    assert {"fp32", "int8"} <= set(status.precisions)
+
+
+def test_fp32_is_really_fp32_at_any_batch(load):
+    runner = load(toys.classifier())
+    for feed in (rows(1), rows(7)):
+        assert answer_error(toys.reference(toys.classifier(), feed), runner(None, feed)) < 1e-5
+
+
+def test_each_lower_float_precision_is_really_lower(engine, load):
+    expected = toys.reference(toys.classifier(), rows(7))
+    for precision in get_engine(engine).float_precisions():
+        outputs = load(toys.classifier(), precision)(None, rows(7))
+        assert outputs[0].dtype == np.float32
+        assert (1e-4 < answer_error(expected, outputs) < 0.03) == (precision != "fp32")
+
+
+def test_it_reads_the_signature(engine, tmp_path):
+    signature = get_engine(engine).read_signature(toys.save(toys.classifier(), tmp_path / "m.onnx"))
+    assert [
+        (port.name, port.type, port.shape) for port in (*signature.inputs, *signature.outputs)
+    ] == [
+        ("x", "tensor(float)", ["batch", 64]),
+        ("logits", "tensor(float)", ["batch", 4]),
+    ]
+
+
+def test_fixed_shapes_and_one_thread_give_the_same_answers(load):
+    runner = load(toys.classifier(), shapes={"x": (3, toys.FEATURES)}, threads=1)
+    assert answer_error(toys.reference(toys.classifier(), rows(3)), runner(None, rows(3))) < 1e-5
+
+
+def test_outputs_come_by_name_with_their_types_and_odd_ports_work(load):
+    runner = load(
+        toys.model(
+            """g (float[n] unused, int64[n] count, float scale, float[n] x)
+                => (int64[n] more, bool[n] positive, float[n] scaled, float[n] same) {
+                more = Add(count, count)
+                positive = Greater(x, scale)
+                scaled = Mul(x, scale)
+                same = Identity(x)
+            }"""
+        )
+    )
+    x = np.float32([1, 3])
+    feed = {"x": x, "scale": np.array(2, np.float32), "count": np.array([4, 5]), "unused": x}
+    same, more, positive = runner(["same", "more", "positive"], feed)
+    assert (more.dtype, more.tolist()) == (np.int64, [8, 10])
+    assert (positive.dtype, positive.tolist()) == (bool, [False, True])
+    assert same.tolist() == [1, 3]
+    assert runner(None, feed)[2].tolist() == [2, 6]
+
+
+def test_strided_and_read_only_inputs_are_taken_and_left_alone(load):
+    x = np.asfortranarray(toys.normal(6, toys.FEATURES))[::2]
+    x.flags.writeable = False
+    expected = toys.reference(toys.classifier(), {"x": x.copy()})
+    assert answer_error(expected, load(toys.classifier())(None, {"x": x})) < 1e-5
+
+
+def test_threads_get_their_own_answers_which_later_calls_leave_alone(load):
+    runner = load(toys.classifier())
+    feeds = [rows(1 + seed % 3, seed) for seed in range(300)]
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda feed: runner(None, feed), feeds))
+    [expected] = toys.reference(toys.classifier(), {"x": np.concatenate([f["x"] for f in feeds])})
+    np.testing.assert_allclose(np.concatenate([a[0] for a in answers]), expected, atol=1e-4)
+
+
+def test_a_failed_call_leaves_it_usable(load):
+    runner = load(toys.baked_in_batch([1, 8]))
+    with pytest.raises(Exception, match=r"(?i)reshape"):
+        runner(None, {"x": np.ones((2, 8), np.float32)})
+    assert runner(None, {"x": np.ones((1, 8), np.float32)})[0].shape == (1, 8)

@@ -1,0 +1,136 @@
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.catalogue import ENGINES, get_engine, load_runner
+from onnxsmith.errors import OnnxsmithError
+from onnxsmith.model.graph_files import declared_signature
+from onnxsmith.model.traits import read_traits
+from onnxsmith.passes.catalogue import PASSES, apply_pass
+from onnxsmith.tasks.outputs import answer_error
+
+import toys
+
+QUANTIZERS = [name for name, each in PASSES.items() if each.family]
+
+
+def applied(tmp_path, model, *names, feeds=()):
+    path = toys.save(model, tmp_path / "source" / "model.onnx")
+    items = tuple(SimpleNamespace(feeds=lambda feed=feed: [feed]) for feed in feeds)
+    for name in names:
+        (tmp_path / name).mkdir()
+        apply_pass(name, path, path := tmp_path / name / "model.onnx", Samples("", items, "arrays"))
+    return path
+
+
+def operators(path):
+    return Counter(node.op_type for node in onnx.load(path).graph.node)
+
+
+def random_network(seed):
+    """A chain of the blocks that the clean-up rewrites, with a side output here and there."""
+    chance = random.Random(seed)
+    weights = {"zero": 0.0, "one": 1.0, "three": 3.0, "six": 6.0, "w": toys.normal(4, 4, 3, 3) / 6}
+    weights |= {name: np.abs(toys.normal(4, seed=n)) + 0.5 for n, name in enumerate("abmv")}
+    weights["pads"] = np.array([0, 0, 1, 1, 0, 0, 1, 1])
+    blocks = [
+        "{y} = Conv<pads=[1,1,1,1]>({x}, w, b)",
+        "{y}c = Conv<pads=[1,1,1,1]>({x}, w)\n{y} = BatchNormalization({y}c, a, b, m, v)",
+        "{y} = BatchNormalization<epsilon=0.1>({x}, a, b, m, v)",
+        "{y}p = Pad({x}, pads)\n{y} = Conv({y}p, w)",
+        '{y}p = Pad<mode="reflect">({x}, pads)\n{y} = Conv({y}p, w)',
+        "{y}a = Add({x}, three)\n{y}c = Clip({y}a, zero, six)\n{y}m = Mul({y}c, {x})\n"
+        "{y} = Div({y}m, six)",
+        "{y} = Relu({x})",
+        "{y} = Add(zero, {x})",
+        "{y} = Sub(zero, {x})",
+        "{y} = Div({x}, one)",
+        "{y}k = Mul(three, six)\n{y} = Div({x}, {y}k)",
+        "{y} = Transpose<perm=[0,1,3,2]>({x})",
+        "{y} = Dropout({x})",
+        *(f"{{y}} = Softmax<axis={axis}>({{x}})" for axis in (1, 3)),
+    ]
+    lines = [chance.choice(blocks).format(x=f"t{n}", y=f"t{n + 1}") for n in range(8)]
+    outputs = ", ".join(f"float[n, 4, 5, 5] t{n}" for n in (chance.randrange(1, 8), 8))
+    text = f"g (float[n, 4, 5, 5] t0) => ({outputs}) {{ dead = Neg(t0)\n{chr(10).join(lines)} }}"
+    return toys.model(text, chance.choice([11, 13, 17, 20]), **weights)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_cleaning_keeps_the_meaning_and_the_ports(tmp_path, seed):
+    model = random_network(seed)
+    cleaned = applied(tmp_path, model, "clean")
+    onnx.checker.check_model(cleaned, full_check=True)
+    assert declared_signature(cleaned) == declared_signature(tmp_path / "source" / "model.onnx")
+    assert "Neg" not in operators(cleaned)
+    feed = {"t0": toys.normal(3, 4, 5, 5, seed=seed, scale=3)}
+    assert answer_error(toys.reference(model, feed), toys.reference(cleaned, feed)) < 1e-5
+
+
+@pytest.mark.parametrize("opset", [7, 9, 11, 17])
+def test_old_opsets_are_upgraded_and_weights_that_are_inputs_are_fused(tmp_path, opset):
+    model = toys.model(
+        """g (float[n, 4, 5, 5] x, float[4, 4, 1, 1] w, float[4] v) => (float[n, 4, 5, 5] y) {
+            c = Conv(x, w)
+            y = BatchNormalization(c, v, v, v, v)
+        }""",
+        opset,
+        ir_version=3,
+        w=toys.normal(4, 4, 1, 1),
+        v=[1.0, 2, 3, 4],
+    )
+    cleaned = applied(tmp_path, model, "clean")
+    assert operators(cleaned) == {"Conv": 1}
+    assert onnx.load(cleaned).opset_import[0].version == 17
+    feed = {"x": toys.normal(2, 4, 5, 5)}
+    assert answer_error(toys.reference(model, feed), toys.reference(cleaned, feed)) < 1e-5
+
+
+def test_a_tiny_epsilon_is_not_taken_for_zero(tmp_path):
+    model = toys.model("g (float[n] x) => (float[n] y) {s = Add(x, e)\ny = Div(x, s)}", e=1e-12)
+    [y] = toys.reference(applied(tmp_path, model, "clean"), {"x": np.float32([0, 1])})
+    assert y.tolist() == [0, 1]
+
+
+def test_an_upgraded_softmax_stays_a_plain_softmax(tmp_path):
+    found = operators(applied(tmp_path, toys.text_encoder(opset=11), "clean"))
+    assert (found["Softmax"], found["Flatten"], found["Reshape"]) == (1, 0, 1)
+
+
+def assert_int8_and_close(path, model, name, feed):
+    assert read_traits(path).precision == "int8"
+    engines = [engine for engine in ENGINES if PASSES[name].family in get_engine(engine).QUANTIZERS]
+    assert engines
+    for engine in engines:
+        outputs = load_runner(path, Recipe(engine, "int8"), declared_signature(path))(None, feed)
+        # NNCF's default range is the mean of the samples' extremes, which clips tiny tensors.
+        most = 0.25 if name == "int8-static" else 0.1
+        assert 1e-5 < answer_error(toys.reference(model, feed), outputs) < most
+
+
+@pytest.mark.parametrize("name", QUANTIZERS)
+def test_each_quantizer_takes_a_transformer_with_ragged_samples(tmp_path, name):
+    lengths = [5, 9] * 10
+    tokens = [np.random.default_rng(n).integers(0, 50, (1, size)) for n, size in enumerate(lengths)]
+    feeds = [{"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in tokens]
+    path = applied(tmp_path, toys.text_encoder(), "clean", name, feeds=feeds)
+    assert_int8_and_close(path, toys.text_encoder(), name, feeds[1])
+
+
+def test_layers_that_share_a_weight_and_a_bias_are_quantized(tmp_path):
+    feeds = [{"pixels": toys.normal(1, 3, 16, 16, seed=seed)} for seed in range(8)]
+    path = applied(tmp_path, toys.convolutions(), "clean", "int8-static", feeds=feeds)
+    assert_int8_and_close(path, toys.convolutions(), "int8-static", feeds[0])
+
+
+@pytest.mark.parametrize("name", QUANTIZERS)
+def test_a_graph_that_was_left_in_float_is_no_int8_candidate(tmp_path, name):
+    model = toys.model("g (float[n] x) => (float[n] y) {y = Neg(x)}")
+    with pytest.raises(OnnxsmithError, match="no layer to quantize"):
+        applied(tmp_path, model, name, feeds=[{"x": np.float32([1, 2])}])

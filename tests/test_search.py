@@ -1,0 +1,288 @@
+"""Whole searches, on real engines in real workers. `speeds` fixes only the stopwatch."""
+
+import shutil
+import signal
+
+import numpy as np
+import psutil
+import pytest
+
+import onnxsmith
+from onnxsmith.bundle.manifest import read_manifest
+from onnxsmith.cli.results import show_result
+from onnxsmith.data.samples import Samples
+from onnxsmith.search import lab
+from onnxsmith.search.clock import Clock
+from onnxsmith.search.worker import Worker
+
+import toys
+
+DYNAMIC = "onnxruntime int8-dynamic"
+PER_TENSOR = "onnxruntime int8-dynamic-per-tensor"
+WEIGHTS = "onnxruntime int8-weights"
+
+
+@pytest.fixture
+def optimize(tmp_path, transcript):
+    def optimize(model, data, **options):
+        return onnxsmith.optimize(model, data, output=tmp_path / "out", **options)
+
+    return optimize
+
+
+@pytest.fixture
+def quick_round_only(monkeypatch):
+    """NNCF takes seconds to start, and most tests have no need of it."""
+    from dataclasses import replace
+
+    from onnxsmith.workflows import optimize as workflow
+
+    real = workflow.propose
+    monkeypatch.setattr(workflow, "propose", lambda *a: replace(real(*a), calibrated=[]))
+
+
+def trials(bundle):
+    return {str(trial.recipe): trial for trial in read_manifest(bundle.path).trials}
+
+
+def ragged(data):
+    """Feeds of one and of two rows, so that no candidate is specialised."""
+    return [
+        {key: array[n : n + 1 + n % 2] for key, array in data.items()} for n in range(0, 180, 3)
+    ]
+
+
+def test_a_specialised_winner_keeps_a_verified_general_variant(int8_bundle):
+    manifest = read_manifest(int8_bundle.path)
+    assert [str(variant.recipe) for variant in manifest.variants] == [
+        "openvino int8-static 1x64",
+        "openvino int8-static",
+        "onnxruntime fp32 (source)",
+    ]
+    assert [variant.drop.samples for variant in manifest.variants[:2]] == [150, 150]
+    assert (manifest.search.finalists, manifest.search.tuning_samples) == (1, 50)
+    assert (int8_bundle.speedup, int8_bundle.drop) == (4, 0)
+    assert "not proven" in int8_bundle.verdict
+    assert "more samples would tell" in int8_bundle.verdict
+
+
+def test_no_checking_sample_reaches_calibration_or_ranking(optimize, monkeypatch, transcript):
+    """With the real stopwatch, and every candidate: watches all that is sent to any worker."""
+    activity, seen = [""], {}
+    transcript.on_activity = activity.append
+    request = Worker._request
+
+    def watched(worker, seconds, action, function, arguments):
+        rows = seen.setdefault((activity[-1].split()[0], function.__name__), set())
+        for argument in arguments:
+            if isinstance(argument, Samples | list):
+                for feed in argument.feeds() if isinstance(argument, Samples) else argument:
+                    rows.update(row.tobytes() for row in feed["x"])
+        return request(worker, seconds, action, function, arguments)
+
+    monkeypatch.setattr(Worker, "_request", watched)
+    data = toys.classifier_data(60)
+    bundle = optimize(toys.classifier(), {key: np.concatenate([a, a]) for key, a in data.items()})
+    checking = seen["Scoring", "read"]
+    assert len(checking) == 45
+    assert len(seen["Building", "apply_pass"]) == len(seen["Trying", "read"]) == 15
+    assert seen["Trying", "warm_up"]
+    # "Loading" only looks at the shapes of the source's answers, to tell the task.
+    allowed = {("Scoring", "read"), ("Checking", "read"), ("Loading", "answer_samples")}
+    assert {step for step, rows in seen.items() if rows & checking} <= allowed
+    tried = trials(bundle)
+    assert {DYNAMIC, PER_TENSOR, WEIGHTS, "openvino int8-static 1x64", "openvino fp32"} < set(tried)
+    assert all(trial.milliseconds > 0 for trial in tried.values())
+    assert bundle.speedup >= 1
+
+
+@pytest.mark.usefixtures("quick_round_only")
+def test_a_fast_but_ruined_candidate_loses_and_is_named(optimize, speeds):
+    speeds.update({PER_TENSOR: 5, DYNAMIC: 4, "onnxruntime fp32": 1.5})
+    bundle = optimize(toys.outlier_classifier(), ragged(toys.outlier_data()), engines="onnxruntime")
+    assert (bundle.precision, bundle.speedup) == ("fp32", 1.5)
+    assert trials(bundle)[PER_TENSOR].outcome == "over budget"
+    rejected = bundle.summary()["fastest_rejected"]
+    assert rejected["recipe"]["passes"][-1] == "int8-dynamic-per-tensor"
+    assert float(rejected["budget_needed"].removesuffix("%")) > 30
+
+
+@pytest.mark.usefixtures("quick_round_only")
+def test_a_tie_goes_to_the_more_accurate_and_batch_mates_change_nothing(optimize, speeds, tmp_path):
+    speeds.update({PER_TENSOR: 3.05, DYNAMIC: 3})
+    model = toys.text_encoder()
+    wide = toys.normal(64, 64, seed=1, scale=0.1) * np.where(np.arange(64) == 0, 40, 1)
+    model.graph.initializer[4].raw_data = wide.astype(np.float32).tobytes()
+    folder = toys.text_folder(tmp_path / "model")
+    toys.save(model, folder / "onnx" / "model.onnx")
+    (tmp_path / "texts.txt").write_text("\n".join(toys.sentences()))
+    bundle = optimize(folder, tmp_path / "texts.txt", engines="onnxruntime", precisions="int8")
+    tried = trials(bundle)
+    assert tried[DYNAMIC].distance < tried[PER_TENSOR].distance
+    assert (tried[DYNAMIC].outcome, tried[PER_TENSOR].outcome) == ("winner", "slower")
+    assert bundle.verdict == "proven within budget"
+    session = onnxsmith.load(bundle)
+    ids = np.arange(1, 21).reshape(4, 5)
+    [batch], [alone] = (
+        session.run(None, {"input_ids": rows, "attention_mask": np.ones_like(rows)})
+        for rows in (ids, ids[2:3])
+    )
+    np.testing.assert_array_equal(batch[2:3], alone)
+
+
+@pytest.mark.usefixtures("quick_round_only")
+def test_require_proof_refuses_what_is_only_measured(optimize, speeds):
+    speeds["onnxruntime fp32"] = 2
+    options = {"engines": "onnxruntime", "precisions": "fp32", "require_proof": True}
+    bundle = optimize(toys.classifier(), ragged(toys.classifier_data()), **options)
+    assert trials(bundle)["onnxruntime fp32"].outcome == "not proven"
+    assert bundle.speedup == 1
+    needed = bundle.summary()["fastest_rejected"]["budget_needed"]
+    again = optimize(toys.classifier(), ragged(toys.classifier_data()), max_drop=needed, **options)
+    assert (again.speedup, again.verdict) == (2, "proven within budget")
+
+
+def test_where_int8_is_slower_fp32_wins_and_the_result_says_so(optimize, speeds, capsys):
+    data = {"pixels": toys.normal(20, 3, 16, 16)}
+    bundle = optimize(toys.convolutions(), data, engines="onnxruntime")
+    assert trials(bundle)["onnxruntime int8-static"].outcome == "slower"
+    assert (bundle.precision, bundle.drop) == ("fp32", 0)
+    show_result(bundle.path)
+    assert "INT8 is slower than FP32" in capsys.readouterr().out
+
+
+def test_scores_beside_boxes_survive_and_a_gentler_int8_is_tried(optimize, speeds):
+    speeds.update({f"openvino int8-static{kind}": 3 for kind in ("", "-minmax")})
+    feeds = ragged({"x": toys.normal(200, toys.FEATURES)})
+    bundle = optimize(
+        toys.boxes_and_scores(), feeds, engines="openvino", precisions="int8", max_drop="5%"
+    )
+    assert [trial.outcome for name, trial in trials(bundle).items() if "int8" in name] == [
+        "over budget"
+    ] * 2
+    assert bundle.precision == "fp32"
+
+
+@pytest.mark.usefixtures("quick_round_only")
+def test_a_crash_and_a_hang_are_rejected_trials(optimize, speeds, transcript, monkeypatch):
+    monkeypatch.setattr(lab.Lab, "patience", lambda *_: 6)
+    speeds.update({PER_TENSOR: 5, DYNAMIC: 4, WEIGHTS: 2})
+    fates = {f"Trying {PER_TENSOR}": signal.SIGSEGV, f"Trying {DYNAMIC}": signal.SIGSTOP}
+    activity = []
+    transcript.on_activity = activity.append
+    ask = Worker.ask
+
+    def doomed(worker, *arguments):
+        if activity[-1] in fates:
+            worker._process.send_signal(fates[activity[-1]])
+        return ask(worker, *arguments)
+
+    monkeypatch.setattr(Worker, "ask", doomed)
+    tried = trials(
+        optimize(toys.classifier(), ragged(toys.classifier_data()), engines="onnxruntime")
+    )
+    assert (tried[PER_TENSOR].outcome, tried[PER_TENSOR].reason) == (
+        "failed",
+        "it crashed (SIGSEGV)",
+    )
+    assert tried[DYNAMIC].reason == "it gave no answer within 6 s"
+    assert tried[WEIGHTS].outcome == "winner"
+    assert not psutil.Process().children()
+
+
+@pytest.mark.usefixtures("quick_round_only")
+def test_nan_is_a_rejected_trial(optimize, speeds):
+    # Rounding takes the product below 1, and the root of what is left is no number.
+    model = toys.model(
+        """g (float[n, 128] x) => (float[n, 128] y) {
+            product = MatMul(x, w)
+            gap = Sub(product, x)
+            raised = Add(gap, margin)
+            y = Sqrt(raised)
+        }""",
+        w=np.eye(128),
+        margin=1e-5,
+    )
+    tried = trials(optimize(model, ragged({"x": toys.normal(200, 128)}), engines="onnxruntime"))
+    assert tried[DYNAMIC].outcome == "failed"
+    assert "NaN or infinity in 'y'" in tried[DYNAMIC].reason
+
+
+@pytest.mark.parametrize("stop", ["interrupt", "time limit"])
+def test_a_stop_writes_the_best_that_was_verified(optimize, speeds, transcript, monkeypatch, stop):
+    speeds["openvino fp32"] = 2
+
+    def stop_at_int8(activity):
+        if activity == "Building int8-static" and stop == "interrupt":
+            signal.raise_signal(signal.SIGINT)
+        elif activity == "Building int8-static":
+            monkeypatch.setattr(Clock, "spent", 601)
+
+    transcript.on_activity = stop_at_int8
+    options = {"engines": "openvino", "precisions": ["fp32", "int8"]}
+    bundle = optimize(toys.classifier(), ragged(toys.classifier_data()), **options)
+    assert read_manifest(bundle.path).search.stopped_by == stop
+    assert trials(bundle)["openvino int8-static"].reason == "the search was stopped"
+    assert onnxsmith.load(bundle, strict=True).info.engine == "openvino"
+
+
+def test_an_early_interrupt_leaves_an_earlier_bundle(optimize, int8_bundle, transcript, tmp_path):
+    shutil.copytree(int8_bundle, tmp_path / "out")
+    transcript.on_activity = lambda doing: (
+        "Building" in doing and signal.raise_signal(signal.SIGINT)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        optimize(toys.classifier(), toys.classifier_data(), engines="onnxruntime")
+    assert onnxsmith.load(tmp_path / "out", strict=True).info.precision == "int8"
+
+
+def test_without_data_only_fp32_runs_and_it_says_so(optimize, speeds, transcript):
+    speeds["openvino fp32"] = 2
+    bundle = optimize(toys.classifier(), None)
+    assert {trial.recipe.precision for trial in trials(bundle).values()} == {"fp32"}
+    assert (bundle.engine, bundle.drop) == ("openvino", None)
+    assert bundle.verdict.startswith("not measured")
+    assert "generated inputs" in transcript.warnings[0]
+
+
+@pytest.mark.parametrize("shape", [[1, 8], [1, -1]])
+def test_a_baked_in_batch_is_found_and_said(optimize, speeds, transcript, shape):
+    optimize(toys.baked_in_batch(shape), None, engines="onnxruntime")
+    assert any("has the batch size baked in" in warning for warning in transcript.warnings)
+
+
+@pytest.mark.parametrize(
+    ("broken", "left"), [("openvino", "onnxruntime"), ("onnxruntime", "openvino")]
+)
+def test_the_search_goes_on_without_an_engine(
+    optimize, speeds, transcript, tmp_path, monkeypatch, broken, left
+):
+    (tmp_path / f"{broken}.py").write_text("raise ImportError('not installed')")
+    monkeypatch.syspath_prepend(tmp_path)
+    speeds[f"{left} fp32"] = 2
+    bundle = optimize(toys.classifier(), None)
+    assert (bundle.engine, bundle.speedup) == (left, 2)
+    assert any(f"pip install {broken}" in warning for warning in transcript.warnings)
+
+
+def test_an_engine_that_cannot_run_the_model_is_a_failed_trial(optimize, speeds):
+    model = toys.model("g (string[n] text) => (float[n] y) {y = Cast<to=1>(text)}")
+    bundle = optimize(model, {"text": np.arange(20).astype(str)}, precisions="fp32")
+    assert "not a tensor of numbers" in trials(bundle)["openvino fp32"].reason
+    assert onnxsmith.load(bundle).run(None, {"text": np.array(["2.5"])})[0].tolist() == [2.5]
+
+
+def test_a_metric_decides_and_no_sample_is_kept_if_so_asked(optimize, speeds):
+    def right(outputs, labels):
+        return np.mean(outputs["logits"].argmax(axis=1) == labels)
+
+    speeds["onnxruntime fp32"] = 2
+    data = toys.classifier_data(40)
+    options = {"engines": "onnxruntime", "precisions": "fp32", "keep_samples": False}
+    bundle = optimize(toys.classifier(), data, metric=right, **options)
+    summary = bundle.summary()
+    assert (summary["drop"]["score"], summary["drop"]["source"]) == ("right", 1)
+    assert not summary["holds_samples"]
+    kept = [array for path in bundle.path.rglob("*.npz") for array in np.load(path).values()]
+    assert kept
+    assert not any(np.isin(array, data["x"]).any() for array in kept)

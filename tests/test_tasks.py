@@ -1,0 +1,154 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.errors import InputError
+from onnxsmith.model.locate import ModelFiles
+from onnxsmith.model.signature import Port, Signature
+from onnxsmith.tasks.class_labels import match_labels
+from onnxsmith.tasks.classification import Classification, SourceProbability, Top1
+from onnxsmith.tasks.embedding import Embedding, Spearman
+from onnxsmith.tasks.inference import Clues, choose_task
+from onnxsmith.tasks.outputs import AnyOutputs, answer_error
+from onnxsmith.tasks.scores import unless_near_chance
+from onnxsmith.tasks.user_metric import UserMetric, load_metric
+
+import toys
+
+
+def labelled(labels, **fields):
+    items = tuple(SimpleNamespace(name=f"line {n}", label=label) for n, label in enumerate(labels))
+    return Samples("data", items, "arrays", **fields)
+
+
+def readings(rows):
+    return [[[np.array([row], np.float32)]] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "labels", "expected"),
+    [
+        ("logits", toys.normal(1, 5), [None], Classification(0, 5, logits=True)),
+        ("y", np.float32([[0.2, 0.8]]), [None], Classification(0, 2, logits=False)),
+        ("y", toys.normal(1, 3, 1, 1), ["0", "2"], Classification(0, 3, logits=True)),
+        ("y", np.float32([[-2]]), ["0", "1"], Classification(0, 2, logits=True)),
+        ("last_hidden_state", toys.normal(1, 7, 8), [None], Embedding(0, "mean", "mask")),
+        ("sentence_embedding", toys.normal(1, 8), [None], Embedding(0, None)),
+        ("logits", toys.normal(1, 7, 8), [None], AnyOutputs()),
+        ("y", toys.normal(1, 5), [None], AnyOutputs()),
+        ("y", toys.normal(1, 1), ["0.25", "1.5"], AnyOutputs()),
+    ],
+)
+def test_the_task_is_inferred(tmp_path, name, output, labels, expected):
+    signature = Signature((Port("mask", "tensor(int64)", []),), (Port(name, "tensor(float)", []),))
+    clues = Clues(ModelFiles("m", "m", tmp_path), signature, labelled(labels), [[output]])
+    assert choose_task(clues, None) == expected
+    assert choose_task(clues, "outputs") == AnyOutputs()
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (["2", "0.0"], {"2": 2, "0.0": 0}),
+        (["Sea_Lion", "puma"], {"Sea_Lion": 0, "puma": 2}),
+        (["1", "2", "3"], {"1": 0, "2": 1, "3": 2}),
+        (["b", "a", "c"], {"a": 0, "b": 1, "c": 2}),
+    ],
+)
+def test_labels_are_matched_to_classes(transcript, labels, expected):
+    names = ("sea lion", "dog", "cougar, puma")
+    assert match_labels(labelled(labels), 3, names, transcript) == expected
+
+
+def test_a_stray_label_is_named_but_a_stray_folder_is_no_label(transcript):
+    with pytest.raises(InputError, match="line 1: the label '7'"):
+        match_labels(labelled(["0", "7"]), 3, (), transcript)
+    folders = labelled(["monday", "tuesday"], labels_from_folders=True)
+    assert match_labels(folders, 3, (), transcript) is None
+    assert "count as unlabelled" in transcript.warnings[0]
+
+
+def test_without_labels_a_changed_answer_costs_the_sources_probability():
+    source = readings([[0.9, 0.1], [0.55, 0.45]])
+    candidate = readings([[0.6, 0.4], [0.4, 0.6]])
+    losses = SourceProbability().evidence(source, candidate, labelled([None] * 2))
+    np.testing.assert_allclose([losses.earned, losses.lost], [[0.9, 0.55], [0, 0.1]], atol=1e-6)
+
+
+def test_a_source_near_chance_is_warned_of_and_not_judged_by_its_labels(transcript):
+    task, score = Classification(0, 2, logits=False), Top1({"0": 0, "1": 1})
+    source = readings([[1, 0]] * 20)
+    assert unless_near_chance(score, task, source, labelled("0" * 20), transcript) is score
+    assert not transcript.warnings
+    chosen = unless_near_chance(score, task, source, labelled("01" * 10), transcript)
+    assert chosen == SourceProbability()
+    assert "near chance" in transcript.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("pooling", "expected"), [("mean", [2, 3]), ("cls", [1, 4]), ("last", [3, 2]), ("max", [3, 4])]
+)
+def test_pooling_leaves_out_the_padding(pooling, expected):
+    tokens = np.float32([[[1, 4], [3, 2], [99, 99]]])
+    [pooled] = Embedding(0, pooling, "mask").read({"mask": np.array([[1, 1, 0]])}, [tokens])
+    assert pooled.tolist() == [expected]
+
+
+def test_spearman_agrees_with_scipy():
+    first, second = toys.normal(2, 30, 8)
+    truth = np.arange(30) % 6
+    pairs = [[[a[None]], [b[None]]] for a, b in zip(first, second, strict=True)]
+    cosines = (
+        (first * second).sum(1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
+    )
+    evidence = Spearman().evidence(pairs, pairs, labelled(map(str, truth)))
+    assert evidence.scores(np.arange(30))[0] == pytest.approx(stats.spearmanr(truth, cosines)[0])
+
+
+def test_large_boxes_do_not_hide_the_loss_of_the_scores_beside_them():
+    rows = np.random.default_rng(0).random((20, 5)) * [640, 640, 640, 640, 1]
+    without_scores = rows * [1, 1, 1, 1, 0]
+    assert np.linalg.norm(rows - without_scores) / np.linalg.norm(rows) < 0.001
+    assert AnyOutputs().distance(readings(rows), readings(without_scores)) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "error"),
+    [
+        ([3.0, 4.0], [3.0, 4.5], 0.1),
+        ([1, 2, 3, 4], [1, 2, 3, 9], 0.25),
+        (["a", "b"], ["a", "c"], 0.5),
+        ([np.nan, -np.inf, 1], [np.nan, -np.inf, 1], 0),
+        ([3.0, 4.0], [3.0, np.nan], 1),
+        ([3.0, 4.0], [3.0], 1),
+    ],
+)
+def test_the_error_of_an_output(expected, actual, error):
+    assert answer_error([np.array(expected)], [np.array(actual)]) == pytest.approx(error)
+
+
+def test_a_metric_gets_all_samples_at_once(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def dot(outputs, labels): return outputs['y'][:, 0] @ labels"
+    )
+    metric = UserMetric(load_metric(f"{tmp_path / 'mine.py'}:dot"), ("y",))
+    evidence = metric.evidence(readings([[1], [2]]), readings([[1], [1]]), labelled(["10", "100"]))
+    assert evidence.scores(np.arange(2)) == (210, 110)
+
+
+@pytest.mark.parametrize(
+    ("code", "reference", "message"),
+    [
+        ("", "mine.py", "FILE.py:FUNCTION"),
+        ("", "mine.py:f", "defines no function 'f'"),
+        ("1 +", "mine.py:f", "SyntaxError"),
+        ("", "other.py:f", "no such file"),
+    ],
+)
+def test_a_metric_that_cannot_be_loaded(tmp_path, code, reference, message):
+    (tmp_path / "mine.py").write_text(code)
+    with pytest.raises(InputError, match=message):
+        load_metric(str(tmp_path / reference))
