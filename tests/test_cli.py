@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -177,9 +176,9 @@ def started(tmp_path):
     assert b"0:00:0" in shown  # the live line's clock
     yield process
     process.kill()
-    process.communicate()
-    with suppress(OSError):
-        os.close(screen)
+    process.wait()
+    process.stdout.close()
+    os.close(screen)
 
 
 def test_ctrl_c_writes_a_bundle_and_one_json_document(started, tmp_path):

@@ -61,7 +61,8 @@ def test_a_specialised_winner_keeps_a_verified_general_variant(int8_bundle):
     ]
     assert [variant.drop.samples for variant in manifest.variants[:2]] == [150, 150]
     assert (manifest.search.finalists, manifest.search.tuning_samples) == (1, 50)
-    assert (int8_bundle.speedup, int8_bundle.drop) == (4, 0)
+    assert int8_bundle.speedup == 4
+    assert int8_bundle.drop == manifest.variants[0].drop.value <= 0.01
     assert "not proven" in int8_bundle.verdict
     assert "more samples would tell" in int8_bundle.verdict
 

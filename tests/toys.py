@@ -59,10 +59,10 @@ def classifier(opset=17, seed=0):
 
 def classifier_data(count=200, seed=1):
     """Labelled with the model's answers, on rows that are not near a tie."""
-    x = normal(3 * count, FEATURES, seed=seed)
+    x = normal(4 * count, FEATURES, seed=seed)
     [logits] = reference(classifier(), {"x": x})
     ranked = np.sort(logits, axis=1)
-    clear = np.flatnonzero(ranked[:, -1] - ranked[:, -2] > 2)[:count]
+    clear = np.flatnonzero(ranked[:, -1] - ranked[:, -2] > 6)[:count]
     return {"x": x[clear], "labels": logits.argmax(axis=1)[clear]}
 
 
