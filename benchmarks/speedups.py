@@ -71,9 +71,7 @@ def real_feeds(case, bundle, count):
     if isinstance(steps, TextPreprocessing):
         steps = replace(steps, tokenizer=str(bundle / steps.tokenizer))
     samples = open_samples(case.data, manifest.signature, steps, bundle.parent, seed=0)
-    return list(samples.select(samples.items[:: len(samples) // count]).feeds())[
-        :: len(samples.items[0].feeds())
-    ]
+    return [sample.feeds()[0] for sample in samples.items[:: len(samples) // count]]
 
 
 def time_against_source(case, bundle):
@@ -107,9 +105,7 @@ def main():
     if unknown := set(names) - set(CASES):
         parser.error(f"no such model: {', '.join(unknown)}")
     print(this_host())
-    print(
-        "| Model | Seed | Winner | FP32 ms | Bundle ms | Speed | Claimed | Drop (95%) | Search | Memory |"
-    )
+    print("| Model | Seed | Winner | FP32 ms | ms | Speed | Claimed | Drop (95%) | Time | Memory |")
     print("| --- " * 10 + "|")
     for name in names:
         for seed in (case := CASES[name]).seeds:
@@ -119,7 +115,8 @@ def main():
             drop = summary["drop"] or dict.fromkeys(("value", "low", "high"), 0)
             print(
                 f"| {name} | {seed} | {read_manifest(bundle).variants[0].recipe} "
-                f"| {theirs * 1e3:.3g} | {ours * 1e3:.3g} | {speed:.2f}x | {summary['speedup']:.2f}x "
+                f"| {theirs * 1e3:.3g} | {ours * 1e3:.3g} "
+                f"| {speed:.2f}x | {summary['speedup']:.2f}x "
                 f"| {drop['value']:.2%} ({drop['low']:.2%} to {drop['high']:.2%}) "
                 f"| {seconds:.0f} s | {memory / 1e9:.1f} GB |",
                 flush=True,

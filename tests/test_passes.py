@@ -17,7 +17,7 @@ from onnxsmith.tasks.outputs import answer_error
 
 import toys
 
-QUANTIZERS = [name for name, each in PASSES.items() if each.family]
+QUANTIZERS = [name for name, each in PASSES.items() if each.family.startswith("int8")]
 
 
 def applied(tmp_path, model, *names, feeds=()):
@@ -105,7 +105,7 @@ def test_an_upgraded_softmax_stays_a_plain_softmax(tmp_path):
 
 def assert_int8_and_close(path, model, name, feed):
     assert read_traits(path).precision == "int8"
-    engines = [engine for engine in ENGINES if PASSES[name].family in get_engine(engine).QUANTIZERS]
+    engines = [engine for engine in ENGINES if PASSES[name].family in get_engine(engine).KERNELS]
     assert engines
     for engine in engines:
         outputs = load_runner(path, Recipe(engine, "int8"), declared_signature(path))(None, feed)

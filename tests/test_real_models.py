@@ -14,6 +14,8 @@ from PIL import Image
 
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
+from onnxsmith.model.locate import locate_model
+from onnxsmith.passes.catalogue import apply_pass
 
 import toys
 
@@ -42,6 +44,17 @@ def test_minilm_on_scored_pairs(shared, tmp_path, transcript):
     vectors = np.array([answer["embedding"] for answer in answers])
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     assert vectors[0] @ vectors[1] > 0.6 > 0.3 > vectors[0] @ vectors[2]
+
+
+def test_fused_attention_heeds_a_mask_wherever_its_zeros_are(tmp_path):
+    source = locate_model("hf:Xenova/all-MiniLM-L6-v2").graph
+    apply_pass("fused", source, tmp_path / "fused.onnx", None)
+    onnx.checker.check_model(tmp_path / "fused.onnx")
+    mask = np.array([[1, 1, 1, 1, 0, 0], [0, 0, 1, 1, 1, 1], [1, 0, 1, 0, 1, 1]])
+    ids = np.arange(2000, 2018).reshape(3, 6)
+    feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * mask}
+    fused, expected = (toys.reference(path, feed)[0] for path in (tmp_path / "fused.onnx", source))
+    np.testing.assert_allclose(fused, expected, atol=1e-4)
 
 
 def test_a_detector_by_its_outputs_is_never_ruined(shared, tmp_path, transcript):

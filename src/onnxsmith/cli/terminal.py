@@ -65,7 +65,10 @@ def show_table(
     for row in rows:
         table.add_row(*row)
     # A log or a pipe has no width to keep to.
-    (_stdout if _stdout.is_terminal else Console(width=_PIPE_WIDTH)).print(table)
+    console = _stdout if _stdout.is_terminal else Console(width=_PIPE_WIDTH)
+    with console.capture() as rendered:
+        console.print(table)
+    print(*(line.rstrip() for line in rendered.get().splitlines()), sep="\n", flush=True)
 
 
 class _LiveProgress(Progress):

@@ -26,8 +26,9 @@ class Recipe(Struct, frozen=True):
         return replace(self, shapes=shapes)
 
     def __str__(self) -> str:
-        quantizer = next((name for name in self.passes if name != "clean"), None)
-        words = [self.engine, quantizer or self.precision]
+        quantizer = next((name for name in self.passes if name.startswith(self.precision)), None)
+        rewrites = (name for name in self.passes if name not in ("clean", quantizer))
+        words = [self.engine, quantizer or self.precision, *rewrites]
         if not self.passes:
             words.append("(source)")
         if self.shapes:
@@ -41,8 +42,8 @@ class Runner(Protocol):
 
 
 class Engine(Protocol):
-    # The quantizing passes whose graphs it has fast kernels for.
-    QUANTIZERS: tuple[str, ...]
+    # The families of passes whose graphs it has fast kernels for.
+    KERNELS: tuple[str, ...]
 
     def version(self) -> str: ...
 

@@ -29,7 +29,7 @@ class EngineStatus(Struct, frozen=True):
     version: str | None = None
     devices: tuple[str, ...] = ()
     precisions: tuple[str, ...] = ()
-    quantizers: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()
     problem: str | None = None
 
 
@@ -50,7 +50,7 @@ def engine_status(name: str) -> EngineStatus:
     except EngineUnavailableError as error:
         return EngineStatus(name, available=False, problem=str(error))
     precisions = (*engine.float_precisions(), "int8")
-    return EngineStatus(name, True, engine.version(), ("cpu",), precisions, engine.QUANTIZERS)
+    return EngineStatus(name, True, engine.version(), ("cpu",), precisions, engine.KERNELS)
 
 
 def parse_engine(written: str) -> str:

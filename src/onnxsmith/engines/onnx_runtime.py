@@ -9,7 +9,7 @@ from onnxsmith.engines.base import Recipe, Runner
 from onnxsmith.host import usable_cores
 from onnxsmith.model.signature import Port, Signature
 
-QUANTIZERS = ("int8-dynamic", "int8-weights", "int8-static")
+KERNELS = ("fused", "int8-dynamic", "int8-weights", "int8-static")
 _PROVIDER = "CPUExecutionProvider"
 _FATAL_ONLY = 4  # errors reach the caller as exceptions; the log would repeat them
 

@@ -12,7 +12,7 @@ from onnxsmith.engines.base import Recipe, Runner
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.model.signature import Feed, Outputs, Signature
 
-QUANTIZERS = ("int8-static",)
+KERNELS = ("int8-static",)
 
 
 @cache
@@ -77,7 +77,9 @@ class _Requests:
         except IndexError:
             request = self._compiled.create_infer_request()
         # Inputs are copied in, since it may write to memory that it shares with the caller.
-        request.infer([feed[name] for name in self._inputs], share_outputs=True)
+        # Handing it tensors also skips conversions that cost more than a small model does.
+        tensors = {index: ov.Tensor(feed[name]) for index, name in enumerate(self._inputs)}
+        request.infer(tensors, share_outputs=True)
         positions = [self._positions[name] for name in names] if names else self._positions.values()
         outputs = [request.get_output_tensor(position).data.copy() for position in positions]
         self._idle.append(request)  # not after a failure, which can leave it in a bad state

@@ -13,7 +13,7 @@ class Pass:
     module: str
     function: str
     options: dict[str, Any] = field(default_factory=dict)
-    family: str = ""  # the kind of kernels that its graph needs; see `Engine.QUANTIZERS`
+    family: str = ""  # the kind of kernels that its graph needs; see `Engine.KERNELS`
     needs_samples: bool = False
     couples_rows: bool = False  # a row's answer comes to depend on the others in its batch
 
@@ -28,6 +28,7 @@ def _static(**options: Any) -> Pass:
 
 PASSES = {
     "clean": Pass("cleanup", "clean"),
+    "fused": Pass("attention_fusion", "fuse_attention", family="fused"),
     "int8-dynamic": _dynamic(per_channel=True),
     "int8-dynamic-per-tensor": _dynamic(per_channel=False),
     "int8-weights": Pass("dynamic_int8", "quantize_weights", family="int8-weights"),

@@ -42,6 +42,10 @@ class Builds:
             raise WorkerError(made)
         return made
 
+    def is_known_to_fail(self, passes: tuple[str, ...]) -> bool:
+        starts = (passes[:count] for count in range(len(passes) + 1))
+        return any(isinstance(self._made.get(start), str) for start in starts)
+
     def _apply(self, name: str, earlier: Build) -> Build | str:
         lab = self._lab
         lab.progress.working_on(f"Building {name}")

@@ -11,7 +11,7 @@ from onnxsmith.search.lab import Lab
 from onnxsmith.search.source import Source
 from onnxsmith.search.worker import WorkerError
 
-_UNCALIBRATED = ("int8-dynamic-per-tensor", "int8-dynamic", "int8-weights")
+_DYNAMIC = ("int8-dynamic-per-tensor", "int8-dynamic")
 _LEAST_MATRIX_SHARE = 0.2  # of the weights; those quantizers touch only matrix products
 
 
@@ -47,27 +47,27 @@ def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Pro
     if own != "fp32":
         lab.progress.say(f"The model is already in {own}, so no other precision is tried.")
 
-    def quantized(*names: str) -> list[Recipe]:
+    def recipes(precision: str, *pipelines: tuple[str, ...]) -> list[Recipe]:
         return [
-            Recipe(engine.name, "int8", (name,), threads=settings.threads)
-            for name in (names if may_lower else ())
-            for engine in reversed(engines)
-            if PASSES[name].family in engine.quantizers
+            Recipe(engine.name, precision, passes, threads=settings.threads)
+            for passes in pipelines
+            for engine in engines
+            if precision in (own, *engine.precisions)
+            if all(PASSES[name].family in engine.kernels for name in passes)
         ]
 
-    floats = [
-        Recipe(engine.name, precision, threads=settings.threads)
-        for precision in (("bf16", own) if may_lower else (own,))
-        for engine in engines
-        if precision in (own, *engine.precisions)
-    ]
+    rewrites: list[tuple[str, ...]] = [("fused",), ()] if traits.has_attention else [()]
+    uncalibrated = [*((*first, name) for first in rewrites for name in _DYNAMIC), ("int8-weights",)]
     weights = traits.matrix_weights + traits.convolution_weights
-    is_mostly_convolution = traits.matrix_weights < _LEAST_MATRIX_SHARE * weights
-    rounds = [
-        [*([] if is_mostly_convolution else quantized(*_UNCALIBRATED)), *floats],
-        quantized("int8-static"),
-        quantized("int8-static-minmax"),
-    ]
+    if traits.matrix_weights < _LEAST_MATRIX_SHARE * weights:
+        uncalibrated = []
+    rounds = [recipes(own, *rewrites), [], []]
+    if may_lower:
+        rounds = [
+            [*recipes("int8", *uncalibrated), *recipes("bf16", ()), *rounds[0]],
+            recipes("int8", ("int8-static",)),
+            recipes("int8", ("int8-static-minmax",)),
+        ]
     return Proposals(*_in_chosen_precisions(rounds, settings.precisions, has_data, lab))
 
 

@@ -128,6 +128,8 @@ class _Search:
         return replace(recipe, passes=(*base, *recipe.passes), max_rows=max_rows)
 
     def _try_with_shapes(self, recipe: Recipe) -> None:
+        if self.builds.is_known_to_fail(recipe.passes):
+            return  # an earlier trial has the reason
         general = self._try(recipe)
         shapes = self.job.split.shared_shapes
         is_dynamic = any(port.is_dynamic for port in self.source.signature.inputs)
