@@ -5,7 +5,9 @@ import pytest
 
 import onnxsmith  # first: it switches the engines' telemetry off
 from onnxsmith.progress import Progress, reporting_to
+from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.racing import Track
+from onnxsmith.search.workbench import Workbench
 
 import toys
 
@@ -45,6 +47,12 @@ def fix_speeds(monkeypatch, speeds):
             runner.speedup = 1 if runner is track.source else speeds.get(str(runner.recipe), 0.5)
         return {runner: [1 / runner.speedup] * 9 for runner in (track.source, *runners)}
 
+    def ask(candidate, seconds, method, *arguments):
+        is_timing = method is Workbench.batch_cost
+        return 0.25 if is_timing else real_ask(candidate, seconds, method, *arguments)
+
+    real_ask = Candidate.ask
+    monkeypatch.setattr(Candidate, "ask", ask)
     monkeypatch.setattr(Track, "race", race)
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from onnxsmith.data.image_preprocessing import ImageOptions
 from onnxsmith.data.preprocessing import choose_preprocessing
 from onnxsmith.data.reading import open_samples
-from onnxsmith.data.samples import feed_digest
+from onnxsmith.data.samples import counted_rows, feed_digest
 from onnxsmith.data.split import split_samples
 from onnxsmith.errors import InputError
 from onnxsmith.model.graph_files import declared_signature
@@ -100,6 +100,24 @@ def test_duplicates_stay_on_one_side_whatever_the_files_order(tmp_path, transcri
     assert len(splits[0].tuning) + len(splits[0].checking) == 30
     assert digests(splits[0].tuning) == digests(splits[1].tuning)
     assert splits[0].shared_shapes == {"x": (1, 3)}
+
+
+def counted(samples):
+    feeds = ((sample, feed["x"]) for sample in samples for feed in sample.feeds())
+    return [row.item() for sample, x in feeds for row in counted_rows([x], sample, 1)[0]]
+
+
+def test_a_row_counts_once_whichever_batches_hold_it(tmp_path, transcript):
+    x = np.random.default_rng(0).integers(0, 150, (403, 1))
+    samples = from_arrays(tmp_path, takes(8, 1), x=x, labels=x.ravel())
+    assert counted(samples) == x.ravel().tolist()
+    split = split_samples(samples, 0, 60, transcript)
+    assert sorted(counted(split.tuning) + counted(split.checking)) == np.unique(x).tolist()
+    assert np.concatenate(split.checking.labels).tolist() == counted(split.checking)
+    calibrated_on = np.concatenate([feed["x"] for feed in split.tuning.feeds()])
+    assert not np.isin(counted(split.checking), calibrated_on).any()
+    with pytest.raises(InputError, match="keep repeating the same rows"):
+        split_samples(from_arrays(tmp_path, takes(8, 1), x=x % 5), 0, 60, transcript)
 
 
 def test_the_seed_changes_the_split(tmp_path, transcript):

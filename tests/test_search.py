@@ -122,13 +122,17 @@ def test_a_tie_goes_to_the_more_accurate_and_batch_mates_change_nothing(optimize
     assert tried[DYNAMIC].distance < tried[PER_TENSOR].distance
     assert (tried[DYNAMIC].outcome, tried[PER_TENSOR].outcome) == ("winner", "slower")
     assert bundle.verdict == "proven within budget"
+    # 3 times as fast on one row, where a further row costs the source a quarter of a call.
+    assert read_manifest(bundle.path).variants[0].recipe.largest_batch in (8, 9)
     session = onnxsmith.load(bundle)
-    ids = np.arange(1, 21).reshape(4, 5)
-    [batch], [alone] = (
-        session.run(None, {"input_ids": rows, "attention_mask": np.ones_like(rows)})
-        for rows in (ids, ids[2:3])
-    )
-    np.testing.assert_array_equal(batch[2:3], alone)
+    ids = np.arange(1, 51).reshape(10, 5)
+
+    def run(rows):
+        return session.run(None, {"input_ids": rows, "attention_mask": np.ones_like(rows)})[0]
+
+    np.testing.assert_array_equal(run(ids[:4])[2:3], run(ids[2:3]))
+    with pytest.warns(onnxsmith.OnnxsmithWarning, match=r"Such calls run on .* \(source\)"):
+        assert not np.array_equal(run(ids)[2:3], run(ids[2:3]))
 
 
 @pytest.mark.usefixtures("quick_round_only")
@@ -209,26 +213,32 @@ def test_nan_is_a_rejected_trial(optimize, speeds):
     assert "NaN or infinity in 'y'" in tried[DYNAMIC].reason
 
 
-@pytest.mark.parametrize("stop", ["interrupt", "time limit"])
-def test_a_stop_writes_the_best_that_was_verified(optimize, speeds, transcript, monkeypatch, stop):
+@pytest.mark.parametrize("stop", ["interrupt", "time limit", "error"])
+def test_a_stop_keeps_what_has_passed_its_check(optimize, speeds, transcript, monkeypatch, stop):
     speeds["openvino fp32"] = 2
 
-    def stop_at_int8(activity):
-        if activity == "Building int8-static" and stop == "interrupt":
-            signal.raise_signal(signal.SIGINT)
-        elif activity == "Building int8-static":
+    def stop_now(activity):
+        if activity == "Building int8-static":
+            raise KeyboardInterrupt if stop == "interrupt" else OSError("the disk is full")
+
+    def run_out_of_time(message):
+        if message.startswith("Checked"):
             monkeypatch.setattr(Clock, "spent", 601)
 
-    transcript.on_activity = stop_at_int8
+    if stop == "time limit":
+        transcript.say = run_out_of_time
+    else:
+        transcript.on_activity = stop_now
     options = {"engines": "openvino", "precisions": ["fp32", "int8"]}
     bundle = optimize(toys.classifier(), ragged(toys.classifier_data()), **options)
     assert read_manifest(bundle.path).search.stopped_by == stop
-    assert trials(bundle)["openvino int8-static"].reason == "the search was stopped"
     assert onnxsmith.load(bundle, strict=True).info.engine == "openvino"
 
 
-def test_an_early_interrupt_leaves_an_earlier_bundle(optimize, int8_bundle, transcript, tmp_path):
+def test_an_early_stop_leaves_an_earlier_bundle(optimize, int8_bundle, transcript, tmp_path):
     shutil.copytree(int8_bundle, tmp_path / "out")
+    with pytest.raises(onnxsmith.OnnxsmithError, match="stays as it was"):
+        optimize(toys.classifier(), toys.classifier_data(), engines="onnxruntime", time_limit=0.1)
     transcript.on_activity = lambda doing: (
         "Building" in doing and signal.raise_signal(signal.SIGINT)
     )
@@ -287,3 +297,16 @@ def test_a_metric_decides_and_no_sample_is_kept_if_so_asked(optimize, speeds):
     kept = [array for path in bundle.path.rglob("*.npz") for array in np.load(path).values()]
     assert kept
     assert not any(np.isin(array, data["x"]).any() for array in kept)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        ({"x": [[1], [1, 2]]}, {}, "give a list of dicts"),
+        ({"wrong": np.ones((20, 64))}, {"engines": "onnxruntime"}, "^the given data.npz: has no"),
+        (None, {"seed": None}, "The seed is None"),
+    ],
+)
+def test_mistakes_in_python(optimize, data, options, message):
+    with pytest.raises(onnxsmith.InputError, match=message):
+        optimize(toys.classifier(), data, **options)

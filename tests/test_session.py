@@ -84,6 +84,7 @@ def test_it_stands_in_for_an_inference_session(copy):
         (None, {"y": np.ones((1, 64), np.float32)}, "the model takes 'x'"),
         (None, {"x": np.ones((1, 64))}, "was given float64"),
         (None, {"x": np.ones((1, 3), np.float32)}, "cannot take the shape 1x3"),
+        (None, None, "Give a dict"),
         (["other"], rows(1), "Cannot return"),
     ],
 )

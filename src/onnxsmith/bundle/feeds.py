@@ -28,6 +28,8 @@ class FeedChecker:
         if output_names and not self._output_names.issuperset(output_names):
             known = [port.name for port in self._signature.outputs]
             raise InputError(f"Cannot return {output_names!r}: give a list out of {known}.")
+        if type(given) is not dict and not isinstance(given, Mapping):
+            raise InputError(f"The feed is a {type(given).__name__}. Give a dict by input name.")
         if len(given) != len(self._inputs):
             raise self._wrong_names(given)
         feed = {}

@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 Outcome = Literal[
     "winner", "fallback", "slower", "over budget", "not proven", "unchecked", "failed"
 ]
-Stop = Literal["time limit", "interrupt"]
+Stop = Literal["time limit", "interrupt", "error"]
 
 
 class Trial(Struct, frozen=True):

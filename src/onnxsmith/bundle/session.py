@@ -34,7 +34,9 @@ class Stage:
     fault: str | None = None
 
     def takes(self, feed: Feed) -> bool:
-        shapes = self.recipe.shapes
+        shapes, most = self.recipe.shapes, self.recipe.largest_batch
+        if most and len(next(iter(feed.values()))) > most:
+            return False
         return shapes is None or all(feed[name].shape == shape for name, shape in shapes.items())
 
 
@@ -96,7 +98,7 @@ class Session:
     def _start(self) -> SessionInfo:
         """Loads variants until one takes every shape, so that no call waits for a compilation."""
         for stage in self._stages:
-            if self._open(stage) and stage.recipe.shapes is None:
+            if self._open(stage) and stage.recipe.takes_every_shape:
                 break
         else:
             raise BundleError(self._no_variant())
@@ -126,7 +128,9 @@ class Session:
         if failures:
             topic = f"{failures[0][0].recipe} failed"
             cause = f"{topic} ({one_line(failures[0][1], 200)})"
-        elif best.for_shapes(None) != stage.recipe:
+        elif best.largest_batch:
+            topic = cause = f"{best} does not pay on batches of over {best.largest_batch}"
+        elif best.for_shapes(None) != replace_fields(stage.recipe, largest_batch=None):
             topic = cause = f"{best} takes no other shapes"
         else:
             return  # the same model, compiled for any shape

@@ -10,6 +10,7 @@ import msgspec
 from onnxsmith.bundle.manifest import Manifest, Trial, read_manifest
 
 _REJECTED = ("over budget", "not proven")
+_SAME_SPEED = 0.97
 
 
 class Bundle:
@@ -93,12 +94,17 @@ def fastest_rejected(manifest: Manifest) -> Trial | None:
     """The fastest candidate that would have won, but for the budget."""
     winner = manifest.variants[0].speedup or 1
     rejected = [t for t in manifest.trials if t.outcome in _REJECTED and (t.speedup or 0) > winner]
-    return max(rejected, key=lambda trial: trial.speedup or 0, default=None)
+    fastest = max((trial.speedup or 0 for trial in rejected), default=0)
+    ties = (trial for trial in rejected if (trial.speedup or 0) >= _SAME_SPEED * fastest)
+    return min(ties, key=lambda trial: _needed(trial, manifest), default=None)
 
 
 def budget_needed(trial: Trial, manifest: Manifest) -> str:
     """Rounded up, so that it can be given to --max-drop as it is."""
+    return manifest.search.budget.format(math.ceil(_needed(trial, manifest) * 1e4) / 1e4)
+
+
+def _needed(trial: Trial, manifest: Manifest) -> float:
     drop = trial.drop or trial.tuning_drop
     assert drop is not None
-    needed = drop.high if manifest.search.require_proof else drop.value
-    return manifest.search.budget.format(math.ceil(needed * 1e4) / 1e4)
+    return drop.high if manifest.search.require_proof else drop.value

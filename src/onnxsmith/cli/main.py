@@ -1,6 +1,7 @@
 """The `onnxsmith` command: parse, dispatch, and turn failures into a message and a status."""
 
 import argparse
+import errno
 import os
 import signal
 import sys
@@ -36,9 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         show_error(
             f"{error.filename}: {error.strerror}." if error.filename else str(error), arguments.json
         )
-        return 2
+        return 1 if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM) else 2
     except KeyboardInterrupt:
-        show_error("Interrupted. Nothing was written.", arguments.json)
+        show_error("Interrupted.", arguments.json)
         return _INTERRUPTED
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -58,7 +58,9 @@ def _conclusions(manifest: Manifest) -> Iterator[str]:
     budget = search.budget
     if search.stopped_by:
         yield f"Stopped by the {search.stopped_by}: this is the best that was verified by then."
-    if len(manifest.variants) == 1:
+    if len(manifest.variants) == 1 and search.stopped_by:
+        yield f"Winner: {winner.recipe}. No other was verified yet; let the search run longer."
+    elif len(manifest.variants) == 1:
         yield f"Winner: {winner.recipe}. No candidate was both clearly faster and within budget."
     else:
         yield f"Winner: {winner.recipe}, {winner.speedup:.2f}x as fast as the source here."
@@ -70,7 +72,7 @@ def _conclusions(manifest: Manifest) -> Iterator[str]:
         )
         yield (
             f"95% interval: {budget.format(drop.low)} to {budget.format(drop.high)}, on "
-            f"{search.checking_samples:,} checking samples; finalists checked: {search.finalists} "
+            f"{drop.samples:,} checking samples; finalists checked: {search.finalists} "
             f"(the interval allows for {search.max_finalists})."
         )
     yield f"Verdict: {verdict_sentence(manifest)}."
@@ -86,6 +88,11 @@ def _conclusions(manifest: Manifest) -> Iterator[str]:
         yield (
             f"Fastest rejected: {rejected.recipe}, {rejected.speedup:.2f}x. "
             f"A budget of {budget_needed(rejected, manifest)} {certainty}."
+        )
+    if most := winner.recipe.largest_batch:
+        yield (
+            f"It does not pay on batches of over {most}, which run on "
+            f"{manifest.variants[1].recipe}. If you serve those, give batches as samples."
         )
     if holds_samples(manifest):
         yield "The bundle holds two of your samples, as probes. --no-samples keeps them out."

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxsmith.data.samples import Sample
+from onnxsmith.data.samples import Sample, SomeRows
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Array, Feed, Port, Signature, format_shape
 
@@ -67,7 +67,7 @@ class ArrayRows:
             elif _holds_whole_feeds(array, port):
                 rows = array[self.start]
             else:
-                rows = array[self.start : self.start + self.count]
+                rows = array[np.arange(self.start, self.start + self.count) % len(array)]
             feed[port.name] = fit_to_port(np.array(rows), port, self.name)
         return [feed]
 
@@ -96,18 +96,21 @@ def archive_rows(path: Path, signature: Signature, scratch: Path) -> Iterator[Sa
         )
     [length] = set(lengths.values())
     count = _rows_per_feed(mapped, signature)
-    if length % count:
-        raise InputError(
-            f"{path}: holds {length} samples, but the model takes batches of exactly {count}. "
-            f"Give a multiple of {count}."
-        )
     labels = mapped[LABELS_KEY] if _has_labels(mapped, signature) else None
     if labels is not None and labels.ndim == 0:
         raise InputError(f"{path}: 'labels' is a single value. Give one for each sample.")
     arrays = tuple((port, files[port.name]) for port in signature.inputs)
     for start in range(0, length, count):
-        label = None if labels is None else np.array(labels[start : start + count])
-        yield ArrayRows(path, arrays, start, count, label)
+        # The last batch of a fixed size is filled up from the start.
+        rows = np.arange(start, start + count) % length
+        sample = ArrayRows(
+            path, arrays, start, count, None if labels is None else np.array(labels[rows])
+        )
+        yield (
+            sample
+            if start + count <= length
+            else SomeRows(sample, count, tuple(range(length - start)))
+        )
 
 
 def _unpack(path: Path, signature: Signature, folder: Path) -> dict[str, Path]:

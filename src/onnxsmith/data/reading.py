@@ -15,7 +15,7 @@ from onnxsmith.data.samples import MAX_SAMPLES, Sample, Samples
 from onnxsmith.data.tables import TABLE_SUFFIXES, read_rows
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, TextPreprocessing, text_inputs
 from onnxsmith.data.texts import Text
-from onnxsmith.errors import InputError
+from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Signature
 
 InMemory = Mapping[str, Any] | Iterable[Mapping[str, Any]]
@@ -108,7 +108,13 @@ def spool(data: InMemory, scratch: Path) -> Path:
 def _save(path: Path, feed: Any) -> None:
     if not isinstance(feed, Mapping):
         raise InputError("data must be a path, a dict of arrays by input name, or a list of dicts.")
-    np.savez(path, **feed)
+    try:
+        np.savez(path, **feed)
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"data holds something that is not an array ({one_line(error, 120)}). For samples of "
+            "different shapes, give a list of dicts."
+        ) from error
 
 
 def _misfit(path: Path, kind: str, signature: Signature) -> InputError:

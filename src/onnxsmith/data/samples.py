@@ -29,6 +29,37 @@ class Sample(Protocol):
 
 
 @dataclass(frozen=True)
+class SomeRows:
+    """A batch that runs whole, though only some of its rows count: the others are repeats."""
+
+    whole: Sample
+    size: int
+    rows: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return self.whole.name
+
+    @property
+    def label(self) -> Any:
+        return _only_rows([self.whole.label], self.size, self.rows)[0]
+
+    def feeds(self) -> list[Feed]:
+        return self.whole.feeds()
+
+
+def counted_rows(values: list[Any], sample: Sample, repeats: int) -> list[Any]:
+    """A feed's inputs or outputs, without the rows that only fill its batch or repeat others."""
+    if isinstance(sample, SomeRows):
+        return _only_rows(values, sample.size, sample.rows)
+    return values if repeats == 1 else _only_rows(values, repeats, (0,))
+
+
+def _only_rows(values: list[Any], size: int, rows: tuple[int, ...]) -> list[Any]:
+    return [v[list(rows)] if getattr(v, "shape", ())[:1] == (size,) else v for v in values]
+
+
+@dataclass(frozen=True)
 class Samples:
     origin: str
     items: tuple[Sample, ...]

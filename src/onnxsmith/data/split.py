@@ -11,8 +11,9 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from onnxsmith.data.generated import Shapes
-from onnxsmith.data.samples import Sample, Samples, feed_digest
+from onnxsmith.data.samples import Sample, Samples, SomeRows, feed_digest
 from onnxsmith.errors import InputError
+from onnxsmith.model.signature import Array, Feed
 from onnxsmith.progress import Progress
 
 MIN_SAMPLES = 10
@@ -32,12 +33,10 @@ class Split:
 
 def split_samples(samples: Samples, seed: int, seconds: float, progress: Progress) -> Split:
     """Reads each sample once, which also finds the unreadable ones before the search starts."""
-    distinct, shapes = _survey(samples, seed, seconds, progress)
+    distinct, rows, shapes = _survey(samples, seed, seconds, progress)
+    unit = "batches" if any(map(len, rows.values())) else "samples"
     if len(distinct) < MIN_SAMPLES:
-        raise InputError(
-            f"{samples.origin}: holds {len(distinct)} distinct samples, too few to calibrate on "
-            f"and to check with. Give at least {MIN_SAMPLES}; a 1% budget wants several hundred."
-        )
+        raise _too_few(samples, f"{len(distinct)} distinct {unit}")
     # Ordered by content, so that the split does not depend on how the file was sorted.
     order = sorted(distinct, key=lambda key: hashlib.sha256(b"%d:" % seed + b"".join(key)).digest())
     wanted = min(_MAX_TUNING, max(_MIN_TUNING, round(len(order) * _TUNING_SHARE)))
@@ -51,25 +50,64 @@ def split_samples(samples: Samples, seed: int, seconds: float, progress: Progres
             "no pair is. The measured drop may be a little optimistic."
         )
         tuning = set(order[:wanted])
-    return Split(
-        tuning=samples.select([distinct[key] for key in order if key in tuning]),
-        checking=samples.select([distinct[key] for key in order if key not in tuning]),
-        shared_shapes=shapes,
+    order.sort(key=lambda key: key not in tuning)
+    counted = _without_repeated_rows(
+        [distinct[key] for key in order], [rows[key] for key in order], progress
     )
+    checking = [sample for sample in counted[len(tuning) :] if sample]
+    if len(checking) < MIN_SAMPLES - _MIN_TUNING:
+        raise _too_few(samples, "batches that keep repeating the same rows")
+    tuning_samples = [sample for sample in counted[: len(tuning)] if sample]
+    return Split(samples.select(tuning_samples), samples.select(checking), shapes)
+
+
+def _too_few(samples: Samples, holds: str) -> InputError:
+    return InputError(
+        f"{samples.origin}: holds {holds}, too few to calibrate on and to check with. "
+        f"Give at least {MIN_SAMPLES} distinct ones; a 1% budget wants several hundred."
+    )
+
+
+def _row_digests(feed: Feed) -> Array:
+    """Empty, unless the feed is a batch of several rows."""
+    batched = {name: array for name, array in feed.items() if np.ndim(array)}
+    sizes = {len(array) for array in batched.values()}
+    count = sizes.pop() if len(sizes) == 1 and sizes != {1} else 0
+    rows = ({name: array[row : row + 1] for name, array in batched.items()} for row in range(count))
+    return np.frombuffer(b"".join(feed_digest(row)[:8] for row in rows), np.uint64)
+
+
+def _without_repeated_rows(
+    batches: list[Sample], digests: list[Array], progress: Progress
+) -> list[Sample | None]:
+    """A row counts only in the first batch that holds it; None for a batch with no new row."""
+    is_new = np.zeros(sum(map(len, digests)), bool)
+    is_new[np.unique(np.concatenate(digests), return_index=True)[1]] = True
+    if not is_new.all():
+        progress.say(f"{np.count_nonzero(~is_new):,} rows repeat another and count once.")
+    counted: list[Sample | None] = []
+    parts = np.split(is_new, np.cumsum(list(map(len, digests)))[:-1])
+    for batch, new in zip(batches, parts, strict=True):
+        whole = batch.whole if isinstance(batch, SomeRows) else batch
+        some = SomeRows(whole, len(new), tuple(np.flatnonzero(new).tolist())) if new.any() else None
+        counted.append(whole if new.all() else some)
+    return counted
 
 
 def _survey(
     samples: Samples, seed: int, seconds: float, progress: Progress
-) -> tuple[dict[_Identity, Sample], Shapes | None]:
+) -> tuple[dict[_Identity, Sample], dict[_Identity, Array], Shapes | None]:
     deadline = time.monotonic() + seconds
     distinct: dict[_Identity, Sample] = {}
+    rows: dict[_Identity, Array] = {}
     shapes: set[tuple[tuple[str, tuple[int, ...]], ...]] = set()
     read = 0
     for sample in random.Random(seed).sample(samples.items, len(samples)):
         if read >= _ALWAYS_READ and time.monotonic() > deadline:
             break
         feeds = sample.feeds()
-        distinct.setdefault(tuple(map(feed_digest, feeds)), sample)
+        distinct.setdefault(key := tuple(map(feed_digest, feeds)), sample)
+        rows[key] = _row_digests(feeds[0] if samples.repeats == 1 else {})
         shapes.update(tuple((name, array.shape) for name, array in feed.items()) for feed in feeds)
         read += 1
         progress.working_on(f"Reading the samples ({read:,} of {len(samples):,})")
@@ -78,7 +116,7 @@ def _survey(
     if len(distinct) < read:
         # A copy is no new evidence: counting it would make the interval falsely narrow.
         progress.say(f"{read - len(distinct):,} samples repeat another's input and count once.")
-    return distinct, dict(shapes.pop()) if len(shapes) == 1 else None
+    return distinct, rows, dict(shapes.pop()) if len(shapes) == 1 else None
 
 
 def _groups_sharing_a_feed(order: list[_Identity]) -> list[list[_Identity]]:

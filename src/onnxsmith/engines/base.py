@@ -21,9 +21,14 @@ class Recipe(Struct, frozen=True):
     threads: int | None = None  # None: every core of the machine that loads it
     # A larger batch runs in pieces of this many rows, as it was measured.
     max_rows: int | None = None
+    largest_batch: int | None = None  # beyond it the pieces do not pay, and the next variant runs
 
     def for_shapes(self, shapes: dict[str, tuple[int, ...]] | None) -> "Recipe":
         return replace(self, shapes=shapes)
+
+    @property
+    def takes_every_shape(self) -> bool:
+        return self.shapes is None and self.largest_batch is None
 
     def __str__(self) -> str:
         quantizer = next((name for name in self.passes if name.startswith(self.precision)), None)

@@ -41,6 +41,7 @@ class Candidate:
     distance: float | None = None
     tuning_drop: Drop | None = None
     drop: Drop | None = None
+    largest_batch: int | None = None
     verified: bool = False
     probes: tuple[Path, tuple[float, ...]] | None = None  # their file, and their tolerances
     engine_settings: dict[str, str] = field(default_factory=dict)

@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from onnxsmith.errors import InputError
 
@@ -38,6 +38,10 @@ class Clock:
             yield
         finally:
             self._end = outer
+
+    def suspended(self) -> AbstractContextManager[None]:
+        """For a brief step that would waste much work if it were cut short."""
+        return self.enforced(keeping_back=-math.inf)
 
 
 def parse_duration(written: str | float) -> float:

@@ -1,11 +1,14 @@
 """What every step of a search works with: scratch space, workers, the clock and the display."""
 
+import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from onnxsmith.errors import InputError
 from onnxsmith.progress import Progress
 from onnxsmith.search.clock import Clock
 from onnxsmith.search.worker import Worker
@@ -52,5 +55,10 @@ def open_lab(clock: Clock, progress: Progress) -> Iterator[Lab]:
         lab = Lab(Path(scratch).absolute(), clock, progress)
         try:
             yield lab
+        except InputError as error:
+            # What was given in Python has become files here, which the caller has never seen.
+            hidden = re.escape(f"{lab.scratch}{os.sep}") + r"\w+" + re.escape(os.sep)
+            error.args = (re.sub(hidden, "the given ", str(error)),)
+            raise
         finally:
             lab.close_workers()

@@ -12,6 +12,7 @@ from onnxsmith.search.workbench import Workbench
 
 _BLOCK_SECONDS = 0.03
 _WARM_UP_SECONDS = 0.5
+_MOST_COPIES = 32
 _SLOW_CALL_SECONDS = 0.25  # beside a call this long, cold caches do not show
 
 
@@ -62,3 +63,14 @@ class Track:
         for runner, own in zip(runners, times, strict=True):
             runner.speedup = speed_ratio(own, against=times[0]).value
         return dict(zip(runners, times, strict=True))
+
+    def largest_paying_batch(self, candidate: Candidate) -> int | None:
+        """The source gains from batching, and so may overtake one that runs a batch in pieces."""
+        if not (rows := candidate.recipe.max_rows) or candidate.recipe.shapes:
+            return None
+        copies = min(_MOST_COPIES, max(4, round(_WARM_UP_SECONDS / self.seconds_per_call)))
+        seconds = self.source.lab.patience(4 * copies * self.seconds_per_call)
+        further = self.source.ask(seconds, Workbench.batch_cost, self.samples.head(1), copies)
+        piece = 1 / (candidate.speedup or 1)
+        # In calls of the source, n pieces cost it n * piece, and the source 1 + (n - 1) * further.
+        return None if piece <= further else rows * max(1, int((1 - further) / (piece - further)))

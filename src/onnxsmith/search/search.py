@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from onnxsmith.bundle.manifest import Stop
 from onnxsmith.engines.base import Recipe
+from onnxsmith.errors import InputError
 from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.search.builds import Builds
 from onnxsmith.search.candidate import Candidate, CandidateError
@@ -19,7 +20,7 @@ from onnxsmith.search.selection import Selection, speed
 from onnxsmith.search.worker import WorkerError
 
 _CLEAN = ("clean",)
-_RACES_SECONDS = 8  # about what the timing of one finalist takes
+_RACES_SECONDS = 12  # about what the timing of one finalist takes
 _SOURCE_RESTARTS = 2
 
 
@@ -51,6 +52,11 @@ def search(job: Job, proposals: Proposals) -> Findings:
         stopped_by = "time limit"
     except KeyboardInterrupt:
         stopped_by = "interrupt"
+    except (CandidateError, InputError, OSError) as error:
+        if running is None or running.selection.leader is source:
+            raise
+        source.lab.progress.warn(f"The search cannot go on: {error}")
+        stopped_by = "error"
     source.lab.close_workers()
     findings = running.findings() if running else Findings([source], source)
     findings.stopped_by = stopped_by
@@ -112,7 +118,7 @@ class _Search:
 
     def _round(self, recipes: list[Recipe], base: tuple[str, ...], finalists: int) -> None:
         # Trials stop early enough for the best of them to be verified.
-        reserve = min(self.judge.checking_seconds + _RACES_SECONDS, self.lab.clock.limit / 3)
+        reserve = min(self.judge.checking_seconds + _RACES_SECONDS, self.lab.clock.limit / 2)
         try:
             with self.lab.clock.enforced(keeping_back=reserve):
                 for recipe in recipes:

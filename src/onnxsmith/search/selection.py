@@ -9,6 +9,7 @@ from onnxsmith.search.racing import THOROUGH, TIE_BREAK, Length, Track
 _CLOSE = 0.8  # a brief race cannot tell apart speeds that are within this ratio
 _RACE_SIZE = 3
 _WORTH_A_TIE_BREAK = 1.05
+_TIE_BREAKS_UNTIL = 0.6  # of the time limit
 # Distances within this ratio, or this amount, count as the same accuracy.
 _SAME_DISTANCE, _NO_DISTANCE = 1.25, 1e-6
 
@@ -19,7 +20,7 @@ class Selection:
         self._judge = judge
         self._track = track
         self._prober = prober
-        self._progress = source.lab.progress
+        self._lab = source.lab
         self._leaders = [source]
 
     @property
@@ -47,23 +48,25 @@ class Selection:
     def step(self, contenders: list[Candidate], candidates: list[Candidate]) -> None:
         """Race the fastest few, and check the best of them. At least one is then decided."""
         group = [c for c in contenders[:_RACE_SIZE] if speed(c) >= _CLOSE * speed(contenders[0])]
-        leader = self.leader
-        self._progress.working_on(f"Timing {', '.join(str(each.recipe) for each in group)} in turn")
-        best = self._best([leader, *group], THOROUGH)
-        if max(map(speed, (leader, *group))) > _WORTH_A_TIE_BREAK * speed(best):
-            best = self._best([leader, *group], TIE_BREAK)
-        for each in (leader, *group):
-            if each not in (best, self._track.source):
-                each.unload()
-        if best is leader or self._verify(best):
-            for each in (leader, *group):
-                if each not in (best, self._track.source):
-                    is_tie = speed(each) > speed(best)
-                    each.reject(
-                        "slower", f"not clearly faster than {best.recipe}" if is_tie else ""
-                    )
-            if best is not leader and best.recipe.shapes:
-                self._verify_general_twin(best, candidates)
+        source = self._track.source
+        runners = list(dict.fromkeys([source, self.leader, *group]))
+        self._lab.progress.working_on(f"Timing {', '.join(str(c.recipe) for c in group)} in turn")
+        best = self._best(runners, THOROUGH)
+        has_time = self._lab.clock.spent < _TIE_BREAKS_UNTIL * self._lab.clock.limit
+        if has_time and max(map(speed, runners)) > _WORTH_A_TIE_BREAK * speed(best):
+            best = self._best(runners, TIE_BREAK)
+        losers = [each for each in runners if each not in (best, source)]
+        for each in losers:
+            each.unload()
+        is_new = not best.verified
+        if is_new and not self._verify(best):
+            return
+        self._leaders.append(best)
+        for each in losers:
+            is_tie = speed(each) > speed(best)
+            each.reject("slower", f"not clearly faster than {best.recipe}" if is_tie else "")
+        if is_new and best.recipe.shapes:
+            self._verify_general_twin(best, candidates)
 
     def _best(self, runners: list[Candidate], length: Length) -> Candidate:
         """A difference inside the noise goes to the more accurate."""
@@ -77,15 +80,17 @@ class Selection:
         self._check(candidate)
         if candidate.outcome:
             return False
-        # The race that chose it flatters it, so the figure that is reported comes from a new one.
-        self._track.race([candidate], THOROUGH)
-        candidate.unload()
-        if speed(candidate) <= 1:
-            candidate.reject("slower", "")
-            return False
+        earlier = self.leader
         candidate.verified = True
         self._leaders.append(candidate)
-        return True
+        # The race that chose it flatters it, so the figure that is reported comes from a new one.
+        with self._lab.clock.suspended():
+            times = self._track.race([earlier, candidate], THOROUGH)
+        candidate.unload()
+        if speed(candidate) <= 1 or speed_ratio(times[earlier], times[candidate]).is_clearly_faster:
+            candidate.verified = False
+            candidate.reject("slower", "")
+        return candidate.verified
 
     def _verify_general_twin(self, special: Candidate, candidates: list[Candidate]) -> None:
         """The same graph on the same engine, for other shapes: no new finalist."""
@@ -100,16 +105,18 @@ class Selection:
 
     def _check(self, candidate: Candidate) -> None:
         count = len(self._judge.checking)
-        self._progress.working_on(f"Checking {candidate.recipe} on {count:,} samples")
+        self._lab.progress.working_on(f"Checking {candidate.recipe} on {count:,} samples")
         self._judge.check(candidate)
         if drop := candidate.drop:
             budget = self._judge.budget
-            self._progress.say(
+            self._lab.progress.say(
                 f"Checked {candidate.recipe}: drop {budget.format(drop.value)}, "
                 f"{'over' if drop.verdict == 'over budget' else 'within'} the budget"
             )
         if candidate.outcome is None:
-            self._prober.record(candidate)
+            with self._lab.clock.suspended():
+                self._prober.record(candidate)
+                candidate.largest_batch = self._track.largest_paying_batch(candidate)
 
 
 def speed(candidate: Candidate) -> float:

@@ -51,10 +51,14 @@ def write_bundle(job: Job, findings: Findings, destination: Path) -> None:
 
 
 def _shipped(findings: Findings) -> list[Candidate]:
-    """The winner; for other shapes, the fastest verified general candidate; and the source."""
+    """The winner, the fastest verified ones for the shapes that it leaves, and the source."""
+    shipped = [findings.leader]
     general = (each for each in findings.candidates if each.verified and not each.recipe.shapes)
-    for_other_shapes = [max(general, key=speed)] if findings.leader.recipe.shapes else []
-    return list(dict.fromkeys([findings.leader, *for_other_shapes, findings.candidates[0]]))
+    for candidate in sorted(general, key=speed, reverse=True):
+        last = shipped[-1]
+        if last.recipe.shapes or (last.largest_batch and not candidate.recipe.max_rows):
+            shipped.append(candidate)
+    return list(dict.fromkeys([*shipped, findings.candidates[0]]))
 
 
 def _variant(candidate: Candidate, job: Job, stage: Staging) -> Variant:
@@ -69,7 +73,7 @@ def _variant(candidate: Candidate, job: Job, stage: Staging) -> Variant:
     return Variant(
         graph=f"{part}/{build.graph.name}",
         files=tuple(f"{part}/{name}" for name in sorted(build.files)),
-        recipe=candidate.recipe,
+        recipe=replace(candidate.recipe, largest_batch=candidate.largest_batch),
         settings=candidate.engine_settings,
         host=this_host(),
         probes=probes,

@@ -3,15 +3,17 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from onnxsmith.data.samples import Sample, Samples
+from onnxsmith.data.samples import Sample, Samples, counted_rows
 from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.batches import join_feeds
 from onnxsmith.engines.catalogue import get_engine, load_runner
 from onnxsmith.errors import OnnxsmithError, one_line
-from onnxsmith.measure.timing import wait_until_quiet
+from onnxsmith.measure.timing import time_in_turn, wait_until_quiet
 from onnxsmith.model.signature import Feed, Outputs, Signature
 from onnxsmith.tasks.base import Task, read_answer
 from onnxsmith.tasks.outputs import AnyOutputs, as_array
@@ -49,7 +51,11 @@ class Workbench:
         return [self._runner(None, feed) for feed in feeds]
 
     def answer_samples(self, samples: Samples) -> list[Outputs]:
-        return [self._answer(feed, sample) for sample in samples for feed in sample.feeds()]
+        return [
+            counted_rows(self._answer(feed, sample), sample, samples.repeats)
+            for sample in samples
+            for feed in sample.feeds()
+        ]
 
     def read(self, task: Task, samples: Samples, path: Path) -> Run:
         started = time.perf_counter()
@@ -99,6 +105,18 @@ class Workbench:
         wait_until_quiet()
         return seconds / count
 
+    def batch_cost(self, samples: Samples, copies: int) -> float:
+        """What each further copy of a feed in one batch costs, as a share of a call of its own."""
+        feed = next(samples.feeds())
+        blocks = [partial(self._seconds, each) for each in (feed, join_feeds([feed] * copies))]
+        alone, together = map(min, time_in_turn(blocks, seconds=0.3, min_rounds=3))
+        return (together / alone - 1) / (copies - 1)
+
+    def _seconds(self, feed: Feed, round_number: int) -> float:
+        started = time.perf_counter()
+        self._runner(None, feed)
+        return time.perf_counter() - started
+
     def _answer(self, feed: Feed, sample: Sample) -> Outputs:
         try:
             return self._runner(None, feed)
@@ -108,7 +126,7 @@ class Workbench:
 
 def _scorable(task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int) -> Outputs:
     with np.errstate(all="ignore"):
-        reading = read_answer(task, feed, outputs, repeats)
+        reading = read_answer(task, feed, outputs, sample, repeats)
     if not isinstance(task, AnyOutputs) and not np.isfinite(reading[0]).all():
         raise OnnxsmithError(f"it returns NaN or infinity for {sample.name}")
     return reading

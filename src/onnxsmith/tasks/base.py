@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from onnxsmith.data.samples import Samples
+from onnxsmith.data.samples import Sample, Samples, counted_rows
 from onnxsmith.model.signature import Feed, Outputs, Signature
 from onnxsmith.tasks.evidence import Evidence
 from onnxsmith.tasks.readings import Reading, Readings
@@ -41,13 +41,6 @@ class Score(Protocol):
     def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Evidence: ...
 
 
-def read_answer(task: Task, feed: Feed, outputs: Outputs, repeats: int) -> Outputs:
-    first_rows = dict(zip(feed, first_row(list(feed.values()), repeats), strict=True))
-    return task.read(first_rows, first_row(outputs, repeats))
-
-
-def first_row(outputs: Outputs, repeats: int) -> Outputs:
-    """Undo the repetition that filled a fixed batch with one photo or text."""
-    if repeats == 1:
-        return outputs
-    return [out[:1] if getattr(out, "shape", ())[:1] == (repeats,) else out for out in outputs]
+def read_answer(task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int) -> Outputs:
+    inputs = dict(zip(feed, counted_rows(list(feed.values()), sample, repeats), strict=True))
+    return task.read(inputs, counted_rows(outputs, sample, repeats))

@@ -14,7 +14,7 @@ from onnxsmith.bundle.writing import check_destination
 from onnxsmith.data.image_preprocessing import RESIZES, ImageOptions
 from onnxsmith.data.reading import InMemory, data_files, spool
 from onnxsmith.engines.catalogue import PRECISIONS, parse_engine
-from onnxsmith.errors import InputError
+from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.measure.budget import Budget
 from onnxsmith.model.graph_files import GRAPH_NAME, save_proto
 from onnxsmith.model.locate import ModelFiles, locate_model
@@ -66,6 +66,8 @@ def optimize(
     of feeds. The other arguments are the flags of `onnxsmith optimize`. Progress is logged to the
     "onnxsmith" logger. Raises `InputError` for anything that the caller has to correct.
     """
+    if not isinstance(seed, int):
+        raise InputError(f"The seed is {seed!r}. Give a whole number.")
     clock = Clock(parse_duration(time_limit))
     settings = Settings(
         budget=Budget.parse(max_drop),
@@ -116,8 +118,11 @@ def _optimize(
         remedy = "Check that the data suits it" if data else "Give real samples with --data"
         raise InputError(f"{files.graph}: the model does not run: {error}. {remedy}.") from error
     found_nothing = findings.leader is source.candidate
-    if findings.stopped_by == "interrupt" and found_nothing and holds_bundle(destination):
-        lab.progress.say(f"Nothing was verified yet, so {destination} stays as it was.")
+    if findings.stopped_by and found_nothing and holds_bundle(destination):
+        kept = f"No candidate was verified yet, so {destination} stays as it was."
+        if findings.stopped_by == "time limit":
+            raise OnnxsmithError(f"The time is up. {kept} Give a longer --time-limit.")
+        lab.progress.say(kept)
         raise KeyboardInterrupt
     write_bundle(job, findings, destination)
     return Bundle(destination)
@@ -149,7 +154,9 @@ def _data_path(data: PathLike | InMemory | None, lab: Lab) -> Path | None:
 def _several(names: str | Iterable[str]) -> list[str]:
     """Also from one text with commas, as people type lists."""
     return [
-        part for name in ([names] if isinstance(names, str) else names) for part in name.split(",")
+        part
+        for name in ([names] if isinstance(names, str) else names or ())
+        for part in name.split(",")
     ]
 
 

@@ -14,7 +14,7 @@ from onnxsmith.errors import InputError
 from onnxsmith.search.job import Job, Settings
 from onnxsmith.search.source import Source
 from onnxsmith.search.workbench import Workbench
-from onnxsmith.tasks.base import Score, first_row
+from onnxsmith.tasks.base import Score
 from onnxsmith.tasks.catalogue import AnyTask
 from onnxsmith.tasks.embedding import Embedding, Pooling
 from onnxsmith.tasks.inference import Clues, choose_task
@@ -83,7 +83,6 @@ def _task(source: Source, samples: Samples, options: DataOptions) -> AnyTask:
     lab.progress.working_on("Loading the source model")
     first = samples.head(_CLUE_SAMPLES)
     answers = source.candidate.ask(lab.most_patience, Workbench.answer_samples, first)
-    answers = [first_row(answer, samples.repeats) for answer in answers]
     clues = Clues(source.model, source.signature, samples, answers, options.pooling)
     task = choose_task(clues, options.task)
     how = "" if options.task else " (inferred; --task overrides it)"

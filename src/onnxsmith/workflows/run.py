@@ -13,12 +13,12 @@ from onnxsmith.bundle.loading import load
 from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.reading import data_files, is_data_name, stream_samples
-from onnxsmith.data.samples import Sample
+from onnxsmith.data.samples import Sample, counted_rows
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.data.texts import Text, joined
 from onnxsmith.errors import BundleError, InputError
 from onnxsmith.model.signature import Outputs, Signature
-from onnxsmith.tasks.base import first_row, read_answer
+from onnxsmith.tasks.base import read_answer
 from onnxsmith.tasks.catalogue import AnyTask
 from onnxsmith.tasks.embedding import Embedding
 from onnxsmith.tasks.outputs import AnyOutputs
@@ -59,7 +59,8 @@ class Running:
         # Not Path.exists, which raises for a text longer than a file name can be.
         if not isinstance(self._steps, TextPreprocessing) or os.path.exists(given):  # noqa: PTH110
             return False
-        return " " in given.strip() or not is_data_name(given)
+        is_like_a_path = is_data_name(given) or ("/" in given and " " not in given)
+        return not is_like_a_path
 
     def _samples(self, given: str, scratch: Path) -> tuple[str, Iterator[Sample]]:
         if not self._is_text(given):
@@ -82,8 +83,9 @@ class Running:
                 raise
             except InputError as error:
                 raise InputError(f"{sample.name}: {error}") from error
-            reading = read_answer(self.task, feed, outputs, repeats)
-            yield Answer(name, isinstance(sample, Text), first_row(outputs, repeats), reading)
+            reading = read_answer(self.task, feed, outputs, sample, repeats)
+            outputs = counted_rows(outputs, sample, repeats)
+            yield Answer(name, isinstance(sample, Text), outputs, reading)
 
 
 def _preprocessing(folder: Path, manifest: Manifest) -> Preprocessing | None:
