@@ -1,14 +1,20 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# Exporting the benchmark's models needs torch, which the project's own environment must not have.
-EXPORT_VENV := .venv-export
+# With the torch extra. The first stays without it, as most installs are.
+TORCH_VENV := .venv-torch
+TORCH_BIN := $(TORCH_VENV)/bin
 
-.PHONY: demo test test-full lint bench constraints
+.PHONY: demo test test-full lint bench bench-label-free backend-cases constraints
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(TORCH_VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,torch]'
 	touch $@
 
 demo: $(VENV)/installed
@@ -18,8 +24,8 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest -m "not full"
 
-test-full: $(VENV)/installed
-	$(BIN)/pytest -m full
+test-full: $(TORCH_VENV)/installed
+	$(TORCH_BIN)/pytest -m full
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -27,18 +33,20 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-build/benchmarks/resnet-50/model.onnx:
-	$(PYTHON) -m venv $(EXPORT_VENV)
-	$(EXPORT_VENV)/bin/pip install --quiet torch==2.13.0 transformers onnxscript
-	$(EXPORT_VENV)/bin/python benchmarks/export_classifier.py microsoft/resnet-50 $(@D)
+bench: $(TORCH_VENV)/installed
+	$(TORCH_BIN)/python benchmarks/speedups.py $(MODELS)
+	$(TORCH_BIN)/python benchmarks/overhead.py
+	$(TORCH_BIN)/python benchmarks/memory.py
 
-bench: $(VENV)/installed build/benchmarks/resnet-50/model.onnx
-	$(BIN)/python benchmarks/speedups.py $(MODELS)
-	$(BIN)/python benchmarks/overhead.py
+bench-label-free: $(TORCH_VENV)/installed
+	$(TORCH_BIN)/python benchmarks/label_free.py
+
+backend-cases: $(VENV)/installed
+	$(BIN)/python benchmarks/backend_cases.py
 
 # Pin the newest versions that pyproject.toml allows.
 constraints:
 	$(PYTHON) -m venv --clear build/constraints
-	build/constraints/bin/pip install --quiet '.[dev]'
+	build/constraints/bin/pip install --quiet '.[dev,torch]'
 	build/constraints/bin/pip list --format freeze --exclude onnxsmith --exclude pip \
 		--exclude setuptools > constraints.txt

@@ -28,6 +28,8 @@ from onnxsmith.measure.timing import speed_ratio, time_in_turn, wait_until_quiet
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = Path(os.environ.get("ONNXSMITH_TEST_DATA", ROOT.parent / "shared")) / "data"
+PHOTOS, BOXES = DATA / "imagenet/labels.csv", DATA / "coco/instances.json"
+DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TIMING_SECONDS = 30
 
 
@@ -41,9 +43,12 @@ class Case:
 
 CASES = {
     "minilm": Case("hf:Xenova/all-MiniLM-L6-v2", DATA / "stsb/dev.tsv", (0,), 100),
-    "resnet-50": Case(
-        str(ROOT / "build/benchmarks/resnet-50"), DATA / "imagenet/labels.csv", (0, 1, 2, 3, 4), 10
-    ),
+    "resnet-50": Case("hf:microsoft/resnet-50", PHOTOS, (0, 1, 2, 3, 4), 10),
+    "resnet-18": Case("hf:timm/resnet18.a1_in1k", PHOTOS, (0,), 10),
+    "vit": Case("hf:google/vit-base-patch16-224", PHOTOS, (0,), 3),
+    "distilbert": Case(DISTILBERT, DATA / "sst2/dev.tsv", (0,), 30),
+    "deimv2-femto": Case(str(DATA.parent / "models/deimv2_femto.onnx"), BOXES, (0,), 10),
+    "detr": Case("hf:facebook/detr-resnet-50", BOXES, (0,), 1),
 }
 
 

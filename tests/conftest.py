@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import onnxsmith  # first: it switches the engines' telemetry off
+from onnxsmith.cli.main import main
 from onnxsmith.progress import Progress, reporting_to
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.racing import Track
@@ -34,6 +35,17 @@ class Transcript(Progress):
 def transcript():
     with reporting_to(recorded := Transcript()):
         yield recorded
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def cli(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status, capfd.readouterr().err
+        return capfd.readouterr()
+
+    return cli
 
 
 def fix_speeds(monkeypatch, speeds):

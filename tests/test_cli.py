@@ -10,23 +10,11 @@ import numpy as np
 import pytest
 
 import onnxsmith
-from onnxsmith.cli.main import main
 
 import toys
 
 COMMAND = [sys.executable, "-m", "onnxsmith"]
 QUICK = ["--engine", "onnxruntime:cpu", "--precision", "fp32"]
-
-
-@pytest.fixture
-def cli(capfd, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def cli(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status, capfd.readouterr().err
-        return capfd.readouterr()
-
-    return cli
 
 
 @pytest.fixture(scope="module")

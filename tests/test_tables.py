@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from onnxsmith.data.tables import MAX_FIELD_CHARACTERS, read_rows
+from onnxsmith.data.delimited import MAX_FIELD_CHARACTERS
+from onnxsmith.data.tables import read_rows
 from onnxsmith.errors import InputError
 
 LABELLED = [(("good, really",), "1"), (("bad",), "0")]

@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from onnxsmith.bundle.loading import load
     from onnxsmith.bundle.session import Session
     from onnxsmith.bundle.summary import Bundle
+    from onnxsmith.workflows.compare import compare
+    from onnxsmith.workflows.export import export
+    from onnxsmith.workflows.inspect import inspect
     from onnxsmith.workflows.optimize import optimize
 
 __version__ = "0.1.0"
@@ -20,6 +23,9 @@ __all__ = [
     "OnnxsmithError",
     "OnnxsmithWarning",
     "Session",
+    "compare",
+    "export",
+    "inspect",
     "load",
     "optimize",
 ]
@@ -30,6 +36,9 @@ telemetry.switch_off()
 _LAZY = {
     "Bundle": "onnxsmith.bundle.summary",
     "Session": "onnxsmith.bundle.session",
+    "compare": "onnxsmith.workflows.compare",
+    "export": "onnxsmith.workflows.export",
+    "inspect": "onnxsmith.workflows.inspect",
     "load": "onnxsmith.bundle.loading",
     "optimize": "onnxsmith.workflows.optimize",
 }

@@ -53,7 +53,7 @@ def open_variant(folder: Path, manifest: Manifest, variant: Variant) -> Runner:
     runner = load_runner(folder / variant.graph, variant.recipe, manifest.signature)
     if variant.probes:
         verify_files(folder, manifest, [variant.probes.file])
-        replay_probes(folder, variant.probes, manifest.signature, runner)
+        replay_probes(folder, manifest, variant.probes, runner)
     return runner
 
 

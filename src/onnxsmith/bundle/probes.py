@@ -4,15 +4,18 @@ They catch what no checksum can: a CPU on which INT8 saturates, or an engine tha
 """
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from onnxsmith.bundle.manifest import Probes
+from onnxsmith.bundle.manifest import Manifest, Probes
 from onnxsmith.engines.base import Runner
 from onnxsmith.errors import BundleError
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
-from onnxsmith.tasks.outputs import answer_error, as_array
+from onnxsmith.tasks.agreement import disagreement
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.outputs import as_array
 
 # Another CPU rounds differently, and so moves a variant about as far as it is from the source.
 _ERROR_FACTOR = 2
@@ -22,6 +25,7 @@ _LEAST_TOLERANCE = 1e-3
 def write_probes(
     path: Path,
     signature: Signature,
+    task: Task,
     feeds: Sequence[Feed],
     answers: Sequence[Outputs],
     source_answers: Sequence[Outputs],
@@ -34,11 +38,12 @@ def write_probes(
         for position, output in enumerate(outputs):
             arrays[f"{number}_output_{position}"] = _plain(as_array(output))
     np.savez_compressed(path, allow_pickle=False, **arrays)
-    errors = map(answer_error, source_answers, answers)
+    errors = map(partial(disagreement, task), feeds, source_answers, answers)
     return tuple(max(_ERROR_FACTOR * error, _LEAST_TOLERANCE) for error in errors)
 
 
-def replay_probes(folder: Path, probes: Probes, signature: Signature, runner: Runner) -> None:
+def replay_probes(folder: Path, manifest: Manifest, probes: Probes, runner: Runner) -> None:
+    signature = manifest.signature
     with np.load(folder / probes.file) as arrays:
         for number, tolerance in enumerate(probes.tolerances):
             feed = {
@@ -46,7 +51,7 @@ def replay_probes(folder: Path, probes: Probes, signature: Signature, runner: Ru
                 for position, port in enumerate(signature.inputs)
             }
             expected = [arrays[f"{number}_output_{p}"] for p in range(len(signature.outputs))]
-            error = answer_error(expected, runner(None, feed))
+            error = disagreement(manifest.task, feed, expected, runner(None, feed))
             if error > tolerance:
                 raise BundleError(
                     f"it answers a probe wrongly on this machine "

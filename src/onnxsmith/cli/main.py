@@ -9,11 +9,18 @@ import warnings
 from collections.abc import Sequence
 
 from onnxsmith import __version__
-from onnxsmith.cli import engines, optimize, run
+from onnxsmith.cli import compare, engines, export, inspect, optimize, run
 from onnxsmith.cli.terminal import show_error, show_warning
 from onnxsmith.errors import InputError, OnnxsmithError, OnnxsmithWarning
 
-_COMMANDS = {"optimize": optimize, "run": run, "engines": engines}
+_COMMANDS = {
+    "optimize": optimize,
+    "run": run,
+    "export": export,
+    "inspect": inspect,
+    "compare": compare,
+    "engines": engines,
+}
 _INTERRUPTED = 128 + signal.SIGINT
 
 
@@ -25,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(action="ignore"):
             warnings.simplefilter("always", OnnxsmithWarning)
             warnings.showwarning = lambda message, *_, **__: show_warning(str(message))
-            _COMMANDS[arguments.command].execute(arguments)
+            status: int | None = _COMMANDS[arguments.command].execute(arguments)
             sys.stdout.flush()
     except OnnxsmithError as error:
         show_error(str(error), arguments.json)
@@ -43,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     finally:
         signal.signal(signal.SIGTERM, previous)
-    return 0
+    return status or 0
 
 
 def _parser() -> argparse.ArgumentParser:

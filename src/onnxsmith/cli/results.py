@@ -20,6 +20,13 @@ _STYLES = {"winner": "bold green", "over budget": "red", "not proven": "yellow",
 
 
 def show_result(path: Path) -> None:
+    show_findings(path)
+    show()
+    show(f"Wrote {path}. Load it with:")
+    show(f"    import onnxsmith; session = onnxsmith.load({str(path)!r})", "bold")
+
+
+def show_findings(path: Path) -> None:
     manifest = read_manifest(path)
     trials = sorted(manifest.trials, key=lambda trial: -(trial.speedup or 0))
     header = ("Candidate", "ms", "Speed", "Drop", "Size", "Verdict")
@@ -30,9 +37,6 @@ def show_result(path: Path) -> None:
     show()
     for line in _conclusions(manifest):
         show(line)
-    show()
-    show(f"Wrote {path}. Load it with:")
-    show(f"    import onnxsmith; session = onnxsmith.load({str(path)!r})", "bold")
 
 
 def _row(trial: Trial, manifest: Manifest) -> list[Text]:

@@ -14,18 +14,25 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="or a plain .onnx file")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a text")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=".json, .jsonl or .npz")
+    parser.add_argument("--draw", type=Path, metavar="FOLDER", help="save photos with their boxes")
+    parser.add_argument(
+        "--min-score", type=float, default=0.4, metavar="S", help="of a box (default: 0.4)"
+    )
     parser.add_argument("--strict", action="store_true", help="fail rather than fall back")
     parser.add_argument("--threads", type=int, metavar="N", help="default: as it was optimized")
 
 
 def execute(arguments: Namespace) -> None:
     from onnxsmith.workflows.answer_files import as_json, check_answer_file, write_answers
+    from onnxsmith.workflows.drawing import drawn
     from onnxsmith.workflows.run import Running
 
     if arguments.output:
         check_answer_file(arguments.output, arguments.inputs, arguments.bundle)
-    running = Running(arguments.bundle, arguments.strict, arguments.threads)
+    running = Running(arguments.bundle, arguments.strict, arguments.threads, arguments.min_score)
     answers = running.answers(arguments.inputs)
+    if arguments.draw:
+        answers = drawn(answers, running.task, arguments.draw)
     if arguments.output:
         write_answers(arguments.output, running, answers)
         show_note(f"Wrote {arguments.output}.")
@@ -45,6 +52,12 @@ def execute(arguments: Namespace) -> None:
 
 
 def _lines(fields: dict[str, Any]) -> list[str]:
+    if (boxes := fields.get("detections")) is not None:
+        boxes = [box for entry in boxes for box in (entry if isinstance(entry, list) else [entry])]
+        return [
+            f"{box['score']:6.1%}  {box['label']}  [{', '.join(f'{x:.4g}' for x in box['box'])}]"
+            for box in boxes
+        ] or ["nothing found"]
     if classes := fields.get("classes"):
         best = [row[0] for row in classes] if isinstance(classes[0], list) else classes
         return [f"{each['probability']:6.1%}  {each['label']}" for each in best]

@@ -1,5 +1,6 @@
 """Everything that is printed. Users' text stays text: no markup, and no control characters."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -89,6 +90,7 @@ class _LiveProgress(Progress):
 
 @contextmanager
 def live_progress() -> Iterator[None]:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would tear the display
     display = live.Progress(
         live.SpinnerColumn("line"),
         live.TimeElapsedColumn(),

@@ -33,7 +33,7 @@ class FeedFile:
         return str(self.path)
 
     def feeds(self) -> list[Feed]:
-        with _reading(self.path), np.load(self.path) as archive:
+        with opened_feed(self.path) as archive:
             keys = _keys_for_inputs(archive.files, self.signature, self.path)
             return [
                 {
@@ -73,13 +73,20 @@ class ArrayRows:
 
 
 def feed_file(path: Path, signature: Signature) -> FeedFile:
+    with opened_feed(path) as archive:
+        label = archive[LABELS_KEY] if _has_labels(archive.files, signature) else None
+    return FeedFile(path, signature, label)
+
+
+@contextmanager
+def opened_feed(path: Path) -> Iterator[Any]:
+    """An `.npz` that may be read into memory."""
     with _reading(path):
         with zipfile.ZipFile(path) as members:
             if sum(member.file_size for member in members.infolist()) > MAX_FEED_BYTES:
                 raise InputError(f"{path}: unpacks to over 2 GB, the limit for one feed. Split it.")
         with np.load(path) as archive:
-            label = archive[LABELS_KEY] if _has_labels(archive.files, signature) else None
-    return FeedFile(path, signature, label)
+            yield archive
 
 
 def archive_rows(path: Path, signature: Signature, scratch: Path) -> Iterator[Sample]:
@@ -195,7 +202,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:
         raise InputError(
             f"{path}: is not a readable .npz of plain arrays ({one_line(error, 160)}). Save it "
             "with numpy.savez; for samples of different shapes, use a folder with one .npz each."

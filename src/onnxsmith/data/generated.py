@@ -10,6 +10,7 @@ from onnxsmith.model.signature import Array, Feed, Port, Signature
 
 _GUESSED_LENGTH = 16
 _GUESSED_SIDE = 224
+_PHOTO_SIZE = (640, 480)
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -29,7 +30,11 @@ class Generated:
         random = np.random.default_rng(self.index)
         return [
             {
-                port.name: _values(port, self.shapes.get(port.name) or _guess_shape(port), random)
+                port.name: _values(
+                    port,
+                    self.shapes.get(port.name) or guessed_shapes(self.signature)[port.name],
+                    random,
+                )
                 for port in self.signature.inputs
             }
         ]
@@ -40,10 +45,30 @@ def generated_samples(signature: Signature, count: int, shapes: Shapes | None = 
     return Samples("generated inputs", items, "generated inputs")
 
 
-def _guess_shape(port: Port) -> tuple[int, ...]:
-    guesses = [1, *[_GUESSED_LENGTH] * len(port.shape)]
+def guessed_shapes(signature: Signature, batch: int = 1) -> Shapes:
+    """An axis's name has one size throughout: a state's batch axis need not be its first."""
+    sizes: dict[str, int] = {}
+    for port in sorted(signature.inputs, key=lambda port: port.fixed_size(0) is not None):
+        for name, size in zip(port.shape, _guess_shape(port, batch), strict=True):
+            if isinstance(name, str):
+                sizes.setdefault(name, size)
+    return {
+        port.name: tuple(
+            sizes[name] if isinstance(name, str) else size
+            for name, size in zip(port.shape, _guess_shape(port, batch), strict=True)
+        )
+        for port in signature.inputs
+    }
+
+
+def _guess_shape(port: Port, batch: int) -> tuple[int, ...]:
+    guesses = [batch, *[_GUESSED_LENGTH] * len(port.shape)]
     if len(port.shape) == 4:
-        guesses = [1, _GUESSED_SIDE if port.fixed_size(3) in (1, 3) else 3, *[_GUESSED_SIDE] * 2]
+        guesses = [
+            batch,
+            _GUESSED_SIDE if port.fixed_size(3) in (1, 3) else 3,
+            *[_GUESSED_SIDE] * 2,
+        ]
     return tuple(port.fixed_size(axis) or guesses[axis] for axis in range(len(port.shape)))
 
 
@@ -52,6 +77,8 @@ def _values(port: Port, shape: tuple[int, ...], random: np.random.Generator) -> 
         raise InputError(f"The input {port} is not a plain tensor, which is not supported.")
     if port.kind == "O":
         return np.full(shape, "text", object)
+    if "size" in port.name.lower() and shape[1:] == (2,):  # of the photo that a detector is shown
+        return np.full(shape, _PHOTO_SIZE, port.dtype)
     if "mask" in port.name.lower() or (port.kind != "f" and len(shape) < 2):
         return np.ones(shape, port.dtype)
     if port.kind == "f":

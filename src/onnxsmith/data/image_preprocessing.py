@@ -1,6 +1,5 @@
 """From a photo to a model's input."""
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -9,13 +8,13 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from onnxsmith.errors import InputError, one_line
+from onnxsmith.data.photo_files import read_photo
+from onnxsmith.errors import InputError
 from onnxsmith.model.locate import ModelFiles
-from onnxsmith.model.signature import Feed, Port, Signature
+from onnxsmith.model.signature import Array, Feed, Port, Signature
 
 Resize = Literal["stretch", "crop", "letterbox"]
 RESIZES: tuple[Resize, ...] = get_args(Resize)
-MAX_PIXELS = 80_000_000
 CONFIG_NAME = "preprocessor_config.json"
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # Pillow's numbering
 _LETTERBOX_GREY = 114
@@ -47,6 +46,8 @@ class ImagePreprocessing(Struct, frozen=True, tag="image", tag_field="kind"):
     scale: float
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    sizes_input: Port | None = None  # gets the photo's width and height
+    mask_input: Port | None = None  # says which pixels are not padding: all
 
     def describe(self) -> str:
         size = f"{self.height}x{self.width}"
@@ -59,11 +60,11 @@ class ImagePreprocessing(Struct, frozen=True, tag="image", tag_field="kind"):
         return (
             f"{geometry} ({self.filter}), {self.colour} in 0..{255 * self.scale:g}, "
             f"mean {mean}, std {std}, {self.layout} {self.dtype}"
-        )
+        ) + (f"; width and height into {self.sizes_input.name}" if self.sizes_input else "")
 
     def feed(self, path: Path) -> Feed:
-        photo = self._resized(_read_photo(path, "L" if self.colour == "L" else "RGB"))
-        pixels = np.atleast_3d(np.asarray(photo, np.float32))
+        photo = read_photo(path, "L" if self.colour == "L" else "RGB")
+        pixels = np.atleast_3d(np.asarray(self._resized(photo), np.float32))
         if self.colour == "BGR":
             pixels = pixels[..., ::-1]
         mean, std = np.array([self.mean, self.std], np.float32)
@@ -71,51 +72,49 @@ class ImagePreprocessing(Struct, frozen=True, tag="image", tag_field="kind"):
         if self.layout == "NCHW":
             pixels = pixels.transpose(2, 0, 1)
         batch = np.repeat(pixels[np.newaxis], self.batch, axis=0)
-        return {self.input: np.ascontiguousarray(batch, self.dtype)}
+        feed = {self.input: np.ascontiguousarray(batch, self.dtype)}
+        if sizes := self.sizes_input:
+            feed[sizes.name] = np.array([photo.size] * self.batch, sizes.dtype)
+        if mask := self.mask_input:
+            sides = (mask.fixed_size(1) or self.height, mask.fixed_size(2) or self.width)
+            feed[mask.name] = np.ones((self.batch, *sides), mask.dtype)
+        return feed
+
+    def to_photo(self, corners: Array, photo_size: tuple[int, int]) -> Array:
+        """From shares of the model's input picture to shares of the photo that it was made of."""
+        size, corner = self._placement(photo_size)
+        pixels = corners * np.tile((self.width, self.height), 2)
+        return np.asarray((pixels - np.tile(corner, 2)) / np.tile(size, 2))
+
+    def _placement(self, photo_size: tuple[int, int]) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The scaled photo's size, and where its top left corner lies in the input picture."""
+        width, height = photo_size
+        if self.resize == "stretch":
+            return (self.width, self.height), (0, 0)
+        if self.resize == "letterbox":
+            ratio = min(self.width / width, self.height / height)
+            size = (max(1, round(width * ratio)), max(1, round(height * ratio)))
+            return size, ((self.width - size[0]) // 2, (self.height - size[1]) // 2)
+        if isinstance(self.resize_to, tuple):
+            size = self.resize_to[::-1]
+        else:
+            shorter = self.resize_to or max(self.width, self.height)
+            size = (width * shorter // min(photo_size), height * shorter // min(photo_size))
+        return size, (-((size[0] - self.width) // 2), -((size[1] - self.height) // 2))
 
     def _resized(self, photo: Any) -> Any:
         from PIL import Image
 
         resample = Image.Resampling[self.filter.upper()]
         target = (self.width, self.height)
-        if self.resize == "stretch":
-            return photo.resize(target, resample)
         if self.resize == "letterbox":
-            ratio = min(self.width / photo.width, self.height / photo.height)
-            size = tuple(max(1, round(side * ratio)) for side in photo.size)
+            size, corner = self._placement(photo.size)
             canvas = Image.new(photo.mode, target, (_LETTERBOX_GREY,) * len(photo.mode))
-            corner = ((self.width - size[0]) // 2, (self.height - size[1]) // 2)
             canvas.paste(photo.resize(size, resample), corner)
             return canvas
-        if isinstance(self.resize_to, tuple):
-            size = self.resize_to[::-1]
-        else:
-            shorter = self.resize_to or max(target)
-            size = tuple(side * shorter // min(photo.size) for side in photo.size)
-        left, top = (size[0] - self.width) // 2, (size[1] - self.height) // 2
         # Resampling only the part that is kept bounds the memory for a very long, thin photo.
-        across, down = photo.width / size[0], photo.height / size[1]
-        box = (left * across, top * down, (left + self.width) * across, (top + self.height) * down)
-        return photo.resize(target, resample, box=box)
-
-
-def _read_photo(path: Path, mode: str) -> Any:
-    from PIL import Image, ImageOps
-
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as photo:
-            if photo.width * photo.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            upright = ImageOps.exif_transpose(photo)
-            if upright.mode.startswith("I;16"):  # Pillow's conversion would clip it to white
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return upright.convert(mode)
-    except Image.DecompressionBombError as error:
-        raise InputError(f"{path}: has over {MAX_PIXELS:,} pixels. Scale it down.") from error
-    except (OSError, ValueError, SyntaxError) as error:
-        raise InputError(
-            f"{path}: is not a readable photo ({one_line(error, 120)}). Replace or remove it."
-        ) from error
+        kept = self.to_photo(np.array([0, 0, 1, 1]), photo.size).clip(0, 1) * np.tile(photo.size, 2)
+        return photo.resize(target, resample, box=tuple(kept))
 
 
 class _Size(Struct):
@@ -141,11 +140,22 @@ class _Config(Struct):
 
 
 def photo_input(signature: Signature) -> Port | None:
-    """The model's only input, if it looks like a batch of photos."""
-    if len(signature.inputs) != 1 or len(signature.inputs[0].shape) != 4:
+    """The input that looks like a batch of photos, if a photo can fill all the others too."""
+    companions = (sizes_input(signature), _mask_input(signature))
+    ports = [port for port in signature.inputs if port not in companions]
+    if len(ports) != 1 or len(ports[0].shape) != 4:
         return None
-    [port] = signature.inputs
-    return port if port.kind in "fu" and _layout(port) else None
+    return ports[0] if ports[0].kind in "fu" and _layout(ports[0]) else None
+
+
+def sizes_input(signature: Signature) -> Port | None:
+    ports = (port for port in signature.inputs if len(port.shape) == 2 and port.fixed_size(1) == 2)
+    return next((port for port in ports if "size" in port.name.lower()), None)
+
+
+def _mask_input(signature: Signature) -> Port | None:
+    ports = (port for port in signature.inputs if len(port.shape) == 3)
+    return next((port for port in ports if port.name == "pixel_mask"), None)
 
 
 def _layout(port: Port) -> Literal["NCHW", "NHWC"] | None:
@@ -156,11 +166,10 @@ def _layout(port: Port) -> Literal["NCHW", "NHWC"] | None:
     return "NCHW" if port.fixed_size(1) is None else None
 
 
-def image_preprocessing(port: Port, model: ModelFiles, options: ImageOptions) -> ImagePreprocessing:
-    try:
-        config = msgspec.convert(model.settings(CONFIG_NAME), _Config)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{model.sidecar(CONFIG_NAME)}: {error}. Correct that field.") from error
+def image_preprocessing(
+    port: Port, signature: Signature, model: ModelFiles, options: ImageOptions
+) -> ImagePreprocessing:
+    config = _read_config(model.settings(CONFIG_NAME), str(model.sidecar(CONFIG_NAME)))
     layout = _layout(port) or "NCHW"
     channel_axis, *side_axes = (1, 2, 3) if layout == "NCHW" else (3, 1, 2)
     channels = port.fixed_size(channel_axis) or 3
@@ -205,7 +214,22 @@ def image_preprocessing(port: Port, model: ModelFiles, options: ImageOptions) ->
         scale=config.rescale_factor if is_float and config.do_rescale and not in_byte_units else 1,
         mean=mean,
         std=std,
+        sizes_input=sizes_input(signature),
+        mask_input=_mask_input(signature),
     )
+
+
+def configured_sides(settings: dict[str, Any], where: str) -> tuple[int, int] | None:
+    """The height and width that a `preprocessor_config.json` leads to."""
+    height, width = _configured_geometry(_read_config(settings, where))[0]
+    return (height, width) if height and width else None
+
+
+def _read_config(settings: dict[str, Any], where: str) -> _Config:
+    try:
+        return msgspec.convert({k: v for k, v in settings.items() if v is not None}, _Config)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{where}: {error}. Correct that field.") from error
 
 
 def _configured_geometry(

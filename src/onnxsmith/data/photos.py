@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from onnxsmith.data.image_preprocessing import ImagePreprocessing
 from onnxsmith.data.tables import Row
@@ -19,7 +20,7 @@ PHOTO_SUFFIXES_WITHOUT_DECODER = (".heic", ".heif")  # listed, so that they are 
 @dataclass(frozen=True)
 class Photo:
     path: Path
-    label: str | None
+    label: Any  # a class, or an `Annotation`
     preprocessing: ImagePreprocessing
 
     @property
@@ -56,13 +57,18 @@ def folder_photos(folder: Path, paths: list[Path], steps: ImagePreprocessing) ->
 
 
 def table_photos(table: Path, rows: Iterable[Row], steps: ImagePreprocessing) -> Iterator[Photo]:
-    finder = _PhotoFinder(table.parent)
+    finder = PhotoFinder(table.parent)
     for row in rows:
-        yield Photo(finder.find(row), row.label, steps)
+        if len(row.values) > 1 or not is_photo(Path(row.values[0])):
+            raise InputError(
+                f"{row.where}: {row.values[0][:60]!r} is not a photo's file name, and this model "
+                "takes photos. Give a file,label table or a folder of photos."
+            )
+        yield Photo(finder.find(row.values[0], row.where), row.label, steps)
 
 
 @dataclass
-class _PhotoFinder:
+class PhotoFinder:
     """Tables often give bare names for photos that lie in a folder such as images/."""
 
     folder: Path
@@ -74,13 +80,8 @@ class _PhotoFinder:
             paths[path.name].append(path)
         return paths
 
-    def find(self, row: Row) -> Path:
-        written = row.values[0].replace("\\", "/")
-        if len(row.values) > 1 or not is_photo(Path(written)):
-            raise InputError(
-                f"{row.where}: {row.values[0][:60]!r} is not a photo's file name, and this model "
-                "takes photos. Give a file,label table or a folder of photos."
-            )
+    def find(self, written: str, where: str) -> Path:
+        written = written.replace("\\", "/")
         if (path := self.folder / written).is_file():
             return path
         named = self._by_name.get(path.name, [])
@@ -88,6 +89,6 @@ class _PhotoFinder:
         if len(matches) != 1:
             cause = f"could be {matches[0]} or {matches[1]}" if matches else "does not exist"
             raise InputError(
-                f"{row.where}: {written!r} {cause}. Give its path from the table's folder."
+                f"{where}: {written!r} {cause}. Give its path from the folder of that file."
             )
         return matches[0]

@@ -40,7 +40,7 @@ def choose_preprocessing(
             f"Leave out {flags}."
         )
     if port and (flagged or data_needs_it or model.sidecar(CONFIG_NAME)):
-        return image_preprocessing(port, model, image)
+        return image_preprocessing(port, signature, model, image)
     if inputs and (path := find_tokenizer(model, tokenizer)):
         return text_preprocessing(inputs, signature, model, path)
     return None

@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from onnxsmith.data import arrays, photos
+from onnxsmith.data.annotations import coco_photos
+from onnxsmith.data.features import FeatureRow, feature_rows, takes_features
 from onnxsmith.data.image_preprocessing import ImagePreprocessing, photo_input
 from onnxsmith.data.preprocessing import Preprocessing
+from onnxsmith.data.recorded_runs import RecordedRun, recorded_runs
 from onnxsmith.data.samples import MAX_SAMPLES, Sample, Samples
 from onnxsmith.data.tables import TABLE_SUFFIXES, read_rows
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, TextPreprocessing, text_inputs
@@ -19,22 +22,26 @@ from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Signature
 
 InMemory = Mapping[str, Any] | Iterable[Mapping[str, Any]]
-_FORMS = "an .npz, a folder of photos or of .npz files, or a TXT, CSV, TSV or JSONL file"
+_FORMS = "an .npz, a folder of photos or of .npz files, COCO JSON, or TXT, CSV, TSV or JSONL"
 
 
 def is_data_name(name: str | Path) -> bool:
     path = Path(name)
-    return _is_npz(path) or photos.is_photo(path) or path.suffix.lower() in TABLE_SUFFIXES
+    return (
+        _is_npz(path) or photos.is_photo(path) or path.suffix.lower() in (*TABLE_SUFFIXES, ".json")
+    )
 
 
 def data_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's photos or feeds."""
+    """The file itself, or a folder's photos, feeds or recorded runs."""
     if path.is_file():
         if not is_data_name(path):
             raise InputError(f"{path}: is not a kind of data that can be read. Give {_FORMS}.")
         return [path]
     if not path.is_dir():
         raise InputError(f"{path}: no such file or folder. Give {_FORMS}.")
+    if runs := recorded_runs(path):
+        return runs
     files = list(photos.visible_files(path))
     feeds, pictures = list(filter(_is_npz, files)), list(filter(photos.is_photo, files))
     if feeds and pictures:
@@ -45,7 +52,8 @@ def data_files(path: Path) -> list[Path]:
 
 
 def needs_preprocessing(path: Path) -> bool:
-    return not _is_npz(data_files(path)[0])
+    first = data_files(path)[0]
+    return first.is_file() and not _is_npz(first)
 
 
 def open_samples(
@@ -73,14 +81,27 @@ def stream_samples(
 ) -> tuple[str, Iterator[Sample]]:
     """The kind of the samples, and all of them in the order of the file."""
     files = data_files(path)
+    if files[0].is_dir():
+        return "arrays", (RecordedRun(folder, signature) for folder in files)
     if _is_npz(files[0]):
         if path.is_dir():
             return "arrays", (arrays.feed_file(file, signature) for file in files)
         return "arrays", arrays.archive_rows(path, signature, scratch)
-    if photos.is_photo(files[0]):
+    if photos.is_photo(files[0]) or files[0].suffix.lower() == ".json":
         if not isinstance(steps, ImagePreprocessing):
             raise _misfit(path, "photos", signature)
+        if not photos.is_photo(files[0]):
+            return "photos", coco_photos(path, steps)
         return "photos", photos.folder_photos(path, files, steps)
+    if steps is None and takes_features(signature) and not _takes_tokens(signature):
+        [port, *others] = signature.inputs
+        if port.kind == "O" and not others and (port.shape[1:] or [1])[0] in (1, None):
+            whole = (
+                FeatureRow(r.where, ((port, r.values),), r.label, False) for r in read_rows(path)
+            )
+            return "table rows", whole  # the model has its own tokenizer
+        if path.suffix.lower() in (".csv", ".tsv"):
+            return "table rows", feature_rows(path, signature)
     rows = read_rows(path)
     if (first := next(rows, None)) is None:
         raise InputError(f"{path}: holds no samples. Put one on each line.")
@@ -115,6 +136,14 @@ def _save(path: Path, feed: Any) -> None:
             f"data holds something that is not an array ({one_line(error, 120)}). For samples of "
             "different shapes, give a list of dicts."
         ) from error
+
+
+def _takes_tokens(signature: Signature) -> bool:
+    """Rather than a row of whole-number features, whose length is fixed."""
+    ports = signature.inputs
+    return bool(text_inputs(signature)) and (
+        len(ports) > 1 or ports[0].fixed_size(1) is None or "ids" in ports[0].name
+    )
 
 
 def _misfit(path: Path, kind: str, signature: Signature) -> InputError:

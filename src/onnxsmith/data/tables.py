@@ -1,22 +1,26 @@
 """Rows of text from TXT, CSV, TSV and JSONL files, with what each column means."""
 
-import csv
-import io
 import json
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from onnxsmith.data.delimited import (
+    MAX_FIELD_CHARACTERS,
+    MAX_TITLE_ROWS,
+    Line,
+    is_number,
+    opened_text,
+    plain_name,
+    read_lines,
+    without_empty_tail,
+)
 from onnxsmith.errors import InputError
 
 TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
-MAX_FIELD_CHARACTERS = 1_000_000
-_LOOKAHEAD_CHARACTERS = 1_000_000
-_MAX_TITLE_ROWS = 10
 
 # Column names by role, the more telling first. They are compared without case and punctuation.
 _PAIR_NAMES = (
@@ -44,12 +48,6 @@ _LABEL_NAMES = (
 _ID_NAMES = ("", "id", "idx", "index")
 _KNOWN_NAMES = {*chain(*_PAIR_NAMES), *_TEXT_NAMES, *_FILE_NAMES, *_LABEL_NAMES}
 
-# A spreadsheet or pandas quotes whole TSV fields; corpora use quotes as ordinary characters.
-_TSV_FIELD = r'(?:"(?:[^"\t]|"")*+"|[^"\t\n]*+)'
-_QUOTED_TSV = re.compile(rf"{_TSV_FIELD}(?:[\t\n]{_TSV_FIELD})*+")
-
-_Line = tuple[int, list[str]]
-
 
 @dataclass(frozen=True)
 class Row:
@@ -67,16 +65,11 @@ class _Columns:
 
 def read_rows(path: Path) -> Iterator[Row]:
     """Stream the rows; blank ones are passed over."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            if path.suffix.lower() == ".txt":
-                yield from _plain_rows(file, path)
-            elif path.suffix.lower() == ".jsonl":
-                yield from _json_rows(file, path)
-            else:
-                yield from _delimited_rows(file, path)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from error
+    if path.suffix.lower() not in (".txt", ".jsonl"):
+        yield from _delimited_rows(path)
+        return
+    with opened_text(path) as file:
+        yield from (_plain_rows if path.suffix.lower() == ".txt" else _json_rows)(file, path)
 
 
 def _plain_rows(file: TextIO, path: Path) -> Iterator[Row]:
@@ -100,7 +93,7 @@ def _json_rows(file: TextIO, path: Path) -> Iterator[Row]:
             record = {"text": record}
         if not isinstance(record, dict):
             raise InputError(f'{where}: is not an object. Write lines like {{"text": "..."}}.')
-        record = {_plain_name(key): value for key, value in record.items()}
+        record = {plain_name(key): value for key, value in record.items()}
         if columns is None:
             keys = list(record)
             columns = _columns_by_name(keys, path)
@@ -111,12 +104,8 @@ def _json_rows(file: TextIO, path: Path) -> Iterator[Row]:
         yield _row(["" if field is None else str(field) for field in fields], columns, where)
 
 
-def _delimited_rows(file: TextIO, path: Path) -> Iterator[Row]:
-    head = "".join(file.readlines(_LOOKAHEAD_CHARACTERS))
-    file.seek(0)
-    delimiter = _delimiter(head, path)
-    quoted = delimiter != "\t" or _QUOTED_TSV.fullmatch(head) is not None
-    lines = _split(file, delimiter, quoted, path)
+def _delimited_rows(path: Path) -> Iterator[Row]:
+    lines = read_lines(path, _known_names)
     first = list(islice(lines, 50))
     if not first:
         return
@@ -124,71 +113,35 @@ def _delimited_rows(file: TextIO, path: Path) -> Iterator[Row]:
     if header is None:
         columns = _columns_by_position(first, path)
     else:
-        columns = _columns_by_name(_without_empty_tail(first[header][1]), path)
+        columns = _columns_by_name(without_empty_tail(first[header][1]), path)
     for number, fields in chain(first[0 if header is None else header + 1 :], lines):
         where = f"{path}, line {number}"
-        if len(_without_empty_tail(fields)) > columns.count:
+        if len(without_empty_tail(fields)) > columns.count:
             raise InputError(
                 f"{where}: has {len(fields)} columns where {columns.count} are expected. "
-                f"Put double quotes around text that contains {delimiter!r}."
+                "Put double quotes around text that contains the separator."
             )
         yield _row(fields + [""] * columns.count, columns, where)
 
 
-def _split(file: Iterable[str], delimiter: str, quoted: bool, path: Path) -> Iterator[_Line]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
-    reader = csv.reader(
-        (line.rstrip(" \n") + "\n" for line in file),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
-    start = 1
-    try:
-        for fields in reader:
-            if any(field.strip() for field in fields):
-                yield start, fields
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {start}: cannot be split into columns ({error}). "
-            'Inside a quoted text, write each " twice.'
-        ) from error
-
-
-def _delimiter(head: str, path: Path) -> str:
-    """The one that splits a header into known names; failing that, most rows equally."""
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
-
-    def merit(delimiter: str) -> tuple[int, bool, bool]:
-        lines = (line[:10_000] for line in io.StringIO(head) if line.strip())
-        rows = [next(csv.reader([line], delimiter=delimiter)) for line in islice(lines, 50)]
-        names = max(map(_known_names, rows[:_MAX_TITLE_ROWS]), default=0)
-        widths = {len(row) for row in rows}
-        return names, len(widths) == 1 and widths != {1}, delimiter == usual
-
-    return max(",;\t|", key=merit)
-
-
-def _header_position(lines: list[_Line]) -> int | None:
-    usual_width = Counter(len(_without_empty_tail(fields)) for _, fields in lines).most_common(1)[
+def _header_position(lines: list[Line]) -> int | None:
+    usual_width = Counter(len(without_empty_tail(fields)) for _, fields in lines).most_common(1)[0][
         0
-    ][0]
-    for position, (_, fields) in enumerate(lines[:_MAX_TITLE_ROWS]):
+    ]
+    for position, (_, fields) in enumerate(lines[:MAX_TITLE_ROWS]):
         is_data = any(is_number(field) for field in fields)
-        is_title = len(_without_empty_tail(fields)) == 1 < usual_width
+        is_title = len(without_empty_tail(fields)) == 1 < usual_width
         if _known_names(fields) and not is_data and not is_title:
             return position
     if _known_names(lines[0][1]) == len(lines[0][1]):
         return 0
     # Unknown names still show as a header when they stand above a column of numbers.
-    numeric = [is_number(_without_empty_tail(fields)[-1]) for _, fields in lines]
+    numeric = [is_number(without_empty_tail(fields)[-1]) for _, fields in lines]
     return 0 if len(lines) > 1 and not numeric[0] and all(numeric[1:]) else None
 
 
 def _columns_by_name(header: Sequence[str], path: Path) -> _Columns:
-    names = [_plain_name(name) for name in header]
+    names = [plain_name(name) for name in header]
     label = next((names.index(name) for name in _LABEL_NAMES if name in names), None)
     for wanted in (*_PAIR_NAMES, *zip(_FILE_NAMES), *zip(_TEXT_NAMES)):
         if set(wanted) <= set(names):
@@ -209,8 +162,8 @@ def _columns_by_name(header: Sequence[str], path: Path) -> _Columns:
     return _Columns(values, label, len(names))
 
 
-def _columns_by_position(lines: list[_Line], path: Path) -> _Columns:
-    rows = [_without_empty_tail(fields) for _, fields in lines]
+def _columns_by_position(lines: list[Line], path: Path) -> _Columns:
+    rows = [without_empty_tail(fields) for _, fields in lines]
     count = len(rows[0])
     last = [row[-1] for row in rows]
     # Labels are numbers, or a few names that come again and again.
@@ -238,18 +191,5 @@ def _row(fields: list[str], columns: _Columns, where: str) -> Row:
     return Row(where, values, label)
 
 
-def is_number(text: str) -> bool:
-    return re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", text.strip()) is not None
-
-
-def _plain_name(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
-
-
 def _known_names(fields: list[str]) -> int:
-    return sum(_plain_name(field) in _KNOWN_NAMES for field in fields)
-
-
-def _without_empty_tail(fields: list[str]) -> list[str]:
-    end = max((index for index, field in enumerate(fields) if field.strip()), default=0)
-    return fields[: end + 1]
+    return sum(plain_name(field) in _KNOWN_NAMES for field in fields)

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError, Message
 
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Port, Signature
+from onnxsmith.model.skeleton import read_skeleton
 
 GRAPH_NAME = "model.onnx"
 # Protobuf stops at 2 GB; below this size one self-contained file is the handier form.
@@ -18,13 +19,13 @@ SINGLE_FILE_LIMIT = 1_500_000_000
 
 _OTHER_FORMATS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`.",
-    b"PK\x03\x04": "is a zip archive (a PyTorch checkpoint?), not ONNX. Export it to ONNX first.",
+    b"PK\x03\x04": "is a zip archive (a PyTorch checkpoint?), not ONNX. Name it .pt or .pt2.",
     b"<": "is a web page, not ONNX. Download the raw file.",
 }
 
 
 def read_structure(path: Path) -> onnx.ModelProto:
-    """The model without its external weights, or an error that says what the file is instead."""
+    """The model without its weights, or an error that says what the file is instead."""
     with path.open("rb") as file:
         head = file.read(64).lstrip()
     for magic, explanation in _OTHER_FORMATS.items():
@@ -35,7 +36,7 @@ def read_structure(path: Path) -> onnx.ModelProto:
         "Export or download it again."
     )
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        model = read_skeleton(path)
     except DecodeError as error:
         raise damaged from error
     # Protobuf also parses an empty file, and one cut between two fields.
@@ -118,17 +119,61 @@ def structural_fault(path: Path) -> str | None:
 
 
 def declared_signature(path: Path) -> Signature:
+    return signature_of(read_structure(path))
+
+
+def signature_of(model: onnx.ModelProto) -> Signature:
     """The ports as the file declares them. Weights that are listed as inputs are none."""
-    graph = ir.load(path).graph
 
-    def port(value: ir.Value) -> Port:
-        element = "undefined" if value.dtype is None else value.dtype.name.lower()
-        kind = "tensor" if isinstance(value.type, ir.TensorType) else "seq"
-        shape = [size if isinstance(size, int) else size.value for size in value.shape or ()]
-        return Port(value.name or "", f"{kind}({element})", shape)
+    def port(value: onnx.ValueInfoProto) -> Port:
+        sizes = value.type.tensor_type.shape.dim
+        shape = [
+            s.dim_value if s.HasField("dim_value") and s.dim_value >= 0 else s.dim_param or None
+            for s in sizes
+        ]
+        return Port(value.name, _type_name(value.type), shape)
 
-    inputs = (value for value in graph.inputs if not value.is_initializer())
-    return Signature(tuple(map(port, inputs)), tuple(map(port, graph.outputs)))
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = (value for value in model.graph.input if value.name not in weights)
+    return Signature(tuple(map(port, inputs)), tuple(map(port, model.graph.output)))
+
+
+def _type_name(declared: onnx.TypeProto) -> str:
+    def element(code: int) -> str:
+        names = {number: name for name, number in onnx.TensorProto.DataType.items()}
+        return names.get(code, "undefined").lower()
+
+    match declared.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({_type_name(declared.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_name(declared.optional_type.elem_type)})"
+        case "map_type":
+            entries = declared.map_type
+            return f"map({element(entries.key_type)},{_type_name(entries.value_type)})"
+    return f"tensor({element(declared.tensor_type.elem_type)})"
+
+
+def read_nodes(path: Path) -> list[ir.Node]:
+    """With the shapes of their weights, but not the values."""
+    return list(to_ir(read_structure(path)).graph.all_nodes())
+
+
+def to_ir(model: onnx.ModelProto) -> ir.Model:
+    """To look at, not to save: the proto's maps lose their type."""
+    for value in _map_values(model):
+        value.ClearField("type")
+    return ir.from_proto(model)
+
+
+def has_maps(model: onnx.ModelProto) -> bool:
+    """onnx-ir cannot represent them, so no pass that is built on it takes such a model."""
+    return bool(_map_values(model))
+
+
+def _map_values(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    values = (*model.graph.input, *model.graph.output, *model.graph.value_info)
+    return [value for value in values if "map(" in _type_name(value.type)]
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -144,7 +189,10 @@ def save_model(model: ir.Model, path: Path) -> None:
 
 
 def save_proto(model: onnx.ModelProto, path: Path) -> None:
-    save_model(ir.from_proto(model), path)
+    if has_maps(model):
+        path.write_bytes(model.SerializeToString())
+    else:
+        save_model(ir.from_proto(model), path)
 
 
 def is_large(path: Path) -> bool:

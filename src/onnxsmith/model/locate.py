@@ -1,13 +1,15 @@
-"""From what the user typed to an ONNX file and the settings that belong to it."""
+"""From what the user typed to an ONNX file with its settings, or to a PyTorch checkpoint."""
 
 import json
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from onnxsmith.errors import InputError, one_line
+from onnxsmith.errors import InputError
+from onnxsmith.model.hub import download
 
-_SIDECARS = (
+SIDECARS = (
     "config.json",
     "preprocessor_config.json",
     "tokenizer.json",
@@ -17,6 +19,8 @@ _SIDECARS = (
     "1_Pooling/config.json",
 )
 _USUAL_NAMES = ("model.onnx", "onnx/model.onnx")
+_TORCH_SUFFIXES = (".pt2", ".pt", ".pth", ".ckpt", ".bin")
+_LOADER_SUFFIXES = (".json", ".txt", ".model", ".py")  # what transformers reads beside the weights
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,15 @@ class ModelFiles:
         return tuple(str(names.get(str(index), index)) for index in range(len(names)))
 
 
+@dataclass(frozen=True)
+class Checkpoint:
+    """A PyTorch file, or a Hugging Face folder of weights."""
+
+    name: str
+    origin: str
+    path: Path
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
@@ -52,30 +65,68 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path}: not valid JSON ({error}). Repair or remove the file.") from error
 
 
-def locate_model(model: str | Path) -> ModelFiles:
+def locate_model(
+    model: str | Path, prefer_torch: bool = False, allow_pickle: bool = False
+) -> ModelFiles | Checkpoint:
+    """Where a folder or a repository holds both forms, the ONNX one unless `prefer_torch`."""
     if isinstance(model, str) and model.startswith("hf:"):
         repository = model.removeprefix("hf:")
-        return _in_folder(_download(repository), repository.rpartition("/")[2], model)
+        folder = download(repository, partial(_wanted_files, model, prefer_torch, allow_pickle))
+        return _in_folder(folder, repository.rpartition("/")[2], model, prefer_torch)
     path = Path(model).expanduser()
     if path.is_dir():
         name = path.resolve().name
-        return _in_folder(path, name, name)
+        return _in_folder(path, name, name, prefer_torch)
     if not path.is_file():
         raise InputError(
             f"{model}: no such file or folder. "
-            "Give an .onnx file, a folder that holds one, or hf:ORG/NAME."
+            "Give an .onnx or .pt2 file, a Hugging Face folder, or hf:ORG/NAME."
         )
+    if path.suffix.lower() in _TORCH_SUFFIXES:
+        return Checkpoint(path.stem, path.name, path)
+    if path.suffix.lower() == ".safetensors":
+        raise InputError(f"{path}: holds only weights. Give its folder, with the config.json.")
     folder = path.absolute().parent
     # Hugging Face repositories keep their graphs in onnx/, below the settings.
     folders = (folder, folder.parent) if folder.name == "onnx" else (folder,)
     return ModelFiles(path.stem, path.name, path, folders)
 
 
-def _in_folder(folder: Path, name: str, origin: str) -> ModelFiles:
-    graphs = [*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]
-    chosen = _choose_graph([path.relative_to(folder).as_posix() for path in graphs], str(folder))
-    graph = folder / chosen
+def _in_folder(folder: Path, name: str, origin: str, prefer_torch: bool) -> ModelFiles | Checkpoint:
+    files = [
+        path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("onnx/*"))
+    ]
+    if _torch_weights(files, prefer_torch):
+        return Checkpoint(name, origin, folder)
+    graph = folder / _choose_graph([file for file in files if file.endswith(".onnx")], str(folder))
     return ModelFiles(name, origin, graph, (graph.parent, folder))
+
+
+def _torch_weights(files: list[str], prefer_torch: bool) -> list[str]:
+    """Empty where the ONNX form is to be used."""
+    if "config.json" not in files or (set(files) & set(_USUAL_NAMES) and not prefer_torch):
+        return []
+    top = [file for file in files if "/" not in file]
+    safe = [file for file in top if file.endswith(".safetensors")]
+    return safe or [file for file in top if file.startswith("pytorch_model")]
+
+
+def _wanted_files(
+    where: str, prefer_torch: bool, allow_pickle: bool, files: list[str]
+) -> list[str]:
+    if weights := _torch_weights(files, prefer_torch):
+        if not weights[0].endswith(".safetensors") and not allow_pickle:
+            raise pickled_weights(where)
+        return [*weights, *(f for f in files if f.endswith(_LOADER_SUFFIXES) and "onnx/" not in f)]
+    graph = _choose_graph([file for file in files if file.endswith(".onnx")], where)
+    return [graph, *SIDECARS, *(f"onnx/{name}" for name in SIDECARS)]
+
+
+def pickled_weights(where: str) -> InputError:
+    return InputError(
+        f"{where}: has only pickled weights, which can run any code when they are loaded. "
+        "If you trust them, give --allow-pickle."
+    )
 
 
 def _choose_graph(graphs: list[str], where: str) -> str:
@@ -83,39 +134,11 @@ def _choose_graph(graphs: list[str], where: str) -> str:
         if name in graphs:
             return name
     if not graphs:
-        raise InputError(f"{where}: holds no .onnx file. Export the model to ONNX first.")
+        raise InputError(
+            f"{where}: holds no .onnx file, and no config.json with weights. Check it."
+        )
     if len(graphs) > 1:
         raise InputError(
             f"{where}: holds several models ({', '.join(sorted(graphs))}). Give the path of one."
         )
     return graphs[0]
-
-
-def _download(repository: str) -> Path:
-    """Fetch one graph, its weights and its settings: not the repository's other formats."""
-    import huggingface_hub as hub
-
-    from onnxsmith.model.graph_files import external_locations, read_structure
-
-    try:
-        try:
-            files = hub.list_repo_files(repository)
-        except Exception as listing_error:
-            # Offline, an earlier download still serves.
-            for name in _USUAL_NAMES:
-                if isinstance(cached := hub.try_to_load_from_cache(repository, name), str):
-                    return Path(cached).parents[name.count("/")]
-            raise listing_error
-        graph = _choose_graph([n for n in files if n.endswith(".onnx")], f"hf:{repository}")
-        folder = Path(hub.snapshot_download(repository, allow_patterns=[graph, *_SIDECARS]))
-        for location in external_locations(read_structure(folder / graph)):
-            weights = str(PurePosixPath(graph).parent / location)
-            hub.hf_hub_download(repository, weights, revision=folder.name)
-    except InputError:
-        raise
-    except Exception as error:  # the client raises its own, its HTTP library's and OS errors
-        raise InputError(
-            f"hf:{repository}: cannot be downloaded ({one_line(error, 240)}). "
-            "Check the name and the network; a private model needs HF_TOKEN."
-        ) from error
-    return folder

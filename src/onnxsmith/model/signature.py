@@ -1,5 +1,6 @@
 """A model's inputs and outputs, in ONNX Runtime's terms."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ Array = NDArray[Any]
 Feed = dict[str, Array]
 Outputs = list[Any]  # arrays, but for sequence and map ports
 
+_STATE_NAME = re.compile(r"state(?!s$)|cache|past|^(initial_)?[hc]x?(_?(\d+|in))?$")
 _NUMPY_TYPES: dict[str, np.dtype[Any]] = {
     "tensor(float)": np.dtype("float32"),
     "tensor(double)": np.dtype("float64"),
@@ -78,3 +80,12 @@ class Signature(Struct, frozen=True):
 
     def describe_inputs(self) -> str:
         return ", ".join(map(str, self.inputs))
+
+    def carried_states(self) -> list[Port]:
+        """Inputs that look like a state: named so, and with an output of the same rank."""
+        return [
+            port
+            for port in self.inputs
+            if len(self.inputs) > 1 and port.kind == "f" and _STATE_NAME.search(port.name.lower())
+            if any(len(output.shape) == len(port.shape) for output in self.outputs)
+        ]

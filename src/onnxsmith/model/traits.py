@@ -7,6 +7,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxsmith.model.graph_files import read_nodes
+
 _MATRIX_OPS = {"MatMul", "Gemm", "LSTM", "Attention"}
 _CONVOLUTION_OPS = {"Conv", "ConvTranspose"}
 _ATTENTION_OPS = {"Attention", "MultiHeadAttention"}
@@ -23,16 +25,30 @@ class Traits:
 
 
 def read_traits(path: Path) -> Traits:
-    nodes = list(ir.load(path).graph.all_nodes())
-    weights: Counter[str] = Counter()
-    for node in nodes:
-        weights[node.op_type] += sum(math.prod(tensor.shape.numpy()) for tensor in _weights(node))
+    nodes = read_nodes(path)
+    weights = _weights_by_operator(nodes)
     return Traits(
         matrix_weights=sum(weights[op] for op in _MATRIX_OPS),
         convolution_weights=sum(weights[op] for op in _CONVOLUTION_OPS),
         has_attention=any(_is_attention(node) for node in nodes),
         precision=_lowest_precision(nodes),
     )
+
+
+def _weights_by_operator(nodes: list[ir.Node]) -> Counter[str]:
+    """Also weights that reach their layer through a Transpose or a Cast, as in traced graphs."""
+    weights: Counter[str] = Counter()
+    made_of: dict[ir.Value, int] = {}
+    for node in nodes:
+        inputs = [value for value in node.inputs if value is not None]
+        tensors = _weights(node)
+        derived = [made_of[value] for value in inputs if value in made_of]
+        count = sum(derived) + sum(math.prod(tensor.shape.numpy()) for tensor in tensors)
+        if inputs and len(tensors) + len(derived) == len(inputs):
+            made_of.update(dict.fromkeys(node.outputs, count))
+        else:
+            weights[node.op_type] += count
+    return weights
 
 
 def _weights(node: ir.Node) -> list[ir.TensorProtocol]:

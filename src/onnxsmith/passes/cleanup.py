@@ -1,5 +1,6 @@
 """Rewrites that keep a graph's meaning: folding, dead nodes, fusions, a newer opset."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ from onnx_ir.passes import common as ir_passes
 from onnxscript import optimizer, rewriter, version_converter
 from onnxscript.rewriter.rules import common as rules
 
-from onnxsmith.model.graph_files import save_model
+from onnxsmith.errors import OnnxsmithError
+from onnxsmith.model.graph_files import has_maps, read_structure, save_model
 
 # Per-channel quantization needs 13; from 17 on, engines can fuse a layer normalisation.
 LEAST_OPSET = 17
@@ -17,17 +19,29 @@ _ROUNDS = 3  # a rewrite can make more to fold, and the other way round
 
 
 def clean(source: Path, target: Path) -> None:
+    if has_maps(read_structure(source)):
+        raise OnnxsmithError("a graph with maps is left as it is")
     model = ir.load(source)
+    clean_model(model)
+    save_model(model, target)
+
+
+def clean_model(model: ir.Model) -> None:
     # Weights that are listed as inputs could be overridden, so no pass would fold them.
     ir_passes.RemoveInitializersFromInputsPass()(model)
-    if model.opset_imports.get("", LEAST_OPSET) < LEAST_OPSET:
+    own_opset = model.opset_imports.get("", LEAST_OPSET)
+    # Upgrading the first form of Scan takes the batch axis off its inputs.
+    has_old_scan = own_opset < 9 and any(n.op_type == "Scan" for n in model.graph.all_nodes())
+    if own_opset < LEAST_OPSET and not has_old_scan:
         version_converter.convert_version(model, LEAST_OPSET, fallback=True)
     opset = onnx.helper.make_opsetid("", model.opset_imports.get("", LEAST_OPSET))
     needed = onnx.helper.find_min_ir_version_for([opset], ignore_unknown=True)
     model.ir_version = max(model.ir_version, needed, 4)  # before 4, every weight is an input
     ir_passes.InlinePass()(model)
     for _ in range(_ROUNDS):
-        optimizer.fold_constants(model, onnx_shape_inference=True)
+        # It folds node by node, so a node that it trips over leaves a valid graph.
+        with suppress(RuntimeError):
+            optimizer.fold_constants(model, onnx_shape_inference=True)
         rewriter.rewrite(model, _rules())
     ir.passes.Sequential(
         ir_passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
@@ -38,7 +52,6 @@ def clean(source: Path, target: Path) -> None:
         ir_passes.OutputFixPass(),
         ir_passes.NameFixPass(),
     )(model)
-    save_model(model, target)
 
 
 def _rules() -> list[rewriter.RewriteRule]:

@@ -3,9 +3,8 @@
 from collections import Counter
 from pathlib import Path
 
-import onnx_ir as ir
-
 from onnxsmith.errors import OnnxsmithError
+from onnxsmith.model.graph_files import read_nodes
 
 _QUANTIZED_OPS = ("MatMulInteger", "DynamicQuantizeLSTM", "QAttention", "MatMulNBits")
 
@@ -16,5 +15,5 @@ def require_quantized(source: Path, target: Path) -> None:
 
 
 def _quantized_layers(path: Path) -> int:
-    operators = Counter(node.op_type for node in ir.load(path).graph.all_nodes())
+    operators = Counter(node.op_type for node in read_nodes(path))
     return sum(operators[name] for name in (*_QUANTIZED_OPS, "DequantizeLinear"))

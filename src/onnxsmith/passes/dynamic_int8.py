@@ -10,6 +10,7 @@ from onnxruntime.quantization.onnx_model import ONNXModel
 from onnxsmith.host import this_host
 from onnxsmith.model.graph_files import is_large, save_proto
 from onnxsmith.passes.counting import require_quantized
+from onnxsmith.passes.vectors import products_with_a_vector
 
 _BLOCK = 128
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level
@@ -23,6 +24,7 @@ def quantize_dynamic(source: Path, target: Path, per_channel: bool) -> None:
         # Not Conv, whose integer kernel is slower than the float one, nor embedding tables,
         # which cost accuracy and save no time.
         op_types_to_quantize=["MatMul", "Attention", "LSTM"],
+        nodes_to_exclude=products_with_a_vector(source),
         per_channel=per_channel,
         reduce_range=this_host().int8_saturates,
         use_external_data_format=is_large(source),

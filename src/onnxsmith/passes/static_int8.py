@@ -16,6 +16,7 @@ from onnxsmith.model.graph_files import is_large, save_model, save_proto
 from onnxsmith.model.signature import Feed
 from onnxsmith.model.traits import read_traits
 from onnxsmith.passes.counting import require_quantized
+from onnxsmith.passes.vectors import products_with_a_vector
 
 _LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 
@@ -55,6 +56,7 @@ def quantize_static(
         subset_size=len(feeds),
         preset=nncf.QuantizationPreset.MIXED if full_ranges else None,
         model_type=nncf.ModelType.TRANSFORMER if read_traits(source).has_attention else None,
+        ignored_scope=nncf.IgnoredScope(products_with_a_vector(source), validate=False),
         advanced_parameters=advanced,
     )
     onnx.load_external_data_for_model(quantized, str(prepared.parent))

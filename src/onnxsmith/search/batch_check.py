@@ -10,7 +10,8 @@ from onnxsmith.engines.batches import join_answers, join_feeds
 from onnxsmith.model.signature import Feed, Outputs
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.workbench import Workbench
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.agreement import disagreement
+from onnxsmith.tasks.base import Task
 
 _FEEDS_LOOKED_AT = 16
 _ROUNDING = 1e-3
@@ -21,20 +22,25 @@ _ERROR_FACTOR = 3
 class BatchCheck:
     """Exists only for a source model that answers each row of a batch on its own."""
 
+    task: Task
     feeds: list[Feed]  # of one shape
     expected: Outputs  # the source's answer to them all as one batch
     seconds: float
 
     def verify(self, candidate: Candidate) -> None:
         *alone, together = _alone_and_together(candidate, self.feeds, self.seconds)
-        own_error = answer_error(self.expected, join_answers(alone))
-        error = answer_error(self.expected, together)
+        own_error, error = (
+            disagreement(self.task, join_feeds(self.feeds), self.expected, answer)
+            for answer in (join_answers(alone), together)
+        )
         if error > max(_ERROR_FACTOR * own_error, _ROUNDING):
             reason = f"its error is {error:.2g} in a batch, and {own_error:.2g} one by one"
             raise CandidateError(candidate, reason)
 
 
-def batch_check(source: Candidate, samples: Samples, seconds: float) -> BatchCheck | None:
+def batch_check(
+    source: Candidate, task: Task, samples: Samples, seconds: float
+) -> BatchCheck | None:
     ports = source.signature.inputs
     feeds = _two_alike(samples)
     if any(not port.shape or port.fixed_size(0) for port in ports):
@@ -46,10 +52,11 @@ def batch_check(source: Candidate, samples: Samples, seconds: float) -> BatchChe
     except CandidateError as error:
         fault = f"fails on a larger batch ({error})"
     else:
-        if _is_row_by_row(alone, together, len(feeds[0][ports[0].name])):
-            return BatchCheck(feeds, together, seconds)
+        if _has_a_row_for_each(alone, together, len(feeds[0][ports[0].name])):
+            error_size = disagreement(task, join_feeds(feeds), join_answers(alone), together)
+            return BatchCheck(task, feeds, together, seconds) if error_size <= _ROUNDING else None
         if not _keeps_its_first_axis(alone[0], together):
-            return None  # rows that depend on each other, or results that are not rows
+            return None  # results that are not rows
         fault = "runs the answers to a larger batch together"
     source.lab.progress.warn(
         f"The first axis of {ports[0]} is declared dynamic, but the source model {fault}. "
@@ -72,13 +79,13 @@ def _alone_and_together(candidate: Candidate, feeds: list[Feed], seconds: float)
     return candidate.ask(seconds, Workbench.answer, [*feeds, join_feeds(feeds)])
 
 
-def _is_row_by_row(alone: list[Outputs], together: Outputs, rows: int) -> bool:
+def _has_a_row_for_each(alone: list[Outputs], together: Outputs, rows: int) -> bool:
     for *parts, whole in zip(*alone, together, strict=True):
         if not isinstance(whole, np.ndarray) or whole.shape[:1] != (rows * len(parts),):
             return False
         if any(part.shape != (rows, *whole.shape[1:]) for part in parts):
             return False
-    return answer_error(join_answers(alone), together) <= _ROUNDING
+    return True
 
 
 def _keeps_its_first_axis(one: Outputs, together: Outputs) -> bool:

@@ -8,6 +8,7 @@ from onnxsmith.measure.budget import Budget
 from onnxsmith.search.source import Source
 from onnxsmith.tasks.base import Score, Task
 from onnxsmith.tasks.catalogue import AnyTask
+from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.outputs import AnyOutputs
 from onnxsmith.tasks.user_metric import UserMetric
 
@@ -39,5 +40,7 @@ class Job:
     @property
     def reader(self) -> Task:
         """The task by which answers are compared."""
-        whole_outputs = self.score is None or isinstance(self.score, UserMetric)
-        return AnyOutputs() if whole_outputs else self.task
+        if self.score is None:
+            is_reordered = isinstance(self.task, Detection) and self.task.is_sorted_list
+            return self.task if is_reordered else AnyOutputs()
+        return AnyOutputs() if isinstance(self.score, UserMetric) else self.task

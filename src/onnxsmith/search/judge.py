@@ -12,7 +12,7 @@ from onnxsmith.search.batch_check import batch_check
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.job import Job
 from onnxsmith.search.workbench import Run, Workbench
-from onnxsmith.tasks.scores import unless_near_chance
+from onnxsmith.tasks.scores import settle_score
 
 # Fixed beforehand: intervals corrected for the number that happened to be needed would not hold.
 MAX_FINALISTS = 6
@@ -38,7 +38,8 @@ class Judge:
         self.checking = self._affordable(job.split.checking, _CHECKING_SHARE)
         self._on_tuning = self._read(source, self.tuning, self._lab.most_patience)
         self.seconds_per_call = self._on_tuning.seconds_per_call
-        self._batches = batch_check(source, self.tuning, self._lab.patience(self._pace.seconds))
+        patience = self._lab.patience(self._pace.seconds)
+        self._batches = batch_check(source, job.task, self.tuning, patience)
         self.score = job.score
         self._on_checking = self._score_source() if self.score else None
 
@@ -97,7 +98,7 @@ class Judge:
             )
         progress.working_on(f"Scoring the source model on {len(self.checking):,} samples")
         run = self._read(job.source.candidate, self.checking, self._lab.most_patience)
-        self.score = unless_near_chance(self.score, job.task, run.readings, self.checking, progress)
+        self.score = settle_score(self.score, job.task, run.readings, self.checking, progress)
         self._on_checking = run
         own = self._drop(run)  # also shows now whether the labels and a user's metric work
         progress.say(

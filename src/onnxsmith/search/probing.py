@@ -8,12 +8,14 @@ from onnxsmith.model.signature import Feed, Outputs
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.job import Job
 from onnxsmith.search.workbench import Workbench
+from onnxsmith.tasks.base import Task
 
 _PROBES = 2
 
 
 @dataclass(frozen=True)
 class Prober:
+    task: Task
     feeds: list[Feed]
     source_answers: list[Outputs]
 
@@ -23,7 +25,7 @@ class Prober:
         answers = candidate.ask(candidate.lab.most_patience, Workbench.answer, self.feeds)
         path = candidate.lab.new_folder() / "probes.npz"
         tolerances = write_probes(
-            path, candidate.signature, self.feeds, answers, self.source_answers
+            path, candidate.signature, self.task, self.feeds, answers, self.source_answers
         )
         candidate.probes = (path, tolerances)
 
@@ -35,7 +37,9 @@ def make_prober(job: Job) -> Prober:
         shapes = {name: array.shape for name, array in feeds[0].items()}
         feeds = list(generated_samples(source.signature, _PROBES, shapes).feeds())
     try:
-        return Prober(feeds, source.ask(source.lab.most_patience, Workbench.answer, feeds))
+        return Prober(
+            job.task, feeds, source.ask(source.lab.most_patience, Workbench.answer, feeds)
+        )
     except CandidateError as error:
         if job.settings.keep_samples:
             raise
@@ -43,4 +47,4 @@ def make_prober(job: Job) -> Prober:
             f"The model does not run on generated inputs ({error}), so without your samples the "
             "bundle has no probes, and `load` cannot check its answers."
         )
-        return Prober([], [])
+        return Prober(job.task, [], [])

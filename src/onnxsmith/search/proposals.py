@@ -59,14 +59,14 @@ def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Pro
     rewrites: list[tuple[str, ...]] = [("fused",), ()] if traits.has_attention else [()]
     uncalibrated = [*((*first, name) for first in rewrites for name in _DYNAMIC), ("int8-weights",)]
     weights = traits.matrix_weights + traits.convolution_weights
-    if traits.matrix_weights < _LEAST_MATRIX_SHARE * weights:
+    if traits.matrix_weights <= _LEAST_MATRIX_SHARE * weights:
         uncalibrated = []
     rounds = [recipes(own, *rewrites), [], []]
     if may_lower:
         rounds = [
             [*recipes("int8", *uncalibrated), *recipes("bf16", ()), *rounds[0]],
-            recipes("int8", ("int8-static",)),
-            recipes("int8", ("int8-static-minmax",)),
+            recipes("int8", ("int8-static",)) if weights else [],
+            recipes("int8", ("int8-static-minmax",)) if weights else [],
         ]
     return Proposals(*_in_chosen_precisions(rounds, settings.precisions, has_data, lab))
 

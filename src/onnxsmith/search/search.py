@@ -18,6 +18,7 @@ from onnxsmith.search.proposals import Proposals
 from onnxsmith.search.racing import BRIEF, Track
 from onnxsmith.search.selection import Selection, speed
 from onnxsmith.search.worker import WorkerError
+from onnxsmith.tasks.base import Score
 
 _CLEAN = ("clean",)
 _RACES_SECONDS = 12  # about what the timing of one finalist takes
@@ -34,6 +35,7 @@ class Findings:
     checking_samples: int = 0
     finalists: int = 0
     source_milliseconds: float | None = None
+    score: Score | None = None
     stopped_by: Stop | None = None
 
 
@@ -88,6 +90,7 @@ class _Search:
             checking_samples=len(self.judge.checking),
             finalists=len(self.selection.finalists),
             source_milliseconds=self.track.source_milliseconds,
+            score=self.judge.score,
         )
 
     def run(self, proposals: Proposals) -> None:

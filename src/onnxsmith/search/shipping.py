@@ -15,6 +15,7 @@ from onnxsmith.search.job import Job
 from onnxsmith.search.judge import MAX_FINALISTS
 from onnxsmith.search.search import Findings
 from onnxsmith.search.selection import speed
+from onnxsmith.tasks.scores import with_names_from_data
 
 
 def write_bundle(job: Job, findings: Findings, destination: Path) -> None:
@@ -29,7 +30,7 @@ def write_bundle(job: Job, findings: Findings, destination: Path) -> None:
             model=job.source.model.origin,
             signature=job.source.signature,
             preprocessing=preprocessing,
-            task=job.task,
+            task=with_names_from_data(job.task, findings.score, job.split.tuning),
             search=Search(
                 budget=settings.budget,
                 require_proof=settings.require_proof,

@@ -60,8 +60,6 @@ def open_source(model: ModelFiles, threads: int | None, lab: Lab) -> Source:
         lab.progress.warn(f"{name} cannot run the source model, so {engine} stands in: {cause}")
     if fault:
         lab.progress.warn(f"The model runs, but the ONNX checker objects: {in_users_terms(fault)}")
-    if not signature.inputs:
-        raise InputError(f"{model.graph}: has no inputs. Export it with example inputs.")
     recipe = Recipe(engine, traits.precision, threads=threads)
     source = Candidate(recipe, signature, lab, build, speedup=1, distance=0, verified=True)
     return Source(model, traits, source)

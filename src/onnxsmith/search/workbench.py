@@ -127,6 +127,6 @@ class Workbench:
 def _scorable(task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int) -> Outputs:
     with np.errstate(all="ignore"):
         reading = read_answer(task, feed, outputs, sample, repeats)
-    if not isinstance(task, AnyOutputs) and not np.isfinite(reading[0]).all():
+    if not isinstance(task, AnyOutputs) and not all(np.isfinite(a).all() for a in reading):
         raise OnnxsmithError(f"it returns NaN or infinity for {sample.name}")
     return reading

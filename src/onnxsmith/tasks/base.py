@@ -14,6 +14,11 @@ from onnxsmith.tasks.readings import Reading, Readings
 class Task(Struct, frozen=True, tag_field="kind"):
     """How a model's outputs are read. A bundle stores it, so that `run` can answer in its terms."""
 
+    @property
+    def scored_outputs(self) -> tuple[int, ...] | None:
+        """The positions of the outputs that it reads; None for all."""
+        return None
+
     def describe(self, signature: Signature) -> str:
         raise NotImplementedError
 

@@ -1,8 +1,9 @@
 """The tasks that a bundle can name."""
 
 from onnxsmith.tasks.classification import Classification
+from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.embedding import Embedding
 from onnxsmith.tasks.outputs import AnyOutputs
 
-AnyTask = Classification | Embedding | AnyOutputs
-TASK_NAMES = ("classification", "embedding", "outputs")
+AnyTask = Classification | Detection | Embedding | AnyOutputs
+TASK_NAMES = ("classification", "detection", "embedding", "outputs")

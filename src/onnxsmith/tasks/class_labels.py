@@ -40,7 +40,7 @@ def match_labels(
     """Each label's class; None where folder names turn out not to be classes."""
     labels = distinct_labels(samples)
     by_name = _classes_by_name(names)
-    named = {label: by_name[key] for label in labels if (key := _plain(label)) in by_name}
+    named = {label: by_name[key] for label in labels if (key := plain_name(label)) in by_name}
     if len(named) == len(labels):
         return named
     numbers = {
@@ -73,9 +73,11 @@ def match_labels(
 
 def _classes_by_name(names: Sequence[str]) -> dict[str, int]:
     """A name such as "tench, Tinca tinca" also answers to each of its parts."""
-    parts = {_plain(part): index for index, name in enumerate(names) for part in name.split(",")}
-    return parts | {_plain(name): index for index, name in enumerate(names)}
+    parts = {
+        plain_name(part): index for index, name in enumerate(names) for part in name.split(",")
+    }
+    return parts | {plain_name(name): index for index, name in enumerate(names)}
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return " ".join(name.replace("_", " ").casefold().split())

@@ -23,6 +23,10 @@ class Classification(Task, frozen=True, tag="classification"):
     logits: bool  # False where the model returns probabilities
     class_names: tuple[str, ...] = ()
 
+    @property
+    def scored_outputs(self) -> tuple[int, ...]:
+        return (self.output,)
+
     def describe(self, signature: Signature) -> str:
         form = "logits" if self.logits else "probabilities"
         name = signature.outputs[self.output].name

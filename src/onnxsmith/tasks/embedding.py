@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from onnxsmith.data.delimited import is_number
 from onnxsmith.data.samples import Sample, Samples
-from onnxsmith.data.tables import is_number
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
 from onnxsmith.tasks.base import Task
@@ -25,6 +25,10 @@ class Embedding(Task, frozen=True, tag="embedding"):
     output: int
     pooling: Pooling | None  # None where the model returns one vector a row
     mask_input: str | None = None
+
+    @property
+    def scored_outputs(self) -> tuple[int, ...]:
+        return (self.output,)
 
     def describe(self, signature: Signature) -> str:
         pooled = f"{self.pooling} pooling of " if self.pooling else ""

@@ -12,6 +12,8 @@ from onnxsmith.model.signature import Array, Outputs, Signature, format_shape
 from onnxsmith.tasks.catalogue import AnyTask
 from onnxsmith.tasks.class_labels import could_be_classes, distinct_labels
 from onnxsmith.tasks.classification import Classification, class_rows
+from onnxsmith.tasks.detection import Detection
+from onnxsmith.tasks.detection_forms import recognise_detector
 from onnxsmith.tasks.embedding import Embedding, Pooling
 from onnxsmith.tasks.outputs import AnyOutputs
 
@@ -59,7 +61,9 @@ def choose_task(clues: Clues, name: str | None) -> AnyTask:
     """Where the clues are weak, `outputs` is the safe guess: it lets no change go unseen."""
     if name is None:
         name = "outputs"
-        if clues.pooling or _looks_like_embedding(clues):
+        if recognise_detector(clues.signature, clues.answers, ()):
+            name = "detection"
+        elif clues.pooling or _looks_like_embedding(clues):
             name = "embedding"
         elif _looks_like_classifier(clues):
             name = "classification"
@@ -156,8 +160,17 @@ def _embedding(clues: Clues) -> Embedding:
     return Embedding(index, clues.pooling or next(configured, "mean"), next(masks, None))
 
 
+def _detection(clues: Clues) -> Detection:
+    if task := recognise_detector(clues.signature, clues.answers, clues.model.class_names()):
+        return task
+    raise clues.unfit(
+        "detection", "labels, boxes and scores, or logits and pred_boxes, or one raw YOLO tensor"
+    )
+
+
 TASKS: dict[str, Callable[[Clues], AnyTask]] = {
     "classification": _classification,
+    "detection": _detection,
     "embedding": _embedding,
     "outputs": lambda clues: AnyOutputs(),
 }

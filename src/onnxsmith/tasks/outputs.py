@@ -72,6 +72,8 @@ def output_errors(source: Iterable[Reading], candidate: Iterable[Reading]) -> li
 
 def as_array(output: Any) -> Array:
     """A tensor as it is; the values of a sequence or a map in one flat array."""
+    if output is None:  # an optional output that is absent
+        return np.empty(0)
     if isinstance(output, dict):
         return np.array([output[key] for key in sorted(output)])
     if isinstance(output, list):

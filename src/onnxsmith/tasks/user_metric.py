@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxsmith.data.delimited import is_number
 from onnxsmith.data.samples import Samples
-from onnxsmith.data.tables import is_number
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.evidence import Resampled

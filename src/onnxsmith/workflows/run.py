@@ -11,15 +11,19 @@ from msgspec.structs import replace
 from onnxsmith.bundle.checksums import verify_files
 from onnxsmith.bundle.loading import load
 from onnxsmith.bundle.manifest import Manifest, read_manifest
+from onnxsmith.data.photo_files import photo_size
+from onnxsmith.data.photos import Photo
 from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.reading import data_files, is_data_name, stream_samples
 from onnxsmith.data.samples import Sample, counted_rows
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.data.texts import Text, joined
 from onnxsmith.errors import BundleError, InputError
-from onnxsmith.model.signature import Outputs, Signature
+from onnxsmith.model.signature import Array, Outputs, Signature
 from onnxsmith.tasks.base import read_answer
+from onnxsmith.tasks.boxes import CORNERS, SCORE
 from onnxsmith.tasks.catalogue import AnyTask
+from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.embedding import Embedding
 from onnxsmith.tasks.outputs import AnyOutputs
 
@@ -30,18 +34,20 @@ class Answer:
     is_text: bool
     outputs: Outputs
     reading: Outputs  # in the task's terms
+    photo: Path | None = None
 
 
 class Running:
     """A loaded bundle, or a plain ONNX file, with what it takes to feed and to read it."""
 
-    def __init__(self, path: Path, strict: bool, threads: int | None) -> None:
+    def __init__(self, path: Path, strict: bool, threads: int | None, min_score: float) -> None:
+        self._min_score = min_score
         self.session = load(path, strict=strict, threads=threads)
         ports = (self.session.get_inputs(), self.session.get_outputs())
         self.signature = Signature(*map(tuple, ports))
         manifest = read_manifest(path) if path.is_dir() else None
         self.task: AnyTask = manifest.task if manifest else AnyOutputs()
-        self._steps = _preprocessing(path, manifest) if manifest else None
+        self._steps = bundled_preprocessing(path, manifest) if manifest else None
 
     def answers(self, inputs: Sequence[str]) -> Iterator[Answer]:
         """An input is a file or a folder; for a text model, anything else is a text."""
@@ -84,11 +90,24 @@ class Running:
             except InputError as error:
                 raise InputError(f"{sample.name}: {error}") from error
             reading = read_answer(self.task, feed, outputs, sample, repeats)
+            if isinstance(self.task, Detection):
+                sure = (boxes[boxes[:, SCORE] >= self._min_score] for boxes in reading)
+                reading = [_in_pixels(boxes, sample) for boxes in sure]
+            photo = sample.path if isinstance(sample, Photo) else None
             outputs = counted_rows(outputs, sample, repeats)
-            yield Answer(name, isinstance(sample, Text), outputs, reading)
+            yield Answer(name, isinstance(sample, Text), outputs, reading, photo)
 
 
-def _preprocessing(folder: Path, manifest: Manifest) -> Preprocessing | None:
+def _in_pixels(boxes: Array, sample: Sample) -> Array:
+    """Of the upright photo. Arrays come without one, so their boxes stay shares of the input."""
+    if isinstance(sample, Photo):
+        size = photo_size(sample.path)
+        shares = sample.preprocessing.to_photo(boxes[:, CORNERS], size)
+        boxes[:, CORNERS] = shares.clip(0, 1) * (*size, *size)
+    return boxes
+
+
+def bundled_preprocessing(folder: Path, manifest: Manifest) -> Preprocessing | None:
     steps = manifest.preprocessing
     if not isinstance(steps, TextPreprocessing):
         return steps

@@ -1,0 +1,169 @@
+"""Does the label-free drop of a detector follow its labelled drop?
+
+Builds candidates from harmless to ruined, and scores each in three ways on the same photos. Their
+answers are kept in build/, so that a change to a measure is judged again in seconds.
+"""
+
+import argparse
+import logging
+import math
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from scipy import stats
+
+import onnxsmith  # before the engines: it switches their telemetry off
+from onnxsmith.data.annotations import Annotation
+from onnxsmith.engines.base import Recipe
+from onnxsmith.measure.budget import Budget
+from onnxsmith.measure.drop import measure_drop
+from onnxsmith.passes.catalogue import apply_pass
+from onnxsmith.progress import Progress
+from onnxsmith.pytorch.entry import ExportOptions
+from onnxsmith.search.clock import Clock
+from onnxsmith.search.lab import open_lab
+from onnxsmith.search.workbench import Workbench
+from onnxsmith.tasks.boxes import CLASS, CORNERS, SCORE
+from onnxsmith.tasks.coco_map import MeanAveragePrecision, labelled_photos
+from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.scores import label_free_score, settle_score
+from onnxsmith.workflows.options import data_options
+from onnxsmith.workflows.sides import find_side, open_side
+from onnxsmith.workflows.understanding import understand
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = Path(os.environ.get("ONNXSMITH_TEST_DATA", ROOT.parent / "shared"))
+DETECTORS = {
+    "deimv2-femto": SHARED / "models/deimv2_femto.onnx",
+    "detr": ROOT / "build/benchmarks/detr-resnet-50.onnx",
+}
+CALIBRATION_PHOTOS = 16
+CONFIDENT = 0.5
+LAYERS = ("Conv", "MatMul")
+
+
+def with_rounded_weights(bits, source, target, calibration):
+    model = onnx.load(source)
+    axes = {n.input[1]: int(n.op_type != "Conv") for n in model.graph.node if n.op_type in LAYERS}
+    for tensor in model.graph.initializer:
+        if tensor.name in axes and len(tensor.dims) > 1:
+            weights = numpy_helper.to_array(tensor)
+            others = tuple(axis for axis in range(weights.ndim) if axis != axes[tensor.name])
+            step = np.abs(weights).max(others, keepdims=True).clip(1e-20) / (2 ** (bits - 1) - 1)
+            tensor.CopyFrom(numpy_helper.from_array((weights / step).round() * step, tensor.name))
+    onnx.save(model, target)
+
+
+def with_first_convolutions_in_int8(share, source, target, calibration):
+    import nncf
+
+    model = onnx.load(source)
+    convolutions = [i for i, node in enumerate(model.graph.node) if node.op_type == "Conv"]
+    later = model.graph.node[convolutions[round(share * len(convolutions)) - 1] + 1 :]
+    quantized = nncf.quantize(
+        model,
+        nncf.Dataset(list(calibration.feeds())),
+        subset_size=len(calibration),
+        ignored_scope=nncf.IgnoredScope([node.name for node in later], validate=False),
+        advanced_parameters=nncf.AdvancedQuantizationParameters(disable_bias_correction=True),
+    )
+    onnx.save(quantized, target)
+
+
+OPENVINO, ONNXRUNTIME = Recipe("openvino", "fp32"), Recipe("onnxruntime", "fp32")
+CANDIDATES = {
+    "BF16": (None, Recipe("openvino", "bf16")),
+    "dynamic INT8": (partial(apply_pass, "int8-dynamic"), ONNXRUNTIME),
+    **{
+        f"INT8, first {share:.0%} of convolutions": (
+            partial(with_first_convolutions_in_int8, share),
+            ONNXRUNTIME,
+        )
+        for share in (0.25, 0.5, 1)
+    },
+    "static INT8": (partial(apply_pass, "int8-static"), ONNXRUNTIME),
+    **{f"{n}-bit weights": (partial(with_rounded_weights, n), OPENVINO) for n in (8, 7, 6)},
+}
+
+
+def answers_of_all(name, lab):
+    """The task's understanding, the scored photos, and the source's and each candidate's boxes."""
+    if name == "detr" and not DETECTORS[name].exists():
+        onnxsmith.export("hf:facebook/detr-resnet-50", DETECTORS[name], image_size=640)
+    found = find_side(DETECTORS[name], ExportOptions(), lab)
+    side = open_side(found, None, ExportOptions(), lab)
+    data = SHARED / "data/coco/instances.json"
+    known = understand(side.subject, data, data_options(), 0, lab)
+    calibration = known.samples.head(CALIBRATION_PHOTOS)
+    photos = known.samples.select(known.samples.items[CALIBRATION_PHOTOS:])
+    apply_pass("clean", side.graph(), cleaned := lab.new_folder() / "model.onnx", None)
+    (folder := ROOT / "build/benchmarks/label-free" / name).mkdir(parents=True, exist_ok=True)
+    answers = {}
+    for candidate, (build, recipe) in {"source": (None, ONNXRUNTIME), **CANDIDATES}.items():
+        if not (kept := folder / candidate).exists():
+            graph = lab.new_folder() / "model.onnx" if build else cleaned
+            if build:
+                build(cleaned, graph, calibration)
+            bench = Workbench(graph, recipe, side.signature)
+            bench.read(known.task, photos, folder / "partial").readings.path.replace(kept)
+        answers[candidate] = Readings(kept, len(photos))
+    return known, photos, answers
+
+
+def source_as_truth(source, photos):
+    """The obvious measure's labels: the source's own confident boxes."""
+    relabelled = []
+    for photo, (boxes, _) in zip(photos, labelled_photos(source, photos), strict=True):
+        sure = boxes[boxes[:, SCORE] >= CONFIDENT]
+        truth = Annotation(sure[:, CORNERS], sure[:, CLASS], np.zeros(len(sure), bool), {})
+        relabelled.append(replace(photo, label=truth))
+    return photos.select(relabelled)
+
+
+def drops(name, lab):
+    known, photos, answers = answers_of_all(name, lab)
+    source = answers.pop("source")
+    measures = (
+        (settle_score(known.score, known.task, source, photos, lab.progress), photos),
+        (label_free_score(known.task), photos),
+        (MeanAveragePrecision({n: n for n in range(100)}), source_as_truth(source, photos)),
+    )
+    for candidate, readings in answers.items():
+        evidence = (score.evidence(source, readings, samples) for score, samples in measures)
+        yield candidate, [measure_drop("", each, Budget.parse("1%"), 1) for each in evidence]
+
+
+def main():
+    logging.disable(logging.WARNING)  # the quantizers'
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("detectors", nargs="*", help=f"of {', '.join(DETECTORS)}")
+    print("| Detector | Candidate | Labelled drop (95%) | Label-free | Source as truth |")
+    print("| --- " * 5 + "|")
+    rows = []
+    for name in parser.parse_args().detectors or DETECTORS:
+        with open_lab(Clock(math.inf), Progress()) as lab:
+            found = sorted(drops(name, lab), key=lambda row: row[1][0].value)
+        for candidate, (labelled, ours, obvious) in found:
+            rows.append((labelled, ours, obvious))
+            print(
+                f"| {name} | {candidate} | {labelled.value:z.1%} ({labelled.low:z.1%} to "
+                f"{labelled.high:z.1%}) | {ours.value:z.1%} | {obvious.value:z.1%} |",
+                flush=True,
+            )
+    for column, measure in enumerate(("Label-free", "Source as truth"), 1):
+        values = np.array([(row[0].value, row[column].value) for row in rows]).T
+        inside = sum(row[0].low <= row[column].value <= row[0].high for row in rows)
+        print(
+            f"{measure}: inside the labelled interval for {inside} of {len(rows)}, median gap "
+            f"{np.median(np.abs(values[0] - values[1])):.1%}, "
+            f"rank correlation {stats.spearmanr(*values).statistic:.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

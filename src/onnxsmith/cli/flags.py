@@ -1,0 +1,41 @@
+"""Flags that several commands share.
+
+Each is an argument of the command's Python function, which holds the default and the check.
+"""
+
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from functools import partial
+from typing import Any
+
+
+def given_options(arguments: Namespace) -> dict[str, Any]:
+    return {key: value for key, value in vars(arguments).items() if key not in ("command", "json")}
+
+
+def add_data_flags(parser: ArgumentParser) -> None:
+    add = partial(parser.add_argument_group("samples and scoring").add_argument, default=SUPPRESS)
+    add("--data", metavar="PATH", help=".npz, photos, COCO JSON, or TXT, CSV, TSV or JSONL")
+    add("--task", metavar="NAME", help="classification, detection, embedding or outputs")
+    add("--pooling", metavar="NAME", help="of an embedding's tokens: mean, cls, last or max")
+    add("--metric", metavar="FILE.py:FUNCTION", help="f(outputs, labels); higher is better")
+
+    add = partial(parser.add_argument_group("preprocessing").add_argument, default=SUPPRESS)
+    add("--image-size", type=int, metavar="N", help="the side of the square that the model takes")
+    add("--resize", metavar="HOW", help="stretch, crop or letterbox")
+    add("--mean", type=_numbers, metavar="R,G,B", help="subtracted from each channel")
+    add("--std", type=_numbers, metavar="R,G,B", help="then divides each channel")
+    add("--tokenizer", metavar="PATH", help="a tokenizer.json, or its folder")
+
+
+def add_pytorch_flags(parser: ArgumentParser) -> None:
+    add = partial(parser.add_argument_group("PyTorch models").add_argument, default=SUPPRESS)
+    add("--example", dest="example_inputs", metavar="FILE.npz", help="inputs to trace it with")
+    add("--trust-remote-code", action="store_true", help="run the code that the model brings")
+    add("--allow-pickle", action="store_true", help="load pickled files, which can run code")
+
+
+def _numbers(written: str) -> list[float]:
+    try:
+        return [float(part) for part in written.strip("[]() ").split(",")]
+    except ValueError:
+        raise ArgumentTypeError(f"{written!r} is not like 0.485,0.456,0.406") from None

@@ -1,0 +1,166 @@
+"""A photo's true boxes, from a COCO JSON file or from YOLO's text files."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from onnxsmith.data.delimited import is_number
+from onnxsmith.data.image_preprocessing import ImagePreprocessing
+from onnxsmith.data.photo_files import photo_size
+from onnxsmith.data.photos import Photo, PhotoFinder
+from onnxsmith.data.samples import Samples
+from onnxsmith.data.tables import read_rows
+from onnxsmith.errors import InputError, one_line
+from onnxsmith.model.signature import Array
+
+MAX_COCO_BYTES = 1_000_000_000
+_SAME_SHAPE = 0.03  # of the ratio of width to height
+
+
+@dataclass(frozen=True)
+class Annotation:
+    corners: Array  # x1, y1, x2, y2, as shares of the photo's width and height
+    categories: Array
+    crowd: Array
+    category_names: dict[int, str]  # of the whole set, and shared by its photos
+
+
+class _Image(Struct):
+    id: int | str
+    file_name: str
+    width: float = 0
+    height: float = 0
+
+
+class _Box(Struct):
+    image_id: int | str
+    category_id: int
+    bbox: tuple[float, float, float, float]
+    iscrowd: int | bool | None = 0
+
+
+class _Category(Struct):
+    id: int
+    name: str = ""
+
+
+class _Coco(Struct):
+    images: list[_Image]
+    annotations: list[_Box] | None = None
+    categories: list[_Category] = []
+
+
+def coco_photos(path: Path, steps: ImagePreprocessing) -> Iterator[Photo]:
+    coco = _read_coco(path)
+    boxes = defaultdict(list)
+    for box in coco.annotations or ():
+        boxes[str(box.image_id)].append(box)
+    ids = {str(image.id) for image in coco.images}
+    if len(ids) < len(coco.images):
+        raise InputError(f"{path}: two images have the same id. Give each its own.")
+    if strays := boxes.keys() - ids:
+        raise InputError(
+            f"{path}: a box belongs to the image {min(strays)}, which is not listed. "
+            "List the image, or remove its boxes."
+        )
+    names = {box.category_id: "" for box in coco.annotations or ()}
+    names |= {category.id: category.name for category in coco.categories}
+    # COCO's own download keeps annotations/ beside the folders of photos.
+    folder = path.absolute().parent
+    finder = PhotoFinder(folder.parent if folder.name.lower() == "annotations" else path.parent)
+    for image in coco.images:
+        photo = finder.find(image.file_name, f"{path}, image {image.id}")
+        label = None
+        if boxes:
+            own = boxes.get(str(image.id), [])
+            origins, sizes = np.split(np.reshape([box.bbox for box in own], (-1, 4)), 2, axis=1)
+            label = Annotation(
+                np.hstack([origins, origins + sizes]) / np.tile(_frame(image, photo, path), 2),
+                np.array([box.category_id for box in own], int),
+                np.array([bool(box.iscrowd) for box in own], bool),
+                names,
+            )
+        yield Photo(photo, label, steps)
+
+
+def _read_coco(path: Path) -> _Coco:
+    if path.stat().st_size > MAX_COCO_BYTES:
+        raise InputError(f"{path}: is over 1 GB. Give a part of it; a few thousand photos do.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return msgspec.json.decode(text, type=_Coco, strict=False)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from error
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(
+            f"{path}: is not a COCO file ({one_line(error, 160)}). It needs `images` with "
+            "`id` and `file_name`, and `annotations` with `image_id`, `category_id` and `bbox`."
+        ) from error
+
+
+def _frame(image: _Image, photo: Path, path: Path) -> tuple[float, float]:
+    """The size that the boxes were drawn at. The photo may have been scaled since."""
+    width, height = photo_size(photo)
+    if min(image.width, image.height) <= 0:
+        return width, height
+    if abs(image.width * height / (image.height * width) - 1) > _SAME_SHAPE:
+        raise InputError(
+            f"{photo}: is {width}x{height} when upright, but {path.name} has boxes for "
+            f"{image.width:g}x{image.height:g}. Turn or crop the photo as it was when labelled."
+        )
+    return image.width, image.height
+
+
+def with_yolo_labels(samples: Samples) -> Samples:
+    """For a detector, folder names and table columns are no labels; YOLO's text files are."""
+    photos = [sample for sample in samples if isinstance(sample, Photo)]
+    if not photos or isinstance(photos[0].label, Annotation):
+        return samples
+    files = [_yolo_file(photo.path) for photo in photos]
+    if not any(files):
+        return samples.select([replace(photo, label=None) for photo in photos])
+    # By YOLO's custom, a photo without a file shows no object.
+    tables = [np.reshape(list(_yolo_boxes(file)) if file else [], (-1, 5)) for file in files]
+    names = {int(category): "" for table in tables for category in table[:, 0]}
+    labels = (
+        Annotation(t[:, 1:], t[:, 0].astype(int), np.zeros(len(t), bool), names) for t in tables
+    )
+    return samples.select(
+        [replace(p, label=label) for p, label in zip(photos, labels, strict=True)]
+    )
+
+
+def _yolo_file(photo: Path) -> Path | None:
+    """Under labels/ as the photo is under images/, or else beside it."""
+    beside = photo.absolute().with_suffix(".txt")
+    folders = (folder for folder in beside.parents if folder.name.lower() == "images")
+    twins = [folder.with_name("labels") / beside.relative_to(folder) for folder in folders]
+    return next((path for path in (*twins, beside) if path.is_file()), None)
+
+
+def _yolo_boxes(path: Path) -> Iterator[list[float]]:
+    for row in read_rows(path):
+        fields = row.values[0].split()
+        numbers = [float(field.replace(",", ".")) for field in fields if is_number(field)]
+        is_outline = len(fields) >= 7 and len(fields) % 2 == 1
+        if (
+            len(numbers) != len(fields)
+            or not (len(fields) == 5 or is_outline)
+            or not (numbers[0].is_integer() and 0 <= numbers[0] < 2**31)
+            or not all(-0.1 <= number <= 1.1 for number in numbers[1:])
+        ):
+            raise InputError(
+                f"{row.where}: is not a YOLO label. Write a class number, then the box's centre x, "
+                "centre y, width and height as shares of the photo's size (0 to 1)."
+            )
+        if is_outline:
+            xs, ys = numbers[1::2], numbers[2::2]
+            yield [numbers[0], min(xs), min(ys), max(xs), max(ys)]
+        else:
+            category, x, y, width, height = numbers
+            yield [category, x - width / 2, y - height / 2, x + width / 2, y + height / 2]

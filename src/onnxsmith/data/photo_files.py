@@ -1,0 +1,52 @@
+"""Open a photo as a person would see it."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxsmith.errors import InputError, one_line
+
+MAX_PIXELS = 80_000_000
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "AVIF")
+_EXIF_ORIENTATION, _ON_ITS_SIDE = 0x0112, (5, 6, 7, 8)
+
+
+def read_photo(path: Path, mode: str) -> Any:
+    from PIL import Image, ImageOps
+
+    with _opened(path) as photo:
+        upright = ImageOps.exif_transpose(photo)
+        if upright.mode.startswith("I;16"):  # Pillow's conversion would clip it to white
+            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+        return upright.convert(mode)
+
+
+def photo_size(path: Path) -> tuple[int, int]:
+    """The upright width and height."""
+    with _opened(path) as photo:
+        width, height = photo.size
+        is_turned = photo.getexif().get(_EXIF_ORIENTATION) in _ON_ITS_SIDE
+        return (height, width) if is_turned and photo.format != "TIFF" else (width, height)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    from PIL import Image
+
+    Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as photo:
+            if photo.width * photo.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield photo
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{path}: has over {MAX_PIXELS:,} pixels. Scale it down.") from error
+    except (OSError, ValueError, SyntaxError) as error:
+        raise InputError(
+            f"{path}: is not a readable photo ({one_line(error, 120)}). Replace or remove it."
+        ) from error

@@ -1,0 +1,73 @@
+"""How far apart two sets of answers are, output by output."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec import Struct
+
+from onnxsmith.errors import InputError
+from onnxsmith.model.signature import Port, Signature
+from onnxsmith.tasks.outputs import AnyOutputs, as_array
+from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+
+
+class Difference(Struct, frozen=True):
+    output: str
+    relative_error: float
+    largest_difference: float | None  # None for text, and where the shapes differ
+
+
+@dataclass(frozen=True)
+class PortMap:
+    """Where the first model's ports are in the second."""
+
+    inputs: dict[str, str]
+    outputs: list[int]
+
+
+def match_ports(first: Signature, second: Signature) -> PortMap:
+    """By name; by position where two exports named them differently."""
+
+    def positions(own: tuple[Port, ...], other: tuple[Port, ...], side: str) -> list[int]:
+        names, other_names = [port.name for port in own], [port.name for port in other]
+        if set(names) <= set(other_names) and (side == "outputs" or len(own) == len(other)):
+            return [other_names.index(name) for name in names]
+        if len(own) == len(other):
+            return list(range(len(own)))
+        raise InputError(
+            f"The two models' {side} do not match: {names} against {other_names}. "
+            "Give two forms of one model, the one with fewer outputs first."
+        )
+
+    found = positions(first.inputs, second.inputs, "inputs")
+    inputs = {port.name: second.inputs[i].name for port, i in zip(first.inputs, found, strict=True)}
+    return PortMap(inputs, positions(first.outputs, second.outputs, "outputs"))
+
+
+@dataclass(frozen=True)
+class _OneOutput:
+    answers: Readings
+    index: int
+
+    def __iter__(self) -> Iterator[Reading]:
+        return ([[outputs[self.index]] for outputs in reading] for reading in self.answers)
+
+
+def differences(signature: Signature, expected: Readings, actual: Readings) -> list[Difference]:
+    found = []
+    for index, port in enumerate(signature.outputs):
+        sides = _OneOutput(expected, index), _OneOutput(actual, index)
+        gaps = [_largest_gap(wanted, got) for [wanted], [got] in paired_outputs(*sides)]
+        largest = None if None in gaps else max(gap or 0.0 for gap in gaps)
+        found.append(Difference(port.name, AnyOutputs().distance(*sides), largest))
+    return found
+
+
+def _largest_gap(expected: object, actual: object) -> float | None:
+    wanted, found = as_array(expected), as_array(actual)
+    if wanted.shape != found.shape or not {wanted.dtype.kind, found.dtype.kind} <= set("biuf"):
+        return None
+    same = (wanted == found) | (np.isnan(wanted) & np.isnan(found))
+    with np.errstate(invalid="ignore"):
+        return float(np.where(same, 0, np.abs(wanted.astype(np.float64) - found)).max(initial=0))

@@ -1,0 +1,1 @@
+"""From PyTorch to a checked ONNX file. Only `entry` may be imported where torch is missing."""

@@ -1,0 +1,226 @@
+"""Models of transformers and timm: how to load them, what they take, and their settings."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnxsmith.data.image_preprocessing import CONFIG_NAME, configured_sides
+from onnxsmith.errors import InputError, one_line
+from onnxsmith.model.locate import SIDECARS, Checkpoint, pickled_weights, read_json
+from onnxsmith.model.signature import Feed
+from onnxsmith.pytorch.detectors import DETECTOR_AXES, detect, detector_example
+from onnxsmith.pytorch.entry import ExportOptions, require_extra
+from onnxsmith.pytorch.torch_model import Axes, Flat, TorchModel, usual_axes
+
+_POOLING = "1_Pooling/config.json"
+_TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_EXAMPLE_TOKENS = 11
+_EXAMPLE_AUDIO = 16_000
+_PILLOW_FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
+
+
+def load_folder(checkpoint: Checkpoint, options: ExportOptions) -> tuple[Any, Path]:
+    folder, name = checkpoint.path, checkpoint.origin
+    config = read_json(folder / "config.json")
+    if not any(folder.glob("*.safetensors")) and not options.allow_pickle:
+        raise pickled_weights(name)
+    is_timm = "pretrained_cfg" in config and config.get("model_type") in (None, "timm_wrapper")
+    require_extra(name, "timm" if is_timm else "transformers")
+    try:
+        if is_timm:
+            import timm
+
+            return timm.create_model(f"local-dir:{folder}", pretrained=True), folder
+        return _load_transformer(folder, name, config, options), folder
+    except InputError:
+        raise
+    except Exception as error:  # these libraries raise many types
+        raise InputError(
+            f"{name}: cannot be loaded ({type(error).__name__}: {one_line(error, 300)}). "
+            "Check that the folder is whole, or upgrade transformers and timm."
+        ) from error
+
+
+def _load_transformer(
+    folder: Path, name: str, config: dict[str, Any], options: ExportOptions
+) -> Any:
+    import transformers
+
+    architecture = (config.get("architectures") or ["AutoModel"])[0]
+    if (folder / _POOLING).is_file():
+        architecture = "AutoModel"  # an embedding model may still name its pretraining head
+    remote = {auto: code for auto, code in config.get("auto_map", {}).items() if "Model" in auto}
+    if remote and options.trust_remote_code:
+        named = (auto for auto, code in remote.items() if code.endswith(f".{architecture}"))
+        architecture = next(named, "AutoModel")
+    elif remote and config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"{name}: brings its own code, which would run on this machine. If you trust it, "
+            "give --trust-remote-code."
+        )
+    model, report = getattr(transformers, architecture, transformers.AutoModel).from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",  # the form that the engines' fusions know
+        trust_remote_code=options.trust_remote_code,
+        use_safetensors=None if options.allow_pickle else True,
+        output_loading_info=True,
+    )
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        raise InputError(
+            f"{name}: lacks weights that {architecture} needs, such as {missing[0]}; they would be "
+            "random. Correct `architectures` in its config.json."
+        )
+    return model
+
+
+def folder_of(module: Any) -> Path | None:
+    """Where a transformers model was loaded from, for its tokenizer and preprocessing."""
+    origin = getattr(getattr(module, "config", None), "name_or_path", None)
+    if not origin or not isinstance(origin, str):
+        return None
+    if Path(origin).is_dir():
+        return Path(origin)
+    import huggingface_hub as hub
+
+    try:
+        return Path(hub.snapshot_download(origin, allow_patterns=[*SIDECARS, "*.txt", "*.model"]))
+    except Exception:  # offline, or no repository: the model still exports, without settings
+        return None
+
+
+def recognise(
+    model: Any, folder: Path | None, name: str, example: Feed | None, options: ExportOptions
+) -> TorchModel | None:
+    if hasattr(model, "pretrained_cfg"):
+        return _timm_model(model, name, example, options)
+    if hasattr(model, "main_input_name") and hasattr(model, "config"):
+        return _transformer(model, folder, name, example, options)
+    return None
+
+
+def _timm_model(model: Any, name: str, example: Feed | None, options: ExportOptions) -> TorchModel:
+    from timm import data
+
+    config = data.resolve_model_data_config(model)
+    channels, *sides = config["input_size"]
+    example = example or {"pixel_values": _pictures(channels, options.image_size or sides)}
+    [(input_name, pictures)] = example.items()
+    height, width = pictures.shape[2:]
+    scaled = {"height": int(height / config["crop_pct"]), "width": int(width / config["crop_pct"])}
+    preprocessing = {
+        "size": scaled
+        if config["crop_mode"] == "squash"
+        else {"shortest_edge": max(scaled.values())},
+        "crop_size": {"height": height, "width": width},
+        "resample": _PILLOW_FILTERS.get(config["interpolation"], 3),
+        "image_mean": config["mean"],
+        "image_std": config["std"],
+    }
+    names = model.pretrained_cfg.get("label_names") or ()
+    if not names and (subset := data.infer_imagenet_subset(model)):
+        info = data.ImageNetInfo(subset)
+        names = [info.index_to_description(index) for index in range(info.num_classes())]
+    labels = {"id2label": dict(enumerate(names))}
+    settings = {CONFIG_NAME: json.dumps(preprocessing), "config.json": json.dumps(labels)}
+    output = "logits" if getattr(model, "num_classes", 1) else "embedding"
+    module = Flat(model, lambda net, inputs: {output: net(*inputs.values())}, [input_name])
+    return TorchModel(name, module, example, {input_name: {0: "batch"}}, settings)
+
+
+def _transformer(
+    model: Any, folder: Path | None, name: str, example: Feed | None, options: ExportOptions
+) -> TorchModel:
+    settings, warnings = _settings(model, folder, options)
+    config, takes = model.config, inspect.signature(model.forward).parameters
+    axes: Axes | None = None
+    if example is None and model.main_input_name == "pixel_values":
+        sides = options.image_size or _configured_sides(settings, config, name)
+        example = {"pixel_values": _pictures(getattr(config, "num_channels", 3), sides)}
+    elif example is None and model.main_input_name == "input_ids" and not config.is_encoder_decoder:
+        has_types = "token_type_ids" in takes and getattr(config, "type_vocab_size", 0) > 1
+        ids = np.random.default_rng(0).integers(
+            5, min(config.vocab_size, 1000), (2, _EXAMPLE_TOKENS)
+        )
+        padded = np.arange(_EXAMPLE_TOKENS) < np.array([[_EXAMPLE_TOKENS], [_EXAMPLE_TOKENS - 3]])
+        arrays = (ids, padded.astype(np.int64), np.zeros_like(ids))
+        example = dict(zip(_TOKEN_INPUTS[: 2 + has_types], arrays, strict=False))
+    elif example is None and model.main_input_name == "input_values":
+        example = {
+            "input_values": np.random.default_rng(0).normal(size=(2, _EXAMPLE_AUDIO)).astype("f")
+        }
+        axes = {"input_values": {0: "batch", 1: "sequence"}}
+    elif example is None:
+        raise InputError(
+            f"{name}: its inputs cannot be guessed. Give --example with an .npz that holds an "
+            f"array for each, such as {model.main_input_name}."
+        )
+    if type(model).__name__.endswith("ForObjectDetection"):
+        example = detector_example(example["pixel_values"])
+        module = Flat(model, detect, list(example))
+        return TorchModel(name, module, example, DETECTOR_AXES, settings, warnings=warnings)
+
+    def call(net: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+        no_cache = {"use_cache": False} if "use_cache" in takes else {}
+        outputs = net(**inputs, **no_cache, return_dict=True)
+        for only in ("logits", *(["last_hidden_state"] if "input_ids" in inputs else [])):
+            if only in outputs:
+                return {only: outputs[only]}
+        return {key: value for key, value in outputs.items() if isinstance(value, torch.Tensor)}
+
+    module = Flat(model, call, list(example))
+    return TorchModel(
+        name, module, example, axes or usual_axes(example), settings, warnings=warnings
+    )
+
+
+def _settings(
+    model: Any, folder: Path | None, options: ExportOptions
+) -> tuple[dict[str, str], list[str]]:
+    """Through the library's own classes, which know the defaults that old files leave out."""
+    import transformers
+
+    config = model.config.to_dict()
+    kept = ("id2label", "pad_token_id", "max_position_embeddings", "problem_type")
+    settings = {"config.json": json.dumps({key: config[key] for key in kept if key in config})}
+    if folder is None:
+        return settings, []
+    for name in ("sentence_bert_config.json", _POOLING):
+        if (folder / name).is_file():
+            settings[name] = json.dumps(read_json(folder / name))
+    warnings = [
+        f"Its step {path.name} comes after the pooling, and is not exported."
+        for path in folder.glob("*_Dense")
+    ]
+    has_tokenizer = any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
+    trust = {"trust_remote_code": options.trust_remote_code}
+    try:
+        if (folder / CONFIG_NAME).is_file() and model.main_input_name == "pixel_values":
+            processor = transformers.AutoImageProcessor.from_pretrained(folder, **trust)
+            settings[CONFIG_NAME] = processor.to_json_string()
+        elif has_tokenizer and model.main_input_name == "input_ids":
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
+            settings["tokenizer.json"] = tokenizer.backend_tokenizer.to_str()
+            limit = {"model_max_length": tokenizer.model_max_length}
+            settings["tokenizer_config.json"] = json.dumps(limit)
+    except Exception as error:  # these classes raise many types
+        warnings.append(
+            f"Its preprocessing cannot be read, and is left out: {one_line(error, 200)}"
+        )
+    return settings, warnings
+
+
+def _configured_sides(settings: dict[str, str], config: Any, name: str) -> Any:
+    sides = configured_sides(json.loads(settings.get(CONFIG_NAME, "{}")), name)
+    if sides := sides or getattr(config, "image_size", None):
+        return sides
+    raise InputError(f"{name}: names no size for its photos. Give --image-size.")
+
+
+def _pictures(channels: int, sides: Any) -> Any:
+    height, width = np.broadcast_to(sides, 2)
+    return np.random.default_rng(0).random((2, channels, height, width), np.float32)

@@ -1,0 +1,137 @@
+"""Any PyTorch model in one form: named tensors in, named tensors out."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from onnxsmith.errors import InputError, one_line
+from onnxsmith.model.signature import Feed, Outputs, Port, Signature, tensor_type
+
+Call = Callable[[Any, dict[str, Any]], Any]  # (the model, its inputs by name) to its outputs
+Axes = dict[str, dict[int, str]]  # for each input, the names of the axes that may vary
+BATCH = "batch"
+
+
+class FreeAxis(NamedTuple):
+    name: str
+    size: int  # in the example: two sequences need not be alike
+
+
+class Flat(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, model: Any, call: Call, input_names: Sequence[str]) -> None:
+        super().__init__()
+        self.model = model
+        self.call = call
+        self.input_names = list(input_names)
+
+    def named_outputs(self, *inputs: Any) -> dict[str, Any]:
+        outputs = self.call(self.model, dict(zip(self.input_names, inputs, strict=True)))
+        return dict(_tensors(outputs, "output"))
+
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        return tuple(self.named_outputs(*inputs).values())
+
+
+def _tensors(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, Mapping) or hasattr(value, "_asdict"):
+        for key, item in (value if isinstance(value, Mapping) else value._asdict()).items():
+            yield from _tensors(item, str(key) if name == "output" else f"{name}_{key}")
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _tensors(item, f"{name}_{index}")
+
+
+def usual_axes(example: Feed) -> Axes:
+    """The batch, and the second axis of token ids and of [batch, time, features]."""
+    batch = next((len(array) for array in example.values() if array.ndim), None)
+    axes: Axes = {name: {} for name in example}
+    for name, array in example.items():
+        if array.ndim and len(array) == batch:
+            axes[name][0] = BATCH
+            if array.ndim == 3 or (array.ndim == 2 and array.dtype.kind in "ib"):
+                axes[name][1] = "sequence"
+    return axes
+
+
+@dataclass
+class TorchModel:
+    name: str
+    module: Flat
+    example: Feed
+    axes: Axes
+    settings: dict[str, str] = field(default_factory=dict)  # the text of its files, by name
+    program: Any = None  # where it came as a traced program already
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def free_axes(self) -> list[FreeAxis]:
+        return [
+            FreeAxis(name, self.example[port].shape[axis])
+            for port, axes in self.axes.items()
+            for axis, name in axes.items()
+        ]
+
+    def resized(self, sizes: dict[FreeAxis, int]) -> Feed:
+        """The example's own values, repeated or cut, so that indices and masks stay valid."""
+        feed = {}
+        for port, array in self.example.items():
+            for axis, name in self.axes[port].items():
+                size = sizes[FreeAxis(name, array.shape[axis])]
+                array = array.take(range(size), axis, mode="wrap")
+            feed[port] = array
+        return feed
+
+    def tensors(self, feed: Feed) -> tuple[Any, ...]:
+        return tuple(torch.tensor(feed[name]) for name in self.example)
+
+    def run(self, names: Sequence[str] | None, feed: Feed, /) -> Outputs:
+        outputs = self._answer(feed)
+        return [outputs[name] for name in names or outputs]
+
+    def signature(self) -> Signature:
+        try:
+            outputs = self._answer(self.example)
+        except Exception as error:  # the user's model may raise anything
+            raise InputError(
+                f"{self.name}: does not run on the example inputs {list(self.example)} "
+                f"({type(error).__name__}: {one_line(error)}). Give ones that it takes."
+            ) from error
+        if not outputs:
+            raise InputError(f"{self.name}: returns no tensor. Wrap it in a module that does.")
+        inputs = (
+            Port(
+                name,
+                tensor_type(a.dtype),
+                [self.axes[name].get(i, n) for i, n in enumerate(a.shape)],
+            )
+            for name, a in self.example.items()
+        )
+        # ONNX has one space of names for both.
+        results = (
+            Port(name + "_out" * (name in self.example), tensor_type(a.dtype), [None] * a.ndim)
+            for name, a in outputs.items()
+        )
+        return Signature(tuple(inputs), tuple(results))
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Without dropout, and without changing the mode that the caller's module is in."""
+        modes = {part: part.training for part in self.module.modules()}
+        if self.program is None:  # a traced program has its mode built in
+            self.module.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for part, training in modes.items():
+                part.training = training
+
+    def _answer(self, feed: Feed) -> Feed:
+        with self.evaluating():
+            outputs = self.module.named_outputs(*self.tensors(feed))
+        return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}

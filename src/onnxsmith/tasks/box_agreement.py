@@ -1,0 +1,48 @@
+"""A detector's score without labels: how much of two sets of boxes is common to both.
+
+Taking the source's boxes for the truth makes it perfect, so that every wobble of a candidate
+crosses some threshold and counts in full. Against real labels a small change helps about as often
+as it hurts, and the loss grows with its square. So this is a squared distance between the two
+sets, with no threshold and no matching.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.model.signature import Array
+from onnxsmith.tasks.boxes import SCORE, overlaps
+from onnxsmith.tasks.evidence import Losses
+from onnxsmith.tasks.readings import Readings, paired_outputs
+
+# docs/detection.md says how these two were chosen, and how well the result follows mAP.
+_SCORE_POWER = 3
+_POSITION_DOUBT = 0.35  # two boxes whose overlap falls short by this much are 1/e alike
+_BOXES_COUNTED = 100
+
+
+@dataclass(frozen=True)
+class BoxAgreement:
+    name: str = "box agreement"
+
+    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Losses:
+        rows = []
+        for photos in paired_outputs(source, candidate):
+            for expected, actual in zip(*photos, strict=True):
+                both = _common(expected, expected) + _common(actual, actual)
+                rows.append((both, max(0, both - 2 * _common(expected, actual))))
+        earned, lost = np.array(rows).T
+        if not earned.any():  # neither finds anything
+            return Losses(earned + 1, lost)
+        return Losses(earned / earned.mean(), lost / earned.mean())
+
+
+def _common(first: Array, second: Array) -> float:
+    first, second = first[:_BOXES_COUNTED], second[:_BOXES_COUNTED]
+    overlap = overlaps(first, second)
+    likeness = np.exp(-(((1 - overlap) / _POSITION_DOUBT) ** 2)) * (overlap > 0)
+    own, other = (
+        boxes[:, SCORE].astype(float).clip(0) ** _SCORE_POWER for boxes in (first, second)
+    )
+    return float(own @ likeness @ other)

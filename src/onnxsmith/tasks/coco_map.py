@@ -1,0 +1,129 @@
+"""COCO mAP against a user's boxes. pycocotools does the matching."""
+
+import io
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from onnxsmith.data.annotations import Annotation
+from onnxsmith.data.photo_files import photo_size
+from onnxsmith.data.photos import Photo
+from onnxsmith.data.samples import Samples
+from onnxsmith.model.signature import Array
+from onnxsmith.tasks.average_precision import Matches, mean_average_precision
+from onnxsmith.tasks.boxes import CLASS, CORNERS, SCORE
+from onnxsmith.tasks.evidence import Resampled
+from onnxsmith.tasks.readings import Readings
+
+_PHOTOS_AT_ONCE = 50  # the evaluator keeps a Python object for each box
+_MAX_DETECTIONS = 100
+
+
+@dataclass(frozen=True)
+class MeanAveragePrecision:
+    category_of: dict[int, int]  # by the model's class
+    name: str = "mAP"
+    _source: dict[Readings, list[Matches]] = field(default_factory=dict, compare=False)
+
+    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Resampled:
+        if source not in self._source:
+            self._source[source] = self._matches(source, samples)
+        expected = self._source[source]
+        actual = expected if candidate == source else self._matches(candidate, samples)
+
+        def scores(indices: Array) -> tuple[float, float]:
+            weights = np.bincount(indices, minlength=len(samples))
+            return mean_average_precision(expected, weights), mean_average_precision(
+                actual, weights
+            )
+
+        return Resampled(len(samples), scores)
+
+    def _matches(self, readings: Readings, samples: Samples) -> list[Matches]:
+        parts = defaultdict(list)
+        photos = enumerate(labelled_photos(readings, samples))
+        while chunk := list(islice(photos, _PHOTOS_AT_ONCE)):
+            results = defaultdict(list)
+            for result in filter(None, self._evaluate(chunk)):
+                results[result["category_id"]].append(_columns(result))
+            for category, columns in results.items():
+                parts[category].append(_joined(columns))
+        classes = []
+        for scores, photo_of, hits, misses, objects in map(_joined, parts.values()):
+            order = np.argsort(-scores, kind="stable")
+            # What comes after the last hit changes no precision that counts.
+            order = order[: np.flatnonzero(hits[:, order].any(axis=0)).max(initial=-1) + 1]
+            classes.append(Matches(photo_of[order], hits[:, order], misses[:, order], objects))
+        return classes
+
+    def _evaluate(self, chunk: list[tuple[int, tuple[Array, Annotation]]]) -> list[Any]:
+        from pycocotools.cocoeval import COCOeval
+
+        truths, detections = [], []
+        for photo, (boxes, truth) in chunk:
+            for corners, category, crowd in zip(
+                truth.corners, truth.categories, truth.crowd, strict=True
+            ):
+                truths.append(_record(photo, corners, int(category), iscrowd=int(crowd)))
+            for box in boxes:
+                if (category := self.category_of.get(int(box[CLASS]))) is not None:
+                    detections.append(_record(photo, box[CORNERS], category, score=box[SCORE]))
+        photos = [photo for photo, _ in chunk]
+        with redirect_stdout(io.StringIO()):
+            evaluator = COCOeval(_coco(truths, photos), _coco(detections, photos), "bbox")
+            evaluator.params.catIds = sorted({r["category_id"] for r in truths + detections})
+            evaluator.params.areaRng = [[-np.inf, np.inf]]
+            evaluator.params.maxDets = [_MAX_DETECTIONS]
+            evaluator.evaluate()
+        return list(evaluator.evalImgs)
+
+
+def labelled_photos(readings: Readings, samples: Samples) -> Iterator[tuple[Array, Annotation]]:
+    """Each photo's detections and its true boxes, both in shares of the photo."""
+    for [[boxes]], sample in zip(readings, samples, strict=True):
+        assert isinstance(sample, Photo) and isinstance(sample.label, Annotation)
+        boxes = boxes.astype(np.float64)
+        boxes[:, CORNERS] = sample.preprocessing.to_photo(
+            boxes[:, CORNERS], photo_size(sample.path)
+        )
+        yield boxes, sample.label
+
+
+def _record(photo: int, corners: Array, category: int, **fields: Any) -> dict[str, Any]:
+    left, top, right, bottom = corners.tolist()
+    box = [left, top, right - left, bottom - top]
+    return {"image_id": photo, "category_id": category, "bbox": box, "area": 1, **fields}
+
+
+def _coco(records: list[dict[str, Any]], photos: list[int]) -> Any:
+    from pycocotools.coco import COCO
+
+    coco = COCO()
+    coco.dataset = {
+        "images": [{"id": photo} for photo in photos],
+        "categories": [],
+        # From 1, since the evaluator writes 0 for "no match".
+        "annotations": [{"id": number, **record} for number, record in enumerate(records, 1)],
+    }
+    coco.createIndex()
+    return coco
+
+
+def _columns(result: dict[str, Any]) -> tuple[Array, ...]:
+    matched, counted = result["dtMatches"] > 0, ~result["dtIgnore"].astype(bool)
+    return (
+        np.array(result["dtScores"], np.float32),
+        np.full(matched.shape[1], result["image_id"], np.int32),
+        matched & counted,
+        ~matched & counted,
+        np.full(np.count_nonzero(result["gtIgnore"] == 0), result["image_id"], np.int32),
+    )
+
+
+def _joined(parts: list[tuple[Array, ...]]) -> tuple[Array, ...]:
+    return tuple(np.concatenate(column, axis=-1) for column in zip(*parts, strict=True))

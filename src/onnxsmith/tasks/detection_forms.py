@@ -1,0 +1,62 @@
+"""Recognise a detector, and the form of its outputs, from its ports and a few answers."""
+
+import numpy as np
+
+from onnxsmith.data.image_preprocessing import photo_input, sizes_input
+from onnxsmith.model.signature import Array, Outputs, Signature
+from onnxsmith.tasks.detection import Detection, Form, anchor_rows
+
+_LEAST_ANCHORS = 20
+_MOST_SHARE = 2  # a coordinate beyond this is in pixels
+
+
+def recognise_detector(
+    signature: Signature, answers: list[Outputs], class_names: tuple[str, ...]
+) -> Detection | None:
+    picture = photo_input(signature)
+    first = answers[0]
+    if picture is None or not all(isinstance(output, np.ndarray) for output in first):
+        return None
+
+    def named(word: str, rank: int) -> int | None:
+        ports = enumerate(signature.outputs)
+        return next((i for i, p in ports if word in p.name.lower() and first[i].ndim == rank), None)
+
+    def rows(index: int) -> Array:
+        return np.concatenate([photo for answer in answers for photo in answer[index]])
+
+    def found(form: Form, outputs: tuple[int, ...], coordinates: Array) -> Detection:
+        unit = "picture" if np.abs(coordinates).max(initial=0) > _MOST_SHARE else "shares"
+        if unit == "picture" and (sizes := sizes_input(signature)):
+            unit = sizes.name
+        return Detection(form, outputs, picture.name, unit, class_names)
+
+    boxes, labels, scores = named("box", 3), named("label", 2), named("score", 2)
+    if boxes is not None and first[boxes].shape[2] == 4:
+        if labels is not None and scores is not None:
+            return found("listed", (labels, boxes, scores), rows(boxes))
+        if (logits := named("logits", 3)) is not None:
+            # Most queries see nothing, and say so with the last class if there is one for it.
+            is_softmax = (rows(logits).argmax(axis=1) == first[logits].shape[2] - 1).mean() > 0.3
+            is_softmax &= first[logits].shape[2] > 1 and rows(logits)[:, -1].mean() > 0
+            return found(
+                "detr-softmax" if is_softmax else "detr-sigmoid", (logits, boxes), rows(boxes)
+            )
+    if first[0].ndim != 3 or first[0].dtype.kind != "f":
+        return None
+    table = np.concatenate([anchor_rows(photo) for answer in answers for photo in answer[0]])
+    if max(first[0].shape[1:]) < _LEAST_ANCHORS or table.shape[1] < 5:
+        return None
+    has_anchors_first = first[0].shape[1] > first[0].shape[2]
+    ends_in_a_class = table.shape[1] == 6 and (table[:, 5] == table[:, 5].round()).all()
+    if has_anchors_first and ends_in_a_class and _are_scores(table[:, 4]):
+        return found("yolo-listed", (0,), table[:, :4])
+    # Tokens of a vision transformer have this rank too, but not pixels beside probabilities.
+    if _are_scores(table[:, 4:]) and table[:, 2:4].min() >= 0 and table[:, :4].max() > _MOST_SHARE:
+        has_objectness = has_anchors_first and table.shape[1] > 5
+        return found("yolo-objectness" if has_objectness else "yolo", (0,), table[:, :4])
+    return None
+
+
+def _are_scores(values: Array) -> bool:
+    return bool(values.min() >= 0 and values.max() <= 1)

@@ -1,0 +1,140 @@
+"""`compare`: do two forms of a model give the same answers, and if not, where do they part?"""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from onnxsmith.data.generated import generated_samples
+from onnxsmith.data.reading import InMemory
+from onnxsmith.data.recorded_runs import recorded_runs
+from onnxsmith.diagnosis.other_python import find_python
+from onnxsmith.engines.catalogue import parse_engine
+from onnxsmith.errors import InputError
+from onnxsmith.measure.budget import Budget
+from onnxsmith.model.locate import Checkpoint, ModelFiles
+from onnxsmith.progress import current_progress
+from onnxsmith.pytorch.entry import ExportOptions
+from onnxsmith.search.clock import Clock
+from onnxsmith.search.lab import Lab, open_lab
+from onnxsmith.tasks.user_metric import Metric
+from onnxsmith.workflows.export import export_options
+from onnxsmith.workflows.options import Numbers, PathLike, data_options, data_path, several
+from onnxsmith.workflows.reference import Gate, Reference
+from onnxsmith.workflows.sides import Side, SideError, find_side, open_side, runs_in_pytorch
+from onnxsmith.workflows.understanding import Subject, understand
+
+
+def compare(
+    first: Any,
+    second: Any = None,
+    data: PathLike | InMemory | None = None,
+    *,
+    tolerance: float | None = None,
+    max_drop: str | None = None,
+    layers: bool = False,
+    engines: str | Iterable[str] = (),
+    pythons: PathLike | Iterable[PathLike] = (),
+    task: str | None = None,
+    pooling: str | None = None,
+    metric: str | Metric | None = None,
+    image_size: int | None = None,
+    resize: str | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    tokenizer: PathLike | None = None,
+    example_inputs: Any = None,
+    trust_remote_code: bool = False,
+    allow_pickle: bool = False,
+) -> dict[str, Any]:
+    """Plain data, with `passed`: the document that `onnxsmith compare --json` prints.
+
+    The arguments are that command's flags. A model is a bundle, or anything that `optimize` takes.
+    """
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise InputError(f"The tolerance is {tolerance}. Give a relative error such as 0.001.")
+    gate = Gate(tolerance, None if max_drop is None else Budget.parse(max_drop))
+    options = data_options(task, pooling, metric, image_size, resize, mean, std, tokenizer)
+    exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
+    pythons = [pythons] if isinstance(pythons, str | os.PathLike) else pythons
+    guests = [find_python(os.fspath(python)) for python in pythons]
+    with open_lab(Clock(math.inf), current_progress()) as lab:
+        if data is None and isinstance(first, str | os.PathLike) and recorded_runs(Path(first)):
+            data = first  # a model's folder from the ONNX project, with its test data
+        path = data_path(data, lab)
+        if path is None and (gate.budget or metric):
+            raise InputError("A drop or a metric needs samples. Give --data.")
+        a, b = _open_sides(first, second, list(map(parse_engine, several(engines))), exporting, lab)
+        try:
+            known = understand(_with_both_settings(a, b), path, options, 0, lab)
+            reference = Reference(
+                a, known, gate.with_defaults([a, b], known), lab, has_second=bool(b)
+            )
+        except SideError as error:
+            remedy = "Check that the data suits it" if path else "Give real samples with --data"
+            raise InputError(f"{error}. {remedy}.") from error
+        results = [reference.against(b or a, layers)] if b or reference.has_recorded_answers else []
+        results += [reference.in_other_python(b or a, python) for python in guests]
+        if not results:
+            raise InputError(
+                "There is nothing to compare it with. Give a second model, --engine twice, "
+                "--python, or --data with test_data_set folders."
+            )
+    document = {"passed": all(result["passed"] for result in results), "comparisons": results}
+    plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(document))
+    return plain
+
+
+def _open_sides(
+    first: Any, second: Any, engines: list[str], options: ExportOptions, lab: Lab
+) -> tuple[Side, Side | None]:
+    if len(engines) > 2:
+        raise InputError("Give --engine once for both models, or once for each.")
+    if second is None and len(engines) == 2:
+        second = first
+    found = [find_side(model, options, lab) for model in (first, second) if model is not None]
+    if engines and not any(isinstance(each, ModelFiles) for each in found):
+        raise InputError("--engine is for ONNX models: a bundle and PyTorch bring their own.")
+    chosen: list[str | None] = [*engines, *engines, None, None]
+    sides: dict[int, Side] = {}
+    # PyTorch last: the other side's inputs can then be its example.
+    for index in sorted(range(len(found)), key=lambda index: runs_in_pytorch(found[index])):
+        own = options
+        if sides and runs_in_pytorch(found[index]) and _needs_an_example(found[index], options):
+            [other] = sides.values()
+            own = replace(
+                options, example_inputs=next(generated_samples(other.signature, 1).feeds())
+            )
+        sides[index] = open_side(found[index], chosen[index], own, lab)
+    return sides[0], sides.get(1)
+
+
+def _needs_an_example(found: Any, options: ExportOptions) -> bool:
+    if isinstance(found, Checkpoint):
+        return options.example_inputs is None and found.path.is_file()
+    tells_its_inputs = hasattr(found, "main_input_name") or hasattr(found, "pretrained_cfg")
+    return options.example_inputs is None and not tells_its_inputs
+
+
+def _with_both_settings(a: Side, b: Side | None) -> Subject:
+    """Either model may be the one that knows the preprocessing and the task."""
+    own, other = a.subject, (b or a).subject
+    if [port.name for port in own.signature.inputs] != [
+        port.name for port in other.signature.inputs
+    ]:
+        other = replace(other, preprocessing=None, task=None)
+    if [port.name for port in own.signature.outputs] != [
+        port.name for port in other.signature.outputs
+    ]:
+        other = replace(other, task=None)
+    folders = (*own.model.sidecar_folders, *other.model.sidecar_folders)
+    return replace(
+        own,
+        model=replace(own.model, sidecar_folders=folders),
+        preprocessing=own.preprocessing or other.preprocessing,
+        task=own.task or other.task,
+    )

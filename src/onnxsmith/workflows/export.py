@@ -1,0 +1,125 @@
+"""`export`, and the step by which other jobs get an ONNX file of whatever model they were given."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from onnxsmith.errors import InputError, OnnxsmithError
+from onnxsmith.model.embedded import with_embedded_settings
+from onnxsmith.model.graph_files import GRAPH_NAME, external_locations, save_proto
+from onnxsmith.model.locate import Checkpoint, ModelFiles, locate_model
+from onnxsmith.model.signature import format_shape
+from onnxsmith.progress import current_progress
+from onnxsmith.pytorch.entry import Exported, ExportOptions, export_to, is_module
+from onnxsmith.search.clock import Clock
+from onnxsmith.search.lab import Lab, open_lab
+from onnxsmith.search.worker import WorkerError
+from onnxsmith.workflows.options import PathLike, image_side
+
+_EXPORT_SECONDS = 3600
+
+
+def export(
+    source: Any,
+    output: PathLike,
+    example_inputs: Any = None,
+    *,
+    image_size: int | None = None,
+    trust_remote_code: bool = False,
+    allow_pickle: bool = False,
+) -> Path:
+    """Write a PyTorch model as ONNX, once the file has given PyTorch's answers at several shapes.
+
+    `source` is a `torch.nn.Module`, a .pt2 file, a Hugging Face folder or "hf:ORG/NAME".
+    `example_inputs` is a tensor, or a tuple or dict of them; transformers and timm need none.
+    """
+    options = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
+    export_file(source, Path(output).expanduser(), options)
+    return Path(output).expanduser()
+
+
+def export_options(
+    example_inputs: Any = None,
+    image_size: int | None = None,
+    trust_remote_code: bool = False,
+    allow_pickle: bool = False,
+) -> ExportOptions:
+    return ExportOptions(example_inputs, image_side(image_size), trust_remote_code, allow_pickle)
+
+
+def export_file(source: Any, output: Path, options: ExportOptions) -> Exported:
+    if output.suffix.lower() != ".onnx" or output.is_dir():
+        raise InputError(f"{output}: give a file name that ends in .onnx.")
+    with open_lab(Clock(_EXPORT_SECONDS), current_progress()) as lab:
+        found = find_model(source, options, lab, prefer_torch=True)
+        if isinstance(found, ModelFiles):
+            raise InputError(f"{found.origin}: is ONNX already. Give it to `optimize` as it is.")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".onnxsmith-", dir=output.parent) as folder:
+            exported = _export(found, options, Path(folder).absolute() / output.name, lab)
+            # The graph last, since it names the weights file.
+            for path in sorted(Path(folder).iterdir(), key=lambda path: path.name == output.name):
+                shutil.move(path, output.with_name(path.name))
+    return exported
+
+
+def find_model(model: Any, options: ExportOptions, lab: Lab, prefer_torch: bool = False) -> Any:
+    """`ModelFiles`, a `Checkpoint`, or the `torch.nn.Module` that was given."""
+    if is_module(model):
+        return model
+    if isinstance(model, onnx.ModelProto):
+        if external_locations(model):  # a proto does not say which folder they are in
+            raise InputError("The ModelProto's weights lie in other files. Give the model's path.")
+        graph = lab.new_folder() / GRAPH_NAME
+        save_proto(model, graph)
+        return with_embedded_settings(ModelFiles("model", "a ModelProto", graph), lab.new_folder())
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(
+            f"The model is a {type(model).__name__}. Give a path, hf:ORG/NAME, an "
+            "onnx.ModelProto or a torch.nn.Module."
+        )
+    lab.progress.working_on("Fetching the model")
+    found = locate_model(
+        model if isinstance(model, str) else Path(model), prefer_torch, options.allow_pickle
+    )
+    return (
+        with_embedded_settings(found, lab.new_folder()) if isinstance(found, ModelFiles) else found
+    )
+
+
+def as_onnx(found: Any, options: ExportOptions, lab: Lab) -> ModelFiles:
+    """What `find_model` found, exported if it has to be."""
+    if isinstance(found, ModelFiles):
+        return found
+    graph = lab.new_folder() / GRAPH_NAME
+    _export(found, options, graph, lab)
+    origin = found.origin if isinstance(found, Checkpoint) else model_name(found)
+    return with_embedded_settings(ModelFiles(model_name(found), origin, graph), lab.new_folder())
+
+
+def model_name(found: Any) -> str:
+    return found.name if isinstance(found, ModelFiles | Checkpoint) else type(found).__name__
+
+
+def _export(found: Any, options: ExportOptions, target: Path, lab: Lab) -> Exported:
+    lab.progress.working_on("Exporting from PyTorch, and comparing the result with it")
+    if isinstance(found, Checkpoint):
+        try:
+            with lab.brief_worker() as worker:  # so that PyTorch's memory is given back
+                exported = worker.call(_EXPORT_SECONDS, export_to, found, options, target)
+        except WorkerError as error:
+            raise OnnxsmithError(f"The export failed: {error}") from error
+    else:
+        exported = export_to(found, options, target)
+    for warning in exported.warnings:
+        lab.progress.warn(warning)
+    shapes = (format_shape(next(iter(check.shapes.values()))) for check in exported.checks)
+    lab.progress.say(
+        f"The export matches PyTorch at {', '.join(shapes)} "
+        f"(relative error at most {max(check.error for check in exported.checks):.1g})."
+    )
+    return exported

@@ -1,0 +1,96 @@
+"""Check the arguments that several jobs share."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar, cast
+
+import numpy as np
+
+from onnxsmith.data.image_preprocessing import RESIZES, ImageOptions
+from onnxsmith.data.reading import InMemory, data_files, spool
+from onnxsmith.errors import InputError
+from onnxsmith.search.lab import Lab
+from onnxsmith.tasks.catalogue import TASK_NAMES
+from onnxsmith.tasks.embedding import POOLINGS, Pooling
+from onnxsmith.tasks.user_metric import Metric, load_metric
+
+PathLike = str | os.PathLike[str]
+Numbers = float | Sequence[float]
+Choice = TypeVar("Choice", bound=str)
+_MAX_IMAGE_SIZE = 8192
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """What the user said about the data and its scoring."""
+
+    task: str | None
+    pooling: Pooling | None
+    metric: Metric | None
+    image: ImageOptions
+    tokenizer: Path | None
+
+
+def data_options(
+    task: str | None = None,
+    pooling: str | None = None,
+    metric: str | Metric | None = None,
+    image_size: int | None = None,
+    resize: str | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    tokenizer: PathLike | None = None,
+) -> DataOptions:
+    options = DataOptions(
+        task=None if task is None else one_of(TASK_NAMES, "task", task),
+        pooling=None if pooling is None else one_of(POOLINGS, "pooling", pooling),
+        metric=load_metric(metric) if isinstance(metric, str) else metric,
+        image=ImageOptions(
+            size=image_side(image_size),
+            resize=None if resize is None else one_of(RESIZES, "resize", resize),
+            mean=_numbers(mean),
+            std=_numbers(std),
+        ),
+        tokenizer=None if tokenizer is None else Path(tokenizer).expanduser(),
+    )
+    if options.pooling and options.task not in (None, "embedding"):
+        raise InputError("--pooling is for the task embedding. Leave out one of the two.")
+    return options
+
+
+def data_path(data: PathLike | InMemory | None, lab: Lab) -> Path | None:
+    if data is None:
+        return None
+    if not isinstance(data, str | os.PathLike):
+        data = spool(data, lab.new_folder())
+    path = Path(data).expanduser()
+    data_files(path)  # a wrong path is refused before the model is read
+    return path
+
+
+def several(names: str | Iterable[str]) -> list[str]:
+    """Also from one text with commas, as people type lists."""
+    texts = [names] if isinstance(names, str) else names or ()
+    return [part for text in texts for part in text.split(",")]
+
+
+def one_of(choices: Sequence[Choice], what: str, written: str) -> Choice:
+    if (name := written.strip().lower()) not in choices:
+        raise InputError(f"Unknown {what} {written!r}. Choose from {', '.join(choices)}.")
+    return cast(Choice, name)
+
+
+def count(what: str, value: int | None, most: int) -> int | None:
+    if value is not None and (not isinstance(value, int) or not 1 <= value <= most):
+        raise InputError(f"The {what} is {value!r}. Give a whole number from 1 to {most}.")
+    return value
+
+
+def image_side(value: int | None) -> int | None:
+    return count("image size", value, _MAX_IMAGE_SIZE)
+
+
+def _numbers(values: Numbers | None) -> tuple[float, ...] | None:
+    return None if values is None else tuple(np.ravel(values).astype(float).tolist())

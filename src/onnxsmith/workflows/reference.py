@@ -1,0 +1,202 @@
+"""The answers that a comparison holds the other side to, and the verdict on that side."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxsmith.data.recorded_runs import RecordedRun
+from onnxsmith.data.samples import Sample
+from onnxsmith.diagnosis.differences import PortMap, differences, match_ports
+from onnxsmith.diagnosis.layers import Probed, walk_layers
+from onnxsmith.diagnosis.other_python import in_other_python
+from onnxsmith.errors import InputError, OnnxsmithError, one_line
+from onnxsmith.measure.budget import Budget
+from onnxsmith.measure.drop import measure_drop
+from onnxsmith.model.signature import Feed, Outputs
+from onnxsmith.search.lab import Lab
+from onnxsmith.tasks.base import Score, read_answer
+from onnxsmith.tasks.detection import Detection
+from onnxsmith.tasks.outputs import AnyOutputs, answer_error
+from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+from onnxsmith.tasks.scores import settle_score
+from onnxsmith.tasks.user_metric import UserMetric
+from onnxsmith.workflows.sides import Side, SideError
+from onnxsmith.workflows.understanding import Understanding
+
+_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Gate:
+    tolerance: float | None
+    budget: Budget | None
+
+    def with_defaults(self, sides: list[Side | None], known: Understanding) -> "Gate":
+        """A bundle never promised equal outputs: it is held to its own budget."""
+        if self.tolerance is not None or self.budget:
+            return self
+        budgets = [side.manifest.search.budget for side in sides if side and side.manifest]
+        return Gate(None, budgets[-1]) if budgets and known.score else Gate(_TOLERANCE, None)
+
+
+@dataclass(frozen=True)
+class _Answers:
+    outputs: Readings
+    readings: Readings  # in the task's terms
+
+
+class Reference:
+    """Holds the reference's answers: the first model's, or the recorded ones if it is alone."""
+
+    def __init__(
+        self, first: Side, known: Understanding, gate: Gate, lab: Lab, has_second: bool
+    ) -> None:
+        self._first, self._samples, self._gate, self._lab = first, known.samples, gate, lab
+        self._reader = AnyOutputs() if isinstance(known.score, UserMetric) else known.task
+        self.has_recorded_answers = not has_second and isinstance(
+            known.samples.items[0], RecordedRun
+        )
+        self._name = "the recorded outputs" if self.has_recorded_answers else first.name
+        self._expected = self._read(
+            self._name, _recorded if self.has_recorded_answers else first.answer
+        )
+        self._score: Score | None = known.score and settle_score(
+            known.score, known.task, self._expected.readings, known.samples, lab.progress
+        )
+        if known.score is None:
+            lab.progress.warn("There is no data, so the models are compared on generated inputs.")
+
+    def against(self, other: Side, with_layers: bool) -> dict[str, Any]:
+        ports = match_ports(self._first.signature, other.signature)
+        result: dict[str, Any] = {
+            "first": self._name,
+            "second": other.name,
+            "samples": len(self._samples),
+        }
+
+        def answer(feed: Feed, sample: Sample) -> Outputs:
+            outputs = other.answer(_renamed(feed, ports, other), sample)
+            return [outputs[index] for index in ports.outputs]
+
+        try:
+            actual = self._read(other.name, answer)
+        except SideError as error:
+            return result | {"passed": False, "verdict": str(error), "outputs": [], "drop": None}
+        result |= self._judged(actual)
+        if with_layers and other is self._first:
+            self._lab.progress.warn("Recorded outputs have no layers; give a second model.")
+        elif with_layers:
+            result |= self._layers(other, ports, actual)
+        return result
+
+    def in_other_python(self, side: Side, python: str) -> dict[str, Any]:
+        if side.recipe.engine != "onnxruntime" and side.manifest:
+            raise InputError(
+                f"--python tries other versions of onnxruntime, which {side.name} does not use."
+            )
+        with in_other_python(python, side.graph(), self._lab.new_folder()) as guest:
+            name = f"{side.subject.model.origin} on onnxruntime {guest.version} ({python})"
+            return self.against(replace(side, name=name, runner=guest), with_layers=False)
+
+    def _read(self, name: str, answer: Callable[[Feed, Sample], Outputs]) -> _Answers:
+        def both() -> Iterator[Reading]:
+            for number, sample in enumerate(self._samples, 1):
+                self._lab.progress.working_on(
+                    f"Running {name} ({number:,} of {len(self._samples):,})"
+                )
+                feeds = sample.feeds()
+                outputs = [answer(feed, sample) for feed in feeds]
+                try:
+                    with np.errstate(all="ignore"):
+                        pairs = zip(feeds, outputs, strict=True)
+                        read = [
+                            read_answer(self._reader, *pair, sample, self._samples.repeats)
+                            for pair in pairs
+                        ]
+                except (ValueError, IndexError) as error:
+                    raise SideError(
+                        f"{name} answers {sample.name} in another form: {error}"
+                    ) from error
+                yield [outputs, read]
+
+        folder = self._lab.new_folder()
+        stored = Readings.write(folder / "both", both())
+        halves = [Readings.write(folder / str(n), (pair[n] for pair in stored)) for n in (0, 1)]
+        stored.path.unlink()
+        return _Answers(*halves)
+
+    def _judged(self, actual: _Answers) -> dict[str, Any]:
+        expected, gate = self._expected, self._gate
+        outputs = differences(self._first.signature, expected.outputs, actual.outputs)
+        worst = max(outputs, key=lambda output: output.relative_error)
+        what, error = f"the relative error of {worst.output!r}", worst.relative_error
+        if isinstance(self._reader, Detection):  # its rows change places under tiny changes
+            what = "the distance between matched boxes"
+            error = self._reader.distance(expected.readings, actual.readings)
+        findings = []
+        if gate.tolerance is not None:
+            is_within = error <= gate.tolerance
+            side = "within" if is_within else "over"
+            findings.append(
+                (is_within, f"{what} is {error:.2g}, {side} the tolerance of {gate.tolerance:g}")
+            )
+        drop, budget = None, gate.budget or Budget.parse("1%")
+        # Outputs of other shapes cannot be scored; that fails a budget, and is no error.
+        with suppress(ValueError, IndexError):
+            if self._score:
+                evidence = self._score.evidence(expected.readings, actual.readings, self._samples)
+                drop = measure_drop(self._score.name, evidence, budget, finalists=1)
+        if gate.budget and drop:
+            measured = f"the drop of {budget.format(drop.value)}"
+            words = f"against {budget}, {measured} is {drop.sentence(budget)}"
+            findings.append((drop.verdict != "over budget", words))
+        elif gate.budget:
+            findings.append((False, "the answers cannot be scored"))
+        return {
+            "passed": all(passed for passed, _ in findings),
+            "verdict": "; ".join(words for _, words in findings),
+            "outputs": outputs,
+            "drop": drop,
+            "drop_unit": budget.unit,
+        }
+
+    def _layers(self, other: Side, ports: PortMap, actual: _Answers) -> dict[str, Any]:
+        """On the sample on which the outputs differ most."""
+        readings = zip(self._expected.outputs, actual.outputs, strict=True)
+        errors = [
+            max(answer_error(*pair) for pair in paired_outputs([a], [b])) for a, b in readings
+        ]
+        sample = self._samples.items[int(np.argmax(errors))]
+        self._lab.progress.working_on(f"Walking the layers on {sample.name}")
+        first, feed = self._first, sample.feeds()[0]
+        sides = (
+            Probed(first.graph(), first.recipe, first.signature.inputs, feed),
+            Probed(
+                other.graph(), other.recipe, other.signature.inputs, _renamed(feed, ports, other)
+            ),
+        )
+        try:
+            layers = list(walk_layers(*sides))
+        except Exception as error:  # each engine raises its own types
+            raise OnnxsmithError(f"The layers cannot be read out: {one_line(error)}") from error
+        limit = _TOLERANCE if self._gate.tolerance is None else self._gate.tolerance
+        parting = next((layer for layer in layers if layer.error > limit), None)
+        return {"layers_sample": sample.name, "first_divergence": parting, "layers": layers}
+
+
+def _recorded(feed: Feed, sample: Sample) -> Outputs:
+    assert isinstance(sample, RecordedRun)
+    return sample.expected()
+
+
+def _renamed(feed: Feed, ports: PortMap, other: Side) -> Feed:
+    """Also in the other's types, as for an FP16 copy of an FP32 model."""
+    types = {port.name: port.dtype for port in other.signature.inputs}
+    renamed = {ports.inputs[name]: value for name, value in feed.items()}
+    return {
+        name: value if types[name] is None else np.asarray(value, types[name])
+        for name, value in renamed.items()
+    }

@@ -1,0 +1,121 @@
+"""One side of a comparison: a model on an engine, a bundle, or a model in PyTorch."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from onnxsmith.bundle.loading import load
+from onnxsmith.bundle.manifest import Manifest, holds_bundle, read_manifest
+from onnxsmith.data.samples import Sample, Samples, counted_rows
+from onnxsmith.engines.base import Recipe, Runner
+from onnxsmith.engines.catalogue import ENGINES, get_engine, load_runner
+from onnxsmith.errors import InputError, OnnxsmithError, one_line
+from onnxsmith.model.embedded import with_settings
+from onnxsmith.model.graph_files import copy_model
+from onnxsmith.model.locate import ModelFiles
+from onnxsmith.model.signature import Feed, Outputs, Signature
+from onnxsmith.model.traits import read_traits
+from onnxsmith.pytorch.entry import ExportOptions, open_torch_model
+from onnxsmith.search.lab import Lab
+from onnxsmith.workflows.export import as_onnx, find_model, model_name
+from onnxsmith.workflows.run import bundled_preprocessing
+from onnxsmith.workflows.understanding import Subject
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    subject: Subject
+    runner: Runner
+    recipe: Recipe  # for `graph`
+    graph: Callable[[], Path]  # a private copy, made when it is first needed
+    manifest: Manifest | None = None
+
+    @property
+    def signature(self) -> Signature:
+        return self.subject.signature
+
+    def answer(self, feed: Feed, sample: Sample) -> Outputs:
+        return _answer(self.name, self.runner, feed, sample)
+
+
+def find_side(model: Any, options: ExportOptions, lab: Lab) -> Any:
+    """A bundle's path, or what `find_model` finds."""
+    if isinstance(model, str | os.PathLike) and holds_bundle(path := Path(model).expanduser()):
+        return path
+    return find_model(model, options, lab)
+
+
+def runs_in_pytorch(found: Any) -> bool:
+    return not isinstance(found, Path | ModelFiles)
+
+
+def open_side(found: Any, engine: str | None, options: ExportOptions, lab: Lab) -> Side:
+    lab.progress.working_on("Loading the models")
+    if isinstance(found, Path):
+        return _bundle(found, lab)
+    if isinstance(found, ModelFiles):
+        return _onnx_model(found, engine or next(iter(ENGINES)), lab)
+    model = open_torch_model(found, options)
+    files = with_settings(
+        ModelFiles(model.name, model.name, Path(model.name)), model.settings, lab.new_folder()
+    )
+    name = f"{model_name(found)} on PyTorch"
+    subject = _subject(name, files, model.signature(), model.run)
+    graph = cache(lambda: as_onnx(found, options, lab).graph)
+    return Side(name, subject, model.run, Recipe(next(iter(ENGINES)), "fp32"), graph)
+
+
+def _onnx_model(files: ModelFiles, engine: str, lab: Lab) -> Side:
+    graph = copy_model(files.graph, lab.new_folder())
+    try:
+        recipe = Recipe(engine, read_traits(graph).precision)
+        signature = get_engine(engine).read_signature(graph)
+        runner = load_runner(graph, recipe, signature)
+    except Exception as error:  # each engine raises its own types
+        cause = one_line(str(error).replace(str(graph), files.graph.name))
+        raise InputError(
+            f"{files.graph}: {engine} cannot run it ({cause}). Try `inspect`."
+        ) from error
+    name = f"{files.origin} on {engine}"
+    return Side(name, _subject(name, files, signature, runner), runner, recipe, lambda: graph)
+
+
+def _bundle(folder: Path, lab: Lab) -> Side:
+    session, manifest = load(folder, strict=True), read_manifest(folder)
+    best = manifest.variants[0]
+    name = f"{folder.resolve().name} ({best.recipe})"
+    files = ModelFiles(folder.stem, folder.name, folder)
+    subject = replace(
+        _subject(name, files, manifest.signature, session.run),
+        preprocessing=bundled_preprocessing(folder, manifest),
+        task=manifest.task,
+    )
+    graph = cache(lambda: copy_model(folder / best.graph, lab.new_folder()))
+    recipe = Recipe(best.recipe.engine, best.recipe.precision)
+    return Side(name, subject, session.run, recipe, graph, manifest)
+
+
+def _subject(name: str, files: ModelFiles, signature: Signature, runner: Runner) -> Subject:
+    def answer(samples: Samples) -> list[Outputs]:
+        return [
+            counted_rows(_answer(name, runner, feed, sample), sample, samples.repeats)
+            for sample in samples
+            for feed in sample.feeds()
+        ]
+
+    return Subject(files, signature, answer)
+
+
+class SideError(OnnxsmithError):
+    """One side cannot answer a sample."""
+
+
+def _answer(name: str, runner: Runner, feed: Feed, sample: Sample) -> Outputs:
+    try:
+        return runner(None, feed)
+    except Exception as error:  # each engine raises its own types
+        raise SideError(f"{name} fails on {sample.name}: {one_line(error)}") from error
