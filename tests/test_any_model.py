@@ -54,8 +54,17 @@ def test_a_forest_with_text_labels_and_maps(bundled, trees, cli):
     assert list(chances[0].values()) == pytest.approx(forest.predict_proba(X)[0], abs=1e-6)
     assert len(manifest.variants) == 1
     assert onnxsmith.inspect(to_onnx(forest, X[:1]))["warnings"] == []
-    assert cli("run", "out", trees).out.splitlines()[1].endswith(f"[1]: {labels[0]}")
-    assert '"elm":' in cli("run", "out", trees, "--json").out
+    assert cli("run", "out", trees).out.splitlines()[1].endswith(f"%  {labels[0]}")
+    [result] = onnxsmith.compare(to_onnx(forest, X[:1]), "out", trees)["comparisons"]
+    assert result["drop"]["source"] == pytest.approx((labels == SPECIES).mean())
+
+
+def test_classes_that_are_numbers_keep_their_own(bundled, cli, transcript):
+    fitted = LogisticRegression().fit(X, X.argmax(axis=1) + 1)
+    bundled(to_onnx(fitted, X[:1], options={"zipmap": False}), {"X": X})
+    assert not transcript.warnings
+    np.savez("row.npz", X=X[:1])
+    assert cli("run", "out", "row.npz").out.splitlines()[1].split()[1] == str(fitted.predict(X)[0])
 
 
 def test_a_classifier_without_maps_is_scored_on_its_named_labels(bundled, trees):
@@ -199,6 +208,8 @@ def test_columns_go_to_the_inputs_of_their_names(tmp_path):
     ("text", "cause"),
     [
         ("a,b,c\n1,2,3\n", "has 3 columns"),
+        ("a,label\n1,2\n", "has 1 columns of features, not counting a label"),
+        (",a\n0,2\n", "has 1 columns of features"),
         ('a,b\n"1,234",2\n', "line 2: '1,234' is not a plain number"),
         ("a,b\n1,2\n4,5\n3\n", "line 4: has 1 columns"),
         ("a,b\n1,2 kg\n", "'2 kg' is not a plain number"),

@@ -131,3 +131,28 @@ def test_another_python_runs_the_same_check(tmp_path):
     assert onnxsmith.compare(chain(), pythons=sys.executable)["passed"]
     with pytest.raises(onnxsmith.InputError, match="is no Python"):
         onnxsmith.compare(chain(), pythons=[tmp_path])
+
+
+def test_generated_inputs_reach_negative_values_and_the_whole_table():
+    relu, absolute = (
+        toys.model(f"g (float[n, 4] x) => (float[n, 4] y) {{y = {op}(x)}}")
+        for op in ("Relu", "Abs")
+    )
+    assert not onnxsmith.compare(relu, absolute)["passed"]
+    text = "g (int64[n, t] ids) => (float[n, t, 4] y) {y = Gather(table, ids)}"
+    table = toys.normal(100, 4)
+    edited = table * (np.arange(100) < 50)[:, None]
+    assert not onnxsmith.compare(*(toys.model(text, table=t) for t in (table, edited)))["passed"]
+
+
+def test_inputs_whose_names_match_are_paired_whatever_their_order():
+    first = toys.model("g (float[n, 4] a, float[n, 4] b) => (float[n, 4] y) {y = Sub(a, b)}")
+    second = toys.model("g (float[n, 4] b, float[n, 4] c) => (float[n, 4] y) {y = Sub(c, b)}")
+    assert only(onnxsmith.compare(first, second))["error"] == 0
+
+
+def test_require_proof_fails_what_is_only_measured():
+    arguments = (toys.classifier(), toys.classifier(), toys.classifier_data())
+    assert onnxsmith.compare(*arguments, max_drop="0.1%")["passed"]
+    assert not onnxsmith.compare(*arguments, max_drop="0.1%", require_proof=True)["passed"]
+    assert onnxsmith.compare(*arguments, max_drop="20%", require_proof=True)["passed"]

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 from pycocotools.coco import COCO
@@ -168,6 +169,35 @@ def test_without_labels_a_wobble_costs_little_and_real_damage_much(coco):
     assert drop(lambda boxes: boxes[:0]) == 1
 
 
+def with_output(form, name, operator, *inputs, **attributes):
+    model = detector(form)
+    if name in inputs:
+        model.graph.node[-1].output[0] = "before"
+    else:
+        model.graph.output.append(onnx.helper.make_tensor_value_info(name, 1, None))
+    sources = ["before" if each == name else each for each in inputs]
+    model.graph.node.append(onnx.helper.make_node(operator, sources, [name], **attributes))
+    if operator == "Transpose":
+        model.graph.output[0].type.tensor_type.ClearField("shape")
+    return model
+
+
+def test_matching_boxes_do_not_excuse_another_output_or_a_nan(coco, transcript):
+    first, second = (with_output("listed", "masks", op, "mask") for op in ("Abs", "Neg"))
+    [result] = onnxsmith.compare(first, second, coco)["comparisons"]
+    assert (result["passed"], result["error"]) == (False, pytest.approx(2))
+    nan_where_nothing_is = with_output("yolo", "output0", "Div", "output0", "output0")
+    result = onnxsmith.compare(detector("yolo"), nan_where_nothing_is, coco, max_drop="99%")
+    assert "new NaN" in result["comparisons"][0]["verdict"]
+
+
+def test_anchors_first_without_objectness_and_a_column_that_is_no_class(coco, scored, transcript):
+    turned = with_output("yolo", "output0", "Transpose", "output0", perm=[0, 2, 1])
+    assert scored(turned, coco)["source"] == scored(detector("yolo"), coco)["source"]
+    onnx.helper.set_model_props(with_angle := detector("yolo"), {"names": "{0: 'a', 1: 'b'}"})
+    assert "relative error" in scored(with_angle, coco.parent / "images")["score"]
+
+
 def test_rows_that_swap_places_are_the_same_answer():
     task = Detection("listed", (0, 1, 2), "images", "shares")
     boxes = np.array([[[0, 0, 0.5, 0.5], [0.4, 0.4, 1, 1]]])
@@ -222,3 +252,4 @@ def test_from_optimize_to_drawn_boxes(cli, coco, tmp_path, speeds):
         change = np.abs(np.asarray(after, int) - np.asarray(before, int)).sum(axis=2)
     assert change[y + height - 1, x + width // 2] > 80 > change[-1, -1]
     assert "nothing found" in cli("run", "boxes.bundle", photo, "--min-score", "0.95").out
+    assert "from 0 to 1" in cli("run", "boxes.bundle", photo, "--min-score", "40", status=2).err

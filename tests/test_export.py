@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -88,16 +89,58 @@ def test_a_batch_size_in_the_code_is_said(tmp_path, transcript):
 
     path = onnxsmith.export(OneRow(), tmp_path / "model.onnx", torch.ones(1, 4))
     assert shapes(path) == {"x": [1, 4]}
-    assert "fixes the batch size" in transcript.warnings[0]
+    assert "fixes the axis 'batch' of 'x' at 1" in transcript.warnings[0]
 
 
 @pytest.mark.parametrize(
     ("example", "cause"),
-    [(None, "needs example inputs"), ((torch.ones(1, 2), 1), "is a int"), (EXAMPLE[0], "not run")],
+    [
+        (None, "needs example inputs"),
+        ((EXAMPLE[0], EXAMPLE[1].bfloat16()), r"Call \.float"),
+        (EXAMPLE[0], "not run"),
+        ({"factor": EXAMPLE[1], "ids": EXAMPLE[0]}, "has 'factor', but forward.. takes ids, scale"),
+    ],
 )
 def test_an_unfit_example(tmp_path, example, cause):
     with pytest.raises(onnxsmith.InputError, match=cause):
         onnxsmith.export(Tagger(), tmp_path / "model.onnx", example)
+
+
+def test_nested_states_constants_keywords_and_an_input_that_is_returned(tmp_path, transcript):
+    class Step(torch.nn.Module):
+        def forward(self, x, state, mask=None, gain=1, **more):
+            return x * gain + state[0][0] - more["shift"], state[1]
+
+    x, state = torch.ones(2, 4), (torch.ones(1, 2, 4), torch.zeros(1, 2, 4))
+    example = {"shift": x + 1, "state": state, "mask": None, "gain": 3, "x": x}
+    axes = dict.fromkeys(("state_0", "state_1"), {1: "batch"})  # noqa: RUF024
+    path = onnxsmith.export(Step(), tmp_path / "step.onnx", example, axes=axes)
+    assert not transcript.warnings
+    rows = toys.normal(4, 5, 4)
+    feed = {"x": rows[0], "shift": rows[1], "state_0": rows[2:3], "state_1": rows[3:]}
+    y, kept = toys.reference(path, feed)
+    np.testing.assert_allclose(y, 3 * rows[0] + rows[2] - rows[1], atol=1e-5)
+    np.testing.assert_array_equal(kept, rows[3:])
+
+
+def test_a_branch_beyond_the_checked_lengths_is_said(tmp_path, transcript):
+    class Windowed(torch.nn.Module):
+        def forward(self, x):
+            return x * 2 if x.shape[1] > 64 else x * 3
+
+    onnxsmith.export(Windowed(), tmp_path / "model.onnx", torch.ones(2, 10, 4))
+    assert "wrong for sizes of 65 and more" in transcript.warnings[0]
+
+
+def test_a_hidden_state_is_refused_and_left_as_it_was(tmp_path):
+    class Smoother(torch.nn.Module):
+        def forward(self, x):
+            return x + self.level.add_(1)
+
+    (module := Smoother()).register_buffer("level", torch.zeros(4))
+    with pytest.raises(onnxsmith.InputError, match="changes its buffer 'level'"):
+        onnxsmith.export(module, tmp_path / "model.onnx", torch.ones(2, 4))
+    assert not module.level.any()
 
 
 def test_optimize_takes_a_module(tmp_path):
@@ -150,7 +193,12 @@ def test_a_pickled_module_with_the_flag(cli):
     np.savez("example.npz", np.ones((1, 3)))
     flags = ("-o", "out.onnx", "--allow-pickle", "--example", "example.npz")
     assert "weights but no model" in cli("export", "weights.pth", *flags, status=2).err
-    cli("export", "whole.pth", *flags)
+    torch.save({"model": linear, "ema": linear}, "two.pth")
+    assert "several models (model, ema)" in cli("export", "two.pth", *flags, status=2).err
+    torch.jit.trace(linear, torch.ones(1, 3)).save("script.pt")
+    assert "is TorchScript" in cli("export", "script.pt", "-o", "out.onnx", status=2).err
+    cli("export", "whole.pth", *flags, "--axes", "input=rows,_")
+    assert shapes(Path("out.onnx")) == {"input": ["rows", 3]}
     assert cli("compare", "whole.pth", "out.onnx", "--allow-pickle").out.count("Passed") == 1
 
 

@@ -1,6 +1,6 @@
 """Write a PyTorch or Hugging Face model as ONNX, checked against PyTorch."""
 
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from onnxsmith.cli.flags import add_pytorch_flags, given_options
@@ -13,11 +13,28 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--image-size", type=int, default=SUPPRESS, metavar="N", help="default: the model's own"
     )
+    parser.add_argument(
+        "--axes",
+        type=_axes,
+        action="append",
+        default=[],
+        metavar="INPUT=batch,_,time",
+        help="an input's free axes, with _ for a fixed one; repeat it for several",
+    )
     add_pytorch_flags(parser)
+
+
+def _axes(written: str) -> tuple[str, dict[int, str]]:
+    port, equals, listed = written.partition("=")
+    if not equals:
+        raise ArgumentTypeError(f"{written!r} is not like audio=batch,_,time")
+    names = enumerate(name.strip() for name in listed.split(","))
+    return port.strip(), {axis: name for axis, name in names if name not in ("", "_")}
 
 
 def execute(arguments: Namespace) -> None:
     options = given_options(arguments)
+    options["axes"] = dict(arguments.axes)
     source, output = options.pop("source"), options.pop("output")
     with live_progress():
         from onnxsmith.workflows.export import export_file, export_options

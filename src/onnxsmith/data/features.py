@@ -101,12 +101,16 @@ def _columns(
         features = [i for i in range(count) if i != label and not (known and known[i] in _ID_NAMES)]
         if widths[0] in (None, len(features)):
             return {ports[0].name: features}, label
-        if widths[0] == count:  # a feature that happens to be called y or id
-            return {ports[0].name: list(range(count))}, None
-    needs = f"{widths[0]} features" if len(ports) == 1 else "a column named after each input"
+        if widths[0] == count and {"x", "y"} <= set(known) and known[label or 0] == "y":
+            return {ports[0].name: list(range(count))}, None  # coordinates
+        raise InputError(
+            f"{path}: has {len(features)} columns of features, not counting a label or an id, "
+            f"but the model takes {signature.describe_inputs()}. Add or remove columns; rename "
+            f"a feature that is called one of {', '.join((*_LABEL_NAMES, *_ID_NAMES[1:4]))}."
+        )
     raise InputError(
         f"{path}: has {count} columns, but the model takes {signature.describe_inputs()}. "
-        f"Give a header, {needs}, and optionally a column `label`."
+        "Give a header, a column named after each input, and optionally a column `label`."
     )
 
 

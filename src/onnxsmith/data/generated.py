@@ -1,5 +1,6 @@
 """Stand-in inputs, for a search without data and for probes that hold no user's sample."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,7 @@ class Generated:
     signature: Signature
     shapes: Shapes
     index: int
+    table_sizes: Mapping[str, int]  # for inputs that are known to index a table
     label: None = None
 
     @property
@@ -28,21 +30,25 @@ class Generated:
 
     def feeds(self) -> list[Feed]:
         random = np.random.default_rng(self.index)
-        return [
-            {
-                port.name: _values(
-                    port,
-                    self.shapes.get(port.name) or guessed_shapes(self.signature)[port.name],
-                    random,
-                )
-                for port in self.signature.inputs
-            }
-        ]
+        shapes = guessed_shapes(self.signature) | self.shapes
+        feed = {}
+        for port in self.signature.inputs:
+            shape = shapes[port.name]
+            if rows := self.table_sizes.get(port.name):
+                feed[port.name] = random.integers(0, rows, shape).astype(port.dtype)
+            else:
+                feed[port.name] = _values(port, shape, random, signed=self.index % 2 == 1)
+        return [feed]
 
 
-def generated_samples(signature: Signature, count: int, shapes: Shapes | None = None) -> Samples:
-    items = tuple(Generated(signature, shapes or {}, index) for index in range(count))
-    return Samples("generated inputs", items, "generated inputs")
+def generated_samples(
+    signature: Signature,
+    count: int,
+    shapes: Shapes | None = None,
+    table_sizes: Mapping[str, int] | None = None,
+) -> Samples:
+    items = (Generated(signature, shapes or {}, index, table_sizes or {}) for index in range(count))
+    return Samples("generated inputs", tuple(items), "generated inputs")
 
 
 def guessed_shapes(signature: Signature, batch: int = 1) -> Shapes:
@@ -72,7 +78,7 @@ def _guess_shape(port: Port, batch: int) -> tuple[int, ...]:
     return tuple(port.fixed_size(axis) or guesses[axis] for axis in range(len(port.shape)))
 
 
-def _values(port: Port, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+def _values(port: Port, shape: tuple[int, ...], random: np.random.Generator, signed: bool) -> Array:
     if port.dtype is None:
         raise InputError(f"The input {port} is not a plain tensor, which is not supported.")
     if port.kind == "O":
@@ -82,7 +88,8 @@ def _values(port: Port, shape: tuple[int, ...], random: np.random.Generator) -> 
     if "mask" in port.name.lower() or (port.kind != "f" and len(shape) < 2):
         return np.ones(shape, port.dtype)
     if port.kind == "f":
-        return np.asarray(random.random(shape), port.dtype)
+        # Scalars and vectors are often scales or rates, which must be positive.
+        return np.asarray(random.uniform(-(signed and len(shape) > 1), 1, shape), port.dtype)
     if port.dtype == np.uint8:
         return random.integers(0, 256, shape, np.uint8)
     # Nothing says how large an index may be: 0 and 1 fit every table but that of token types.

@@ -22,7 +22,10 @@ from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Signature
 
 InMemory = Mapping[str, Any] | Iterable[Mapping[str, Any]]
-_FORMS = "an .npz, a folder of photos or of .npz files, COCO JSON, or TXT, CSV, TSV or JSONL"
+_FORMS = (
+    "an .npz, a folder of photos (with any YOLO labels) or of .npz files, COCO JSON, "
+    "or TXT, CSV, TSV or JSONL"
+)
 
 
 def is_data_name(name: str | Path) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from onnxsmith.errors import InputError
-from onnxsmith.model.signature import Port, Signature
+from onnxsmith.model.signature import Array, Port, Signature
 from onnxsmith.tasks.outputs import AnyOutputs, as_array
 from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
 
@@ -16,6 +16,7 @@ class Difference(Struct, frozen=True):
     output: str
     relative_error: float
     largest_difference: float | None  # None for text, and where the shapes differ
+    invalid_values: int  # NaN or infinite, where the reference's are not
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,15 @@ class PortMap:
 
 
 def match_ports(first: Signature, second: Signature) -> PortMap:
-    """By name; by position where two exports named them differently."""
+    """By name; those that two exports named differently, in their order."""
 
     def positions(own: tuple[Port, ...], other: tuple[Port, ...], side: str) -> list[int]:
         names, other_names = [port.name for port in own], [port.name for port in other]
         if set(names) <= set(other_names) and (side == "outputs" or len(own) == len(other)):
             return [other_names.index(name) for name in names]
         if len(own) == len(other):
-            return list(range(len(own)))
+            spare = (index for index, name in enumerate(other_names) if name not in names)
+            return [other_names.index(n) if n in other_names else next(spare) for n in names]
         raise InputError(
             f"The two models' {side} do not match: {names} against {other_names}. "
             "Give two forms of one model, the one with fewer outputs first."
@@ -58,16 +60,22 @@ def differences(signature: Signature, expected: Readings, actual: Readings) -> l
     found = []
     for index, port in enumerate(signature.outputs):
         sides = _OneOutput(expected, index), _OneOutput(actual, index)
-        gaps = [_largest_gap(wanted, got) for [wanted], [got] in paired_outputs(*sides)]
+        gaps, invalid = [], 0
+        for [first], [second] in paired_outputs(*sides):
+            wanted, got = as_array(first), as_array(second)
+            gaps.append(_largest_gap(wanted, got))
+            invalid += max(0, count_invalid(got) - count_invalid(wanted))
         largest = None if None in gaps else max(gap or 0.0 for gap in gaps)
-        found.append(Difference(port.name, AnyOutputs().distance(*sides), largest))
+        found.append(Difference(port.name, AnyOutputs().distance(*sides), largest, invalid))
     return found
 
 
-def _largest_gap(expected: object, actual: object) -> float | None:
-    wanted, found = as_array(expected), as_array(actual)
+def count_invalid(values: Array) -> int:
+    return int(np.count_nonzero(~np.isfinite(values))) if values.dtype.kind == "f" else 0
+
+
+def _largest_gap(wanted: Array, found: Array) -> float | None:
     if wanted.shape != found.shape or not {wanted.dtype.kind, found.dtype.kind} <= set("biuf"):
         return None
-    same = (wanted == found) | (np.isnan(wanted) & np.isnan(found))
-    with np.errstate(invalid="ignore"):
-        return float(np.where(same, 0, np.abs(wanted.astype(np.float64) - found)).max(initial=0))
+    finite = np.isfinite(wanted) & np.isfinite(found)
+    return float(np.abs(wanted[finite].astype(np.float64) - found[finite]).max(initial=0))

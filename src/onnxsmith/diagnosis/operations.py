@@ -46,7 +46,8 @@ def known_shape(value: ir.Value | None) -> tuple[int, ...] | None:
 def count_operations(graph: ir.Graph) -> tuple[int, bool]:
     """Twice the multiply-adds of convolutions and matrix products; and whether that is all."""
     counts = [_multiply_adds(n) for n in graph if n.op_type in (*_CONVOLUTIONS, *_PRODUCTS)]
-    is_whole = None not in counts and not any(node.op_type in _UNCOUNTED for node in graph)
+    uncounted = (node.op_type in _UNCOUNTED or node.domain == "ai.onnx.ml" for node in graph)
+    is_whole = None not in counts and not any(uncounted)
     return 2 * sum(count or 0 for count in counts), is_whole
 
 

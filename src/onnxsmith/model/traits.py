@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxsmith.model.graph_files import read_nodes
+from onnxsmith.model.graph_files import has_maps, read_nodes, read_structure
 
 _MATRIX_OPS = {"MatMul", "Gemm", "LSTM", "Attention"}
 _CONVOLUTION_OPS = {"Conv", "ConvTranspose"}
@@ -21,6 +21,7 @@ class Traits:
     matrix_weights: int
     convolution_weights: int
     has_attention: bool
+    has_maps: bool
     precision: str  # the lowest that the graph uses anywhere
 
 
@@ -31,6 +32,7 @@ def read_traits(path: Path) -> Traits:
         matrix_weights=sum(weights[op] for op in _MATRIX_OPS),
         convolution_weights=sum(weights[op] for op in _CONVOLUTION_OPS),
         has_attention=any(_is_attention(node) for node in nodes),
+        has_maps=has_maps(read_structure(path)),
         precision=_lowest_precision(nodes),
     )
 

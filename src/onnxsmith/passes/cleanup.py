@@ -10,8 +10,7 @@ from onnx_ir.passes import common as ir_passes
 from onnxscript import optimizer, rewriter, version_converter
 from onnxscript.rewriter.rules import common as rules
 
-from onnxsmith.errors import OnnxsmithError
-from onnxsmith.model.graph_files import has_maps, read_structure, save_model
+from onnxsmith.model.graph_files import save_model
 
 # Per-channel quantization needs 13; from 17 on, engines can fuse a layer normalisation.
 LEAST_OPSET = 17
@@ -19,8 +18,6 @@ _ROUNDS = 3  # a rewrite can make more to fold, and the other way round
 
 
 def clean(source: Path, target: Path) -> None:
-    if has_maps(read_structure(source)):
-        raise OnnxsmithError("a graph with maps is left as it is")
     model = ir.load(source)
     clean_model(model)
     save_model(model, target)

@@ -6,44 +6,58 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.base import Recipe, Runner
 from onnxsmith.engines.catalogue import get_engine, load_runner
 from onnxsmith.errors import OnnxsmithError, one_line
-from onnxsmith.model.signature import Feed, Outputs, format_shape
-from onnxsmith.pytorch.entry import Check
+from onnxsmith.model.signature import Feed, Outputs, Signature, format_shape
+from onnxsmith.pytorch.entry import Check, Exported
 from onnxsmith.pytorch.torch_model import BATCH, TorchModel
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.outputs import FP32_TOLERANCE, answer_error
 
-_TOLERANCE = 1e-3
 _ENGINE = "onnxruntime"
 _SAME_SCORE = 1e-5
 
 
-def check_export(model: TorchModel, path: Path) -> Iterator[Check]:
+def check_export(model: TorchModel, path: Path) -> Exported:
     try:
         signature = get_engine(_ENGINE).read_signature(path)
         runner = load_runner(path, Recipe(_ENGINE, "fp32"), signature)
     except Exception as error:  # the engine raises its own types
         raise OnnxsmithError(f"its export does not load: {one_line(error)}") from error
-    for feed in _trial_feeds(model):
+    checks = [_check(model, runner, signature, feed) for feed in _trial_feeds(model)]
+    warnings = []
+    usual = {axis: 1 if axis.name == BATCH else axis.size for axis in model.free_axes}
+    for axis, size in dict.fromkeys(model.edges):
         try:
-            expected = model.run(None, feed)
-        except Exception:  # a shape that the model itself does not take
-            continue
-        shapes = {name: array.shape for name, array in feed.items()}
-        where = f"at the shapes {', '.join(map(format_shape, shapes.values()))}"
-        try:
-            actual = runner(None, feed)
-        except Exception as error:  # the engine raises its own types
-            raise OnnxsmithError(f"{where}, its export fails: {one_line(error)}") from error
-        if [port.name for port in signature.outputs] == ["labels", "boxes", "scores"]:
-            actual = _in_the_same_order(expected, actual)
-        if (error_size := answer_error(expected, actual)) > _TOLERANCE:
-            raise OnnxsmithError(
-                f"{where}, its export differs from PyTorch by {error_size:.2g} (relative; at most "
-                f"{_TOLERANCE} is allowed). Its code may branch on a shape, or use random numbers."
+            _check(model, runner, signature, model.resized(usual | {axis: size}))
+        except OnnxsmithError:
+            warnings.append(
+                f"The model's code branches on the axis {axis.name!r}: the export is wrong for "
+                f"sizes of {size} and {'more' if size > axis.size else 'less'}."
             )
-        yield Check(shapes, error_size)
+    return Exported(tuple(filter(None, checks)), tuple(warnings))
+
+
+def _check(model: TorchModel, runner: Runner, signature: Signature, feed: Feed) -> Check | None:
+    try:
+        expected = model.run(None, feed)
+    except Exception:  # a shape that the model itself does not take
+        return None
+    shapes = {name: array.shape for name, array in feed.items()}
+    where = f"at the shapes {', '.join(map(format_shape, shapes.values()))}"
+    try:
+        actual = runner(None, feed)
+    except Exception as error:  # the engine raises its own types
+        raise OnnxsmithError(f"{where}, its export fails: {one_line(error)}") from error
+    if [port.name for port in signature.outputs] == ["labels", "boxes", "scores"]:
+        actual = _in_the_same_order(expected, actual)
+    if (error_size := answer_error(expected, actual)) > FP32_TOLERANCE:
+        raise OnnxsmithError(
+            f"{where}, its export differs from PyTorch by {error_size:.2g} (relative; at most "
+            f"{FP32_TOLERANCE} is allowed). Its code may branch on a shape, or use random numbers"
+            f"{', as dropout does if it was saved without .eval()' * bool(model.program)}."
+        )
+    return Check(shapes, error_size)
 
 
 def _trial_feeds(model: TorchModel) -> Iterator[Feed]:

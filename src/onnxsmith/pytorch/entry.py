@@ -1,7 +1,7 @@
 """The way in to the rest of this package, which needs the `torch` extra."""
 
 import importlib.util
-import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,8 @@ class ExportOptions:
     image_size: int | None = None
     trust_remote_code: bool = False
     allow_pickle: bool = False
+    axes: Mapping[str, Mapping[int, str]] | None = None  # the free ones, by input
+    example_is_borrowed: bool = False  # from the other model of a comparison
 
 
 class Check(Struct, frozen=True):
@@ -51,12 +53,12 @@ def require_extra(name: str, *packages: str) -> None:
 def open_torch_model(source: Any, options: ExportOptions) -> "TorchModel":
     """From a `Checkpoint` or a `torch.nn.Module`."""
     require_extra(source.origin if isinstance(source, Checkpoint) else "The model", "torch")
-    # Its checks on tensors' values cannot be traced; the export is compared with PyTorch instead.
-    os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"
     from onnxsmith.pytorch.sources import from_checkpoint, from_module
 
     opener = from_checkpoint if isinstance(source, Checkpoint) else from_module
-    return opener(source, options)
+    model = opener(source, options)
+    model.choose_axes(options.axes or {})
+    return model
 
 
 def export_to(source: Any, options: ExportOptions, target: Path) -> Exported:

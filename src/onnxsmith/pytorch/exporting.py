@@ -26,17 +26,29 @@ def export_checked(model: TorchModel, target: Path) -> Exported:
     for tracer in tracers(model):
         try:
             axes = _write(model, signature, tracer, target)
-            checks = tuple(check_export(replace(model, axes=axes), target))
+            checked = check_export(replace(model, axes=axes), target)
         except OnnxsmithError as error:
             failures.append(error)
             continue
-        notes = [
-            f"The model's code or its .pt2 file fixes the batch size, so {name!r} takes no other."
-            for name, own in axes.items()
-            if BATCH not in own.values() and (BATCH in model.axes[name].values() or model.program)
-        ]
-        return Exported(checks, (*model.warnings, *notes[:1]))
+        notes = (*model.warnings, *_fixed_axes(model, axes), *checked.warnings)
+        return Exported(checked.checks, notes)
     raise OnnxsmithError(f"{model.name}: {failures[0]}") from failures[0]
+
+
+def _fixed_axes(model: TorchModel, free: Axes) -> Iterator[str]:
+    if model.program and not any(BATCH in own.values() for own in free.values()):
+        yield "The .pt2 file fixes the batch size. To free it, save it with dynamic_shapes."
+    lost = [
+        f"{name!r} of {port!r} at {model.example[port].shape[axis]}"
+        for port, own in model.axes.items()
+        for axis, name in own.items()
+        if axis not in free[port]
+    ]
+    if lost:
+        yield (
+            f"Tracing fixes the axis {', '.join(lost)}: the export takes no other size. If other "
+            "axes are the free ones, name them with --axes."
+        )
 
 
 def _write(model: TorchModel, signature: Signature, tracer: Tracer, target: Path) -> Axes:

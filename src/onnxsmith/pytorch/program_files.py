@@ -1,4 +1,4 @@
-"""Look inside a `.pt2` archive for anything that PyTorch would run rather than read."""
+"""Look inside PyTorch's archives for anything that PyTorch would run rather than read."""
 
 import io
 import json
@@ -26,6 +26,13 @@ _PLAIN_SIZE = re.compile(
     r"(?:[A-Z][A-Za-z]*\b|floor\b|ceiling\b|[a-z_]+(?==(?:True|False))|'?[suz]f?\d+\b'?|'[-\d.e+]+'"
     r"|precision=|[-\d(), =*+/<>])*+"
 )
+
+
+def is_torchscript(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
 def check_expansion(path: Path) -> None:

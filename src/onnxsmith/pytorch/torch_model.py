@@ -1,18 +1,23 @@
 """Any PyTorch model in one form: named tensors in, named tensors out."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Feed, Outputs, Port, Signature, tensor_type
+from onnxsmith.pytorch.examples import as_numpy
 
 Call = Callable[[Any, dict[str, Any]], Any]  # (the model, its inputs by name) to its outputs
 Axes = dict[str, dict[int, str]]  # for each input, the names of the axes that may vary
 BATCH = "batch"
+# Those of transformers on tensors' values. The export is compared with PyTorch instead.
+_UNTRACEABLE_CHECKS_OFF = {"TRANSFORMERS_DISABLE_TORCH_CHECK": "1"}
 
 
 class FreeAxis(NamedTuple):
@@ -29,7 +34,11 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
 
     def named_outputs(self, *inputs: Any) -> dict[str, Any]:
         outputs = self.call(self.model, dict(zip(self.input_names, inputs, strict=True)))
-        return dict(_tensors(outputs, "output"))
+        # A port cannot be an input and an output at once.
+        return {
+            name: tensor.clone() if any(tensor is given for given in inputs) else tensor
+            for name, tensor in _tensors(outputs, "output")
+        }
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         return tuple(self.named_outputs(*inputs).values())
@@ -67,6 +76,8 @@ class TorchModel:
     settings: dict[str, str] = field(default_factory=dict)  # the text of its files, by name
     program: Any = None  # where it came as a traced program already
     warnings: list[str] = field(default_factory=list)
+    # The nearest sizes at which, by the tracer's word, the model's code takes another path.
+    edges: list[tuple[FreeAxis, int]] = field(default_factory=list)
 
     @property
     def free_axes(self) -> list[FreeAxis]:
@@ -75,6 +86,24 @@ class TorchModel:
             for port, axes in self.axes.items()
             for axis, name in axes.items()
         ]
+
+    def choose_axes(self, chosen: Mapping[str, Mapping[int, str]]) -> None:
+        if chosen and self.program:
+            raise InputError(f"{self.name}: keeps the axes that it was traced with. Name none.")
+        for port, axes in chosen.items():
+            if port not in self.example:
+                raise InputError(
+                    f"{self.name}: has no input {port!r}, only {', '.join(self.example)}."
+                )
+            rank = self.example[port].ndim
+            if not isinstance(axes, Mapping) or not all(
+                axis in range(rank) and str(name).isidentifier() for axis, name in axes.items()
+            ):
+                raise InputError(
+                    f"{self.name}: {port!r} has {rank} axes. Give the free ones names, by their "
+                    f"positions from 0, not {axes!r}."
+                )
+            self.axes = {**self.axes, port: dict(axes)}
 
     def resized(self, sizes: dict[FreeAxis, int]) -> Feed:
         """The example's own values, repeated or cut, so that indices and masks stay valid."""
@@ -95,7 +124,10 @@ class TorchModel:
 
     def signature(self) -> Signature:
         try:
-            outputs = self._answer(self.example)
+            with self._without_state():
+                outputs = self._answer(self.example)
+        except InputError:
+            raise
         except Exception as error:  # the user's model may raise anything
             raise InputError(
                 f"{self.name}: does not run on the example inputs {list(self.example)} "
@@ -125,13 +157,30 @@ class TorchModel:
         if self.program is None:  # a traced program has its mode built in
             self.module.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), mock.patch.dict(os.environ, _UNTRACEABLE_CHECKS_OFF):
                 yield
         finally:
             for part, training in modes.items():
                 part.training = training
 
+    @contextmanager
+    def _without_state(self) -> Iterator[None]:
+        before = {name: (live, live.clone()) for name, live in self.module.model.named_buffers()}
+        yield
+        changed = [
+            name
+            for name, (live, kept) in before.items()
+            if not torch.equal(live.nan_to_num(), kept.nan_to_num())
+        ]
+        for name in changed:
+            before[name][0].copy_(before[name][1])
+        if changed:
+            raise InputError(
+                f"{self.name}: changes its buffer {changed[0]!r} as it runs, which ONNX cannot. "
+                "Make a state an input and an output; call .eval() before saving a .pt2 file."
+            )
+
     def _answer(self, feed: Feed) -> Feed:
         with self.evaluating():
             outputs = self.module.named_outputs(*self.tensors(feed))
-        return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
+        return {name: as_numpy(tensor) for name, tensor in outputs.items()}

@@ -9,10 +9,11 @@ import onnx_ir as ir
 import torch
 
 from onnxsmith.model.signature import Signature
-from onnxsmith.pytorch.torch_model import Flat, TorchModel
+from onnxsmith.pytorch.torch_model import Flat, FreeAxis, TorchModel
 
 Tracer = Callable[[TorchModel, Signature], ir.Model]
 _NOT_MODEL_CODE = ("builtins", "onnxsmith", "torch")
+_LONGEST_EDGE = 4096  # attention over more would exhaust the memory
 
 
 def tracers(model: TorchModel) -> list[Tracer]:
@@ -60,6 +61,7 @@ def _by_pytorch(model: TorchModel, signature: Signature) -> ir.Model:
         dynamic_shapes=(tuple(_free_sizes(model).values()),),
         strict=False,
     )
+    model.edges = list(_edges(model, program))
     exported = torch.onnx.export(
         program,
         input_names=[port.name for port in signature.inputs],
@@ -69,6 +71,22 @@ def _by_pytorch(model: TorchModel, signature: Signature) -> ir.Model:
     )
     graph: ir.Model = exported.model
     return graph
+
+
+def _edges(model: TorchModel, program: Any) -> Iterator[tuple[FreeAxis, int]]:
+    """A branch on a size narrows its range without a word, and ONNX cannot declare a range."""
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    given = (values.get(name) for name in program.graph_signature.user_inputs)
+    for port, tensor in zip(model.example, filter(torch.is_tensor, given), strict=True):
+        for axis, name in model.axes[port].items():
+            size = tensor.shape[axis]
+            if not isinstance(size, int) and size.node.expr in program.range_constraints:
+                bounds = program.range_constraints[size.node.expr]
+                free = FreeAxis(name, model.example[port].shape[axis])
+                if bounds.lower > 2:
+                    yield free, int(bounds.lower) - 1
+                if bounds.upper <= _LONGEST_EDGE:
+                    yield free, int(bounds.upper) + 1
 
 
 class _ByName(torch.nn.Module):  # type: ignore[misc]

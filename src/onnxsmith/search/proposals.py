@@ -43,6 +43,12 @@ def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Pro
     for problem in problems:
         lab.progress.warn(f"The search goes on without one engine: {problem}.")
     own, traits = source.traits.precision, source.traits
+    if traits.has_maps:
+        lab.progress.say(
+            "No pass takes a graph with maps, so it is bundled as it is. skl2onnx leaves them out "
+            "with the option zipmap=False."
+        )
+        return Proposals([], [], [])
     may_lower = has_data and own == "fp32"
     if own != "fp32":
         lab.progress.say(f"The model is already in {own}, so no other precision is tried.")

@@ -60,8 +60,16 @@ class Classification(Task, frozen=True, tag="classification"):
         return self.class_names[index] if self.class_names else str(index)
 
 
-def class_rows(output: Array) -> Array:
+def as_tensor(output: Any) -> Any:
+    """scikit-learn's probabilities come as a map for each row, in the order of its classes."""
+    if isinstance(output, list) and output and isinstance(output[0], dict):
+        return np.array([list(row.values()) for row in output])
+    return output
+
+
+def class_rows(answer: Any) -> Array:
     """Rows of class scores, also from shapes such as 1x1000x1x1 and 1000."""
+    output: Array = as_tensor(answer)
     return output.reshape(len(output), -1) if output.ndim > 1 else output.reshape(1, -1)
 
 

@@ -49,6 +49,10 @@ class Detection(Task, frozen=True, tag="detection"):
     def is_sorted_list(self) -> bool:
         return self.form in ("listed", "yolo-listed")
 
+    @property
+    def has_anchors(self) -> bool:
+        return self.form in ("yolo", "yolo-objectness")
+
     def describe(self, signature: Signature) -> str:
         return f"detection ({_DESCRIPTIONS[self.form]})"
 
@@ -104,7 +108,7 @@ class Detection(Task, frozen=True, tag="detection"):
             return box_rows(corners, scores, labels)
         if self.form == "yolo-listed":
             return box_rows(parts[0][:, CORNERS], parts[0][:, SCORE], parts[0][:, CLASS])
-        if self.form in ("yolo", "yolo-objectness"):
+        if self.has_anchors:
             return _decode_anchors(parts[0], self.form == "yolo-objectness")
         logits, corners = parts[0].astype(np.float64), from_centres(parts[1])
         if self.form == "detr-softmax":

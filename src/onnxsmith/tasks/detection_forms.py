@@ -7,6 +7,7 @@ from onnxsmith.model.signature import Array, Outputs, Signature
 from onnxsmith.tasks.detection import Detection, Form, anchor_rows
 
 _LEAST_ANCHORS = 20
+_SURE, _BACKGROUND = 0.25, 0.02  # scores
 _MOST_SHARE = 2  # a coordinate beyond this is in pixels
 
 
@@ -52,10 +53,26 @@ def recognise_detector(
     if has_anchors_first and ends_in_a_class and _are_scores(table[:, 4]):
         return found("yolo-listed", (0,), table[:, :4])
     # Tokens of a vision transformer have this rank too, but not pixels beside probabilities.
-    if _are_scores(table[:, 4:]) and table[:, 2:4].min() >= 0 and table[:, :4].max() > _MOST_SHARE:
-        has_objectness = has_anchors_first and table.shape[1] > 5
-        return found("yolo-objectness" if has_objectness else "yolo", (0,), table[:, :4])
-    return None
+    if (
+        not _are_scores(table[:, 4:])
+        or table[:, 2:4].min() < 0
+        or table[:, :4].max() <= _MOST_SHARE
+    ):
+        return None
+    extra = table.shape[1] - 4 - len(class_names)
+    if class_names and extra not in (0, int(has_anchors_first)):
+        return None  # such as an angle: only the task `outputs` covers it
+    has_objectness = extra == 1 if class_names else has_anchors_first and _has_objectness(table)
+    return found("yolo-objectness" if has_objectness else "yolo", (0,), table[:, :4])
+
+
+def _has_objectness(table: Array) -> bool:
+    """Class scores then hold only given an object: they are high on the background too."""
+    if table.shape[1] == 5:
+        return False
+    first, best = table[:, 4], table[:, 5:].max(axis=1)
+    is_sure = best > _SURE
+    return bool(np.median(best) > _BACKGROUND or 2 * (first[is_sure] > _SURE).sum() > is_sure.sum())
 
 
 def _are_scores(values: Array) -> bool:

@@ -11,7 +11,7 @@ from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Array, Outputs, Signature, format_shape
 from onnxsmith.tasks.catalogue import AnyTask
 from onnxsmith.tasks.class_labels import could_be_classes, distinct_labels
-from onnxsmith.tasks.classification import Classification, class_rows
+from onnxsmith.tasks.classification import Classification, as_tensor, class_rows
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.detection_forms import recognise_detector
 from onnxsmith.tasks.embedding import Embedding, Pooling
@@ -41,7 +41,7 @@ class Clues:
         """The first answer's float tensors, by position."""
         return {
             index: output
-            for index, output in enumerate(self.answers[0])
+            for index, output in enumerate(map(as_tensor, self.answers[0]))
             if isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.size
         }
 
@@ -61,7 +61,7 @@ def choose_task(clues: Clues, name: str | None) -> AnyTask:
     """Where the clues are weak, `outputs` is the safe guess: it lets no change go unseen."""
     if name is None:
         name = "outputs"
-        if recognise_detector(clues.signature, clues.answers, ()):
+        if recognise_detector(clues.signature, clues.answers, clues.model.class_names()):
             name = "detection"
         elif clues.pooling or _looks_like_embedding(clues):
             name = "embedding"

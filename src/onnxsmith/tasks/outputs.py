@@ -16,6 +16,7 @@ from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
 # Channels whose peaks differ by this factor are taken for different quantities.
 _SCALE_GAP = 8
 _MAX_CHANNELS = 4096
+FP32_TOLERANCE = 1e-3  # the relative error up to which two forms of a model count as the same
 _NEGLIGIBLE = 1e-5  # of an output's peak: near the rounding noise of FP32 itself
 
 
@@ -75,7 +76,7 @@ def as_array(output: Any) -> Array:
     if output is None:  # an optional output that is absent
         return np.empty(0)
     if isinstance(output, dict):
-        return np.array([output[key] for key in sorted(output)])
+        return np.array(list(output.values()))
     if isinstance(output, list):
         return np.concatenate([as_array(item).ravel() for item in output] or [np.empty(0)])
     return np.asarray(output)

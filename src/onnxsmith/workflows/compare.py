@@ -36,6 +36,7 @@ def compare(
     *,
     tolerance: float | None = None,
     max_drop: str | None = None,
+    require_proof: bool = False,
     layers: bool = False,
     engines: str | Iterable[str] = (),
     pythons: PathLike | Iterable[PathLike] = (),
@@ -57,7 +58,7 @@ def compare(
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"The tolerance is {tolerance}. Give a relative error such as 0.001.")
-    gate = Gate(tolerance, None if max_drop is None else Budget.parse(max_drop))
+    gate = Gate(tolerance, None if max_drop is None else Budget.parse(max_drop), require_proof)
     options = data_options(task, pooling, metric, image_size, resize, mean, std, tokenizer)
     exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
     pythons = [pythons] if isinstance(pythons, str | os.PathLike) else pythons
@@ -71,9 +72,10 @@ def compare(
         a, b = _open_sides(first, second, list(map(parse_engine, several(engines))), exporting, lab)
         try:
             known = understand(_with_both_settings(a, b), path, options, 0, lab)
-            reference = Reference(
-                a, known, gate.with_defaults([a, b], known), lab, has_second=bool(b)
-            )
+            gate = gate.with_defaults([a, b], known)
+            if require_proof and not gate.budget:
+                raise InputError("A proof needs samples and a budget. Give --data and --max-drop.")
+            reference = Reference(a, known, gate, lab, has_second=bool(b))
         except SideError as error:
             remedy = "Check that the data suits it" if path else "Give real samples with --data"
             raise InputError(f"{error}. {remedy}.") from error
@@ -106,9 +108,8 @@ def _open_sides(
         own = options
         if sides and runs_in_pytorch(found[index]) and _needs_an_example(found[index], options):
             [other] = sides.values()
-            own = replace(
-                options, example_inputs=next(generated_samples(other.signature, 1).feeds())
-            )
+            feed = next(generated_samples(other.signature, 1).feeds())
+            own = replace(options, example_inputs=feed, example_is_borrowed=True)
         sides[index] = open_side(found[index], chosen[index], own, lab)
     return sides[0], sides.get(1)
 
@@ -137,4 +138,5 @@ def _with_both_settings(a: Side, b: Side | None) -> Subject:
         model=replace(own.model, sidecar_folders=folders),
         preprocessing=own.preprocessing or other.preprocessing,
         task=own.task or other.task,
+        table_sizes=own.table_sizes or other.table_sizes,
     )

@@ -20,7 +20,7 @@ _GOLDEN_TURN = 0.618  # steps round the colour wheel, so that neighbouring class
 def drawn(answers: Iterable[Answer], task: Task, folder: Path) -> Iterator[Answer]:
     """Passes the answers on, saving each photo on the way. No file is ever written over."""
     if not isinstance(task, Detection):
-        raise InputError("--draw is for a detector's bundle. Leave it out.")
+        raise InputError("--draw is for a detector's bundle, which `optimize` makes.")
     folder.mkdir(parents=True, exist_ok=True)
     for answer in answers:
         if answer.photo is None:

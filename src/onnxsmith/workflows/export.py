@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ def export(
     output: PathLike,
     example_inputs: Any = None,
     *,
+    axes: Mapping[str, Mapping[int, str]] | None = None,
     image_size: int | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
@@ -36,8 +38,9 @@ def export(
 
     `source` is a `torch.nn.Module`, a .pt2 file, a Hugging Face folder or "hf:ORG/NAME".
     `example_inputs` is a tensor, or a tuple or dict of them; transformers and timm need none.
+    `axes` names an input's free axes, as in {"state": {1: "batch"}}, in place of the usual.
     """
-    options = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
+    options = export_options(example_inputs, image_size, trust_remote_code, allow_pickle, axes)
     export_file(source, Path(output).expanduser(), options)
     return Path(output).expanduser()
 
@@ -47,8 +50,10 @@ def export_options(
     image_size: int | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
+    axes: Mapping[str, Mapping[int, str]] | None = None,
 ) -> ExportOptions:
-    return ExportOptions(example_inputs, image_side(image_size), trust_remote_code, allow_pickle)
+    side = image_side(image_size)
+    return ExportOptions(example_inputs, side, trust_remote_code, allow_pickle, axes)
 
 
 def export_file(source: Any, output: Path, options: ExportOptions) -> Exported:

@@ -1,6 +1,7 @@
 """`inspect`: what a model or a bundle is, without loading its weights."""
 
 import math
+import os
 import re
 from collections import Counter
 from pathlib import Path
@@ -41,7 +42,7 @@ _SECONDS = 600
 
 def inspect(model: PathLike | onnx.ModelProto) -> dict[str, Any]:
     """Plain data: the document that `onnxsmith inspect --json` prints."""
-    if not isinstance(model, onnx.ModelProto) and holds_bundle(path := Path(model).expanduser()):
+    if isinstance(model, str | os.PathLike) and holds_bundle(path := Path(model).expanduser()):
         return _bundle(path)
     with open_lab(Clock(_SECONDS), current_progress()) as lab:
         found = find_model(model, ExportOptions(), lab)

@@ -9,7 +9,13 @@ import numpy as np
 
 from onnxsmith.data.recorded_runs import RecordedRun
 from onnxsmith.data.samples import Sample
-from onnxsmith.diagnosis.differences import PortMap, differences, match_ports
+from onnxsmith.diagnosis.differences import (
+    Difference,
+    PortMap,
+    count_invalid,
+    differences,
+    match_ports,
+)
 from onnxsmith.diagnosis.layers import Probed, walk_layers
 from onnxsmith.diagnosis.other_python import in_other_python
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
@@ -18,28 +24,30 @@ from onnxsmith.measure.drop import measure_drop
 from onnxsmith.model.signature import Feed, Outputs
 from onnxsmith.search.lab import Lab
 from onnxsmith.tasks.base import Score, read_answer
+from onnxsmith.tasks.boxes import SCORE
 from onnxsmith.tasks.detection import Detection
-from onnxsmith.tasks.outputs import AnyOutputs, answer_error
+from onnxsmith.tasks.outputs import FP32_TOLERANCE, AnyOutputs, answer_error, as_array
 from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
 from onnxsmith.tasks.scores import settle_score
 from onnxsmith.tasks.user_metric import UserMetric
 from onnxsmith.workflows.sides import Side, SideError
 from onnxsmith.workflows.understanding import Understanding
 
-_TOLERANCE = 1e-3
-
 
 @dataclass(frozen=True)
 class Gate:
     tolerance: float | None
     budget: Budget | None
+    require_proof: bool
 
     def with_defaults(self, sides: list[Side | None], known: Understanding) -> "Gate":
         """A bundle never promised equal outputs: it is held to its own budget."""
         if self.tolerance is not None or self.budget:
             return self
         budgets = [side.manifest.search.budget for side in sides if side and side.manifest]
-        return Gate(None, budgets[-1]) if budgets and known.score else Gate(_TOLERANCE, None)
+        if budgets and known.score:
+            return replace(self, budget=budgets[-1])
+        return replace(self, tolerance=FP32_TOLERANCE)
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,7 @@ class Reference:
         self, first: Side, known: Understanding, gate: Gate, lab: Lab, has_second: bool
     ) -> None:
         self._first, self._samples, self._gate, self._lab = first, known.samples, gate, lab
+        self._budget = gate.budget or Budget.parse("1%")  # for its unit
         self._reader = AnyOutputs() if isinstance(known.score, UserMetric) else known.task
         self.has_recorded_answers = not has_second and isinstance(
             known.samples.items[0], RecordedRun
@@ -68,6 +77,9 @@ class Reference:
         )
         if known.score is None:
             lab.progress.warn("There is no data, so the models are compared on generated inputs.")
+        outputs = (output for reading in self._expected.outputs for output in reading[0])
+        if any(0 < count_invalid(array) == array.size for array in map(as_array, outputs)):
+            lab.progress.warn(f"{self._name} gives an output that is all NaN or infinite.")
 
     def against(self, other: Side, with_layers: bool) -> dict[str, Any]:
         ports = match_ports(self._first.signature, other.signature)
@@ -75,7 +87,16 @@ class Reference:
             "first": self._name,
             "second": other.name,
             "samples": len(self._samples),
+            "outputs": [],
+            "error": None,
+            "tolerance": self._gate.tolerance,
+            "drop": None,
+            "drop_unit": self._budget.unit,
         }
+        if with_layers:
+            result |= {"layers_sample": None, "first_divergence": None, "layers": []}
+        if renamed := [f"{a!r} as {b!r}" for a, b in ports.inputs.items() if a != b]:
+            self._lab.progress.say(f"{other.name} gets the input {', '.join(renamed)}.")
 
         def answer(feed: Feed, sample: Sample) -> Outputs:
             outputs = other.answer(_renamed(feed, ports, other), sample)
@@ -84,7 +105,7 @@ class Reference:
         try:
             actual = self._read(other.name, answer)
         except SideError as error:
-            return result | {"passed": False, "verdict": str(error), "outputs": [], "drop": None}
+            return result | {"passed": False, "verdict": str(error)}
         result |= self._judged(actual)
         if with_layers and other is self._first:
             self._lab.progress.warn("Recorded outputs have no layers; give a second model.")
@@ -131,19 +152,19 @@ class Reference:
     def _judged(self, actual: _Answers) -> dict[str, Any]:
         expected, gate = self._expected, self._gate
         outputs = differences(self._first.signature, expected.outputs, actual.outputs)
-        worst = max(outputs, key=lambda output: output.relative_error)
-        what, error = f"the relative error of {worst.output!r}", worst.relative_error
-        if isinstance(self._reader, Detection):  # its rows change places under tiny changes
-            what = "the distance between matched boxes"
-            error = self._reader.distance(expected.readings, actual.readings)
-        findings = []
+        error, what = self._worst_error(outputs, actual)
+        findings = [
+            (False, f"{output.output!r} has {output.invalid_values:,} new NaN or infinite values")
+            for output in outputs
+            if output.invalid_values
+        ]
         if gate.tolerance is not None:
             is_within = error <= gate.tolerance
             side = "within" if is_within else "over"
             findings.append(
                 (is_within, f"{what} is {error:.2g}, {side} the tolerance of {gate.tolerance:g}")
             )
-        drop, budget = None, gate.budget or Budget.parse("1%")
+        drop, budget = None, self._budget
         # Outputs of other shapes cannot be scored; that fails a budget, and is no error.
         with suppress(ValueError, IndexError):
             if self._score:
@@ -152,16 +173,29 @@ class Reference:
         if gate.budget and drop:
             measured = f"the drop of {budget.format(drop.value)}"
             words = f"against {budget}, {measured} is {drop.sentence(budget)}"
-            findings.append((drop.verdict != "over budget", words))
+            enough = ("proven",) if gate.require_proof else ("proven", "not proven")
+            findings.append((drop.verdict in enough, words))
         elif gate.budget:
             findings.append((False, "the answers cannot be scored"))
         return {
             "passed": all(passed for passed, _ in findings),
             "verdict": "; ".join(words for _, words in findings),
             "outputs": outputs,
+            "error": error,
             "drop": drop,
-            "drop_unit": budget.unit,
         }
+
+    def _worst_error(self, outputs: list[Difference], actual: _Answers) -> tuple[float, str]:
+        errors = [(o.relative_error, f"the relative error of {o.output!r}") for o in outputs]
+        task, expected = self._reader, self._expected.readings
+        # Rows that a top-k chose change places under tiny changes. Anchors stay where they are.
+        if isinstance(task, Detection) and not task.has_anchors:
+            photos = (boxes for reading in expected for feed in reading for boxes in feed)
+            if any(boxes[:, SCORE].any() for boxes in photos):
+                distance = task.distance(expected, actual.readings)
+                errors = [error for i, error in enumerate(errors) if i not in task.outputs]
+                errors.append((distance, "the distance between matched boxes"))
+        return max(errors)
 
     def _layers(self, other: Side, ports: PortMap, actual: _Answers) -> dict[str, Any]:
         """On the sample on which the outputs differ most."""
@@ -182,7 +216,7 @@ class Reference:
             layers = list(walk_layers(*sides))
         except Exception as error:  # each engine raises its own types
             raise OnnxsmithError(f"The layers cannot be read out: {one_line(error)}") from error
-        limit = _TOLERANCE if self._gate.tolerance is None else self._gate.tolerance
+        limit = FP32_TOLERANCE if self._gate.tolerance is None else self._gate.tolerance
         parting = next((layer for layer in layers if layer.error > limit), None)
         return {"layers_sample": sample.name, "first_divergence": parting, "layers": layers}
 

@@ -10,11 +10,12 @@ from typing import Any
 from onnxsmith.bundle.loading import load
 from onnxsmith.bundle.manifest import Manifest, holds_bundle, read_manifest
 from onnxsmith.data.samples import Sample, Samples, counted_rows
+from onnxsmith.diagnosis.tables import table_sizes
 from onnxsmith.engines.base import Recipe, Runner
 from onnxsmith.engines.catalogue import ENGINES, get_engine, load_runner
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
 from onnxsmith.model.embedded import with_settings
-from onnxsmith.model.graph_files import copy_model
+from onnxsmith.model.graph_files import copy_model, read_structure
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Feed, Outputs, Signature
 from onnxsmith.model.traits import read_traits
@@ -81,7 +82,9 @@ def _onnx_model(files: ModelFiles, engine: str, lab: Lab) -> Side:
             f"{files.graph}: {engine} cannot run it ({cause}). Try `inspect`."
         ) from error
     name = f"{files.origin} on {engine}"
-    return Side(name, _subject(name, files, signature, runner), runner, recipe, lambda: graph)
+    tables = table_sizes(read_structure(graph))
+    subject = replace(_subject(name, files, signature, runner), table_sizes=tables)
+    return Side(name, subject, runner, recipe, lambda: graph)
 
 
 def _bundle(folder: Path, lab: Lab) -> Side:

@@ -1,7 +1,7 @@
 """Work out from a model and its data the preprocessing, the samples, the task and the score."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -28,6 +28,7 @@ from onnxsmith.workflows.options import DataOptions
 
 _CLUE_SAMPLES = 8
 _GENERATED_SAMPLES = 8
+_LABEL_OUTPUTS = ("label", "output_label")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Subject:
     # What a bundle has settled already.
     preprocessing: Preprocessing | None = None
     task: AnyTask | None = None
+    table_sizes: dict[str, int] = field(default_factory=dict)  # for generated inputs
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def understand(
 
     def read_samples(steps: Preprocessing | None) -> Samples:
         if data is None:
-            return generated_samples(signature, _GENERATED_SAMPLES)
+            return generated_samples(signature, _GENERATED_SAMPLES, None, subject.table_sizes)
         progress.working_on("Reading the samples")
         return open_samples(data, signature, steps, lab.new_folder(), seed)
 
@@ -104,7 +106,8 @@ def _wants_letterbox(task: AnyTask, subject: Subject, options: DataOptions) -> b
 
 def _warn_of_unscored_outputs(task: AnyTask, signature: Signature, progress: Progress) -> None:
     scored = task.scored_outputs
-    ports = enumerate(signature.outputs)
+    # scikit-learn's `label` is only the likeliest class of the probabilities beside it.
+    ports = ((i, p) for i, p in enumerate(signature.outputs) if p.name not in _LABEL_OUTPUTS)
     if scored and (others := [repr(port.name) for index, port in ports if index not in scored]):
         progress.warn(
             f"The score does not cover the output {', '.join(others)}. "
