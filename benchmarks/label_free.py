@@ -80,7 +80,7 @@ CANDIDATES = {
     "BF16": (None, Recipe("openvino", "bf16")),
     "dynamic INT8": (partial(apply_pass, "int8-dynamic"), ONNXRUNTIME),
     **{
-        f"INT8, first {share:.0%} of convolutions": (
+        f"INT8, {f'first {share:.0%} of' if share < 1 else 'all'} convolutions": (
             partial(with_first_convolutions_in_int8, share),
             ONNXRUNTIME,
         )
@@ -142,7 +142,7 @@ def main():
     logging.disable(logging.WARNING)  # the quantizers'
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("detectors", nargs="*", help=f"of {', '.join(DETECTORS)}")
-    print("| Detector | Candidate | Labelled drop (95%) | Label-free | Source as truth |")
+    print("| Detector | Candidate | Labelled drop (95%) | Box agreement | Source as truth |")
     print("| --- " * 5 + "|")
     rows = []
     for name in parser.parse_args().detectors or DETECTORS:
@@ -155,7 +155,7 @@ def main():
                 f"{labelled.high:z.1%}) | {ours.value:z.1%} | {obvious.value:z.1%} |",
                 flush=True,
             )
-    for column, measure in enumerate(("Label-free", "Source as truth"), 1):
+    for column, measure in enumerate(("Box agreement", "Source as truth"), 1):
         values = np.array([(row[0].value, row[column].value) for row in rows]).T
         inside = sum(row[0].low <= row[column].value <= row[0].high for row in rows)
         print(

@@ -18,7 +18,7 @@ from onnxsmith.tasks.readings import Readings, paired_outputs
 
 # docs/detection.md says how these two were chosen, and how well the result follows mAP.
 _SCORE_POWER = 3
-_POSITION_DOUBT = 0.35  # two boxes whose overlap falls short by this much are 1/e alike
+_POSITION_DOUBT = 0.5  # two boxes whose overlap falls short by this much are 1/e alike
 _BOXES_COUNTED = 100
 
 
