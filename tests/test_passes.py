@@ -5,11 +5,13 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
+from msgspec.structs import replace
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import ENGINES, get_engine, load_runner
 from onnxsmith.errors import OnnxsmithError
+from onnxsmith.host import this_host
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.model.traits import read_traits
 from onnxsmith.passes.catalogue import PASSES, apply_pass
@@ -121,6 +123,23 @@ def test_each_quantizer_takes_a_transformer_with_ragged_samples(tmp_path, name):
     feeds = [{"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in tokens]
     path = applied(tmp_path, toys.text_encoder(), "clean", name, feeds=feeds)
     assert_int8_and_close(path, toys.text_encoder(), name, feeds[1])
+
+
+@pytest.mark.parametrize("name", ["int8-dynamic", "int8-static"])
+@pytest.mark.parametrize(("features", "largest"), [(("avx2",), 64), (("avx512vnni",), 127)])
+def test_every_layer_has_7_bit_weights_where_8_can_overflow(
+    tmp_path, monkeypatch, name, features, largest
+):
+    host = replace(this_host(), machine="x86_64", features=features)
+    for module in ("static_int8", "dynamic_int8"):
+        monkeypatch.setattr(f"onnxsmith.passes.{module}.this_host", lambda: host)
+    feeds = [{"x": toys.normal(1, toys.FEATURES, seed=seed)} for seed in range(8)]
+    graph = onnx.load(applied(tmp_path, toys.classifier(), name, feeds=feeds)).graph
+    arrays = map(onnx.numpy_helper.to_array, graph.initializer)
+    weights = [array for array in arrays if array.dtype == np.int8 and array.ndim == 2]
+    assert [np.abs(array.astype(int)).max() for array in weights] == pytest.approx(
+        [largest] * 2, abs=1
+    )
 
 
 def test_layers_that_share_a_weight_and_a_bias_are_quantized(tmp_path):

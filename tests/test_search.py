@@ -117,7 +117,8 @@ def test_a_tie_goes_to_the_more_accurate_and_batch_mates_change_nothing(optimize
     folder = toys.text_folder(tmp_path / "model")
     toys.save(model, folder / "onnx" / "model.onnx")
     (tmp_path / "texts.txt").write_text("\n".join(toys.sentences()))
-    bundle = optimize(folder, tmp_path / "texts.txt", engines="onnxruntime", precisions="int8")
+    only = {"engines": "onnxruntime", "precisions": "int8"}
+    bundle = optimize(folder, tmp_path / "texts.txt", max_drop="20%", **only)  # 7 bits lose more
     tried = trials(bundle)
     assert tried[DYNAMIC].distance < tried[PER_TENSOR].distance
     assert (tried[DYNAMIC].outcome, tried[PER_TENSOR].outcome) == ("winner", "slower")

@@ -45,8 +45,9 @@ def quantize_static(
     advanced = nncf.AdvancedQuantizationParameters()
     if large := is_large(prepared):
         advanced.backend_params[BackendParameters.EXTERNAL_DATA_DIR] = str(prepared.parent)
-    if not this_host().int8_saturates:
-        advanced.overflow_fix = nncf.OverflowFix.DISABLE
+    # NNCF's default guards the first convolution alone, and leaves matrix products to overflow.
+    saturates = this_host().int8_saturates
+    advanced.overflow_fix = nncf.OverflowFix.ENABLE if saturates else nncf.OverflowFix.DISABLE
     if full_ranges:
         advanced.activations_range_estimator_params = RangeEstimatorParametersSet.MINMAX
     feeds = _Feeds(calibration)
