@@ -22,7 +22,7 @@ demo: $(VENV)/installed
 	$(BIN)/onnxsmith run build/demo.bundle "The kettle has just boiled."
 
 test: $(VENV)/installed
-	$(BIN)/pytest -m "not full"
+	$(BIN)/pytest -m "not full" --numprocesses 2 --dist worksteal
 
 test-full: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/pytest -m full
