@@ -14,6 +14,7 @@ from PIL import Image
 
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
+from onnxsmith.host import this_host
 from onnxsmith.model.locate import locate_model
 from onnxsmith.passes.catalogue import apply_pass
 
@@ -32,7 +33,7 @@ def test_minilm_on_scored_pairs(shared, tmp_path, transcript):
     for trial in manifest.trials[1:]:
         assert trial.tuning_drop.score == "Spearman"
         assert trial.tuning_drop.source > 0.75
-        assert trial.distance < 0.1
+        assert trial.distance < (0.2 if this_host().int8_saturates else 0.1)  # 7-bit weights
     assert bundle.drop <= 0.01
     texts = [
         "A man plays the guitar.",
@@ -67,9 +68,9 @@ def test_a_detector_by_its_outputs_is_never_ruined(shared, tmp_path, transcript)
     model = shared / "models/deimv2_femto.onnx"
     bundle = onnxsmith.optimize(model, feeds, output=tmp_path / "detector", task="outputs")
     trials = read_manifest(bundle.path).trials
-    assert {trial.outcome for trial in trials if trial.recipe.precision == "int8"} == {
-        "over budget"
-    }
+    # ONNX Runtime's fusion does not know this model's attention.
+    plain = [trial for trial in trials if "fused" not in trial.recipe.passes]
+    assert {trial.outcome for trial in plain if trial.recipe.precision == "int8"} == {"over budget"}
     scores = onnxsmith.load(bundle, strict=True).run(["scores"], feeds[0])[0]
     np.testing.assert_allclose(scores, toys.reference(model, feeds[0])[2], atol=0.01)
 
