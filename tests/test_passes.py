@@ -127,7 +127,7 @@ def test_each_quantizer_takes_a_transformer_with_ragged_samples(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["int8-dynamic", "int8-static"])
 @pytest.mark.parametrize(("features", "largest"), [(("avx2",), 64), (("avx512vnni",), 127)])
-def test_every_layer_has_7_bit_weights_where_8_can_overflow(
+def test_every_matrix_has_7_bit_weights_where_8_can_overflow(
     tmp_path, monkeypatch, name, features, largest
 ):
     host = replace(this_host(), machine="x86_64", features=features)
@@ -140,6 +140,20 @@ def test_every_layer_has_7_bit_weights_where_8_can_overflow(
     assert [np.abs(array.astype(int)).max() for array in weights] == pytest.approx(
         [largest] * 2, abs=1
     )
+
+
+@pytest.mark.parametrize(("name", "inner"), [("int8-static", 127), ("int8-static-minmax", 64)])
+def test_inner_convolutions_keep_8_bits_on_the_first_try(tmp_path, monkeypatch, name, inner):
+    host = replace(this_host(), machine="x86_64", features=("avx2",))
+    monkeypatch.setattr("onnxsmith.passes.static_int8.this_host", lambda: host)
+    feeds = [{"pixels": toys.normal(1, 3, 16, 16, seed=seed)} for seed in range(8)]
+    graph = onnx.load(applied(tmp_path, toys.convolutions(2), "clean", name, feeds=feeds)).graph
+    largest = {
+        array.shape[1]: np.abs(array.astype(int)).max()
+        for array in map(onnx.numpy_helper.to_array, graph.initializer)
+        if array.dtype == np.int8 and array.ndim == 4
+    }
+    assert largest == pytest.approx({3: 64, 16: inner}, abs=1)
 
 
 def test_layers_that_share_a_weight_and_a_bias_are_quantized(tmp_path):

@@ -14,6 +14,7 @@ _CONVOLUTION_OPS = {"Conv", "ConvTranspose"}
 _ATTENTION_OPS = {"Attention", "MultiHeadAttention"}
 _INT8_OPS = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"}
 _INT8_OPS |= {"QLinearConv", "QLinearMatMul", "DynamicQuantizeLSTM", "MatMulNBits"}
+_LEAST_MATRIX_SHARE = 0.2  # of the weights
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,14 @@ class Traits:
     has_attention: bool
     has_maps: bool
     precision: str  # the lowest that the graph uses anywhere
+
+    @property
+    def weights(self) -> int:
+        return self.matrix_weights + self.convolution_weights
+
+    @property
+    def relies_on_matrices(self) -> bool:
+        return self.matrix_weights > _LEAST_MATRIX_SHARE * self.weights
 
 
 def read_traits(path: Path) -> Traits:

@@ -14,7 +14,7 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.host import this_host
 from onnxsmith.model.graph_files import is_large, save_model, save_proto
 from onnxsmith.model.signature import Feed
-from onnxsmith.model.traits import read_traits
+from onnxsmith.model.traits import Traits, read_traits
 from onnxsmith.passes.counting import require_quantized
 from onnxsmith.passes.vectors import products_with_a_vector
 
@@ -45,9 +45,8 @@ def quantize_static(
     advanced = nncf.AdvancedQuantizationParameters()
     if large := is_large(prepared):
         advanced.backend_params[BackendParameters.EXTERNAL_DATA_DIR] = str(prepared.parent)
-    # NNCF's default guards the first convolution alone, and leaves matrix products to overflow.
-    saturates = this_host().int8_saturates
-    advanced.overflow_fix = nncf.OverflowFix.ENABLE if saturates else nncf.OverflowFix.DISABLE
+    traits = read_traits(source)
+    advanced.overflow_fix = _overflow_fix(traits, full_ranges)
     if full_ranges:
         advanced.activations_range_estimator_params = RangeEstimatorParametersSet.MINMAX
     feeds = _Feeds(calibration)
@@ -56,7 +55,7 @@ def quantize_static(
         nncf.Dataset(feeds),
         subset_size=len(feeds),
         preset=nncf.QuantizationPreset.MIXED if full_ranges else None,
-        model_type=nncf.ModelType.TRANSFORMER if read_traits(source).has_attention else None,
+        model_type=nncf.ModelType.TRANSFORMER if traits.has_attention else None,
         ignored_scope=nncf.IgnoredScope(products_with_a_vector(source), validate=False),
         advanced_parameters=advanced,
     )
@@ -64,6 +63,19 @@ def quantize_static(
     save_proto(quantized, target)
     shutil.rmtree(prepared.parent)
     require_quantized(source, target)
+
+
+def _overflow_fix(traits: Traits, full_ranges: bool) -> nncf.OverflowFix:
+    """Which layers get 7-bit weights, where sums of 8-bit products can overflow.
+
+    Signed activations are shifted to around 128, and overflow. Those behind a ReLU, as in most
+    convolutional networks, are nearly all small: there the lost bit costs more than it saves.
+    """
+    if not this_host().int8_saturates:
+        return nncf.OverflowFix.DISABLE
+    if traits.relies_on_matrices or full_ranges:
+        return nncf.OverflowFix.ENABLE
+    return nncf.OverflowFix.FIRST_LAYER
 
 
 def _with_own_weights(model: ir.Model) -> ir.Model:

@@ -12,7 +12,6 @@ from onnxsmith.search.source import Source
 from onnxsmith.search.worker import WorkerError
 
 _DYNAMIC = ("int8-dynamic-per-tensor", "int8-dynamic")
-_LEAST_MATRIX_SHARE = 0.2  # of the weights; those quantizers touch only matrix products
 
 
 @dataclass(frozen=True)
@@ -64,15 +63,14 @@ def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Pro
 
     rewrites: list[tuple[str, ...]] = [("fused",), ()] if traits.has_attention else [()]
     uncalibrated = [*((*first, name) for first in rewrites for name in _DYNAMIC), ("int8-weights",)]
-    weights = traits.matrix_weights + traits.convolution_weights
-    if traits.matrix_weights <= _LEAST_MATRIX_SHARE * weights:
+    if not traits.relies_on_matrices:  # those quantizers touch nothing else
         uncalibrated = []
     rounds = [recipes(own, *rewrites), [], []]
     if may_lower:
         rounds = [
             [*recipes("int8", *uncalibrated), *recipes("bf16", ()), *rounds[0]],
-            recipes("int8", ("int8-static",)) if weights else [],
-            recipes("int8", ("int8-static-minmax",)) if weights else [],
+            recipes("int8", ("int8-static",)) if traits.weights else [],
+            recipes("int8", ("int8-static-minmax",)) if traits.weights else [],
         ]
     return Proposals(*_in_chosen_precisions(rounds, settings.precisions, has_data, lab))
 
