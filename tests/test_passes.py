@@ -125,34 +125,34 @@ def test_each_quantizer_takes_a_transformer_with_ragged_samples(tmp_path, name):
     assert_int8_and_close(path, toys.text_encoder(), name, feeds[1])
 
 
-@pytest.mark.parametrize("name", ["int8-dynamic", "int8-static"])
-@pytest.mark.parametrize(("features", "largest"), [(("avx2",), 64), (("avx512vnni",), 127)])
-def test_every_matrix_has_7_bit_weights_where_8_can_overflow(
-    tmp_path, monkeypatch, name, features, largest
-):
-    host = replace(this_host(), machine="x86_64", features=features)
+def pretend_x86(monkeypatch, feature):
+    host = replace(this_host(), machine="x86_64", features=(feature,))
     for module in ("static_int8", "dynamic_int8"):
         monkeypatch.setattr(f"onnxsmith.passes.{module}.this_host", lambda: host)
+
+
+def int8_magnitudes(path, rank):
+    arrays = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
+    return [np.abs(a.astype(int)) for a in arrays if a.dtype == np.int8 and a.ndim == rank]
+
+
+@pytest.mark.parametrize("name", ["int8-dynamic", "int8-static"])
+@pytest.mark.parametrize(("feature", "largest"), [("avx2", 64), ("avx512vnni", 127)])
+def test_every_matrix_has_7_bit_weights_where_8_can_overflow(
+    tmp_path, monkeypatch, name, feature, largest
+):
+    pretend_x86(monkeypatch, feature)
     feeds = [{"x": toys.normal(1, toys.FEATURES, seed=seed)} for seed in range(8)]
-    graph = onnx.load(applied(tmp_path, toys.classifier(), name, feeds=feeds)).graph
-    arrays = map(onnx.numpy_helper.to_array, graph.initializer)
-    weights = [array for array in arrays if array.dtype == np.int8 and array.ndim == 2]
-    assert [np.abs(array.astype(int)).max() for array in weights] == pytest.approx(
-        [largest] * 2, abs=1
-    )
+    weights = int8_magnitudes(applied(tmp_path, toys.classifier(), name, feeds=feeds), rank=2)
+    assert [array.max() for array in weights] == pytest.approx([largest] * 2, abs=1)
 
 
 @pytest.mark.parametrize(("name", "inner"), [("int8-static", 127), ("int8-static-minmax", 64)])
 def test_inner_convolutions_keep_8_bits_on_the_first_try(tmp_path, monkeypatch, name, inner):
-    host = replace(this_host(), machine="x86_64", features=("avx2",))
-    monkeypatch.setattr("onnxsmith.passes.static_int8.this_host", lambda: host)
+    pretend_x86(monkeypatch, "avx2")
     feeds = [{"pixels": toys.normal(1, 3, 16, 16, seed=seed)} for seed in range(8)]
-    graph = onnx.load(applied(tmp_path, toys.convolutions(2), "clean", name, feeds=feeds)).graph
-    largest = {
-        array.shape[1]: np.abs(array.astype(int)).max()
-        for array in map(onnx.numpy_helper.to_array, graph.initializer)
-        if array.dtype == np.int8 and array.ndim == 4
-    }
+    path = applied(tmp_path, toys.convolutions(2), "clean", name, feeds=feeds)
+    largest = {array.shape[1]: array.max() for array in int8_magnitudes(path, rank=4)}
     assert largest == pytest.approx({3: 64, 16: inner}, abs=1)
 
 

@@ -68,9 +68,10 @@ def test_a_detector_by_its_outputs_is_never_ruined(shared, tmp_path, transcript)
     model = shared / "models/deimv2_femto.onnx"
     bundle = onnxsmith.optimize(model, feeds, output=tmp_path / "detector", task="outputs")
     trials = read_manifest(bundle.path).trials
+    int8 = [trial for trial in trials if trial.recipe.precision == "int8"]
+    outcomes = {("fused" in trial.recipe.passes, trial.outcome) for trial in int8}
     # ONNX Runtime's fusion does not know this model's attention.
-    plain = [trial for trial in trials if "fused" not in trial.recipe.passes]
-    assert {trial.outcome for trial in plain if trial.recipe.precision == "int8"} == {"over budget"}
+    assert outcomes == {(False, "over budget"), (True, "failed")}
     scores = onnxsmith.load(bundle, strict=True).run(["scores"], feeds[0])[0]
     np.testing.assert_allclose(scores, toys.reference(model, feeds[0])[2], atol=0.01)
 

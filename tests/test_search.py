@@ -11,6 +11,7 @@ import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.cli.results import show_result
 from onnxsmith.data.samples import Samples
+from onnxsmith.host import this_host
 from onnxsmith.search import lab
 from onnxsmith.search.clock import Clock
 from onnxsmith.search.worker import Worker
@@ -118,7 +119,8 @@ def test_a_tie_goes_to_the_more_accurate_and_batch_mates_change_nothing(optimize
     toys.save(model, folder / "onnx" / "model.onnx")
     (tmp_path / "texts.txt").write_text("\n".join(toys.sentences()))
     only = {"engines": "onnxruntime", "precisions": "int8"}
-    bundle = optimize(folder, tmp_path / "texts.txt", max_drop="20%", **only)  # 7 bits lose more
+    budget = "20%" if this_host().int8_saturates else "1%"  # 7-bit weights lose more
+    bundle = optimize(folder, tmp_path / "texts.txt", max_drop=budget, **only)
     tried = trials(bundle)
     assert tried[DYNAMIC].distance < tried[PER_TENSOR].distance
     assert (tried[DYNAMIC].outcome, tried[PER_TENSOR].outcome) == ("winner", "slower")
