@@ -1,131 +1,150 @@
-"""Optimize real models with the default settings, and time each bundle against ONNX Runtime FP32.
+"""Optimize real models with the default settings, and race each bundle against its peers.
 
 The timing here is its own: from the caller's side, in one process, and not the search's figure.
 """
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
-import psutil
-from msgspec.structs import replace
+from cases import (
+    RESULTS,
+    open_job,
+    optimize,
+    parse_arguments,
+    print_header,
+    print_row,
+    with_interval,
+)
+from ceiling import int8_ceiling
+from peers import PEERS, REFERENCE, build_peer, peer_folder
+from scoring import Referee
 
-import onnxsmith  # before the engines: it switches their telemetry off
+import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
-from onnxsmith.data.reading import open_samples
-from onnxsmith.data.text_preprocessing import TextPreprocessing
+from onnxsmith.diagnosis.operations import at_shapes, count_operations
+from onnxsmith.errors import one_line
 from onnxsmith.host import this_host
 from onnxsmith.measure.timing import speed_ratio, time_in_turn, wait_until_quiet
+from onnxsmith.model.graph_files import read_structure
 
-ROOT = Path(__file__).resolve().parent.parent
-DATA = Path(os.environ.get("ONNXSMITH_TEST_DATA", ROOT.parent / "shared")) / "data"
-PHOTOS, BOXES = DATA / "imagenet/labels.csv", DATA / "coco/instances.json"
-DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-TIMING_SECONDS = 30
-
-
-@dataclass(frozen=True)
-class Case:
-    model: str
-    data: Path
-    seeds: tuple[int, ...]
-    calls_a_round: int
+OURS = "onnxsmith"
+SURVEY_SECONDS, FINAL_SECONDS = 15, 30
+NEAR = 0.8  # of the best peer's speed: such a peer is in the final race too
 
 
-CASES = {
-    "minilm": Case("hf:Xenova/all-MiniLM-L6-v2", DATA / "stsb/dev.tsv", (0,), 100),
-    "resnet-50": Case("hf:microsoft/resnet-50", PHOTOS, (0, 1, 2, 3, 4), 10),
-    "resnet-18": Case("hf:timm/resnet18.a1_in1k", PHOTOS, (0,), 10),
-    "vit": Case("hf:google/vit-base-patch16-224", PHOTOS, (0,), 3),
-    "distilbert": Case(DISTILBERT, DATA / "sst2/dev.tsv", (0,), 30),
-    "deimv2-femto": Case(str(DATA.parent / "models/deimv2_femto.onnx"), BOXES, (0,), 10),
-    "detr": Case("hf:facebook/detr-resnet-50", BOXES, (0,), 1),
-}
+def search(case, reuse):
+    """The bundle, and the seconds and bytes that it took."""
+    bundle, costs = case.folder / "bundle", case.folder / "costs.json"
+    if not (reuse and costs.exists()):
+        costs.write_text(json.dumps(optimize(case.onnx, case.data, bundle)[1:]))
+    return bundle, *json.loads(costs.read_text())
 
 
-def optimize(case, seed, bundle):
-    """The summary, the seconds, and the peak of the memory of all its processes together."""
-    command = [sys.executable, "-m", "onnxsmith", "optimize", case.model, "--json"]
-    command += ["--data", case.data, "--seed", str(seed), "-o", bundle]
-    started, peak = time.monotonic(), 0
-    with tempfile.TemporaryFile() as output:
-        process = psutil.Popen(command, stdout=output)
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
-            time.sleep(0.2)
-        if process.returncode:
-            raise subprocess.CalledProcessError(process.returncode, command)
-        output.seek(0)
-        return json.load(output), time.monotonic() - started, peak
+def load_peers(case, job, feeds):
+    runners, faults = {}, {}
+    for name, peer in PEERS.items():
+        if isinstance(graph := build_peer(case, job, name), str):
+            faults[name] = graph
+            continue
+        try:
+            runner = peer.load(graph, job)
+            runner(feeds[0])
+            runners[name] = runner
+        except Exception as error:  # each engine raises its own types
+            faults[name] = one_line(error)
+    return runners, faults
 
 
-def real_feeds(case, bundle, count):
-    manifest = read_manifest(bundle)
-    steps = manifest.preprocessing
-    if isinstance(steps, TextPreprocessing):
-        steps = replace(steps, tokenizer=str(bundle / steps.tokenizer))
-    samples = open_samples(case.data, manifest.signature, steps, bundle.parent, seed=0)
-    return [sample.feeds()[0] for sample in samples.items[:: len(samples) // count]]
-
-
-def time_against_source(case, bundle):
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = this_host().cores
-    source = onnxruntime.InferenceSession(
-        bundle / read_manifest(bundle).variants[-1].graph, options
-    )
-    feeds = real_feeds(case, bundle, case.calls_a_round)
-
-    def block(session, _):
-        session.run(None, feeds[0])
+def race(runners, feeds, seconds, min_rounds):
+    def block(answer, _):
+        answer(feeds[0])
         started = time.perf_counter()
         for feed in feeds:
-            session.run(None, feed)
+            answer(feed)
         seconds = time.perf_counter() - started
         wait_until_quiet()
         return seconds / len(feeds)
 
-    blocks = [partial(block, session) for session in (source, onnxsmith.load(bundle, strict=True))]
-    theirs, ours = time_in_turn(blocks, TIMING_SECONDS, min_rounds=15)
-    return statistics.median(theirs), statistics.median(ours), speed_ratio(ours, theirs).value
+    blocks = [partial(block, answer) for answer in runners.values()]
+    time_in_turn(blocks, 0, min_rounds=1)  # engines prepare for every new shape
+    return dict(zip(runners, time_in_turn(blocks, seconds, min_rounds), strict=True))
+
+
+def operations_a_call(job, feeds):
+    """Those of the source: work that a rewrite saves counts as done."""
+    model = read_structure(job.source.candidate.build.graph)
+    shapes = [{name: array.shape for name, array in feed.items()} for feed in feeds]
+    typical = sorted(shapes, key=lambda each: list(each.values()))[len(shapes) // 2]
+    return count_operations(at_shapes(model, typical))[0]
+
+
+def compare(case, bundle):
+    with open_job(case) as job:
+        feeds = [sample.feeds()[0] for sample in job.split.checking.head(case.calls_a_round)]
+        runners, faults = load_peers(case, job, feeds)
+        runners[OURS] = partial(onnxsmith.load(bundle, strict=True).run, None)
+        survey = race(runners, feeds, SURVEY_SECONDS, min_rounds=5)
+        speeds = {name: speed_ratio(survey[name], survey[REFERENCE]).value for name in runners}
+        referee = Referee(job, job.split.checking, runners[REFERENCE], peer_folder(case, REFERENCE))
+        drops, within = {OURS: referee.drop(runners[OURS])}, []
+        for name in sorted(speeds.keys() - {OURS}, key=speeds.get, reverse=True):
+            if within and speeds[name] < NEAR * speeds[within[0]]:
+                break
+            with suppress(onnxsmith.InputError):  # answers that cannot be scored
+                drops[name] = referee.drop(runners[name], peer_folder(case, name))
+                within += [name] if drops[name].verdict != "over budget" else []
+        finalists = {name: runners[name] for name in (REFERENCE, *within, OURS)}
+        times = race(finalists, feeds, FINAL_SECONDS, min_rounds=15)
+        operations = operations_a_call(job, feeds)
+    print(f"\n{case.name}: {read_manifest(bundle).variants[0].recipe}\n")
+    print_header("Contender", "ms", "Speed", "Drop (95%)")
+    for name in sorted(speeds, key=speeds.get, reverse=True):
+        drop = with_interval(drops[name]) if name in drops else "not scored"
+        print_row(
+            name, f"{statistics.median(survey[name]) * 1e3:.3g}", f"{speeds[name]:.2f}x", drop
+        )
+    for name, fault in faults.items():
+        print_row(name, "", "", f"failed: {one_line(fault, 100)}")
+    best = min(within, key=lambda name: speed_ratio(times[OURS], times[name]).value)
+    return times, best, drops, operations
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(CASES)}")
-    names = parser.parse_args().models or CASES
-    if unknown := set(names) - set(CASES):
-        parser.error(f"no such model: {', '.join(unknown)}")
-    print(this_host())
-    print("| Model | Seed | Winner | FP32 ms | ms | Speed | Claimed | Drop (95%) | Time | Memory |")
-    print("| --- " * 10 + "|")
-    for name in names:
-        for seed in (case := CASES[name]).seeds:
-            bundle = ROOT / "build/benchmarks" / f"{name}-{seed}.bundle"
-            summary, seconds, memory = optimize(case, seed, bundle)
-            theirs, ours, speed = time_against_source(case, bundle)
-            drop = summary["drop"] or dict.fromkeys(("value", "low", "high"), 0)
-            print(
-                f"| {name} | {seed} | {read_manifest(bundle).variants[0].recipe} "
-                f"| {theirs * 1e3:.3g} | {ours * 1e3:.3g} "
-                f"| {speed:.2f}x | {summary['speedup']:.2f}x "
-                f"| {drop['value']:.2%} ({drop['low']:.2%} to {drop['high']:.2%}) "
-                f"| {seconds:.0f} s | {memory / 1e9:.1f} GB |",
-                flush=True,
+    parser.add_argument("--reuse", action="store_true", help="race the last run's bundles")
+    cases, arguments = parse_arguments(parser)
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    ceiling = int8_ceiling(RESULTS)
+    print(f"{this_host()}\nINT8 ceiling: {ceiling / 1e9:.0f} GOP/s")
+    rows, over_source, over_peer = [], [], []
+    for case in cases:
+        bundle, seconds, memory = search(case, arguments.reuse)
+        times, best, drops, operations = compare(case, bundle)
+        over_source.append(speed_ratio(times[OURS], times[REFERENCE]).value)
+        over_peer.append(speed_ratio(times[OURS], times[best]).value)
+        ours = statistics.median(times[OURS])
+        rows.append(
+            (
+                *(case.name, f"{ours * 1e3:.3g}", f"{over_source[-1]:.2f}x"),
+                *(f"{over_peer[-1]:.2f}x", best, *map(with_interval, (drops[OURS], drops[best]))),
+                *(
+                    f"{seconds:.0f} s",
+                    f"{memory / 1e9:.1f} GB",
+                    f"{operations / ours / ceiling:.0%}",
+                ),
             )
+        )
+    print()
+    speeds = ("ms", "Over FP32", "Over best peer", "Best peer")
+    print_header("Model", *speeds, "Our drop (95%)", "Its drop", "Search", "Memory", "Of ceiling")
+    for row in rows:
+        print_row(*row)
+    means = (f"{statistics.geometric_mean(each):.2f}x" for each in (over_source, over_peer))
+    print_row("geometric mean", "", *means, *[""] * 6)
 
 
 if __name__ == "__main__":

@@ -16,12 +16,12 @@ from onnxsmith.tasks.user_metric import UserMetric
 @dataclass(frozen=True)
 class Settings:
     budget: Budget
-    require_proof: bool
-    engines: tuple[str, ...]  # empty: all
-    precisions: tuple[str, ...]  # empty: all
-    threads: int | None
-    keep_samples: bool
-    seed: int
+    require_proof: bool = False
+    engines: tuple[str, ...] = ()  # empty: all
+    precisions: tuple[str, ...] = ()  # empty: all
+    threads: int | None = None
+    keep_samples: bool = True
+    seed: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,231 @@
+"""What an engineer would try by hand, each as its own documentation describes it."""
+
+import hashlib
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from cases import BUDGET
+from scoring import read
+
+from onnxsmith.host import this_host
+from onnxsmith.measure.drop import measure_drop
+from onnxsmith.search.worker import WorkerError
+from onnxsmith.tasks.scores import settle_score
+
+REFERENCE = "ONNX Runtime FP32"
+
+
+@dataclass(frozen=True)
+class Given:
+    """What a peer has to go on: the same as our search."""
+
+    graph: object
+    tuning: object
+    shapes: object
+    task: object
+    score: object
+    has_attention: bool
+
+
+def on_onnx_runtime(graph, job):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = this_host().cores
+    options.log_severity_level = 4
+    return partial(onnxruntime.InferenceSession(graph, options).run, None)
+
+
+def on_openvino(graph, job, shapes=None):
+    import openvino
+
+    model = openvino.Core().read_model(graph)
+    if shapes:
+        model.reshape({name: list(shape) for name, shape in shapes.items()})
+    return _answering(_compiled(model))
+
+
+def _compiled(model):
+    import openvino
+
+    return openvino.compile_model(model, "CPU", {"INFERENCE_NUM_THREADS": this_host().cores})
+
+
+def _answering(compiled):
+    request = compiled.create_infer_request()
+    return lambda feed: list(request.infer(feed, share_inputs=True).to_tuple())
+
+
+def on_openvino_at_shared_shapes(graph, job):
+    return on_openvino(graph, job, job.split.shared_shapes)
+
+
+def on_openvino_fixed(graph, job):
+    """Texts are padded to the longest, and their answers cut back."""
+    if job.split.shared_shapes:
+        return on_openvino_at_shared_shapes(graph, job)
+    feeds = [*job.split.tuning.feeds(), *job.split.checking.feeds()]
+    longest = max(array.shape[1] for feed in feeds for array in feed.values())
+    answer = on_openvino(graph, job, dict.fromkeys(feeds[0], (1, longest)))
+
+    def padded(feed):
+        length = next(iter(feed.values())).shape[1]
+        filled = {name: np.zeros((1, longest), array.dtype) for name, array in feed.items()}
+        for name, array in feed.items():
+            filled[name][:, :length] = array
+        return [output[:, :length] if output.ndim == 3 else output for output in answer(filled)]
+
+    return padded
+
+
+def _preprocessed(graph, target):
+    from onnxruntime.quantization import quant_pre_process
+
+    prepared = target.with_name("prepared.onnx")
+    # Its symbolic shape inference fails on most graphs with a dynamic axis.
+    quant_pre_process(graph, prepared, skip_symbolic_shape=True)
+    return prepared
+
+
+def quantize_static(given, target, per_channel_uint8=False):
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        feeds = given.tuning.feeds()
+
+        def get_next(self):
+            return next(self.feeds, None)
+
+    options = {}
+    if per_channel_uint8:
+        options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
+        options["reduce_range"] = this_host().int8_saturates
+    quantization.quantize_static(_preprocessed(given.graph, target), target, Reader(), **options)
+
+
+def quantize_dynamic(given, target, per_channel=False):
+    from onnxruntime import quantization
+
+    options = {"per_channel": True, "reduce_range": this_host().int8_saturates}
+    prepared = _preprocessed(given.graph, target)
+    quantization.quantize_dynamic(prepared, target, **(options if per_channel else {}))
+
+
+def _for_nncf(given):
+    import nncf
+    import openvino
+
+    model = openvino.Core().read_model(given.graph)
+    if given.shapes:
+        model.reshape({name: list(shape) for name, shape in given.shapes.items()})
+    return model, nncf.Dataset(list(given.tuning.feeds()))
+
+
+def quantize_nncf(given, target, transformer=False):
+    import nncf
+    import openvino
+
+    mode = nncf.ModelType.TRANSFORMER if transformer else None
+    quantized = nncf.quantize(*_for_nncf(given), model_type=mode)
+    openvino.save_model(quantized, target, compress_to_fp16=False)
+
+
+def quantize_nncf_with_accuracy_control(given, target):
+    """It validates by the score that judges it later, on the tuning samples."""
+    import nncf
+    import openvino
+
+    from onnxsmith.progress import Progress
+
+    model, calibration = _for_nncf(given)
+    tuning, scratch = given.tuning, target.parent
+    expected = read(on_onnx_runtime(given.graph, None), given.task, tuning, scratch / "source")
+    score = settle_score(given.score, given.task, expected, tuning, Progress())
+
+    def validate(compiled, samples):
+        samples = tuning.select(list(samples))
+        readings = read(_answering(compiled), given.task, samples, scratch / "candidate")
+        evidence = score.evidence(readings, readings, samples)
+        if hasattr(evidence, "scores"):
+            return float(evidence.scores(np.arange(len(samples)))[0])
+        return measure_drop(score.name, evidence, BUDGET, finalists=1).candidate
+
+    quantized = nncf.quantize_with_accuracy_control(
+        model,
+        calibration,
+        nncf.Dataset(list(tuning), lambda sample: sample.feeds()[0]),
+        validate,
+        max_drop=BUDGET.amount,
+        drop_type=nncf.DropType.RELATIVE,
+        model_type=nncf.ModelType.TRANSFORMER if given.has_attention else None,
+    )
+    openvino.save_model(quantized, target, compress_to_fp16=False)
+
+
+@dataclass(frozen=True)
+class Peer:
+    load: Callable
+    build: Callable | None = None
+
+    @property
+    def file_name(self):
+        return "model.onnx" if self.load is on_onnx_runtime else "model.xml"
+
+
+PEERS = {
+    REFERENCE: Peer(on_onnx_runtime),
+    "OpenVINO": Peer(on_openvino),
+    "OpenVINO, fixed shapes": Peer(on_openvino_fixed),
+    "quantize_static": Peer(on_onnx_runtime, quantize_static),
+    "quantize_static, per-channel uint8": Peer(
+        on_onnx_runtime, partial(quantize_static, per_channel_uint8=True)
+    ),
+    "quantize_dynamic": Peer(on_onnx_runtime, quantize_dynamic),
+    "quantize_dynamic, per-channel": Peer(
+        on_onnx_runtime, partial(quantize_dynamic, per_channel=True)
+    ),
+    "NNCF": Peer(on_openvino, quantize_nncf),
+    "NNCF, transformer mode": Peer(on_openvino, partial(quantize_nncf, transformer=True)),
+    "NNCF, accuracy control": Peer(on_openvino, quantize_nncf_with_accuracy_control),
+}
+
+
+def peer_folder(case, name):
+    """What is cached there holds for this CPU and these libraries."""
+    host = this_host()
+    libraries = sorted(item for item in host.versions.items() if item[0] != "onnxsmith")
+    key = hashlib.sha256(repr((host.cpu, host.features, libraries)).encode()).hexdigest()[:12]
+    folder = case.folder / key / "".join(c if c.isalnum() else "-" for c in name)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def build_peer(case, job, name):
+    """Its graph, or a sentence that says why there is none."""
+    peer, source = PEERS[name], job.source
+    if peer.build is None:
+        return source.candidate.build.graph
+    folder = peer_folder(case, name)
+    graph, failure = folder / peer.file_name, folder / "failure.txt"
+    if not graph.exists() and not failure.exists():
+        given = Given(
+            source.candidate.build.graph,
+            job.split.tuning,
+            job.split.shared_shapes,
+            job.task,
+            job.score,
+            source.traits.has_attention,
+        )
+        scratch = source.candidate.lab.new_folder()
+        try:
+            with source.candidate.lab.brief_worker() as worker:
+                worker.call(60 * case.minutes, peer.build, given, scratch / peer.file_name)
+        except WorkerError as error:
+            failure.write_text(str(error), encoding="utf-8")
+        else:
+            for path in sorted(scratch.glob("model.*")):  # the weights before the graph
+                shutil.move(path, folder)
+    return graph if graph.exists() else failure.read_text(encoding="utf-8")
