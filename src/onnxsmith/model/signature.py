@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Feed = dict[str, Array]
 Outputs = list[Any]  # arrays, but for sequence and map ports
+Shapes = dict[str, tuple[int, ...]]
 
 _STATE_NAME = re.compile(r"state(?!s$)|cache|past|^(initial_)?[hc]x?(_?(\d+|in))?$")
 _NUMPY_TYPES: dict[str, np.dtype[Any]] = {
@@ -34,6 +35,15 @@ def format_shape(shape: Sequence[int | str | None]) -> str:
 
 def tensor_type(dtype: np.dtype[Any]) -> str:
     return next(name for name, known in _NUMPY_TYPES.items() if known == dtype)
+
+
+def shapes_of(feed: Feed) -> Shapes:
+    return {name: array.shape for name, array in feed.items()}
+
+
+class Runner(Protocol):
+    def __call__(self, names: Sequence[str] | None, feed: Feed, /) -> Outputs:
+        """Safe under threads. The arrays that it returns are the caller's own."""
 
 
 class Port(Struct, frozen=True):

@@ -1,0 +1,178 @@
+"""Change a graph, knowing the shape that each of its tensors takes on a real sample."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as ir_passes
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.model.graph_files import save_model
+from onnxsmith.model.signature import Array
+from onnxsmith.passes.tracing import Shape, trace_shapes
+
+Operand = ir.Value | Array | np.generic | None
+RUNTIME_DOMAIN = "com.microsoft"
+
+
+class Editor:
+    """New nodes go to the end of the graph; `save` sorts it, and removes what nothing reads."""
+
+    def __init__(self, source: Path, samples: Samples) -> None:
+        self._source = source
+        self.model = ir.load(source)
+        self.graph = self.model.graph
+        self.is_changed = False
+        self._samples = samples
+        self._names = {node.name for node in self.graph.all_nodes()}
+        self._names |= {value.name for node in self.graph.all_nodes() for value in node.outputs}
+        self._names |= {*self.graph.initializers, *(value.name for value in self.graph.inputs)}
+        named = set()
+        for node in self.graph:  # layers are told apart by name
+            if not node.name or node.name in named:
+                node.name = self.new_name(node.op_type)
+            named.add(node.name)
+
+    @property
+    def opset(self) -> int:
+        return self.model.opset_imports.get("", 0)
+
+    def nodes(self, *op_types: str) -> Iterator[ir.Node]:
+        """Those of the main graph that are there now, and still in use when their turn comes."""
+        for node in list(self.graph):
+            if node.graph is self.graph and is_op(node, *op_types):
+                yield node
+
+    def shape(self, value: ir.Value | None) -> Shape | None:
+        if value is not None and value.const_value is not None:
+            return tuple(value.const_value.shape.numpy())
+        return self._shapes.get(value.name or "") if value else None
+
+    @cached_property
+    def _shapes(self) -> dict[str, Shape]:
+        return trace_shapes(self._source, self._samples)
+
+    def add(self, op_type: str, *inputs: Operand, name: str = "", **attributes: Any) -> ir.Value:
+        return self.add_node(op_type, inputs, attributes, name).outputs[0]
+
+    def add_node(
+        self,
+        op_type: str,
+        inputs: Sequence[Operand],
+        attributes: dict[str, Any],
+        name: str = "",
+        outputs: int = 1,
+    ) -> ir.Node:
+        """An operator outside the standard is written DOMAIN::NAME."""
+        domain, _, op_type = op_type.rpartition("::")
+        if domain:
+            self.model.opset_imports.setdefault(domain, 1)
+        operands = [self.operand(each) for each in inputs]
+        name = self.new_name(name or op_type)
+        node = ir.node(op_type, operands, attributes, domain=domain, num_outputs=outputs, name=name)
+        for value in node.outputs:
+            value.name = self.new_name(f"{name}/output")
+        self.graph.append(node)
+        self.is_changed = True
+        return node
+
+    def operand(self, operand: Operand) -> ir.Value | None:
+        if operand is None or isinstance(operand, ir.Value):
+            return operand
+        tensor = ir.tensor(np.asarray(operand, order="C"), name=self.new_name("constant"))
+        value = ir.val(tensor.name, tensor.dtype, np.shape(operand), const_value=tensor)
+        self.graph.register_initializer(value)
+        return value
+
+    def new_name(self, wanted: str) -> str:
+        name = wanted
+        while name in self._names:
+            name = f"{wanted}.{len(self._names)}" if name == wanted else f"{name}_"
+        self._names.add(name)
+        return name
+
+    def set_input(self, node: ir.Node, position: int, operand: Operand) -> None:
+        earlier = node.inputs[position] if position < len(node.inputs) else None
+        node.resize_inputs(max(len(node.inputs), position + 1))
+        node.replace_input_with(position, self.operand(operand))
+        self.is_changed = True
+        self._drop_unused(earlier)
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Whatever read `old` reads `new`, which must not be computed from it."""
+        if old.is_graph_output():
+            new = self.add("Identity", new)
+            new.name, old.name = old.name, new.name
+            new.type, new.shape = old.type, old.shape
+        elif "_shapes" in vars(self) and (shape := self.shape(old)) is not None and new.name:
+            self._shapes.setdefault(new.name, shape)
+        ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
+        self.is_changed = True
+        self._drop_unused(old)
+
+    def _drop_unused(self, start: ir.Value | None) -> None:
+        """At once, since a dead reader would hide that a tensor has only one."""
+        waiting = [start]
+        while waiting:
+            node = producer(waiting.pop())
+            if node is None or node.graph is not self.graph:
+                continue
+            if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+                waiting += node.inputs
+                self.graph.remove(node, safe=True)
+
+    def save(self, target: Path) -> None:
+        for node in self.graph:
+            for value in node.outputs:
+                if not value.is_graph_output():
+                    value.shape = None  # a rewrite may have changed it
+        self.graph.sort()
+        ir_passes.RemoveUnusedNodesPass()(self.model)
+        save_model(self.model, target)
+
+
+def is_op(node: ir.Node, *op_types: str) -> bool:
+    return node.op_type in op_types and node.domain == ""
+
+
+def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    node = value.producer() if value is not None else None
+    return node if node is not None and (not op_types or is_op(node, *op_types)) else None
+
+
+def sole_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
+    """The one node that reads it, once, in the same graph."""
+    uses = list(value.uses())
+    if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
+        return None
+    return uses[0].node if not op_types or is_op(uses[0].node, *op_types) else None
+
+
+def operand(node: ir.Node, position: int) -> ir.Value:
+    """An input that the operator must have."""
+    value = node.inputs[position]
+    assert value is not None
+    return value
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    if value is None or value.is_graph_input():
+        return None
+    tensor = ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    array = constant(value)
+    return float(array.item()) if array is not None and array.size == 1 else None
+
+
+def other_operand(node: ir.Node, known: ir.Value) -> ir.Value:
+    return operand(node, 1 if node.inputs[0] is known else 0)
+
+
+def integers(*values: int) -> Array:
+    return np.array(values, np.int64)

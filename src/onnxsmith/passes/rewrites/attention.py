@@ -1,0 +1,97 @@
+"""Write an attention block anew: in the plain form that engines recognise, or as one operator."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxsmith.passes.editing import RUNTIME_DOMAIN, Editor, integers
+from onnxsmith.passes.rewrites.attention_blocks import Block, Filling, Projection, attention_blocks
+
+_Bias = Callable[[Block], ir.Value | None]
+
+
+def restore_attention(editor: Editor) -> None:
+    _rewrite(editor, lambda block, bias: plain_attention(editor, block, bias(block)))
+
+
+def fuse_attention(editor: Editor) -> None:
+    """As ONNX Runtime's MultiHeadAttention."""
+    spread: dict[tuple[ir.Value, object], ir.Value] = {}
+
+    def fused(block: Block, bias_of: _Bias) -> ir.Value:
+        sides = [_batch_first(editor, side) for side in (block.query, block.key, block.value)]
+        if bias := bias_of(block):
+            # Blocks in a stack share their mask and their lengths.
+            lengths = [editor.shape(side.value) for side in (block.query, block.key)]
+            key = (bias, str(lengths))
+            bias = spread[key] = spread.get(key) or _for_each_query(editor, bias, *sides[:2])
+        operator = f"{RUNTIME_DOMAIN}::MultiHeadAttention"
+        inputs = (*sides, None, None, bias) if bias else sides
+        result = editor.add(operator, *inputs, num_heads=block.heads, scale=block.scale)
+        is_turned = block.result.tokens_first
+        return editor.add("Transpose", result, perm=[1, 0, 2]) if is_turned else result
+
+    _rewrite(editor, fused)
+
+
+def _rewrite(editor: Editor, write: Callable[[Block, _Bias], ir.Value]) -> None:
+    @cache
+    def additive(bias: ir.Value | Filling) -> ir.Value:
+        if not isinstance(bias, Filling):
+            return bias
+        levels = (np.float32(bias.level), np.float32(0))
+        return editor.add("Where", bias.condition, *(levels if bias.where else levels[::-1]))
+
+    def total_bias(block: Block) -> ir.Value | None:
+        total = None
+        for bias in map(additive, block.biases):
+            total = editor.add("Add", total, bias) if total else bias
+        return total
+
+    blocks = attention_blocks(editor)
+    results = [write(block, total_bias) for block in blocks]
+    for block, result in zip(blocks, results, strict=True):
+        if block.zeroes_dead_rows:
+            result = editor.add("Where", editor.add("IsNaN", result), np.float32(0), result)
+        editor.replace(block.result.value, result)
+
+
+def plain_attention(editor: Editor, block: Block, bias: ir.Value | None) -> ir.Value:
+    """No shape is computed, so the form holds for any batch and any number of tokens."""
+    query, key, value = (
+        by_head(editor, side, block.heads) for side in (block.query, block.key, block.value)
+    )
+    scores = editor.add("MatMul", query, editor.add("Transpose", key, perm=[0, 1, 3, 2]))
+    scores = editor.add("Mul", scores, np.float32(block.scale))
+    scores = editor.add("Add", scores, bias) if bias else scores
+    mixed = editor.add("MatMul", editor.add("Softmax", scores, axis=-1), value)
+    order = [2, 0, 1, 3] if block.result.tokens_first else [0, 2, 1, 3]
+    mixed = editor.add("Transpose", mixed, perm=order)
+    return editor.add("Reshape", mixed, integers(0, 0, block.result.width))
+
+
+def by_head(editor: Editor, side: Projection, heads: int) -> ir.Value:
+    """[batch, head, token, column]"""
+    shape = integers(0, 0, heads, len(side.columns) // heads)
+    split = editor.add("Reshape", _columns(editor, side), shape)
+    return editor.add("Transpose", split, perm=[1, 2, 0, 3] if side.tokens_first else [0, 2, 1, 3])
+
+
+def _columns(editor: Editor, side: Projection) -> ir.Value:
+    if len(side.columns) == side.width:
+        return side.value
+    bounds = (integers(side.columns.start), integers(side.columns.stop))
+    return editor.add("Slice", side.value, *bounds, integers(2))
+
+
+def _batch_first(editor: Editor, side: Projection) -> ir.Value:
+    columns = _columns(editor, side)
+    return editor.add("Transpose", columns, perm=[1, 0, 2]) if side.tokens_first else columns
+
+
+def _for_each_query(editor: Editor, bias: ir.Value, query: ir.Value, key: ir.Value) -> ir.Value:
+    """The operator broadcasts a bias over the batch and the heads, but not over tokens."""
+    lengths = (editor.add("Shape", side, start=1, end=2) for side in (query, key))
+    return editor.add("Expand", bias, editor.add("Concat", integers(1, 1), *lengths, axis=0))

@@ -1,0 +1,79 @@
+"""Run a graph to see inside it. Shape inference gives up on most exported graphs; this cannot."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.host import usable_cores
+from onnxsmith.model.signature import Feed
+
+Shape = tuple[int, ...]
+
+_FEEDS_LOOKED_AT = 8
+_FATAL_ONLY = 4
+
+
+def open_session(graph: Path, optimized: bool = True) -> Any:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = usable_cores()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # NumPy runs in between
+    if not optimized:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+
+def session_with_outputs(
+    source: Path, choose: Callable[[onnx.GraphProto], Iterable[str]], optimized: bool = True
+) -> Any:
+    """`choose` names further tensors to return, and may add the nodes that make them."""
+    model = onnx.load(source, load_external_data=False)
+    returned = {output.name for output in model.graph.output}
+    for name in list(choose(model.graph)):
+        if name not in returned:
+            model.graph.output.add(name=name)
+    path = source.with_name(f"{source.name}.traced")  # beside any weights files that it names
+    try:
+        path.write_bytes(model.SerializeToString())
+        del model
+        return open_session(path, optimized)
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def trace_shapes(source: Path, samples: Samples) -> dict[str, Shape]:
+    """With two rows if the model takes them, so that no batch axis passes for a broadcast one."""
+    watched: dict[str, str] = {}
+
+    def add_shape_nodes(graph: onnx.GraphProto) -> Iterable[str]:
+        made = [name for node in graph.node if _makes_tensors(node) for name in node.output]
+        for name in filter(None, made):
+            watched[name] = f"{name}/traced shape"
+            graph.node.append(onnx.helper.make_node("Shape", [name], [watched[name]]))
+        return watched.values()
+
+    session = session_with_outputs(source, add_shape_nodes, optimized=False)
+
+    def trace(feed: Feed) -> dict[str, Shape]:
+        shapes = session.run(list(watched.values()), feed)
+        found = {name: tuple(shape.tolist()) for name, shape in zip(watched, shapes, strict=True)}
+        return found | {name: array.shape for name, array in feed.items()}
+
+    feeds = samples.head(_FEEDS_LOOKED_AT).feeds()
+    largest = max(feeds, key=lambda feed: sum(array.size for array in feed.values()))
+    if all(array.shape[:1] == (1,) for array in largest.values()):
+        with suppress(Exception):  # the engine's own types: the batch size is fixed
+            return trace({name: np.concatenate([array, array]) for name, array in largest.items()})
+    return trace(largest)
+
+
+def _makes_tensors(node: onnx.NodeProto) -> bool:
+    is_container = "Sequence" in node.op_type or node.op_type in ("Optional", "If", "Loop", "Scan")
+    return not is_container or node.op_type in ("SequenceAt", "ConcatFromSequence")
