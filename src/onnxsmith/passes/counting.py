@@ -6,12 +6,13 @@ from pathlib import Path
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.model.graph_files import read_nodes
 
+NO_LAYER = "the quantizer found no layer to quantize"
 _QUANTIZED_OPS = ("MatMulInteger", "DynamicQuantizeLSTM", "QAttention", "MatMulNBits")
 
 
 def require_quantized(source: Path, target: Path) -> None:
     if _quantized_layers(target) <= _quantized_layers(source):
-        raise OnnxsmithError("the quantizer found no layer to quantize")
+        raise OnnxsmithError(NO_LAYER)
 
 
 def _quantized_layers(path: Path) -> int:

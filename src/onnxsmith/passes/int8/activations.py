@@ -1,0 +1,79 @@
+"""What the tensors that enter the regions hold on the calibration samples, channel by channel."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.model.signature import Array
+from onnxsmith.passes.int8.regions import Region, Tensor
+from onnxsmith.passes.tracing import session_with_outputs
+
+_ROWS_FOR_MOMENTS = 512  # extremes need every row; averages do not
+_MOST_CHANNELS_FOR_COVARIANCE = 1024
+
+
+@dataclass(frozen=True)
+class Activations:
+    lows: Array  # [call, channel]
+    highs: Array
+    mean: Array  # [channel]
+    variance: Array
+    nonzero: Array  # the share of values that are; a zero is stored exactly
+    rows: float  # pixels or tokens in a call
+    covariance: Array | None  # between channels, unless they are too many
+
+
+@dataclass
+class _Tally:
+    lows: list[Array] = field(default_factory=list)
+    highs: list[Array] = field(default_factory=list)
+    moments: list[Array] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+    products: Array | None = None
+    origin: Array | None = None  # taken off first, or a large mean would drown the rest
+
+    def count(self, tensor: Array, channel_axis: int) -> None:
+        if not tensor.size:
+            return
+        channels = np.moveaxis(tensor, channel_axis, 0).reshape(tensor.shape[channel_axis], -1)
+        rows = channels.shape[1]
+        some = channels[:, :: rows // _ROWS_FOR_MOMENTS | 1]  # odd, or it would keep to a column
+        self.lows.append(channels.min(axis=1))
+        self.highs.append(channels.max(axis=1))
+        self.moments.append(np.array([each.mean(axis=1) for each in (some, some**2, some != 0)]))
+        self.rows.append(rows)
+        if len(channels) <= _MOST_CHANNELS_FOR_COVARIANCE:
+            if self.origin is None or self.products is None:
+                self.origin, self.products = some.mean(axis=1), np.zeros((len(some),) * 2)
+            centred = some - self.origin[:, np.newaxis]
+            self.products += centred @ centred.T * (rows / some.shape[1])
+
+    def result(self) -> Activations | None:
+        if not self.rows or not np.isfinite(self.moments).all():
+            return None
+        if not np.isfinite([self.lows, self.highs]).all():
+            return None
+        mean, square, nonzero = np.average(self.moments, axis=0, weights=self.rows)
+        lows, highs, rows = np.array(self.lows), np.array(self.highs), float(np.mean(self.rows))
+        covariance = None
+        if self.origin is not None and self.products is not None:
+            covariance = self.products / sum(self.rows) - np.outer(*[mean - self.origin] * 2)
+        return Activations(lows, highs, mean, (square - mean**2).clip(0), nonzero, rows, covariance)
+
+
+def measure_activations(
+    source: Path, regions: list[Region], calibration: Samples
+) -> dict[Tensor, Activations]:
+    """A tensor that is always empty, or ever not finite, is left out."""
+    tallies = {tensor: _Tally() for region in regions for tensor in region.rounded_tensors}
+    names = sorted({tensor.name for tensor in tallies} - next(calibration.feeds()).keys())
+    session = session_with_outputs(source, lambda _: names) if names else None
+    for feed in calibration.feeds():
+        arrays = feed | dict(zip(names, session.run(names, feed) if session else (), strict=True))
+        with np.errstate(all="ignore"):
+            for tensor, tally in tallies.items():
+                tally.count(arrays[tensor.name], tensor.channel_axis)
+        del arrays
+    return {tensor: found for tensor, tally in tallies.items() if (found := tally.result())}

@@ -1,0 +1,99 @@
+"""All that the samples decide, worked out once. Any mix of INT8 and float is written from it."""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.host import this_host
+from onnxsmith.model.signature import Array
+from onnxsmith.passes.editing import Editor
+from onnxsmith.passes.int8.activations import Activations, measure_activations
+from onnxsmith.passes.int8.regions import Region, Tensor, find_regions
+from onnxsmith.passes.int8.repairs import Grid, choose_grid
+from onnxsmith.passes.int8.rounding import round_together
+from onnxsmith.passes.layers import Layer
+from onnxsmith.passes.naming import KeptFloat
+
+_EIGHT_BITS, _SEVEN_BITS = 127, 63
+_SMALL_CODE = 100  # two products of such a code and any weights fit into 16 bits
+
+
+class Rounded(NamedTuple):
+    codes: Array
+    steps: Array  # for each output channel
+    bias: Array
+
+
+@dataclass(frozen=True)
+class RegionPlan:
+    grid: Grid
+    rounded: dict[str, Rounded]  # by layer
+    addend_reaches: dict[str, float]
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(self.rounded)
+
+    @property
+    def weights(self) -> int:
+        return sum(each.codes.size for each in self.rounded.values())
+
+
+Plan = dict[str, RegionPlan]  # by the region's name, in the order in which they run
+
+
+def make_plan(source: Path, calibration: Samples, kept: KeptFloat) -> Plan:
+    regions = find_regions(Editor(source, calibration), kept)
+    seen = measure_activations(source, regions, calibration) if regions else {}
+    return {
+        region.name: _plan_region(region, seen)
+        for region in regions
+        if all(tensor in seen for tensor in region.rounded_tensors)
+    }
+
+
+def write_plan(source: Path, target: Path, calibration: Samples, kept: KeptFloat) -> None:
+    target.write_bytes(pickle.dumps(make_plan(source, calibration, kept)))
+
+
+def read_plan(path: Path) -> Plan:
+    plan: Plan = pickle.loads(path.read_bytes())
+    return plan
+
+
+def _plan_region(region: Region, seen: dict[Tensor, Activations]) -> RegionPlan:
+    inputs = seen[region.tensor(region.input)]
+    grid, largest = choose_grid(region, inputs, _EIGHT_BITS), _EIGHT_BITS
+    if this_host().int8_saturates and not _has_small_codes(region, grid, inputs):
+        grid, largest = choose_grid(region, inputs, _SEVEN_BITS), _SEVEN_BITS
+    addends = {
+        layer.name: seen[region.tensor(layer.output)]
+        for layer in region.layers
+        if layer.output in region.addends
+    }
+    reaches = {name: float(np.abs([each.lows, each.highs]).max()) for name, each in addends.items()}
+    rounded = {layer.name: _rounded(layer, grid, inputs, largest) for layer in region.layers}
+    return RegionPlan(grid, rounded, reaches)
+
+
+def _rounded(layer: Layer, grid: Grid, inputs: Activations, largest: int) -> Rounded:
+    """With a bias that keeps each output channel's mean as it was."""
+    weights, covariance = layer.weights, inputs.covariance if layer.groups == 1 else None
+    if (scales := grid.scales) is not None:
+        weights = weights * layer.along_inputs(scales)
+        covariance = None if covariance is None else covariance / np.outer(scales, scales)
+    codes, steps = round_together(weights, largest, covariance)
+    wanted = layer.response(layer.weights, inputs.mean.astype(np.float32))
+    got = layer.response(codes, grid.scaled(inputs.mean).astype(np.float32)) * steps
+    return Rounded(codes, steps, (layer.bias + wanted - got).astype(np.float32))
+
+
+def _has_small_codes(region: Region, grid: Grid, inputs: Activations) -> bool:
+    """Without VNNI, large codes overflow 8-bit weights. Behind a ReLU nearly all are small, and
+    there the eighth bit is worth more than the rare overflow costs."""
+    usual = grid.scaled(inputs.mean + 2 * np.sqrt(inputs.variance)) / grid.step + grid.zero_point
+    return region.is_convolution and bool(usual.mean() < _SMALL_CODE)

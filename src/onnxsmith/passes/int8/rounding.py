@@ -1,0 +1,64 @@
+"""Round a layer's weights so that the errors cancel in its output, rather than each on its own.
+
+Inputs that rise and fall together let one weight make up for another's rounding. This is GPTQ's
+procedure (Frantar et al., 2022), with the covariance of a convolution's inputs taken to be that
+between its channels times that between neighbouring pixels.
+"""
+
+import numpy as np
+from scipy import linalg
+
+from onnxsmith.model.signature import Array
+
+_LEAST_STEP = np.float32(1e-20)
+_DAMPING = 0.1  # of the mean variance: the covariance comes from few samples
+_NEIGHBOUR_LIKENESS = 0.6
+_BLOCK = 64
+
+
+def round_rows(weights: Array, largest: int) -> tuple[Array, Array]:
+    """To the nearest. The codes, and the step of each index of the first axis."""
+    steps = _steps(weights, largest)
+    return np.rint(weights / steps.reshape(-1, *[1] * (weights.ndim - 1))).astype(np.int8), steps
+
+
+def round_together(weights: Array, largest: int, covariance: Array | None) -> tuple[Array, Array]:
+    """`weights` are [output, input, *kernel], and `covariance` is that between the inputs."""
+    steps = _steps(weights, largest)
+    # [tap, input, output], in steps
+    wanted = np.array((weights.reshape(*weights.shape[:2], -1) / steps[:, None, None]).T, order="C")
+    places = np.indices(weights.shape[2:]).reshape(weights.ndim - 2, len(wanted)).T
+    distances = np.abs(places[:, None] - places[None]).sum(axis=2)
+    over_taps = _shares(_NEIGHBOUR_LIKENESS**distances)
+    over_inputs = None if covariance is None else _shares(covariance)
+    codes = np.empty(wanted.shape, np.int8)
+    for tap, rows in enumerate(wanted):
+        codes[tap] = _round_in_turn(rows.copy(), over_inputs, largest)
+        wanted[tap + 1 :] -= over_taps[tap, tap + 1 :, None, None] * (rows - codes[tap])
+    return codes.T.reshape(weights.shape), steps
+
+
+def _steps(weights: Array, largest: int) -> Array:
+    reaches = np.abs(weights).reshape(len(weights), -1).max(axis=1)
+    return np.asarray(reaches / np.float32(largest)).clip(_LEAST_STEP)
+
+
+def _shares(covariance: Array) -> Array:
+    """In row i, how much of i's error each later one takes off its own value."""
+    damping = max(_DAMPING * np.trace(covariance) / len(covariance), 1e-30)
+    factor = linalg.cholesky(linalg.inv(covariance + damping * np.eye(len(covariance))))
+    return np.asarray(factor / factor.diagonal()[:, None], np.float32)
+
+
+def _round_in_turn(rows: Array, shares: Array | None, largest: int) -> Array:
+    if shares is None:
+        return np.asarray(np.rint(rows).clip(-largest, largest))
+    for start in range(0, len(rows), _BLOCK):
+        block = rows[start : (end := start + _BLOCK)]
+        errors = np.empty_like(block)
+        for at, row in enumerate(block):
+            row -= shares[start : start + at, start + at] @ errors[:at]
+            rounded = np.rint(row).clip(-largest, largest)
+            errors[at], row[:] = row - rounded, rounded
+        rows[end:] -= shares[start:end, end:].T @ errors
+    return rows

@@ -1,0 +1,52 @@
+"""Store weights in 8 bits while computing in float: for size and memory, not for speed."""
+
+from pathlib import Path
+
+import numpy as np
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.errors import OnnxsmithError
+from onnxsmith.passes.counting import NO_LAYER
+from onnxsmith.passes.editing import Editor, constant, operand
+from onnxsmith.passes.int8.rounding import round_rows
+from onnxsmith.passes.layers import layers
+from onnxsmith.passes.naming import KeptFloat
+
+_LARGEST = 127
+_FEWEST_TABLE_CELLS = 2048
+
+
+def shrink_weights(
+    source: Path, target: Path, calibration: Samples, kept: KeptFloat, tables_only: bool
+) -> None:
+    editor = Editor(source, calibration)
+    _shrink_tables(editor)
+    stored = {}
+    for layer in () if tables_only else layers(editor):
+        if layer.name not in kept:
+            node, value = layer.node, operand(layer.node, 1)
+            axis = 0 if layer.is_convolution or node.attributes.get_int("transB") else 1
+            if (value, axis) not in stored:
+                codes, steps = round_rows(np.asarray(constant(value)).swapaxes(0, axis), _LARGEST)
+                operands = (codes.swapaxes(0, axis), steps, np.zeros(len(steps), np.int8))
+                stored[value, axis] = editor.add("DequantizeLinear", *operands, axis=axis)
+            editor.set_input(node, 1, stored[value, axis])
+    if not editor.is_changed:
+        raise OnnxsmithError(NO_LAYER)
+    editor.save(target)
+
+
+def _shrink_tables(editor: Editor) -> None:
+    """Embeddings. Only the rows that are looked up become float."""
+    for node in editor.nodes("Gather"):
+        table, indices = constant(node.inputs[0]), node.inputs[1]
+        if table is None or table.dtype != np.float32 or node.attributes.get_int("axis"):
+            continue
+        is_own = len(operand(node, 0).uses()) == 1  # else the float table would stay as well
+        if is_own and table.ndim == 2 and table.size >= _FEWEST_TABLE_CELLS:
+            codes, steps = round_rows(table, _LARGEST)
+            rows = editor.add(
+                "DequantizeLinear", editor.add("Gather", codes, indices), np.float32(1)
+            )
+            scales = editor.add("Gather", steps[:, np.newaxis], indices)
+            editor.replace(node.outputs[0], editor.add("Mul", rows, scales))

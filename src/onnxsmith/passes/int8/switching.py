@@ -1,0 +1,56 @@
+"""One graph in which each region is INT8 or float as a further input says, so that measuring
+another mix costs no build and no load."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.passes.editing import Editor
+from onnxsmith.passes.int8.plans import Plan
+from onnxsmith.passes.int8.quantizing import planned_regions
+from onnxsmith.passes.int8.writing import write_region
+from onnxsmith.passes.layers import Layer, add_layer
+from onnxsmith.passes.naming import KeptFloat
+
+
+def write_switchable(
+    source: Path, target: Path, samples: Samples, plan: Plan, kept: KeptFloat, matrices_only: bool
+) -> tuple[str, list[str]]:
+    """The name of the further input, and the regions that its booleans switch to INT8."""
+    editor = Editor(source, samples)
+    regions = planned_regions(editor, plan, kept)
+    regions = [region for region in regions if not (matrices_only and region.is_convolution)]
+    switches = ir.val(editor.new_name("switches"), ir.DataType.BOOL, ir.Shape([len(regions)]))
+    editor.graph.inputs.append(switches)
+    replacements: list[tuple[Layer, ir.Value]] = []
+    for position, region in enumerate(regions):
+        sums, start = region.residual_sums, len(editor.graph)
+        outputs, rounded = write_region(editor, region, plan[region.name], integer_products=True)
+        low = _branch(editor, start, outputs + [rounded] * bool(sums))
+        same = [
+            add_layer(editor, each, each.input, each.weights, each.bias) for each in region.layers
+        ]
+        full = _branch(editor, start, same + [region.input] * bool(sums))
+        switch = editor.add("Gather", switches, np.int64(position))
+        branches = {"then_branch": low, "else_branch": full}
+        choice = editor.add_node("If", [switch], branches, outputs=len(low.outputs))
+        replacements += zip(region.layers, choice.outputs, strict=False)
+        for add in sums:
+            editor.set_input(add, add.inputs.index(region.input), choice.outputs[-1])
+    for layer, output in replacements:
+        editor.replace(layer.output, output)
+    editor.save(target)
+    return switches.name or "", [region.name for region in regions]
+
+
+def _branch(editor: Editor, start: int, results: Sequence[ir.Value]) -> ir.Graph:
+    """Of the nodes that were added since the graph had `start` of them."""
+    outputs = [editor.add("Identity", result) for result in results]
+    for output in outputs:
+        output.dtype = ir.DataType.FLOAT
+    nodes = list(editor.graph)[start:]
+    editor.graph.remove(nodes)
+    return ir.Graph([], outputs, nodes=nodes, name=editor.new_name("branch"))
