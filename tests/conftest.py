@@ -41,6 +41,11 @@ def transcript():
         yield recorded
 
 
+@pytest.fixture(autouse=True)
+def empty_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("ONNXSMITH_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture
 def cli(capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -91,6 +96,7 @@ def int8_bundle(tmp_path_factory):
             output=folder / "toy.bundle",
             engines="openvino",
             precisions="int8",
+            use_cache=False,
         )
     source.unlink()
     return bundle

@@ -104,7 +104,7 @@ def test_a_stateful_audio_model_with_a_branch_on_a_scalar(bundled, transcript, s
     for step in range(30):
         feeds.append({"audio": toys.normal(1, 32, seed=step), "state": state, "rate": 16000})
         state = toys.reference(model, feeds[-1] | {"rate": np.array(16000)})[1]
-    speeds["onnxruntime int8-dynamic"] = 3
+    speeds.update({f"onnxruntime int8-dynamic{shape}": 3 for shape in ("", " 1x1x16")})
     manifest, session = bundled(model, feeds, precisions=(), max_drop="10%")
     assert manifest.variants[0].recipe.precision == "int8"
     assert "looks like a state" in transcript.warnings[0]

@@ -1,38 +1,23 @@
 import random
-from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 from msgspec.structs import replace
 
-from onnxsmith.data.samples import Samples
 from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import ENGINES, get_engine, load_runner
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.host import this_host
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.model.traits import read_traits
-from onnxsmith.passes.catalogue import PASSES, apply_pass
+from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.tasks.outputs import answer_error
 
 import toys
+from toys import applied, operators
 
 QUANTIZERS = [name for name, each in PASSES.items() if each.family.startswith("int8")]
-
-
-def applied(tmp_path, model, *names, feeds=()):
-    path = toys.save(model, tmp_path / "source" / "model.onnx")
-    items = tuple(SimpleNamespace(feeds=lambda feed=feed: [feed]) for feed in feeds)
-    for name in names:
-        (tmp_path / name).mkdir()
-        apply_pass(name, path, path := tmp_path / name / "model.onnx", Samples("", items, "arrays"))
-    return path
-
-
-def operators(path):
-    return Counter(node.op_type for node in onnx.load(path).graph.node)
 
 
 def random_network(seed):
@@ -112,7 +97,7 @@ def assert_int8_and_close(path, model, name, feed):
     for engine in engines:
         outputs = load_runner(path, Recipe(engine, "int8"), declared_signature(path))(None, feed)
         # NNCF's default range is the mean of the samples' extremes, which clips tiny tensors.
-        most = 0.25 if name == "int8-static" else 0.1
+        most = 0.25 if name == "int8-nncf" else 0.1
         assert 1e-5 < answer_error(toys.reference(model, feed), outputs) < most
 
 
@@ -127,7 +112,7 @@ def test_each_quantizer_takes_a_transformer_with_ragged_samples(tmp_path, name):
 
 def pretend_x86(monkeypatch, feature):
     host = replace(this_host(), machine="x86_64", features=(feature,))
-    for module in ("static_int8", "dynamic_int8"):
+    for module in ("nncf_int8", "dynamic_int8", "int8.plans"):
         monkeypatch.setattr(f"onnxsmith.passes.{module}.this_host", lambda: host)
 
 
@@ -136,7 +121,7 @@ def int8_magnitudes(path, rank):
     return [np.abs(a.astype(int)) for a in arrays if a.dtype == np.int8 and a.ndim == rank]
 
 
-@pytest.mark.parametrize("name", ["int8-dynamic", "int8-static"])
+@pytest.mark.parametrize("name", ["int8-dynamic", "int8-static", "int8-nncf"])
 @pytest.mark.parametrize(("feature", "largest"), [("avx2", 64), ("avx512vnni", 127)])
 def test_every_matrix_has_7_bit_weights_where_8_can_overflow(
     tmp_path, monkeypatch, name, feature, largest
@@ -147,19 +132,20 @@ def test_every_matrix_has_7_bit_weights_where_8_can_overflow(
     assert [array.max() for array in weights] == pytest.approx([largest] * 2, abs=1)
 
 
-@pytest.mark.parametrize(("name", "inner"), [("int8-static", 127), ("int8-static-minmax", 64)])
-def test_inner_convolutions_keep_8_bits_on_the_first_try(tmp_path, monkeypatch, name, inner):
+@pytest.mark.parametrize("name", ["int8-static", "int8-nncf"])
+def test_convolutions_behind_a_relu_keep_8_bits(tmp_path, monkeypatch, name):
     pretend_x86(monkeypatch, "avx2")
     feeds = [{"pixels": toys.normal(1, 3, 16, 16, seed=seed)} for seed in range(8)]
     path = applied(tmp_path, toys.convolutions(2), "clean", name, feeds=feeds)
     largest = {array.shape[1]: array.max() for array in int8_magnitudes(path, rank=4)}
-    assert largest == pytest.approx({3: 64, 16: inner}, abs=1)
+    assert largest == pytest.approx({3: 64, 16: 127}, abs=1)
 
 
-def test_layers_that_share_a_weight_and_a_bias_are_quantized(tmp_path):
+@pytest.mark.parametrize("name", ["int8-static", "int8-nncf", "int8-storage"])
+def test_layers_that_share_a_weight_and_a_bias_are_quantized(tmp_path, name):
     feeds = [{"pixels": toys.normal(1, 3, 16, 16, seed=seed)} for seed in range(8)]
-    path = applied(tmp_path, toys.convolutions(), "clean", "int8-static", feeds=feeds)
-    assert_int8_and_close(path, toys.convolutions(), "int8-static", feeds[0])
+    path = applied(tmp_path, toys.convolutions(), "clean", name, feeds=feeds)
+    assert_int8_and_close(path, toys.convolutions(), name, feeds[0])
 
 
 @pytest.mark.parametrize("name", QUANTIZERS)

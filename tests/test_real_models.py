@@ -16,7 +16,6 @@ import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.host import this_host
 from onnxsmith.model.locate import locate_model
-from onnxsmith.passes.catalogue import apply_pass
 
 import toys
 
@@ -30,9 +29,9 @@ def test_minilm_on_scored_pairs(shared, tmp_path, transcript):
     manifest = read_manifest(bundle.path)
     assert "mean pooling" in bundle.summary()["task"]
     assert not [trial for trial in manifest.trials if trial.outcome == "failed"]
+    drops = [trial.drop or trial.tuning_drop for trial in manifest.trials]
+    assert {(drop.score, drop.source > 0.75) for drop in drops if drop} == {("Spearman", True)}
     for trial in manifest.trials[1:]:
-        assert trial.tuning_drop.score == "Spearman"
-        assert trial.tuning_drop.source > 0.75
         assert trial.distance < (0.2 if this_host().int8_saturates else 0.1)  # 7-bit weights
     assert bundle.drop <= 0.01
     texts = [
@@ -49,13 +48,14 @@ def test_minilm_on_scored_pairs(shared, tmp_path, transcript):
 
 def test_fused_attention_heeds_a_mask_wherever_its_zeros_are(tmp_path):
     source = locate_model("hf:Xenova/all-MiniLM-L6-v2").graph
-    apply_pass("fused", source, tmp_path / "fused.onnx", None)
-    onnx.checker.check_model(tmp_path / "fused.onnx")
     mask = np.array([[1, 1, 1, 1, 0, 0], [0, 0, 1, 1, 1, 1], [1, 0, 1, 0, 1, 1]])
     ids = np.arange(2000, 2018).reshape(3, 6)
     feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * mask}
-    fused, expected = (toys.reference(path, feed)[0] for path in (tmp_path / "fused.onnx", source))
-    np.testing.assert_allclose(fused, expected, atol=1e-4)
+    one = {name: array[:1, :4] for name, array in feed.items()}
+    path = toys.applied(tmp_path, onnx.load(source), "clean", "rewritten", "fused", feeds=[one])
+    onnx.checker.check_model(path)
+    assert toys.operators(path)["MultiHeadAttention"] == 6
+    np.testing.assert_allclose(toys.reference(path, feed), toys.reference(source, feed), atol=1e-4)
 
 
 def test_a_detector_by_its_outputs_is_never_ruined(shared, tmp_path, transcript):
@@ -66,12 +66,13 @@ def test_a_detector_by_its_outputs_is_never_ruined(shared, tmp_path, transcript)
             sizes = np.array([photo.size])
         feeds.append({"images": pixels.transpose(2, 0, 1)[None], "orig_target_sizes": sizes})
     model = shared / "models/deimv2_femto.onnx"
-    bundle = onnxsmith.optimize(model, feeds, output=tmp_path / "detector", task="outputs")
+    bundle = onnxsmith.optimize(
+        model, feeds, output=tmp_path / "detector", task="outputs", time_limit="4m"
+    )
     trials = read_manifest(bundle.path).trials
     int8 = [trial for trial in trials if trial.recipe.precision == "int8"]
-    outcomes = {("fused" in trial.recipe.passes, trial.outcome) for trial in int8}
-    # ONNX Runtime's fusion does not know this model's attention.
-    assert outcomes == {(False, "over budget"), (True, "failed")}
+    assert int8
+    assert not {trial.outcome for trial in int8} & {"winner", "fallback", "failed"}
     scores = onnxsmith.load(bundle, strict=True).run(["scores"], feeds[0])[0]
     np.testing.assert_allclose(scores, toys.reference(model, feeds[0])[2], atol=0.01)
 
@@ -97,7 +98,7 @@ def test_weights_over_2_gb(tmp_path, transcript, speeds):
     big.external_data.add(key="location", value="weights of any name")
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     expected = table[ids[:1]] @ weights
-    speeds["onnxruntime int8-dynamic"] = 2
+    speeds["onnxruntime int8-dynamic 1x1"] = 2
     bundle = onnxsmith.optimize(
         folder, {"ids": ids}, output=tmp_path / "out", max_drop="5%", engines="onnxruntime"
     )

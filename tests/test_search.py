@@ -33,13 +33,15 @@ def optimize(tmp_path, transcript):
 
 @pytest.fixture
 def quick_round_only(monkeypatch):
-    """NNCF takes seconds to start, and most tests have no need of it."""
+    """Most tests have no need of calibration, and NNCF takes seconds to start."""
     from dataclasses import replace
 
     from onnxsmith.workflows import optimize as workflow
 
     real = workflow.propose
-    monkeypatch.setattr(workflow, "propose", lambda *a: replace(real(*a), calibrated=[]))
+    monkeypatch.setattr(
+        workflow, "propose", lambda *a: replace(real(*a), calibrated=[], last_resort=[])
+    )
 
 
 def trials(bundle):
@@ -93,7 +95,9 @@ def test_no_checking_sample_reaches_calibration_or_ranking(optimize, monkeypatch
     allowed = {("Scoring", "read"), ("Checking", "read"), ("Loading", "answer_samples")}
     assert {step for step, rows in seen.items() if rows & checking} <= allowed
     tried = trials(bundle)
-    assert {DYNAMIC, PER_TENSOR, WEIGHTS, "openvino int8-static 1x64", "openvino fp32"} < set(tried)
+    kinds = (DYNAMIC, PER_TENSOR, WEIGHTS, "openvino int8-static", "openvino fp32")
+    assert {f"{kind} 1x64" for kind in kinds} < set(tried)
+    assert len(seen["Calibrating", "write_plan"]) == 15
     assert all(trial.milliseconds > 0 for trial in tried.values())
     assert bundle.speedup >= 1
 
@@ -153,22 +157,25 @@ def test_require_proof_refuses_what_is_only_measured(optimize, speeds):
 def test_where_int8_is_slower_fp32_wins_and_the_result_says_so(optimize, speeds, capsys):
     data = {"pixels": toys.normal(20, 3, 16, 16)}
     bundle = optimize(toys.convolutions(), data, engines="onnxruntime")
-    assert trials(bundle)["onnxruntime int8-static"].outcome == "slower"
+    assert trials(bundle)["onnxruntime int8-nncf 1x3x16x16"].outcome == "slower"
     assert (bundle.precision, bundle.drop) == ("fp32", 0)
     show_result(bundle.path)
     assert "INT8 is slower than FP32" in capsys.readouterr().out
 
 
-def test_scores_beside_boxes_survive_and_a_gentler_int8_is_tried(optimize, speeds):
-    speeds.update({f"openvino int8-static{kind}": 3 for kind in ("", "-minmax")})
+def test_scores_beside_boxes_survive(optimize, speeds):
+    speeds.update({"openvino int8-static buckets=2": 3, DYNAMIC: 4})
     feeds = ragged({"x": toys.normal(200, toys.FEATURES)})
-    bundle = optimize(
-        toys.boxes_and_scores(), feeds, engines="openvino", precisions="int8", max_drop="5%"
+    bundle = optimize(toys.boxes_and_scores(), feeds, precisions="int8", max_drop="5%")
+    tried = trials(bundle)
+    assert tried["openvino int8-static buckets=2"].outcome == "winner"  # by smoothing
+    assert tried[DYNAMIC].outcome == "over budget"
+    feed = {"x": toys.normal(50, toys.FEATURES, seed=9)}
+    [found], [expected] = (
+        onnxsmith.load(bundle).run(None, feed),
+        toys.reference(toys.boxes_and_scores(), feed),
     )
-    assert [trial.outcome for name, trial in trials(bundle).items() if "int8" in name] == [
-        "over budget"
-    ] * 2
-    assert bundle.precision == "fp32"
+    np.testing.assert_allclose(found[:, 4], expected[:, 4], atol=0.03)
 
 
 @pytest.mark.usefixtures("quick_round_only")
@@ -218,7 +225,7 @@ def test_nan_is_a_rejected_trial(optimize, speeds):
 
 @pytest.mark.parametrize("stop", ["interrupt", "time limit", "error"])
 def test_a_stop_keeps_what_has_passed_its_check(optimize, speeds, transcript, monkeypatch, stop):
-    speeds["openvino fp32"] = 2
+    speeds["openvino fp32 buckets=2"] = 2
 
     def stop_now(activity):
         if activity == "Building int8-static":

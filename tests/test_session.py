@@ -119,8 +119,8 @@ def test_the_probes_catch_a_cpu_that_saturates(copy, monkeypatch):
     real = open_vino.load
 
     def saturating(*arguments):
-        runner = real(*arguments)
-        return lambda names, feed: [out.clip(-3, 3) for out in runner(names, feed)]
+        [runner] = real(*arguments)
+        return [lambda names, feed: [out.clip(-3, 3) for out in runner(names, feed)]]
 
     monkeypatch.setattr(open_vino, "load", saturating)
     assert_falls_back_to_the_source(copy, "answers a probe wrongly")

@@ -1,6 +1,10 @@
 """Tiny models and data, built in the tests and run on the real engines."""
 
 import json
+import tempfile
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -8,6 +12,9 @@ import onnxruntime
 from onnx import numpy_helper, parser
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.passes.catalogue import apply_pass
 
 FEATURES, CLASSES = 64, 4
 WORDS = [f"w{index}" for index in range(50)]
@@ -196,6 +203,27 @@ def boxes_and_scores():
     )
 
 
+def fragile_chain():
+    """Six layers. One takes small differences of large, equal values, which 8 bits lose."""
+    layers = "\n".join(f"h{n} = MatMul(h{n - 1}, w{n})" for n in (1, 2))
+    turns = {f"w{n}": np.linalg.qr(normal(32, 32, seed=n))[0] for n in range(5)}
+    return model(
+        f"""g (float[n, 32] x) => (float[n, 32] y) {{
+            h0 = MatMul(x, w0)
+            {layers}
+            level = ReduceMean<axes=[1]>(h2)
+            large = Mul(level, many)
+            raised = Add(h2, large)
+            fragile = MatMul(raised, differences)
+            h3 = MatMul(fragile, w3)
+            y = MatMul(h3, w4)
+        }}""",
+        many=400.0,
+        differences=np.eye(32) - np.roll(np.eye(32), 1, axis=0),
+        **turns,
+    )
+
+
 def baked_in_batch(shape):
     return model(
         """g (float[batch, 8] x) => (float[rows, columns] y) {
@@ -204,3 +232,22 @@ def baked_in_batch(shape):
         }""",
         shape=np.array(shape),
     )
+
+
+def samples_of(feeds):
+    items = tuple(SimpleNamespace(name="", feeds=lambda feed=feed: [feed]) for feed in feeds)
+    return Samples("", items, "arrays")
+
+
+def applied(folder, built, *passes, feeds=(), **options):
+    """The path of the model after the passes; None if one found nothing to change."""
+    path = save(built, folder / "source" / "model.onnx")
+    for name in passes:
+        target = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
+        if not apply_pass(name, path, path := target, samples_of(feeds), **options):
+            return None
+    return path
+
+
+def operators(path):
+    return Counter(node.op_type for node in onnx.load(path).graph.node)

@@ -1,9 +1,11 @@
 """What hardware and library versions are here."""
 
+import math
 import platform
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 
 import archspec.cpu.detect
 import psutil
@@ -38,7 +40,25 @@ def usable_cores() -> int:
     process = psutil.Process()
     if hasattr(process, "cpu_affinity"):  # macOS has none
         cores = min(cores, len(process.cpu_affinity()))
-    return cores
+    return max(1, int(min(cores, _cpu_quota())))
+
+
+def _cpu_quota(root: Path = Path("/")) -> float:
+    """A container's limit, in cores. Threads beyond it are throttled, and stall the others."""
+    mount, quota = root / "sys/fs/cgroup", math.inf
+    groups = [mount]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text(encoding="utf-8").splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                own = Path(name.lstrip("/"))
+                groups += [mount / controllers / each for each in (own, *own.parents)]
+    for group in groups:
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # version 2, and 1
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                allowed, period = " ".join((group / name).read_text() for name in files).split()
+                quota = min(quota, int(allowed) / int(period) if int(allowed) > 0 else math.inf)
+    return quota
 
 
 @cache

@@ -11,10 +11,11 @@ from onnxsmith.bundle.checksums import verify_files
 from onnxsmith.bundle.manifest import Manifest, Variant, read_manifest
 from onnxsmith.bundle.probes import replay_probes
 from onnxsmith.bundle.session import Session, Stage
-from onnxsmith.engines.base import Recipe, Runner
+from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import ENGINES, get_engine, load_runner
 from onnxsmith.errors import InputError, OnnxsmithWarning, one_line
 from onnxsmith.host import this_host
+from onnxsmith.model.signature import Runner
 
 
 def load(

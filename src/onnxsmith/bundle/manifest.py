@@ -21,8 +21,9 @@ FORMAT = "onnxsmith-bundle"
 FORMAT_VERSION = 1
 
 Outcome = Literal[
-    "winner", "fallback", "slower", "over budget", "not proven", "unchecked", "failed"
+    "winner", "fallback", "slower", "larger", "over budget", "not proven", "unchecked", "failed"
 ]
+Objective = Literal["latency", "throughput", "memory", "size"]
 Stop = Literal["time limit", "interrupt", "error"]
 
 
@@ -32,12 +33,28 @@ class Trial(Struct, frozen=True):
     recipe: Recipe
     outcome: Outcome
     reason: str = ""
-    milliseconds: float | None = None
+    milliseconds: float | None = None  # a sample
     speedup: float | None = None  # over the source, timed in turn with it
     size: int | None = None  # bytes
+    memory: int | None = None  # bytes; measured for that objective only
+    forecast: float | None = None  # the relative drop that the tuning samples let one expect
     distance: float | None = None  # from the source's answers on the tuning samples
     tuning_drop: Drop | None = None  # on samples that it was calibrated on: no evidence
     drop: Drop | None = None  # on the checking samples; finalists only
+
+
+class RegionResult(Struct, frozen=True):
+    """Layers that are INT8 or float together, and what INT8 does to them."""
+
+    layers: tuple[str, ...]
+    weights: int
+    repairs: tuple[str, ...]
+    harm: float  # its share of what all the regions lose
+    milliseconds_saved: float
+
+    @property
+    def name(self) -> str:
+        return self.layers[0]
 
 
 class Probes(Struct, frozen=True):
@@ -68,7 +85,10 @@ class Search(Struct, frozen=True):
     """What the search was asked, and what it had to go on."""
 
     budget: Budget
+    objective: Objective
     require_proof: bool
+    keep_float: tuple[str, ...]
+    shapes: tuple[str, ...]
     seed: int
     sample_kind: str
     tuning_samples: int
@@ -90,6 +110,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     task: AnyTask
     search: Search
     trials: tuple[Trial, ...]
+    regions: tuple[RegionResult, ...]  # empty unless INT8 throughout lost too much
     variants: tuple[Variant, ...]  # best first; the last is the source model
     files: dict[str, FileRecord]
 

@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from onnxsmith.bundle.manifest import Manifest, Probes
-from onnxsmith.engines.base import Runner
 from onnxsmith.errors import BundleError
-from onnxsmith.model.signature import Array, Feed, Outputs, Signature
+from onnxsmith.model.signature import Array, Feed, Outputs, Runner, Signature
 from onnxsmith.tasks.agreement import disagreement
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.outputs import as_array

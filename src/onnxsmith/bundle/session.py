@@ -9,9 +9,9 @@ from typing import Any, Literal
 from msgspec.structs import replace as replace_fields
 
 from onnxsmith.bundle.feeds import FeedChecker
-from onnxsmith.engines.base import Recipe, Runner
+from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import BundleError, InputError, OnnxsmithWarning, one_line
-from onnxsmith.model.signature import Feed, Port, Signature
+from onnxsmith.model.signature import Feed, Port, Runner, Signature
 
 
 @dataclass(frozen=True)

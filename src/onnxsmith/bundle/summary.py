@@ -64,6 +64,7 @@ class Bundle:
             "holds_samples": holds_samples(manifest),
             "search": manifest.search,
             "trials": manifest.trials,
+            "regions": manifest.regions,
         }
         plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(summary))
         return plain
@@ -90,12 +91,24 @@ def holds_samples(manifest: Manifest) -> bool:
     return any(variant.probes and variant.probes.from_samples for variant in manifest.variants)
 
 
+def cost(trial: Trial, manifest: Manifest) -> float:
+    """By the search's objective; infinite where it was not measured."""
+    slowness = trial.speedup and 1 / trial.speedup
+    by_objective = {"memory": trial.memory, "size": trial.size}
+    return by_objective.get(manifest.search.objective, slowness) or math.inf
+
+
+def gain(trial: Trial, manifest: Manifest) -> float:
+    """How many times better than the source it is."""
+    return cost(manifest.trials[0], manifest) / cost(trial, manifest)
+
+
 def fastest_rejected(manifest: Manifest) -> Trial | None:
-    """The fastest candidate that would have won, but for the budget."""
-    winner = manifest.variants[0].speedup or 1
-    rejected = [t for t in manifest.trials if t.outcome in _REJECTED and (t.speedup or 0) > winner]
-    fastest = max((trial.speedup or 0 for trial in rejected), default=0)
-    ties = (trial for trial in rejected if (trial.speedup or 0) >= _SAME_SPEED * fastest)
+    """The best candidate that would have won, but for the budget."""
+    winner = next(cost(trial, manifest) for trial in manifest.trials if trial.outcome == "winner")
+    rejected = [t for t in manifest.trials if t.outcome in _REJECTED and cost(t, manifest) < winner]
+    best = min((cost(trial, manifest) for trial in rejected), default=0)
+    ties = (trial for trial in rejected if _SAME_SPEED * cost(trial, manifest) <= best)
     return min(ties, key=lambda trial: _needed(trial, manifest), default=None)
 
 

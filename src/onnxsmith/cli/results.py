@@ -9,10 +9,13 @@ from rich.text import Text
 from onnxsmith.bundle.manifest import Manifest, Trial, read_manifest
 from onnxsmith.bundle.summary import (
     budget_needed,
+    cost,
     fastest_rejected,
+    gain,
     holds_samples,
     verdict_sentence,
 )
+from onnxsmith.cli.modules import show_modules
 from onnxsmith.cli.terminal import plain, show, show_table
 from onnxsmith.errors import one_line
 
@@ -28,12 +31,16 @@ def show_result(path: Path) -> None:
 
 def show_findings(path: Path) -> None:
     manifest = read_manifest(path)
-    trials = sorted(manifest.trials, key=lambda trial: -(trial.speedup or 0))
-    header = ("Candidate", "ms", "Speed", "Drop", "Size", "Verdict")
+    trials = sorted(manifest.trials, key=lambda trial: cost(trial, manifest))
+    footprint = "Memory" if manifest.search.objective == "memory" else "Size"
+    header = ("Candidate", "ms", "Speed", "Drop", footprint, "Verdict")
     show()
     show_table(header, (_row(trial, manifest) for trial in trials), right=(1, 2, 3, 4))
     if any(trial.tuning_drop and not trial.drop for trial in trials):
         show("~ on the tuning samples only: a hint, not evidence", "dim")
+    if manifest.regions:
+        show()
+        show_modules(manifest)
     show()
     for line in _conclusions(manifest):
         show(line)
@@ -51,23 +58,36 @@ def _row(trial: Trial, manifest: Manifest) -> list[Text]:
         f"{trial.milliseconds:#.3g}".rstrip(".") if trial.milliseconds else "",
         f"{trial.speedup:.2f}x" if trial.speedup else "",
         drop,
-        decimal(trial.size) if trial.size else "",
+        decimal(size) if (size := trial.memory or trial.size) else "",
         f"{trial.outcome}: {one_line(trial.reason, 100)}" if trial.reason else trial.outcome,
     )
     return [plain(cell, _STYLES.get(trial.outcome, "")) for cell in cells]
 
 
+def _gain(manifest: Manifest) -> str:
+    winner = next(trial for trial in manifest.trials if trial.outcome == "winner")
+    speed, recipe = f"{winner.speedup:.2f}x as fast as the source here", winner.recipe
+    match manifest.search.objective:
+        case "throughput":
+            load = f"{recipe.streams} calls at a time, of {recipe.batch} samples each"
+            return f"{1000 / (winner.milliseconds or 1):,.0f} samples a second ({load}), {speed}"
+        case "memory" | "size" as objective:
+            return f"{1 / gain(winner, manifest):.0%} of the source's {objective}, and {speed}"
+    return speed
+
+
 def _conclusions(manifest: Manifest) -> Iterator[str]:
     search, winner = manifest.search, manifest.variants[0]
-    budget = search.budget
+    budget, wants_speed = search.budget, search.objective in ("latency", "throughput")
     if search.stopped_by:
         yield f"Stopped by the {search.stopped_by}: this is the best that was verified by then."
     if len(manifest.variants) == 1 and search.stopped_by:
         yield f"Winner: {winner.recipe}. No other was verified yet; let the search run longer."
     elif len(manifest.variants) == 1:
-        yield f"Winner: {winner.recipe}. No candidate was both clearly faster and within budget."
+        better = "clearly faster" if wants_speed else "smaller"
+        yield f"Winner: {winner.recipe}. No candidate was both {better} and within budget."
     else:
-        yield f"Winner: {winner.recipe}, {winner.speedup:.2f}x as fast as the source here."
+        yield f"Winner: {winner.recipe}, {_gain(manifest)}."
     if drop := winner.drop:
         remarks = "".join(f"; {name} {value:.4f}" for name, value in drop.remarks.items())
         yield (
@@ -82,7 +102,8 @@ def _conclusions(manifest: Manifest) -> Iterator[str]:
     yield f"Verdict: {verdict_sentence(manifest)}."
     lower = [t for t in manifest.trials if t.recipe.precision == "int8" and t.speedup]
     if (
-        winner.recipe.precision == "fp32"
+        search.objective == "latency"
+        and winner.recipe.precision == "fp32"
         and lower
         and all((t.speedup or 0) < (winner.speedup or 1) for t in lower)
     ):
@@ -90,7 +111,8 @@ def _conclusions(manifest: Manifest) -> Iterator[str]:
     if rejected := fastest_rejected(manifest):
         certainty = "would have let it in" if rejected.drop else "or so might have let it in"
         yield (
-            f"Fastest rejected: {rejected.recipe}, {rejected.speedup:.2f}x. "
+            f"{'Fastest' if wants_speed else 'Smallest'} rejected: {rejected.recipe}, "
+            f"{gain(rejected, manifest):.2f}x. "
             f"A budget of {budget_needed(rejected, manifest)} {certainty}."
         )
     if most := winner.recipe.largest_batch:

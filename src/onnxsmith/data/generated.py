@@ -7,13 +7,11 @@ import numpy as np
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
-from onnxsmith.model.signature import Array, Feed, Port, Signature
+from onnxsmith.model.signature import Array, Feed, Port, Shapes, Signature
 
 _GUESSED_LENGTH = 16
 _GUESSED_SIDE = 224
 _PHOTO_SIZE = (640, 480)
-
-Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)

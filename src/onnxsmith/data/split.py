@@ -3,17 +3,16 @@
 import hashlib
 import random
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from onnxsmith.data.generated import Shapes
 from onnxsmith.data.samples import Sample, Samples, SomeRows, feed_digest
 from onnxsmith.errors import InputError
-from onnxsmith.model.signature import Array, Feed
+from onnxsmith.model.signature import Array, Feed, Shapes
 from onnxsmith.progress import Progress
 
 MIN_SAMPLES = 10
@@ -28,7 +27,12 @@ _Identity = tuple[bytes, ...]  # the digests of a sample's feeds
 class Split:
     tuning: Samples
     checking: Samples  # in random order, so that any first few are a fair subset
-    shared_shapes: Shapes | None  # the inputs' shapes, if every sample has the same
+    shapes: tuple[tuple[Shapes, int], ...] = ()  # the feeds', each with how often it came
+    digest: str = ""  # of the samples' contents and their order
+
+    @property
+    def shared_shapes(self) -> Shapes | None:
+        return self.shapes[0][0] if len(self.shapes) == 1 else None
 
 
 def split_samples(samples: Samples, seed: int, seconds: float, progress: Progress) -> Split:
@@ -58,7 +62,8 @@ def split_samples(samples: Samples, seed: int, seconds: float, progress: Progres
     if len(checking) < MIN_SAMPLES - _MIN_TUNING:
         raise _too_few(samples, "batches that keep repeating the same rows")
     tuning_samples = [sample for sample in counted[: len(tuning)] if sample]
-    return Split(samples.select(tuning_samples), samples.select(checking), shapes)
+    digest = hashlib.sha256(b"%d:" % len(tuning) + b"".join(map(b"".join, order))).hexdigest()
+    return Split(samples.select(tuning_samples), samples.select(checking), shapes, digest)
 
 
 def _too_few(samples: Samples, holds: str) -> InputError:
@@ -96,11 +101,11 @@ def _without_repeated_rows(
 
 def _survey(
     samples: Samples, seed: int, seconds: float, progress: Progress
-) -> tuple[dict[_Identity, Sample], dict[_Identity, Array], Shapes | None]:
+) -> tuple[dict[_Identity, Sample], dict[_Identity, Array], tuple[tuple[Shapes, int], ...]]:
     deadline = time.monotonic() + seconds
     distinct: dict[_Identity, Sample] = {}
     rows: dict[_Identity, Array] = {}
-    shapes: set[tuple[tuple[str, tuple[int, ...]], ...]] = set()
+    shapes: Counter[tuple[tuple[str, tuple[int, ...]], ...]] = Counter()
     read = 0
     for sample in random.Random(seed).sample(samples.items, len(samples)):
         if read >= _ALWAYS_READ and time.monotonic() > deadline:
@@ -116,7 +121,7 @@ def _survey(
     if len(distinct) < read:
         # A copy is no new evidence: counting it would make the interval falsely narrow.
         progress.say(f"{read - len(distinct):,} samples repeat another's input and count once.")
-    return distinct, rows, dict(shapes.pop()) if len(shapes) == 1 else None
+    return distinct, rows, tuple((dict(each), count) for each, count in sorted(shapes.items()))
 
 
 def _groups_sharing_a_feed(order: list[_Identity]) -> list[list[_Identity]]:

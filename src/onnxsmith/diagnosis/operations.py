@@ -6,8 +6,8 @@ import onnx
 import onnx_ir as ir
 from onnxscript import optimizer
 
-from onnxsmith.data.generated import Shapes
 from onnxsmith.model.graph_files import to_ir
+from onnxsmith.model.signature import Shapes
 
 # The position of each operator's weights, or right-hand matrix.
 _CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3, "ConvTranspose": 1}

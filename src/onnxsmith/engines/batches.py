@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxsmith.engines.base import Runner
-from onnxsmith.model.signature import Feed, Outputs
+from onnxsmith.model.signature import Feed, Outputs, Runner
 
 
 def join_feeds(feeds: Sequence[Feed]) -> Feed:

@@ -6,10 +6,11 @@ from typing import cast
 
 from msgspec import Struct
 
-from onnxsmith.engines.base import Engine, Recipe, Runner
+from onnxsmith.engines.base import Engine, Recipe
 from onnxsmith.engines.batches import in_pieces
+from onnxsmith.engines.buckets import in_buckets
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
-from onnxsmith.model.signature import Signature
+from onnxsmith.model.signature import Runner, Signature
 
 # By name, which is also what pip installs. The first that runs the source is the reference.
 ENGINES = {
@@ -65,5 +66,8 @@ def parse_engine(written: str) -> str:
 
 def load_runner(graph: Path, recipe: Recipe, signature: Signature) -> Runner:
     """The one way in which a graph is loaded, by the search and by `load` alike."""
-    runner = get_engine(recipe.engine).load(graph, recipe, signature)
+    shapes = [recipe.shapes, *(recipe.buckets.shapes if recipe.buckets else ())]
+    runner, *special = get_engine(recipe.engine).load(graph, recipe, signature, shapes)
+    if recipe.buckets:
+        runner = in_buckets(recipe.buckets, special, runner, signature)
     return in_pieces(runner, recipe.max_rows) if recipe.max_rows else runner

@@ -6,13 +6,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import openvino as ov
 
-from onnxsmith.engines.base import Recipe, Runner
+from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import OnnxsmithError
-from onnxsmith.model.signature import Feed, Outputs, Signature
+from onnxsmith.model.signature import Feed, Outputs, Runner, Shapes, Signature, shapes_of
 
-KERNELS = ("int8-static",)
+KERNELS = ("int8-static", "int8-nncf", "int8-storage", "buckets")
+_THREADS = "INFERENCE_NUM_THREADS"
 
 
 @cache
@@ -37,29 +39,65 @@ def read_signature(graph: Path) -> Signature:
 
 
 def settings(recipe: Recipe) -> dict[str, str]:
-    return {
+    found = {
         "PERFORMANCE_HINT": "LATENCY",
         # Unless told, it computes in BF16 wherever the CPU has it.
-        "INFERENCE_PRECISION_HINT": "bf16" if recipe.precision == "bf16" else "f32",
-        **({"INFERENCE_NUM_THREADS": str(recipe.threads)} if recipe.threads else {}),
+        "INFERENCE_PRECISION_HINT": "bf16" if _uses_bf16(recipe) else "f32",
     }
+    if recipe.streams > 1:
+        found["NUM_STREAMS"] = str(recipe.streams)
+    if recipe.threads or recipe.streams > 1:
+        found[_THREADS] = str(recipe.threads_a_call * recipe.streams)
+    return found
 
 
-def load(graph: Path, recipe: Recipe, signature: Signature) -> Runner:
+def load(
+    graph: Path, recipe: Recipe, signature: Signature, shapes: Sequence[Shapes | None]
+) -> list[Runner]:
     for port in (*signature.inputs, *signature.outputs):
         if port.kind not in "biuf":
             raise OnnxsmithError(f"{port} is not a tensor of numbers")
-    if recipe.precision == "bf16" and "bf16" not in float_precisions():
+    if _uses_bf16(recipe) and "bf16" not in float_precisions():
         raise OnnxsmithError("this CPU has no BF16 instructions")
     model = _core().read_model(graph)
-    # A tensor can have several names, and an input that nothing reads may be gone.
-    wanted = {port.name for port in signature.inputs}
-    inputs = [min(port.get_names() & wanted) for port in model.inputs]
-    if recipe.shapes:
-        shapes = [ov.PartialShape(list(recipe.shapes[name])) for name in inputs]
-        model.reshape(dict(enumerate(shapes)))
-    compiled = _core().compile_model(model, "CPU", settings(recipe))
-    return _Requests(compiled, inputs, [port.name for port in signature.outputs])
+    inputs = _input_names(model, {port.name for port in signature.inputs})
+    outputs = [port.name for port in signature.outputs]
+    return [_Requests(_compiled(model, recipe, inputs, each), inputs, outputs) for each in shapes]
+
+
+def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[tuple[str, float]]:
+    model = _core().read_model(graph)
+    inputs = _input_names(model, set(feed))
+    request = _compiled(
+        model, recipe, inputs, shapes_of(feed), PERF_COUNT="YES"
+    ).create_infer_request()
+    totals = []
+    for count in range(1, runs + 1):
+        request.infer([feed[name] for name in inputs])
+        kernels = request.get_profiling_info()  # each one's mean over the runs so far
+        totals.append([count * kernel.real_time.total_seconds() for kernel in kernels])
+    medians = np.median(np.diff(totals, axis=0), axis=0).clip(0)
+    return [(kernel.node_name, float(time)) for kernel, time in zip(kernels, medians, strict=True)]
+
+
+def _uses_bf16(recipe: Recipe) -> bool:
+    return recipe.precision == "bf16" or recipe.rest_in_bf16
+
+
+def _input_names(model: Any, wanted: set[str]) -> list[str]:
+    """A tensor can have several names, and an input that nothing reads may be gone."""
+    return [min(port.get_names() & wanted) for port in model.inputs]
+
+
+def _compiled(
+    model: Any, recipe: Recipe, inputs: list[str], shapes: Shapes | None, **further: str
+) -> Any:
+    if shapes:
+        model = model.clone()  # which shares the weights
+        model.reshape({at: ov.PartialShape(list(shapes[name])) for at, name in enumerate(inputs)})
+    # Left alone, it would count cores that a container's quota does not let it use.
+    options = {_THREADS: str(recipe.threads_a_call), **settings(recipe), **further}
+    return _core().compile_model(model, "CPU", options)
 
 
 class _Requests:

@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass, field
 from importlib import import_module
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from onnxsmith.data.samples import Samples
+from onnxsmith.passes.naming import KeptFloat
+
+MERGED_PERCENTS = (15, 25, 35, 45, 55, 65, 75)
+_NONE_KEPT = KeptFloat()
 
 
 @dataclass(frozen=True)
@@ -14,31 +19,59 @@ class Pass:
     function: str
     options: dict[str, Any] = field(default_factory=dict)
     family: str = ""  # the kind of kernels that its graph needs; see `Engine.KERNELS`
-    needs_samples: bool = False
     couples_rows: bool = False  # a row's answer comes to depend on the others in its batch
+    follows_plan: bool = False  # it writes any mix of INT8 and float from one calibration
+    keeps_plan: bool = False  # the layers and their ranges stay, so an earlier plan still holds
 
 
 def _dynamic(**options: Any) -> Pass:
     return Pass("dynamic_int8", "quantize_dynamic", options, "int8-dynamic", couples_rows=True)
 
 
-def _static(**options: Any) -> Pass:
-    return Pass("static_int8", "quantize_static", options, "int8-static", needs_samples=True)
+def _planned(family: str, **options: Any) -> Pass:
+    return Pass("int8.quantizing", "quantize", options, family, follows_plan=True)
+
+
+def merging(percent: int) -> str:
+    return f"merged-{percent}%"
 
 
 PASSES = {
     "clean": Pass("cleanup", "clean"),
-    "fused": Pass("attention_fusion", "fuse_attention", family="fused"),
+    "rewritten": Pass("rewrites.entry", "save_work"),
+    "fused": Pass("rewrites.entry", "trade", {"name": "fused"}, "fused", keeps_plan=True),
+    "siblings": Pass("rewrites.entry", "trade", {"name": "siblings"}),
+    "unjoined": Pass("rewrites.entry", "trade", {"name": "unjoined"}),
+    **{
+        merging(percent): Pass("rewrites.entry", "merge", {"percent": percent}, keeps_plan=True)
+        for percent in MERGED_PERCENTS
+    },
+    "tables": Pass("int8.storage", "shrink_weights", {"tables_only": True}, keeps_plan=True),
+    "int8-storage": Pass("int8.storage", "shrink_weights", {"tables_only": False}, "int8-storage"),
     "int8-dynamic": _dynamic(per_channel=True),
     "int8-dynamic-per-tensor": _dynamic(per_channel=False),
     "int8-weights": Pass("dynamic_int8", "quantize_weights", family="int8-weights"),
-    "int8-static": _static(),
-    "int8-static-minmax": _static(full_ranges=True),
+    "int8-static": _planned("int8-static", matrices_only=False),
+    "int8-matrices": _planned("int8-matrices", matrices_only=True),
+    "int8-nncf": Pass("nncf_int8", "quantize_with_nncf", family="int8-nncf"),
 }
 
 
-def apply_pass(name: str, source: Path, target: Path, calibration: Samples) -> None:
+def apply_pass(
+    name: str,
+    source: Path,
+    target: Path,
+    calibration: Samples,
+    kept: KeptFloat = _NONE_KEPT,
+    plan: Path | None = None,
+) -> bool:
+    """False if it is a rewrite that found nothing to change, and so wrote nothing.
+
+    A pass gets those of the last three arguments that it has a parameter for.
+    """
     chosen = PASSES[name]
     function = getattr(import_module(f"{__package__}.{chosen.module}"), chosen.function)
-    samples = {"calibration": calibration} if chosen.needs_samples else {}
-    function(source, target, **samples, **chosen.options)
+    given = {"calibration": calibration, "kept": kept, "plan": plan}
+    wanted = {key: value for key, value in given.items() if key in signature(function).parameters}
+    function(source, target, **wanted, **chosen.options)
+    return target.exists()

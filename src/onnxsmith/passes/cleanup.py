@@ -11,6 +11,7 @@ from onnxscript import optimizer, rewriter, version_converter
 from onnxscript.rewriter.rules import common as rules
 
 from onnxsmith.model.graph_files import save_model
+from onnxsmith.passes.naming import name_layers
 
 # Per-channel quantization needs 13; from 17 on, engines can fuse a layer normalisation.
 LEAST_OPSET = 17
@@ -40,6 +41,7 @@ def clean_model(model: ir.Model) -> None:
         with suppress(RuntimeError):
             optimizer.fold_constants(model, onnx_shape_inference=True)
         rewriter.rewrite(model, _rules())
+    name_layers(model)
     ir.passes.Sequential(
         ir_passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         ir_passes.LiftSubgraphInitializersToMainGraphPass(),

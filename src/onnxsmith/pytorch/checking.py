@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from onnxsmith.engines.base import Recipe, Runner
+from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import get_engine, load_runner
 from onnxsmith.errors import OnnxsmithError, one_line
-from onnxsmith.model.signature import Feed, Outputs, Signature, format_shape
+from onnxsmith.model.signature import Feed, Outputs, Runner, Signature, format_shape
 from onnxsmith.pytorch.entry import Check, Exported
 from onnxsmith.pytorch.torch_model import BATCH, TorchModel
 from onnxsmith.tasks.outputs import FP32_TOLERANCE, answer_error

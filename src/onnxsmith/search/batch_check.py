@@ -33,6 +33,11 @@ class BatchCheck:
             disagreement(self.task, join_feeds(self.feeds), self.expected, answer)
             for answer in (join_answers(alone), together)
         )
+        if (batch := candidate.recipe.batch) > 1:  # that size may have a graph of its own
+            feed = join_feeds([self.feeds[0]] * batch)
+            [answer] = candidate.ask(batch * self.seconds, Workbench.answer, [feed])
+            first = [output[: len(output) // 2] for output in self.expected]
+            error = max(error, disagreement(self.task, feed, join_answers([first] * batch), answer))
         if error > max(_ERROR_FACTOR * own_error, _ROUNDING):
             reason = f"its error is {error:.2g} in a batch, and {own_error:.2g} one by one"
             raise CandidateError(candidate, reason)

@@ -1,15 +1,29 @@
 """Graphs made from the source by passes. Engines that want the same passes share one build."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
 from onnxsmith.model.graph_files import GRAPH_NAME
-from onnxsmith.passes.catalogue import apply_pass
+from onnxsmith.passes.catalogue import PASSES, apply_pass
+from onnxsmith.passes.int8.plans import write_plan
+from onnxsmith.passes.naming import KeptFloat
+from onnxsmith.search.cache import SearchCache, digests
 from onnxsmith.search.lab import Lab
-from onnxsmith.search.worker import WorkerError
+from onnxsmith.search.worker import Worker, WorkerError
+
+Passes = tuple[str, ...]
+Result = TypeVar("Result")
+
+_SMALL_BYTES = 20_000_000  # for such a model, starting a worker takes longer than a pass does
+
+
+class NothingToChangeError(WorkerError):
+    """The rewrite does not apply to this graph, which is no failure."""
 
 
 @dataclass(frozen=True)
@@ -27,33 +41,75 @@ class Build:
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.files.values())
 
+    @cached_property
+    def digest(self) -> dict[str, str]:
+        return digests(self.graph.parent)
+
 
 class Builds:
-    def __init__(self, source: Build, calibration: Samples, lab: Lab) -> None:
+    def __init__(
+        self, source: Build, calibration: Samples, pins: Passes, lab: Lab, cache: SearchCache
+    ) -> None:
         self._calibration = calibration
+        self._pins = pins
         self._lab = lab
-        self._made: dict[tuple[str, ...], Build | str] = {(): source}
+        self._cache = cache
+        self._is_small = source.size < _SMALL_BYTES
+        self._worker: Worker[Any] | None = None
+        self._made: dict[tuple[Passes, Passes], Build | str | None] = {((), ()): source}
+        self._plans: dict[Passes, Path] = {}
 
-    def get(self, passes: tuple[str, ...]) -> Build:
+    def get(self, passes: Passes, float_layers: Passes = ()) -> Build:
         """Raises `WorkerError`, again without a second try, for passes that failed."""
-        if passes not in self._made:
-            self._made[passes] = self._apply(passes[-1], self.get(passes[:-1]))
-        if isinstance(made := self._made[passes], str):
+        if (key := (passes, float_layers)) not in self._made:
+            earlier = self.get(passes[:-1])
+            try:
+                self._made[key] = self._apply(passes, earlier, KeptFloat(self._pins, float_layers))
+            except (WorkerError, InputError) as error:
+                self._made[key] = f"building {passes[-1]}: {error}"
+        if isinstance(made := self._made[key], str):
             raise WorkerError(made)
+        if made is None:
+            raise NothingToChangeError(f"{passes[-1]} finds nothing to change")
         return made
 
-    def is_known_to_fail(self, passes: tuple[str, ...]) -> bool:
+    def is_known_to_fail(self, passes: Passes) -> bool:
         starts = (passes[:count] for count in range(len(passes) + 1))
-        return any(isinstance(self._made.get(start), str) for start in starts)
+        return any(isinstance(self._made.get((start, ())), str) for start in starts)
 
-    def _apply(self, name: str, earlier: Build) -> Build | str:
-        lab = self._lab
-        lab.progress.working_on(f"Building {name}")
-        target = lab.new_folder() / GRAPH_NAME
-        try:
-            with lab.brief_worker() as worker:
-                arguments = (name, earlier.graph, target, self._calibration)
-                worker.call(lab.most_patience, apply_pass, *arguments)
-        except (WorkerError, InputError) as error:
-            return f"building {name}: {error}"
+    def plan(self, passes: Passes) -> Path:
+        """The file with the INT8 calibration of the graph that these passes make."""
+        passes = tuple(name for name in passes if not PASSES[name].keeps_plan)
+        if passes not in self._plans:
+            source, target = self.get(passes), self._lab.new_folder() / "plan"
+            self._lab.progress.working_on(f"Calibrating on {len(self._calibration):,} samples")
+            arguments = (source.graph, target, self._calibration, KeptFloat(self._pins))
+            key = ("plan", source.digest, len(self._calibration), self._pins)
+            self._cache.remember(key, target.parent, lambda: self._call(write_plan, *arguments))
+            self._plans[passes] = target
+        return self._plans[passes]
+
+    def _apply(self, passes: Passes, earlier: Build, kept: KeptFloat) -> Build | None:
+        name, target = passes[-1], self._lab.new_folder() / GRAPH_NAME
+
+        def build() -> bool:
+            plan = self.plan(passes[:-1]) if PASSES[name].follows_plan else None
+            self._lab.progress.working_on(f"Building {name}")
+            return self._call(
+                apply_pass, name, earlier.graph, target, self._calibration, kept, plan
+            )
+
+        key = ("build", earlier.digest, passes, len(self._calibration), kept)
+        if not self._cache.remember(key, target.parent, build):
+            return None
         return Build.of(target)
+
+    def _call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        worker, self._worker = self._worker or self._lab.new_worker(), None
+        try:
+            result = worker.call(self._lab.most_patience, function, *arguments)
+            self._worker = worker if self._is_small else None
+            return result
+        finally:
+            if self._worker is None:
+                worker.close()

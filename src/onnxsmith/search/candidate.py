@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from onnxsmith.bundle.manifest import Outcome
+from onnxsmith.data.samples import Samples
 from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.measure.verdict import Drop
 from onnxsmith.model.signature import Signature
 from onnxsmith.search.builds import Build
+from onnxsmith.search.footprint import watching
 from onnxsmith.search.lab import Lab
-from onnxsmith.search.workbench import Workbench, engine_settings
+from onnxsmith.search.workbench import Workbench, engine_settings, largest_feeds, resident_bytes
 from onnxsmith.search.worker import Worker, WorkerError
 
 Result = TypeVar("Result")
@@ -39,8 +41,11 @@ class Candidate:
     reason: str = ""
     speedup: float | None = None
     distance: float | None = None
+    forecast: float | None = None
+    tuning_samples: int = 0  # that those two, and the next, come from
     tuning_drop: Drop | None = None
     drop: Drop | None = None
+    memory: int | None = None  # bytes
     largest_batch: int | None = None
     verified: bool = False
     probes: tuple[Path, tuple[float, ...]] | None = None  # their file, and their tolerances
@@ -66,6 +71,30 @@ class Candidate:
             self.unload()
             raise
 
+    @property
+    def identity(self) -> object:
+        """All that its answers and its speed depend on, on one machine."""
+        assert self.build is not None
+        return self.build.digest, self.recipe
+
+    def peak_memory(self, samples: Samples) -> int:
+        """What a new process grows by, at most, as it imports the engine, loads and runs."""
+        assert self.build is not None
+        lab = self.lab
+        try:
+            with lab.brief_worker() as worker:
+                feeds = worker.call(lab.most_patience, largest_feeds, samples)
+            with lab.brief_worker() as worker:
+                before = worker.call(lab.most_patience, resident_bytes)
+                with watching(worker.process_id) as peak:
+                    worker.hold(
+                        lab.most_patience, Workbench, self.build.graph, self.recipe, self.signature
+                    )
+                    worker.ask(lab.most_patience, Workbench.answer, feeds)
+        except WorkerError as error:
+            raise CandidateError(self, str(error)) from error
+        return max(1, peak.bytes - before)
+
     def unload(self) -> None:
         if self._worker:
             self._worker.close()
@@ -73,7 +102,7 @@ class Candidate:
 
     def reject(self, outcome: Outcome, reason: str) -> None:
         self.outcome, self.reason = outcome, reason
-        self.verified = self.verified and outcome == "slower"
+        self.verified = self.verified and outcome in ("slower", "larger")
         self.unload()
 
     def _loaded(self) -> Worker[Workbench]:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from onnxsmith.errors import InputError
 
+_USUAL_LIMIT, _LIMIT_IF_SLOW, _SLOW_CALL = 600, 1200, 0.1  # seconds
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
 _PART = r"(\d+(?:\.\d+)?)\s*(s|m|h)(?:ec|in)?\s*"
 
@@ -17,27 +18,33 @@ class OutOfTimeError(Exception):
 
 
 class Clock:
-    def __init__(self, limit: float) -> None:
-        self.limit = limit
+    def __init__(self, limit: float | None) -> None:
+        self.limit = limit or _USUAL_LIMIT
+        self._is_chosen = limit is not None
         self._started = time.monotonic()
-        self._end = math.inf
+        self._kept_back = -math.inf
 
     @property
     def spent(self) -> float:
         return time.monotonic() - self._started
 
+    def allow_for(self, seconds_per_call: float) -> None:
+        """A slow model gets more time, unless the user has said how much."""
+        if not self._is_chosen and seconds_per_call > _SLOW_CALL:
+            self.limit = _LIMIT_IF_SLOW
+
     def check(self) -> None:
-        if self.spent > self._end:
+        if self.spent > self.limit - self._kept_back:
             raise OutOfTimeError
 
     @contextmanager
     def enforced(self, keeping_back: float = 0) -> Iterator[None]:
         """Outside of this, the limit stops nothing: even a source-only bundle takes some work."""
-        outer, self._end = self._end, self.limit - keeping_back
+        outer, self._kept_back = self._kept_back, keeping_back
         try:
             yield
         finally:
-            self._end = outer
+            self._kept_back = outer
 
     def suspended(self) -> AbstractContextManager[None]:
         """For a brief step that would waste much work if it were cut short."""

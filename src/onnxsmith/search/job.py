@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from onnxsmith.bundle.manifest import Objective
 from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.split import Split
 from onnxsmith.measure.budget import Budget
+from onnxsmith.search.shape_ranges import ShapeRange
 from onnxsmith.search.source import Source
 from onnxsmith.tasks.base import Score, Task
 from onnxsmith.tasks.catalogue import AnyTask
@@ -16,12 +18,20 @@ from onnxsmith.tasks.user_metric import UserMetric
 @dataclass(frozen=True)
 class Settings:
     budget: Budget
+    objective: Objective = "latency"
     require_proof: bool = False
     engines: tuple[str, ...] = ()  # empty: all
     precisions: tuple[str, ...] = ()  # empty: all
+    keep_float: tuple[str, ...] = ()
+    shapes: tuple[ShapeRange, ...] = ()
     threads: int | None = None
     keep_samples: bool = True
     seed: int = 0
+    use_cache: bool = True
+
+    @property
+    def wants_speed(self) -> bool:
+        return self.objective in ("latency", "throughput")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Compare a candidate's answers with the source's: first on tuning, then on checking samples."""
 
+import dataclasses
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -9,30 +10,43 @@ from onnxsmith.errors import InputError
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.measure.verdict import Drop
 from onnxsmith.search.batch_check import batch_check
+from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.job import Job
 from onnxsmith.search.workbench import Run, Workbench
+from onnxsmith.tasks.coco_map import MeanAveragePrecision
+from onnxsmith.tasks.forecast import forecast
+from onnxsmith.tasks.readings import Readings
 from onnxsmith.tasks.scores import settle_score
+from onnxsmith.tasks.user_metric import UserMetric
 
 # Fixed beforehand: intervals corrected for the number that happened to be needed would not hold.
 MAX_FINALISTS = 6
 # Shares of the time limit that one pass of the source model over the samples may take.
-_TUNING_SHARE, _CALIBRATION_SHARE, _CHECKING_SHARE = 0.02, 0.025, 0.15
+_TUNING_SHARE, _CALIBRATION_SHARE, _CHECKING_SHARE = 0.02, 0.025, 0.2
 _MAX_READING_BYTES = 500_000_000
-_FEWEST_SAMPLES = 4
+_FEWEST_SAMPLES, _FEWEST_FOR_A_DROP = 4, 30
+_SCREENING_SECONDS = 1
+_LEAST_BUDGET = 1e-6
+_MAP_PER_BOX_AGREEMENT = 0.5  # the median for small drops, in the table of docs/detection.md
 _FLOAT_ROUNDING = 1e-3  # the most that an FP32 candidate may differ by where there is no data
 
 
 class Judge:
     """Making one runs the source model over the samples."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, cache: SearchCache) -> None:
+        self._job, self._cache = job, cache
         self._lab = job.source.candidate.lab
         self.budget = job.settings.budget
         source, tuning = job.source.candidate, job.split.tuning
         self._lab.progress.working_on("Running the source model")
+        # Remembered, as the pace is, so that a second run makes the same choices from them.
+        self.load_seconds = cache.remember(
+            ("load", source.identity), self._lab.new_folder(), lambda: source.load_seconds
+        )
         self._pace = self._read(source, tuning.head(_FEWEST_SAMPLES), self._lab.most_patience)
+        self._lab.clock.allow_for(self._pace.seconds_per_call)
         self.tuning = self._affordable(tuning, _TUNING_SHARE)
         self.calibration = self._affordable(tuning, _CALIBRATION_SHARE)
         self.checking = self._affordable(job.split.checking, _CHECKING_SHARE)
@@ -40,7 +54,7 @@ class Judge:
         self.seconds_per_call = self._on_tuning.seconds_per_call
         patience = self._lab.patience(self._pace.seconds)
         self._batches = batch_check(source, job.task, self.tuning, patience)
-        self.score = job.score
+        self.score, self._source_score = job.score, 1.0
         self._on_checking = self._score_source() if self.score else None
 
     @property
@@ -54,21 +68,60 @@ class Judge:
             return None
         return max(len(next(iter(feed.values()))) for feed in self.tuning.feeds())
 
+    def require_batches(self) -> None:
+        if self._batches is None:
+            raise InputError(
+                "--shape asks for a batch, but the model does not answer each row of a batch as it "
+                "does alone. Give batches as samples."
+            )
+
     def screen(self, candidate: Candidate) -> None:
-        """Rank it, and reject it if even these few samples show that it is over the budget."""
-        run = self._compared(candidate, self.tuning, self._on_tuning)
-        expected = self._on_tuning.readings
-        candidate.distance = self._job.reader.distance(expected, run.readings)
-        if self._batches and not candidate.recipe.shapes:
-            self._batches.verify(candidate)
+        """A first look, which a candidate that turns out slow gets no further than."""
+        share = _SCREENING_SECONDS / self._on_tuning.seconds
+        self._tune(candidate, max(_FEWEST_SAMPLES, int(share * len(self.tuning))))
+        if (batches := self._batches) and not candidate.recipe.shapes:
+            key = ("batches", candidate.identity)
+            self._cache.remember(key, self._lab.new_folder(), lambda: batches.verify(candidate))
+
+    def rank(self, candidate: Candidate) -> None:
+        """On all the tuning samples, so that it can be compared with other contenders."""
+        if candidate.tuning_samples < len(self.tuning) and candidate.outcome != "failed":
+            self._lab.progress.working_on(f"Trying {candidate.recipe} on more samples")
+            self._tune(candidate, len(self.tuning))
+
+    def excess(self, candidate: Candidate) -> float:
+        """Its forecast, in budgets. 0 for a user's metric, of which the forecast says nothing."""
+        if isinstance(self.score, UserMetric):
+            return 0
+        return self._expected_drop(candidate) / max(self.budget.amount, _LEAST_BUDGET)
+
+    def forecast_sentence(self, candidate: Candidate) -> str:
+        return f"expected to lose {self.budget.format(self._expected_drop(candidate))}"
+
+    def _expected_drop(self, candidate: Candidate) -> float:
+        drop = (candidate.forecast or 0) * (1 if self.budget.relative else self._source_score)
+        return drop * (
+            _MAP_PER_BOX_AGREEMENT if isinstance(self.score, MeanAveragePrecision) else 1
+        )
+
+    def _tune(self, candidate: Candidate, count: int) -> None:
+        """Reject it if even these few samples show that it is over the budget."""
+        samples, reader = self.tuning.head(count), self._job.reader
+        run = self._compared(candidate, samples, self._on_tuning)
+        expected = self._on_tuning.readings.head(count)
+        candidate.distance = reader.distance(expected, run.readings)
+        candidate.tuning_samples = len(samples)
         budget = self.budget
         if self.score is None:
             if candidate.distance > _FLOAT_ROUNDING:
                 reason = f"its outputs differ from the source's by {candidate.distance:.2g}"
                 raise CandidateError(candidate, reason)
             return
+        candidate.forecast = forecast(reader, expected, run.readings)
+        if len(samples) < min(len(self.tuning), _FEWEST_FOR_A_DROP):
+            return
         with suppress(InputError):  # a metric may need more samples than these
-            evidence = self.score.evidence(expected, run.readings, self.tuning)
+            evidence = self.score.evidence(expected, run.readings, samples)
             candidate.tuning_drop = measure_drop(self.score.name, evidence, budget, finalists=1)
         if candidate.tuning_drop and candidate.tuning_drop.low > budget.amount:
             candidate.reject("over budget", "already on the tuning samples")
@@ -101,6 +154,7 @@ class Judge:
         self.score = settle_score(self.score, job.task, run.readings, self.checking, progress)
         self._on_checking = run
         own = self._drop(run)  # also shows now whether the labels and a user's metric work
+        self._source_score = abs(own.source)
         progress.say(
             f"Score: {own.score}; the source has {own.source:.4g} on the {len(self.checking):,} "
             f"checking samples. Another {len(self.calibration):,} calibrate and rank."
@@ -120,7 +174,13 @@ class Judge:
 
     def _read(self, candidate: Candidate, samples: Samples, seconds: float) -> Run:
         path = self._lab.new_folder() / "readings"
-        return candidate.ask(seconds, Workbench.read, self._job.reader, samples, path)
+        is_tuning = samples.items[0] is self._job.split.tuning.items[0]
+        run = self._cache.remember(
+            ("readings", candidate.identity, is_tuning, len(samples)),
+            path.parent,
+            lambda: candidate.ask(seconds, Workbench.read, self._job.reader, samples, path),
+        )
+        return dataclasses.replace(run, readings=Readings(path, len(run.readings)))
 
     def _compared(self, candidate: Candidate, samples: Samples, expected: Run) -> Run:
         run = self._read(candidate, samples, self._lab.patience(expected.seconds))

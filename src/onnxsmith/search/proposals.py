@@ -1,26 +1,29 @@
 """Which recipes are worth trying, in rounds: the cheap ones first, so that a stop loses little."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import ENGINES, EngineStatus, engine_status
 from onnxsmith.errors import InputError
+from onnxsmith.host import usable_cores
 from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.search.job import Settings
 from onnxsmith.search.lab import Lab
 from onnxsmith.search.source import Source
 from onnxsmith.search.worker import WorkerError
 
-_DYNAMIC = ("int8-dynamic-per-tensor", "int8-dynamic")
+_UNCALIBRATED = ("int8-dynamic-per-tensor", "int8-dynamic", "int8-weights")
 
 
 @dataclass(frozen=True)
 class Proposals:
-    """The recipes' passes are those that follow the clean-up."""
+    """The recipes' passes are those that follow the clean-up and the rewrites."""
 
-    quick: list[Recipe]
-    calibrated: list[Recipe]
-    gentler: list[Recipe]  # for when a calibrated one was fast, but lost too much
+    quick: list[Recipe] = field(default_factory=list)
+    calibrated: list[Recipe] = field(default_factory=list)
+    last_resort: list[Recipe] = field(default_factory=list)  # for when no INT8 recipe leads
+    engines: list[EngineStatus] = field(default_factory=list)
+    may_lose: bool = False  # there is data by which to judge what is lost
 
 
 def probe_engine(name: str, lab: Lab) -> EngineStatus:
@@ -47,32 +50,47 @@ def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Pro
             "No pass takes a graph with maps, so it is bundled as it is. skl2onnx leaves them out "
             "with the option zipmap=False."
         )
-        return Proposals([], [], [])
+        return Proposals()
     may_lower = has_data and own == "fp32"
     if own != "fp32":
         lab.progress.say(f"The model is already in {own}, so no other precision is tried.")
 
-    def recipes(precision: str, *pipelines: tuple[str, ...]) -> list[Recipe]:
+    def recipes(precision: str, *quantizers: str) -> list[Recipe]:
+        pipelines: list[tuple[str, ...]] = [(name,) for name in quantizers]
         return [
-            Recipe(engine.name, precision, passes, threads=settings.threads)
-            for passes in pipelines
+            plain_recipe(engine.name, precision, settings, passes)
+            for passes in pipelines or [()]
             for engine in engines
             if precision in (own, *engine.precisions)
             if all(PASSES[name].family in engine.kernels for name in passes)
         ]
 
-    rewrites: list[tuple[str, ...]] = [("fused",), ()] if traits.has_attention else [()]
-    uncalibrated = [*((*first, name) for first in rewrites for name in _DYNAMIC), ("int8-weights",)]
-    if not traits.relies_on_matrices:  # those quantizers touch nothing else
-        uncalibrated = []
-    rounds = [recipes(own, *rewrites), [], []]
-    if may_lower:
-        rounds = [
-            [*recipes("int8", *uncalibrated), *recipes("bf16", ()), *rounds[0]],
-            recipes("int8", ("int8-static",)) if traits.weights else [],
-            recipes("int8", ("int8-static-minmax",)) if traits.weights else [],
-        ]
-    return Proposals(*_in_chosen_precisions(rounds, settings.precisions, has_data, lab))
+    quick, calibrated, last_resort = recipes(own), [], []
+    if may_lower and settings.objective != "size":
+        quick = [*recipes("bf16"), *quick]
+    if may_lower and traits.relies_on_matrices:  # these quantizers touch nothing else
+        quick = [*recipes("int8", *_UNCALIBRATED), *quick]
+        calibrated = recipes("int8", "int8-matrices")
+    if may_lower and traits.weights:
+        calibrated = [*recipes("int8", "int8-static"), *calibrated]
+        last_resort = recipes("int8", "int8-nncf")
+    if may_lower and not settings.wants_speed:
+        quick = [*recipes("int8", "int8-storage"), *quick]
+    rounds = _in_chosen_precisions(
+        [quick, calibrated, last_resort], settings.precisions, has_data, lab
+    )
+    return Proposals(rounds[0], rounds[1], rounds[2], engines, may_lower)
+
+
+def plain_recipe(
+    engine: str, precision: str, settings: Settings, passes: tuple[str, ...]
+) -> Recipe:
+    """With the engine's settings that the objective is most likely to want."""
+    streams = usable_cores() // (settings.threads or 1) if settings.objective == "throughput" else 1
+    frugal = settings.objective == "memory"
+    return Recipe(
+        engine, precision, passes, threads=settings.threads, streams=max(1, streams), frugal=frugal
+    )
 
 
 def _in_chosen_precisions(

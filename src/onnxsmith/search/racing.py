@@ -22,8 +22,8 @@ class Length:
     min_rounds: int
 
 
-BRIEF = Length(seconds_each=0.15, min_rounds=3)
-THOROUGH = Length(seconds_each=0.8, min_rounds=9)
+BRIEF = Length(seconds_each=0.5, min_rounds=5)
+THOROUGH = Length(seconds_each=1, min_rounds=9)
 TIE_BREAK = Length(seconds_each=3, min_rounds=15)
 
 
@@ -45,14 +45,14 @@ class Track:
         held = self.samples.head(max(2, round(_WARM_UP_SECONDS / self.seconds_per_call)))
         for runner in runners:
             if not runner.is_warm:
-                runner.ask(patience(2 * len(held) * self.seconds_per_call), Workbench.warm_up, held)
+                runner.ask(patience(2 * len(held) * self._seconds(runner)), Workbench.warm_up, held)
                 runner.is_warm = True
         is_slow = self.seconds_per_call > _SLOW_CALL_SECONDS
         calls = 1 if is_slow else max(2, round(_BLOCK_SECONDS / self.seconds_per_call))
         unmeasured = 0 if is_slow else max(1, calls // 4)
 
         def block(runner: Candidate, round_number: int) -> float:
-            seconds = patience((calls + unmeasured) * self.seconds_per_call)
+            seconds = patience((calls + unmeasured) * self._seconds(runner))
             return runner.ask(
                 seconds, Workbench.time_calls, round_number * calls, calls, unmeasured
             )
@@ -64,6 +64,10 @@ class Track:
             runner.speedup = speed_ratio(own, against=times[0]).value
         return dict(zip(runners, times, strict=True))
 
+    def _seconds(self, runner: Candidate) -> float:
+        """What one call in each of its streams would take the source."""
+        return self.seconds_per_call * runner.recipe.batch * runner.recipe.streams
+
     def largest_paying_batch(self, candidate: Candidate) -> int | None:
         """The source gains from batching, and so may overtake one that runs a batch in pieces."""
         if not (rows := candidate.recipe.max_rows) or candidate.recipe.shapes:
@@ -73,4 +77,6 @@ class Track:
         further = self.source.ask(seconds, Workbench.batch_cost, self.samples.head(1), copies)
         piece = 1 / (candidate.speedup or 1)
         # In calls of the source, n pieces cost it n * piece, and the source 1 + (n - 1) * further.
-        return None if piece <= further else rows * max(1, int((1 - further) / (piece - further)))
+        if piece <= further:
+            return None
+        return rows * max(candidate.recipe.batch, int((1 - further) / (piece - further)))

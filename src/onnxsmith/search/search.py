@@ -1,28 +1,32 @@
-"""The search: try each round's recipes, then verify the best of them."""
+"""The search: try each round's recipes, improve the best of them, and verify it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from onnxsmith.bundle.manifest import Stop
+from onnxsmith.bundle.manifest import RegionResult, Stop
 from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import InputError
-from onnxsmith.passes.catalogue import PASSES
-from onnxsmith.search.builds import Builds
+from onnxsmith.passes.naming import KeptFloat, layer_names
+from onnxsmith.search.cache import SearchCache, cache_folder
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.clock import OutOfTimeError
 from onnxsmith.search.job import Job
 from onnxsmith.search.judge import MAX_FINALISTS, Judge
+from onnxsmith.search.merging import try_merging_tokens
+from onnxsmith.search.mixing import Mixer, is_mixable
 from onnxsmith.search.probing import Prober, make_prober
 from onnxsmith.search.proposals import Proposals
-from onnxsmith.search.racing import BRIEF, Track
-from onnxsmith.search.selection import Selection, speed
-from onnxsmith.search.worker import WorkerError
+from onnxsmith.search.selection import CLOSE, Selection
+from onnxsmith.search.trials import Trials
+from onnxsmith.search.tuning import is_better, tuned
 from onnxsmith.tasks.base import Score
 
-_CLEAN = ("clean",)
 _RACES_SECONDS = 12  # about what the timing of one finalist takes
-_SOURCE_RESTARTS = 2
+_TOO_LOSSY = ("over budget", "not proven")
+_NAMES_SHOWN = 3
 
 
 @dataclass
@@ -36,6 +40,8 @@ class Findings:
     finalists: int = 0
     source_milliseconds: float | None = None
     score: Score | None = None
+    regions: list[RegionResult] = field(default_factory=list)
+    merits: dict[Candidate, float] = field(default_factory=dict)
     stopped_by: Stop | None = None
 
 
@@ -44,12 +50,14 @@ def search(job: Job, proposals: Proposals) -> Findings:
     source = job.source.candidate
     prober = make_prober(job)
     prober.record(source)
+    is_cached = job.settings.use_cache and job.has_data
+    cache = SearchCache(cache_folder() if is_cached else None, (job.split.digest, job.reader))
     running = None
     stopped_by: Stop | None = None
     try:
         with source.lab.clock.enforced():
-            running = _Search(job, Judge(job), prober)
-            running.run(proposals)
+            running = _Search(job, proposals, prober, cache)
+            running.run()
     except OutOfTimeError:
         stopped_by = "time limit"
     except KeyboardInterrupt:
@@ -60,139 +68,190 @@ def search(job: Job, proposals: Proposals) -> Findings:
         source.lab.progress.warn(f"The search cannot go on: {error}")
         stopped_by = "error"
     source.lab.close_workers()
+    if cache.hits:
+        source.lab.progress.say(f"{cache.hits} builds and measurements came from the cache.")
+    cache.evict()
     findings = running.findings() if running else Findings([source], source)
     findings.stopped_by = stopped_by
     return findings
 
 
-@dataclass
 class _Search:
-    job: Job
-    judge: Judge
-    prober: Prober
-    candidates: list[Candidate] = field(default_factory=list)
-    source_failures: int = 0
-
-    def __post_init__(self) -> None:
-        self.source = self.job.source.candidate
-        self.lab = self.source.lab
-        assert self.source.build is not None
-        self.candidates.append(self.source)
-        self.builds = Builds(self.source.build, self.judge.calibration, self.lab)
-        self.track = Track(self.source, self.judge.tuning, self.judge.seconds_per_call)
-        self.selection = Selection(self.source, self.judge, self.track, self.prober)
+    def __init__(self, job: Job, proposals: Proposals, prober: Prober, cache: SearchCache) -> None:
+        self.job, self.proposals = job, proposals
+        self.judge = Judge(job, cache)
+        kernels = {engine.name: engine.kernels for engine in proposals.engines}
+        self.trials = Trials(job, self.judge, kernels, cache)
+        self.selection = Selection(self.trials, prober)
+        self.lab = self.trials.lab
+        self.graphs: dict[str, tuple[str, ...]] = {}  # the passes that each engine starts from
+        self.mixer: Mixer | None = None
 
     def findings(self) -> Findings:
+        candidates = self.trials.candidates
         return Findings(
-            self.candidates,
+            candidates,
             self.selection.leader,
             tuning_samples=len(self.judge.calibration),
             checking_samples=len(self.judge.checking),
             finalists=len(self.selection.finalists),
-            source_milliseconds=self.track.source_milliseconds,
+            source_milliseconds=self.trials.track.source_milliseconds,
             score=self.judge.score,
+            regions=self.mixer.regions if self.mixer else [],
+            merits={each: self.trials.merit(each) for each in candidates},
         )
 
-    def run(self, proposals: Proposals) -> None:
-        base = self._clean_up(proposals)
+    def run(self) -> None:
+        proposals, selection = self.proposals, self.selection
+        self._choose_graphs(clean := self._clean_up())
         # Each round leaves some finalists to the rounds after it.
-        self._round(proposals.quick, base, MAX_FINALISTS // 2)
-        self._round(proposals.calibrated, base, MAX_FINALISTS - 1)
-        self._round(list(filter(self._could_win, proposals.gentler)), base, MAX_FINALISTS)
+        with self._round(MAX_FINALISTS // 2 if proposals.calibrated else MAX_FINALISTS):
+            quick = self._tried(proposals.quick)
+            if not proposals.calibrated:
+                self._merge_tokens(self._tuned(quick))
+        with self._round(MAX_FINALISTS - 1):
+            self._calibrated_round(quick)
+        while self._may_mix_again():
+            with self._round(MAX_FINALISTS):
+                if not self.mixer or not self.mixer.within_forecast():
+                    break
+        with self._round(MAX_FINALISTS):
+            if (
+                selection.leader.recipe.precision != "int8"
+                or self.job.settings.objective == "memory"
+            ):
+                self.graphs = dict.fromkeys(self.graphs, clean)  # NNCF knows no contrib operator
+                self._tried(proposals.last_resort)
+        selection.verify_general_twin()
 
-    def _clean_up(self, proposals: Proposals) -> tuple[str, ...]:
+    def _clean_up(self) -> tuple[str, ...]:
         """All else builds on the cleaned graph, unless that fails or answers differently."""
-        cleaned = self._try(replace(self.source.recipe, passes=_CLEAN))
-        if self.source.recipe not in proposals.quick:
-            self.candidates.remove(cleaned)
+        source = self.trials.source
+        cleaned = self.trials.attempt(replace(source.recipe, passes=("clean",)))
+        if not any(self._is_like_source(recipe) for recipe in self.proposals.quick):
+            cleaned.unload()
+            self.trials.candidates.remove(cleaned)
         if cleaned.outcome:
             self.lab.progress.say("The cleaned graph was rejected; going on with the source graph.")
-        return () if cleaned.outcome else _CLEAN
+        passes = () if cleaned.outcome else ("clean",)
+        self._check_pins(passes)
+        return passes
 
-    def _could_win(self, gentler: Recipe) -> bool:
-        """If its like on the same engine was as fast as it needs to be, but was not let in."""
-        return any(
-            each.recipe.engine == gentler.engine
-            and any(PASSES[name].needs_samples for name in each.recipe.passes)
-            and each.outcome in ("over budget", "not proven", "unchecked")
-            and speed(each) > speed(self.selection.leader)
-            for each in self.candidates
+    def _is_like_source(self, recipe: Recipe) -> bool:
+        source = self.trials.source.recipe
+        return (recipe.engine, recipe.precision) == (source.engine, source.precision)
+
+    def _check_pins(self, passes: tuple[str, ...]) -> None:
+        for pattern in self.job.settings.keep_float:
+            graph = self.trials.builds.get(passes).graph
+            if not (pinned := KeptFloat((pattern,)).among(graph)):
+                names = layer_names(graph)
+                some = ", ".join(map(repr, names[:: len(names) // _NAMES_SHOWN + 1])) or "none"
+                raise InputError(f"--keep-float {pattern!r} matches no layer. Some are: {some}.")
+            self.lab.progress.say(f"{pattern!r} keeps {len(pinned)} layers in float.")
+
+    def _choose_graphs(self, clean: tuple[str, ...]) -> None:
+        """The rewritten graph, on each engine where it gives the same answers and is no slower."""
+        trials = self.trials
+        for engine in self.proposals.engines:
+            self.graphs[engine.name] = clean
+            floats = (r for r in self.proposals.quick if r.engine == engine.name and not r.passes)
+            proposed = next(floats, None)
+            if not clean or not self.job.source.traits.weights:
+                continue
+            known = len(trials.candidates)
+            recipe = proposed or replace(trials.source.recipe, engine=engine.name)
+            recipe = replace(recipe, passes=clean, batch=trials.source.recipe.batch)
+            rewritten = trials.best_form(replace(recipe, passes=(*clean, "rewritten")))
+            plain = (
+                rewritten and not rewritten.outcome and trials.best_form(recipe, beside=rewritten)
+            )
+            # A tie goes to the graph that computes less, which may show only in INT8.
+            if rewritten and plain and (plain.outcome or not is_better(plain, rewritten, trials)):
+                self.graphs[engine.name] = rewritten.recipe.passes
+            if proposed is None:  # the user has not asked for a float candidate
+                trials.unload()
+                del trials.candidates[known:]
+
+    def _tried(self, recipes: list[Recipe]) -> list[Candidate]:
+        batch = self.trials.source.recipe.batch
+        completed = (
+            replace(r, passes=(*self.graphs[r.engine], *r.passes), batch=batch) for r in recipes
+        )
+        return [tried for recipe in completed if (tried := self.trials.best_form(recipe))]
+
+    def _calibrated_round(self, quick: list[Candidate]) -> None:
+        if not (calibrated := self._tried(self.proposals.calibrated)):
+            return
+        merit = self.trials.merit
+        # One that loses too much as it is can still be mixed with float.
+        mixable = [
+            each for each in calibrated if each.outcome != "failed" and is_mixable(each.recipe)
+        ]
+        best = [each] if (each := self._tuned(quick, max(map(merit, mixable), default=0))) else []
+        whole = max(mixable, key=merit, default=None)
+        if whole and merit(whole) > CLOSE * merit(self.selection.leader):
+            whole = self._tuned([whole]) or whole
+            self.mixer = Mixer(whole, self._paying_bf16(quick, whole.recipe.engine), self.trials)
+            best += filter(None, [self.mixer.within_forecast()])
+        for other in (each for each in mixable if not each.outcome and each not in best):
+            self._hold_back_if_lossy(other)
+        self._merge_tokens(max(best, key=merit, default=None))
+
+    def _paying_bf16(self, quick: list[Candidate], engine: str) -> Candidate | None:
+        own = {each.recipe.precision: each for each in quick if each.recipe.engine == engine}
+        bf16, merit = own.get("bf16"), self.trials.merit
+        if bf16 is None or bf16.outcome == "failed" or not self.job.settings.wants_speed:
+            return None
+        return bf16 if "fp32" not in own or merit(bf16) > CLOSE * merit(own["fp32"]) else None
+
+    def _hold_back_if_lossy(self, candidate: Candidate) -> None:
+        with self.trials.running():
+            if self.trials.merit(candidate) >= CLOSE * self.trials.merit(self.selection.leader):
+                self.judge.rank(candidate)
+            if not candidate.outcome and self.judge.excess(candidate) > 1:
+                candidate.reject("unchecked", self.judge.forecast_sentence(candidate))
+
+    def _tuned(self, candidates: list[Candidate], rival: float = 0) -> Candidate | None:
+        """The best of them, improved, unless it is too far behind for that to matter."""
+        merit = self.trials.merit
+        best = max((each for each in candidates if not each.outcome), key=merit, default=None)
+        if best is None or merit(best) < CLOSE * max(rival, merit(self.selection.leader)):
+            return None
+        engine = next(each for each in self.proposals.engines if each.name == best.recipe.engine)
+        is_allowed = self.proposals.may_lose and "bf16" in (
+            self.job.settings.precisions or ["bf16"]
+        )
+        return tuned(best, self.trials, has_bf16=is_allowed and "bf16" in engine.precisions)
+
+    def _merge_tokens(self, start: Candidate | None) -> None:
+        traits = self.job.source.traits
+        is_possible = (
+            traits.has_attention and traits.convolution_weights and self.proposals.may_lose
+        )
+        if start and is_possible and self.job.settings.wants_speed:
+            try_merging_tokens(start, self.trials)
+
+    def _may_mix_again(self) -> bool:
+        """If the checking samples have turned down a mix that would have won."""
+        finalists, merit = self.selection.finalists, self.trials.merit
+        mixes = self.mixer.mixes if self.mixer else []
+        return (
+            len(finalists) < MAX_FINALISTS
+            and bool(mixes)
+            and mixes[-1].outcome in (*_TOO_LOSSY, "unchecked")
+            and merit(mixes[-1]) > merit(self.selection.leader)
         )
 
-    def _round(self, recipes: list[Recipe], base: tuple[str, ...], finalists: int) -> None:
-        # Trials stop early enough for the best of them to be verified.
+    @contextmanager
+    def _round(self, finalists: int) -> Iterator[None]:
+        """Trials stop early enough for the best of them to be verified."""
         reserve = min(self.judge.checking_seconds + _RACES_SECONDS, self.lab.clock.limit / 2)
         try:
             with self.lab.clock.enforced(keeping_back=reserve):
-                for recipe in recipes:
-                    self._try_with_shapes(self._completed(recipe, base))
+                yield
         except OutOfTimeError:
-            self._select(MAX_FINALISTS)
+            self.selection.select(MAX_FINALISTS)
+            self.selection.verify_general_twin()
             raise
-        self._select(finalists)
-
-    def _completed(self, recipe: Recipe, base: tuple[str, ...]) -> Recipe:
-        couples_rows = any(PASSES[name].couples_rows for name in recipe.passes)
-        max_rows = self.judge.measured_rows if couples_rows else None
-        return replace(recipe, passes=(*base, *recipe.passes), max_rows=max_rows)
-
-    def _try_with_shapes(self, recipe: Recipe) -> None:
-        if self.builds.is_known_to_fail(recipe.passes):
-            return  # an earlier trial has the reason
-        general = self._try(recipe)
-        shapes = self.job.split.shared_shapes
-        is_dynamic = any(port.is_dynamic for port in self.source.signature.inputs)
-        # Fixed shapes can help an engine that failed, but they cannot mend the accuracy.
-        if shapes and is_dynamic and general.build and general.outcome != "over budget":
-            self._try(recipe.for_shapes(shapes))
-
-    def _try(self, recipe: Recipe) -> Candidate:
-        if known := next((each for each in self.candidates if each.recipe == recipe), None):
-            return known
-        self.lab.clock.check()
-        source, progress = self.source, self.lab.progress
-        candidate = Candidate(recipe, source.signature, self.lab, load_seconds=source.load_seconds)
-        self.candidates.append(candidate)
-        try:
-            candidate.build = self.builds.get(recipe.passes)
-            progress.working_on(f"Trying {recipe}")
-            self.judge.screen(candidate)
-            self.track.race([candidate], BRIEF)
-        except WorkerError as error:
-            candidate.reject("failed", str(error))
-        except CandidateError as error:
-            self._blame(error)
-            if error.candidate is not candidate:
-                self.candidates.remove(candidate)
-                return self._try(recipe)
-        except BaseException:
-            candidate.reject("unchecked", "the search was stopped")
-            raise
-        finally:
-            candidate.unload()
-        found = f"{candidate.speedup:.2f}x" if candidate.speedup else ""
-        verdict = f"{candidate.outcome}: {candidate.reason}" if candidate.outcome else ""
-        progress.say(f"Tried {recipe}: {', '.join(filter(None, (found, verdict)))}")
-        return candidate
-
-    def _select(self, finalists: int) -> None:
-        selection = self.selection
-        while len(selection.finalists) < finalists:
-            if not (contenders := selection.contenders(self.candidates)):
-                break
-            try:
-                selection.step(contenders, self.candidates)
-            except CandidateError as error:
-                self._blame(error)
-            finally:
-                for candidate in self.candidates[1:]:
-                    candidate.unload()
-
-    def _blame(self, error: CandidateError) -> None:
-        if error.candidate is not self.source:
-            error.candidate.reject("failed", str(error))
-            return
-        # It has run all the samples before, so something else may have ended its process.
-        self.source_failures += 1
-        if self.source_failures > _SOURCE_RESTARTS:
-            raise error
+        self.selection.select(finalists)

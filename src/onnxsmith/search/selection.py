@@ -1,12 +1,14 @@
 """From ranked candidates to a verified leader, spending as few finalists as it can."""
 
+from onnxsmith.bundle.manifest import Outcome
 from onnxsmith.measure.timing import speed_ratio
 from onnxsmith.search.candidate import Candidate
-from onnxsmith.search.judge import Judge
 from onnxsmith.search.probing import Prober
-from onnxsmith.search.racing import THOROUGH, TIE_BREAK, Length, Track
+from onnxsmith.search.racing import THOROUGH, TIE_BREAK, Length
+from onnxsmith.search.trials import Trials
 
-_CLOSE = 0.8  # a brief race cannot tell apart speeds that are within this ratio
+CLOSE = 0.8  # a brief race cannot tell apart speeds that are within this ratio
+_SAME_FOOTPRINT = 0.97
 _RACE_SIZE = 3
 _WORTH_A_TIE_BREAK = 1.05
 _TIE_BREAKS_UNTIL = 0.6  # of the time limit
@@ -15,58 +17,89 @@ _SAME_DISTANCE, _NO_DISTANCE = 1.25, 1e-6
 
 
 class Selection:
-    def __init__(self, source: Candidate, judge: Judge, track: Track, prober: Prober) -> None:
+    def __init__(self, trials: Trials, prober: Prober) -> None:
         self.finalists: list[Candidate] = []
-        self._judge = judge
-        self._track = track
+        self._trials = trials
+        self._judge, self._track, self._merit = trials.judge, trials.track, trials.merit
         self._prober = prober
-        self._lab = source.lab
-        self._leaders = [source]
+        self._lab = trials.lab
+        self._leaders = [trials.source]
+        self._wants_speed = trials.job.settings.wants_speed
+        self._close = CLOSE if self._wants_speed else _SAME_FOOTPRINT
+        self._beaten: Outcome = "slower" if self._wants_speed else "larger"
 
     @property
     def leader(self) -> Candidate:
         return next(leader for leader in reversed(self._leaders) if leader.verified)
 
-    def contenders(self, candidates: list[Candidate]) -> list[Candidate]:
-        """Those that may still beat the leader, the fastest first; the others are told why not."""
-        failed = [each for each in self.finalists if each.outcome in ("over budget", "not proven")]
-        contenders = []
-        for candidate in candidates:
-            if candidate.outcome or candidate.verified:
-                continue
-            # Checking its like again would only try its luck with the samples.
-            like = next((each for each in failed if not _is_closer(candidate, each)), None)
-            if speed(candidate) < _CLOSE * speed(self.leader):
-                candidate.reject("slower", "")
-            elif like:
-                reason = f"no closer to the source than {like.recipe}, which was {like.outcome}"
-                candidate.reject("unchecked", reason)
-            else:
-                contenders.append(candidate)
-        return sorted(contenders, key=speed, reverse=True)
+    def select(self, finalists: int) -> None:
+        while len(self.finalists) < finalists:
+            self._trials.unload()
+            with self._trials.running():
+                if not (contenders := self._contenders()):
+                    return
+                self._step(contenders)
 
-    def step(self, contenders: list[Candidate], candidates: list[Candidate]) -> None:
-        """Race the fastest few, and check the best of them. At least one is then decided."""
-        group = [c for c in contenders[:_RACE_SIZE] if speed(c) >= _CLOSE * speed(contenders[0])]
-        source = self._track.source
-        runners = list(dict.fromkeys([source, self.leader, *group]))
+    def verify_general_twin(self) -> None:
+        """The leader's graph on the same engine, for other shapes: no new finalist."""
+        if not (special := self.leader.recipe).shapes:
+            return
+        twin = self._trials.attempt(special.for_shapes(None))
+        if twin.outcome in (None, "slower") and not twin.verified and speed(twin) > 1:
+            twin.outcome = None
+            with self._trials.running():
+                self._check(twin)
+            if twin.outcome is None:
+                twin.verified = True
+                twin.reject("slower", "")
+
+    def _contenders(self) -> list[Candidate]:
+        """The best few that may still beat the leader. Those that cannot are told why not."""
+        failed = [each for each in self.finalists if each.outcome in ("over budget", "not proven")]
+        waiting = [
+            each for each in self._trials.candidates if not each.outcome and not each.verified
+        ]
+        contenders: list[Candidate] = []
+        for candidate in sorted(waiting, key=self._merit, reverse=True):
+            merit = self._merit(candidate)
+            if merit < self._close * self._merit(self.leader):
+                candidate.reject(self._beaten, "")
+                continue
+            is_near = not contenders or merit >= self._close * self._merit(contenders[0])
+            if is_near and len(contenders) < _RACE_SIZE and self._may_win(candidate, failed):
+                contenders.append(candidate)
+        return contenders
+
+    def _may_win(self, candidate: Candidate, failed: list[Candidate]) -> bool:
+        self._judge.rank(candidate)
+        like = next((each for each in failed if not _is_closer(candidate, each)), None)
+        if like and not candidate.outcome:  # checking it would only try its luck with the samples
+            reason = f"no closer to the source than {like.recipe}, which was {like.outcome}"
+            candidate.reject("unchecked", reason)
+        return not candidate.outcome
+
+    def _step(self, group: list[Candidate]) -> None:
+        """Race them, and check the best. At least one is then decided."""
+        source, leader = self._trials.source, self.leader
+        runners = list(dict.fromkeys([source, leader, *group]))
+        if not self._wants_speed:  # the stopwatch only decides among the smallest
+            smallest = max(map(self._merit, runners))
+            runners = [each for each in runners if self._merit(each) >= self._close * smallest]
         self._lab.progress.working_on(f"Timing {', '.join(str(c.recipe) for c in group)} in turn")
         best = self._best(runners, THOROUGH)
         has_time = self._lab.clock.spent < _TIE_BREAKS_UNTIL * self._lab.clock.limit
         if has_time and max(map(speed, runners)) > _WORTH_A_TIE_BREAK * speed(best):
             best = self._best(runners, TIE_BREAK)
-        losers = [each for each in runners if each not in (best, source)]
+        losers = [each for each in dict.fromkeys([leader, *group]) if each not in (best, source)]
         for each in losers:
             each.unload()
-        is_new = not best.verified
-        if is_new and not self._verify(best):
+        if not best.verified and not self._verify(best):
             return
         self._leaders.append(best)
         for each in losers:
-            is_tie = speed(each) > speed(best)
-            each.reject("slower", f"not clearly faster than {best.recipe}" if is_tie else "")
-        if is_new and best.recipe.shapes:
-            self._verify_general_twin(best, candidates)
+            is_tie = speed(each) > speed(best) and each in runners
+            outcome = "slower" if each in runners else self._beaten
+            each.reject(outcome, f"not clearly faster than {best.recipe}" if is_tie else "")
 
     def _best(self, runners: list[Candidate], length: Length) -> Candidate:
         """A difference inside the noise goes to the more accurate."""
@@ -87,21 +120,11 @@ class Selection:
         with self._lab.clock.suspended():
             times = self._track.race([earlier, candidate], THOROUGH)
         candidate.unload()
-        if speed(candidate) <= 1 or speed_ratio(times[earlier], times[candidate]).is_clearly_faster:
+        is_overtaken = speed_ratio(times[earlier], times[candidate]).is_clearly_faster
+        if self._wants_speed and (speed(candidate) <= 1 or is_overtaken):
             candidate.verified = False
             candidate.reject("slower", "")
         return candidate.verified
-
-    def _verify_general_twin(self, special: Candidate, candidates: list[Candidate]) -> None:
-        """The same graph on the same engine, for other shapes: no new finalist."""
-        twins = (each for each in candidates if each.recipe == special.recipe.for_shapes(None))
-        twin = next(twins, None)
-        if twin and twin.outcome in (None, "slower") and not twin.verified and speed(twin) > 1:
-            twin.outcome = None
-            self._check(twin)
-            if twin.outcome is None:
-                twin.verified = True
-                twin.reject("slower", "")
 
     def _check(self, candidate: Candidate) -> None:
         count = len(self._judge.checking)
@@ -116,7 +139,8 @@ class Selection:
         if candidate.outcome is None:
             with self._lab.clock.suspended():
                 self._prober.record(candidate)
-                candidate.largest_batch = self._track.largest_paying_batch(candidate)
+                if self._wants_speed:
+                    candidate.largest_batch = self._track.largest_paying_batch(candidate)
 
 
 def speed(candidate: Candidate) -> float:

@@ -33,7 +33,10 @@ def write_bundle(job: Job, findings: Findings, destination: Path) -> None:
             task=with_names_from_data(job.task, findings.score, job.split.tuning),
             search=Search(
                 budget=settings.budget,
+                objective=settings.objective,
                 require_proof=settings.require_proof,
+                keep_float=settings.keep_float,
+                shapes=tuple(map(str, settings.shapes)),
                 seed=settings.seed,
                 sample_kind=job.split.tuning.kind,
                 tuning_samples=findings.tuning_samples,
@@ -45,6 +48,7 @@ def write_bundle(job: Job, findings: Findings, destination: Path) -> None:
                 warnings=tuple(_without_paths(text, job) for text in lab.progress.warnings),
             ),
             trials=tuple(_trial(each, shipped, findings, job) for each in findings.candidates),
+            regions=tuple(findings.regions),
             variants=variants,
             files=stage.files,
         )
@@ -97,8 +101,8 @@ def _trial(candidate: Candidate, shipped: list[Candidate], findings: Findings, j
         outcome, reason = "winner" if candidate is shipped[0] else "fallback", ""
     elif candidate.outcome:
         outcome = candidate.outcome
-    elif speed(candidate) <= speed(shipped[0]):
-        outcome = "slower"
+    elif findings.merits[candidate] <= findings.merits[shipped[0]]:
+        outcome = "slower" if job.settings.wants_speed else "larger"
     else:
         outcome = "unchecked"
         reason = "the search was stopped" if findings.stopped_by else "no finalist's place was left"
@@ -112,6 +116,8 @@ def _trial(candidate: Candidate, shipped: list[Candidate], findings: Findings, j
         milliseconds=milliseconds,
         speedup=candidate.speedup,
         size=candidate.build.size if candidate.build else None,
+        memory=candidate.memory,
+        forecast=candidate.forecast,
         distance=candidate.distance,
         tuning_drop=candidate.tuning_drop,
         drop=candidate.drop,

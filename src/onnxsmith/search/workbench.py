@@ -1,12 +1,16 @@
 """One loaded graph, inside a worker process: it answers, is read, and is timed."""
 
+import heapq
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from onnxsmith.data.samples import Sample, Samples, counted_rows
 from onnxsmith.engines.base import Recipe
@@ -41,9 +45,20 @@ def engine_settings(recipe: Recipe) -> dict[str, str]:
     return get_engine(recipe.engine).settings(recipe)
 
 
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def largest_feeds(samples: Samples) -> list[Feed]:
+    feeds = islice(samples.feeds(), _TIMING_FEEDS)
+    return heapq.nlargest(2, feeds, key=lambda feed: sum(each.nbytes for each in feed.values()))
+
+
 class Workbench:
     def __init__(self, graph: Path, recipe: Recipe, signature: Signature) -> None:
         self._runner = load_runner(graph, recipe, signature)
+        self._recipe = recipe
+        self._callers = ThreadPoolExecutor(recipe.streams)
         self._output_names = [port.name for port in signature.outputs]
         self._timing_feeds: list[Feed] = []
 
@@ -84,26 +99,33 @@ class Workbench:
     def warm_up(self, samples: Samples) -> None:
         """Hold feeds for `time_calls`, and run each once: engines prepare for every new shape."""
         self._timing_feeds, size = [], 0
-        for feed in samples.feeds():
+        for one in samples.feeds():
+            feed = join_feeds([one] * self._recipe.batch) if self._recipe.batch > 1 else one
             self._timing_feeds.append(feed)
             self._runner(None, feed)
-            size += sum(array.nbytes for array in feed.values())
+            size += sum(array.nbytes for array in one.values()) * self._recipe.batch
             if len(self._timing_feeds) >= _TIMING_FEEDS or size > _TIMING_BYTES:
                 break
         wait_until_quiet()
 
     def time_calls(self, first: int, count: int, unmeasured: int) -> float:
-        """Seconds a call. The unmeasured calls wake the threads and refill the CPU's caches."""
-        held = self._timing_feeds
-        for index in range(first - unmeasured, first):
-            self._runner(None, held[index % len(held)])
-        feeds = [held[index % len(held)] for index in range(first, first + count)]
+        """Seconds a sample. The unmeasured calls wake the threads and refill the CPU's caches."""
+        self._call_in_streams(range(first - unmeasured, first))
         started = time.perf_counter()
-        for feed in feeds:
-            self._runner(None, feed)
+        self._call_in_streams(range(first, first + count))
         seconds = time.perf_counter() - started
         wait_until_quiet()
-        return seconds / count
+        return seconds / (count * self._recipe.batch * self._recipe.streams)
+
+    def _call_in_streams(self, numbers: range) -> None:
+        def call() -> None:
+            for number in numbers:
+                self._runner(None, self._timing_feeds[number % len(self._timing_feeds)])
+
+        others = [self._callers.submit(call) for _ in range(self._recipe.streams - 1)]
+        call()
+        for other in others:
+            other.result()
 
     def batch_cost(self, samples: Samples, copies: int) -> float:
         """What each further copy of a feed in one batch costs, as a share of a call of its own."""

@@ -52,6 +52,10 @@ class Worker(Generic[Held]):
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
 
+    @property
+    def process_id(self) -> int:
+        return self._process.pid
+
     def call(
         self,
         seconds: float,

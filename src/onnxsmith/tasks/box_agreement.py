@@ -6,6 +6,7 @@ as it hurts, and the loss grows with its square. So this is a squared distance b
 sets, with no threshold and no matching.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.boxes import SCORE, overlaps
 from onnxsmith.tasks.evidence import Losses
-from onnxsmith.tasks.readings import Readings, paired_outputs
+from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
 
 # docs/detection.md says how these two were chosen, and how well the result follows mAP.
 _SCORE_POWER = 3
@@ -27,15 +28,20 @@ class BoxAgreement:
     name: str = "box agreement"
 
     def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Losses:
-        rows = []
-        for photos in paired_outputs(source, candidate):
-            for expected, actual in zip(*photos, strict=True):
-                both = _common(expected, expected) + _common(actual, actual)
-                rows.append((both, max(0, both - 2 * _common(expected, actual))))
-        earned, lost = np.array(rows).T
+        earned, lost = shared_and_lost(source, candidate)
         if not earned.any():  # neither finds anything
             return Losses(earned + 1, lost)
         return Losses(earned / earned.mean(), lost / earned.mean())
+
+
+def shared_and_lost(source: Iterable[Reading], candidate: Iterable[Reading]) -> Array:
+    """For each photo, the weight of both sets of boxes together, and how much of it differs."""
+    rows = []
+    for photos in paired_outputs(source, candidate):
+        for expected, actual in zip(*photos, strict=True):
+            both = _common(expected, expected) + _common(actual, actual)
+            rows.append((both, max(0, both - 2 * _common(expected, actual))))
+    return np.array(rows).T
 
 
 def _common(first: Array, second: Array) -> float:

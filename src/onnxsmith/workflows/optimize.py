@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from onnxsmith.bundle.manifest import holds_bundle
+from onnxsmith.bundle.manifest import Objective, holds_bundle
 from onnxsmith.bundle.summary import Bundle
 from onnxsmith.bundle.writing import check_destination
 from onnxsmith.data.reading import InMemory
@@ -18,6 +18,7 @@ from onnxsmith.search.job import Job, Settings
 from onnxsmith.search.lab import open_lab
 from onnxsmith.search.proposals import propose
 from onnxsmith.search.search import Findings, search
+from onnxsmith.search.shape_ranges import ShapeRange, check_ranges
 from onnxsmith.search.shipping import write_bundle
 from onnxsmith.search.source import Source, open_source
 from onnxsmith.tasks.user_metric import Metric
@@ -44,9 +45,12 @@ def optimize(
     output: PathLike | None = None,
     max_drop: str = "1%",
     require_proof: bool = False,
-    time_limit: str | float = "10m",
+    objective: str = "latency",
+    time_limit: str | float | None = None,
     engines: str | Iterable[str] = (),
     precisions: str | Iterable[str] = (),
+    keep_float: str | Iterable[str] = (),
+    shapes: str | Iterable[str] = (),
     threads: int | None = None,
     task: str | None = None,
     pooling: str | None = None,
@@ -57,6 +61,7 @@ def optimize(
     std: Numbers | None = None,
     tokenizer: PathLike | None = None,
     keep_samples: bool = True,
+    use_cache: bool = True,
     seed: int = 0,
     example_inputs: Any = None,
     trust_remote_code: bool = False,
@@ -71,10 +76,14 @@ def optimize(
     """
     if not isinstance(seed, int):
         raise InputError(f"The seed is {seed!r}. Give a whole number.")
-    clock = Clock(parse_duration(time_limit))
+    clock = Clock(None if time_limit is None else parse_duration(time_limit))
     settings = Settings(
         budget=Budget.parse(max_drop),
+        objective=one_of(get_args(Objective), "objective", objective),
         require_proof=require_proof,
+        keep_float=_patterns(keep_float),
+        shapes=tuple(map(ShapeRange.parse, several(shapes))),
+        use_cache=use_cache,
         engines=tuple(dict.fromkeys(map(parse_engine, several(engines)))),
         precisions=tuple({one_of(PRECISIONS, "precision", p): 0 for p in several(precisions)}),
         threads=count("thread count", threads, _MAX_THREADS),
@@ -93,6 +102,7 @@ def optimize(
         destination = Path(output or f"{model_name(found)}.bundle").expanduser()
         check_destination(destination)
         source = open_source(as_onnx(found, exporting, lab), settings.threads, lab)
+        check_ranges(settings.shapes, source.signature)
         try:
             job, findings = _search(source, path, settings, options)
         except CandidateError as error:
@@ -109,6 +119,13 @@ def optimize(
             raise KeyboardInterrupt
         write_bundle(job, findings, destination)
     return Bundle(destination)
+
+
+def _patterns(written: str | Iterable[str]) -> tuple[str, ...]:
+    patterns = tuple(dict.fromkeys(pattern.strip() for pattern in several(written)))
+    if "" in patterns:
+        raise InputError("A --keep-float pattern is empty. Give a part of a layer's name.")
+    return patterns
 
 
 def _search(

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from onnxsmith.data.generated import generated_samples, guessed_shapes
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.split import Split, split_samples
 from onnxsmith.search.job import Job, Settings
+from onnxsmith.search.shape_ranges import usual_shapes
 from onnxsmith.search.source import Source
 from onnxsmith.search.workbench import Workbench
 from onnxsmith.tasks.outputs import AnyOutputs
@@ -28,7 +30,7 @@ def prepare_job(source: Source, data: Path | None, settings: Settings, options: 
             "There is no data, so only FP32 candidates run, on generated inputs, and no drop is "
             "measured. Give --data to try BF16 and INT8."
         )
-        split = Split(tuning=samples, checking=samples.head(0), shared_shapes=None)
+        split = _generated_split(samples, source, settings)
     else:
         if states := source.signature.carried_states():
             lab.progress.warn(
@@ -41,10 +43,19 @@ def prepare_job(source: Source, data: Path | None, settings: Settings, options: 
     return Job(source, settings, known.preprocessing, known.task, known.score, split)
 
 
+def _generated_split(samples: Samples, source: Source, settings: Settings) -> Split:
+    """Guessed shapes are not worth compiling for, but those that the user has given are."""
+    if not settings.shapes:
+        return Split(samples, samples.head(0))
+    shapes = usual_shapes(settings.shapes, source.signature, guessed_shapes(source.signature))
+    samples = generated_samples(source.signature, len(samples), shapes)
+    return Split(samples, samples.head(0), ((shapes, len(samples)),))
+
+
 def job_without_samples(source: Source, settings: Settings, reason: str) -> Job:
     """With nothing to run, no candidate can be checked: the bundle is the source model alone."""
     lab = source.candidate.lab
     source.candidate.ask(lab.most_patience, Workbench.answer, [])  # it must at least load
     lab.progress.warn(f"The bundle holds the source model alone, without probes: {reason}.")
     nothing = Samples("no samples", (), "none")
-    return Job(source, settings, None, AnyOutputs(), None, Split(nothing, nothing, None))
+    return Job(source, settings, None, AnyOutputs(), None, Split(nothing, nothing))

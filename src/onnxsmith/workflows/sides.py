@@ -11,13 +11,13 @@ from onnxsmith.bundle.loading import load
 from onnxsmith.bundle.manifest import Manifest, holds_bundle, read_manifest
 from onnxsmith.data.samples import Sample, Samples, counted_rows
 from onnxsmith.diagnosis.tables import table_sizes
-from onnxsmith.engines.base import Recipe, Runner
+from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import ENGINES, get_engine, load_runner
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
 from onnxsmith.model.embedded import with_settings
 from onnxsmith.model.graph_files import copy_model, read_structure
 from onnxsmith.model.locate import ModelFiles
-from onnxsmith.model.signature import Feed, Outputs, Signature
+from onnxsmith.model.signature import Feed, Outputs, Runner, Signature
 from onnxsmith.model.traits import read_traits
 from onnxsmith.pytorch.entry import ExportOptions, open_torch_model
 from onnxsmith.search.lab import Lab

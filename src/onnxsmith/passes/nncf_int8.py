@@ -8,7 +8,6 @@ import nncf
 import onnx
 import onnx_ir as ir
 from nncf.onnx.quantization.backend_parameters import BackendParameters
-from nncf.quantization.range_estimator import RangeEstimatorParametersSet
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.host import this_host
@@ -16,6 +15,7 @@ from onnxsmith.model.graph_files import is_large, save_model, save_proto
 from onnxsmith.model.signature import Feed
 from onnxsmith.model.traits import Traits, read_traits
 from onnxsmith.passes.counting import require_quantized
+from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.vectors import products_with_a_vector
 
 _LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
@@ -35,10 +35,7 @@ class _Feeds:
         return self._count
 
 
-def quantize_static(
-    source: Path, target: Path, calibration: Samples, full_ranges: bool = False
-) -> None:
-    """`full_ranges` clips no activation that was seen, and gives each range a zero point."""
+def quantize_with_nncf(source: Path, target: Path, calibration: Samples, kept: KeptFloat) -> None:
     prepared = target.parent / "prepared" / source.name
     prepared.parent.mkdir()
     save_model(_with_own_weights(ir.load(source)), prepared)
@@ -46,17 +43,16 @@ def quantize_static(
     if large := is_large(prepared):
         advanced.backend_params[BackendParameters.EXTERNAL_DATA_DIR] = str(prepared.parent)
     traits = read_traits(source)
-    advanced.overflow_fix = _overflow_fix(traits, full_ranges)
-    if full_ranges:
-        advanced.activations_range_estimator_params = RangeEstimatorParametersSet.MINMAX
+    advanced.overflow_fix = _overflow_fix(traits)
     feeds = _Feeds(calibration)
     quantized = nncf.quantize(
         onnx.load(prepared, load_external_data=not large),
         nncf.Dataset(feeds),
         subset_size=len(feeds),
-        preset=nncf.QuantizationPreset.MIXED if full_ranges else None,
         model_type=nncf.ModelType.TRANSFORMER if traits.has_attention else None,
-        ignored_scope=nncf.IgnoredScope(products_with_a_vector(source), validate=False),
+        ignored_scope=nncf.IgnoredScope(
+            [*products_with_a_vector(source), *kept.among(source)], validate=False
+        ),
         advanced_parameters=advanced,
     )
     onnx.load_external_data_for_model(quantized, str(prepared.parent))
@@ -65,7 +61,7 @@ def quantize_static(
     require_quantized(source, target)
 
 
-def _overflow_fix(traits: Traits, full_ranges: bool) -> nncf.OverflowFix:
+def _overflow_fix(traits: Traits) -> nncf.OverflowFix:
     """Which layers get 7-bit weights, where sums of 8-bit products can overflow.
 
     Signed activations are shifted to around 128, and overflow. Those behind a ReLU, as in most
@@ -73,7 +69,7 @@ def _overflow_fix(traits: Traits, full_ranges: bool) -> nncf.OverflowFix:
     """
     if not this_host().int8_saturates:
         return nncf.OverflowFix.DISABLE
-    if traits.relies_on_matrices or full_ranges:
+    if traits.relies_on_matrices:
         return nncf.OverflowFix.ENABLE
     return nncf.OverflowFix.FIRST_LAYER
 

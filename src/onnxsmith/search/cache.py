@@ -1,0 +1,99 @@
+"""Keep what searches have built and measured, so that another run need not do it again.
+
+An entry is found by a digest of all that it depends on. It is copied in and out, and checked on
+the way out, so other searches may read, write and evict at the same time.
+"""
+
+import hashlib
+import json
+import os
+import pickle
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+
+from onnxsmith.bundle.checksums import file_record
+from onnxsmith.host import this_host
+from onnxsmith.model.graph_files import folder_bytes
+
+MOST_BYTES = 10_000_000_000
+_LARGEST_ENTRY = 0.2  # of the whole
+_FILES, _VALUE, _DIGESTS = "files", "value.pickle", "digests.json"
+
+Value = TypeVar("Value")
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("ONNXSMITH_CACHE") or platformdirs.user_cache_dir("onnxsmith", False)
+    return Path(chosen).expanduser() / "search"
+
+
+def digests(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): file_record(path).sha256 for path in files}
+
+
+class SearchCache:
+    """Nothing that goes wrong with it fails a search: the work is done again."""
+
+    def __init__(self, root: Path | None, context: object) -> None:
+        self.hits = 0
+        self._root = root
+        self._context = (context, this_host(), _own_code()) if root else None
+
+    def remember(self, key: object, folder: Path, make: Callable[[], Value]) -> Value:
+        """What `make` returns. What it writes into the empty `folder` is there either way."""
+        if self._root is None:
+            return make()
+        entry = self._root / hashlib.sha256(repr((self._context, key)).encode()).hexdigest()
+        with suppress(OSError, ValueError):
+            copy = shutil.copytree(entry, folder / "entry")
+            expected = json.loads((copy / _DIGESTS).read_bytes())
+            (copy / _DIGESTS).unlink()
+            if digests(copy) == expected:
+                value: Value = pickle.loads((copy / _VALUE).read_bytes())
+                entry.touch()
+                for path in (copy / _FILES).iterdir():
+                    path.rename(folder / path.name)
+                shutil.rmtree(copy)
+                self.hits += 1
+                return value
+        shutil.rmtree(folder / "entry", ignore_errors=True)
+        value = make()
+        with suppress(OSError):
+            self._store(entry, folder, value)
+        return value
+
+    def _store(self, entry: Path, folder: Path, value: object) -> None:
+        if folder_bytes(folder) > _LARGEST_ENTRY * MOST_BYTES:
+            return
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds users' answers
+        with tempfile.TemporaryDirectory(dir=entry.parent) as unfinished:
+            new = Path(unfinished) / "entry"
+            shutil.copytree(folder, new / _FILES)
+            (new / _VALUE).write_bytes(pickle.dumps(value))
+            (new / _DIGESTS).write_text(json.dumps(digests(new)), encoding="utf-8")
+            shutil.rmtree(entry, ignore_errors=True)  # a damaged one
+            new.rename(entry)
+
+    def evict(self) -> None:
+        """The entries that were used longest ago, until the rest fits."""
+        with suppress(OSError):
+            entries = self._root.iterdir() if self._root else ()
+            total = 0
+            for entry in sorted(entries, key=lambda path: -path.stat().st_mtime):
+                if (total := total + folder_bytes(entry)) > MOST_BYTES:
+                    shutil.rmtree(entry, ignore_errors=True)
+
+
+@cache
+def _own_code() -> str:
+    """The version number does not change with every change to a pass."""
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -1,0 +1,140 @@
+"""Mixed precision: keep in float the regions that buy the most accuracy for the least time."""
+
+from msgspec.structs import replace
+
+from onnxsmith.bundle.manifest import RegionResult
+from onnxsmith.engines.base import Recipe
+from onnxsmith.errors import InputError
+from onnxsmith.passes.catalogue import PASSES
+from onnxsmith.passes.int8.plans import read_plan
+from onnxsmith.passes.naming import KeptFloat
+from onnxsmith.search.candidate import Candidate
+from onnxsmith.search.sensitivity import measure_harms, measure_seconds
+from onnxsmith.search.trials import Trials
+from onnxsmith.search.worker import WorkerError
+
+_HARM_SHARE = 0.12  # of the time limit
+_PROFILE_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 4, 7, 41
+_AIM = 0.8  # of the budget: the checking samples will not agree with the forecast exactly
+_LEAST_STEP, _STEP_AFTER_A_VERDICT = 0.7, 0.35  # of the harm that the last mix had
+_MOST_MIXES = 5
+_MOST_FOR_BF16 = 0.5  # of the budget
+_LEAST_SAVING = 0.05  # of the average: a region's time is too noisy to say that it saves none
+
+
+class Mixer:
+    """Steps from a candidate that is INT8 throughout towards float.
+
+    `bf16` is the float graph in BF16, if that is worth having for what a mix leaves in float.
+    """
+
+    def __init__(self, whole: Candidate, bf16: Candidate | None, trials: Trials) -> None:
+        self.mixes = [whole]
+        self.regions: list[RegionResult] = []
+        self._trials = trials
+        self._share = 1.0  # of the whole's harm, which the latest mix has
+        self._floor = trials.judge.excess(bf16) if bf16 else 0  # what no mix gets below
+        if self._floor > _MOST_FOR_BF16:
+            bf16, self._floor = None, 0
+        self._recipe = replace(whole.recipe, rest_in_bf16=bf16 is not None)
+
+    def within_forecast(self) -> Candidate | None:
+        """The latest mix, or else the first gentler one, that is expected to be in budget."""
+        judge = self._trials.judge
+        while (mix := self.mixes[-1]).outcome != "failed":
+            with self._trials.running():
+                judge.rank(mix)
+            excess = judge.excess(mix)
+            if mix.verified or (excess <= 1 and not mix.outcome):
+                return mix
+            if not mix.outcome:
+                mix.reject("unchecked", judge.forecast_sentence(mix))
+            step = _STEP_AFTER_A_VERDICT
+            if excess > 1:
+                own = excess - self._floor * mix.recipe.rest_in_bf16
+                step = min(_LEAST_STEP, (_AIM - self._floor) / own)
+            if not self._add_gentler(step):
+                break
+        return None
+
+    def _add_gentler(self, step: float) -> bool:
+        if len(self.mixes) == 1:
+            self.regions = self._measure()
+        if len(self.mixes) > _MOST_MIXES or not self.regions:
+            return False
+        wants_speed = self._trials.job.settings.wants_speed
+        gains = {r.name: r.milliseconds_saved if wants_speed else r.weights for r in self.regions}
+        floated = choose_float(self.regions, gains, self._share * step)
+        if not 0 < len(floated) < len(self.regions):
+            return False
+        self._share = sum(each.harm for each in self.regions if each not in floated)
+        layers = tuple(layer for each in self.regions if each in floated for layer in each.layers)
+        if mix := self._trials.best_form(replace(self._recipe, float_layers=layers)):
+            self.mixes.append(mix)
+        return mix is not None
+
+    def _measure(self) -> list[RegionResult]:
+        trials, lab, recipe = self._trials, self._trials.lab, self._recipe
+        whole = self.mixes[0]
+        before, plan = trials.builds.get(recipe.passes[:-1]), trials.builds.plan(recipe.passes[:-1])
+        judge, kept = trials.judge, KeptFloat(trials.job.settings.keep_float)
+        matrices_only = PASSES[recipe.passes[-1]].options["matrices_only"]
+        runs = max(_FEWEST_RUNS, min(_MOST_RUNS, round(_PROFILE_SECONDS / judge.seconds_per_call)))
+
+        trials.unload()
+
+        def measure() -> list[dict[str, float]]:
+            assert whole.build is not None
+            lab.progress.working_on("Measuring what each region loses in INT8")
+            with lab.brief_worker() as worker:
+                subject = (before.graph, plan, kept, matrices_only)
+                means = (trials.job.reader, judge.calibration, _HARM_SHARE * lab.clock.limit)
+                found = [worker.call(lab.most_patience, measure_harms, *subject, *means)]
+            lab.progress.working_on("Measuring what each region saves in INT8")
+            for graph in (before.graph, whole.build.graph):
+                with lab.brief_worker() as worker:
+                    arguments = (graph, recipe, plan, judge.tuning, runs)
+                    found.append(worker.call(lab.most_patience, measure_seconds, *arguments))
+            return found
+
+        try:
+            key = ("regions", whole.identity, recipe)
+            harms, full, low = trials.cache.remember(key, lab.new_folder(), measure)
+        except (WorkerError, InputError) as error:
+            lab.progress.warn(
+                f"No mix of INT8 and float is tried, since measuring failed: {error}."
+            )
+            return []
+        planned, total = read_plan(plan), sum(harms.values()) or 1
+        return [
+            RegionResult(
+                layers=planned[name].layers,
+                weights=planned[name].weights,
+                repairs=planned[name].grid.repairs,
+                harm=harm / total,
+                milliseconds_saved=1000 * (full[name] - low[name]),
+            )
+            for name, harm in harms.items()
+        ]
+
+
+def choose_float(
+    regions: list[RegionResult], gains: dict[str, float], share: float
+) -> list[RegionResult]:
+    """Those to keep in float, so that the others have at most this share of the harm."""
+    least = _LEAST_SAVING * sum(map(abs, gains.values())) / len(gains) or 1
+    ranked = sorted(regions, key=lambda each: -each.harm / max(gains[each.name], least))
+    left, floated = sum(each.harm for each in regions), []
+    for region in ranked:
+        if left > share:
+            floated.append(region)
+            left -= region.harm
+    for region in reversed(floated.copy()):  # a large last step can make earlier ones needless
+        if left + region.harm <= share and gains[region.name] > least:
+            floated.remove(region)
+            left += region.harm
+    return floated
+
+
+def is_mixable(recipe: Recipe) -> bool:
+    return any(PASSES[name].follows_plan for name in recipe.passes)

@@ -1,0 +1,117 @@
+"""What each region loses in INT8, and what it saves. Runs in a worker."""
+
+import heapq
+import re
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.catalogue import get_engine
+from onnxsmith.model.graph_files import GRAPH_NAME, read_nodes
+from onnxsmith.passes.int8.plans import Plan, read_plan
+from onnxsmith.passes.int8.switching import write_switchable
+from onnxsmith.passes.naming import KeptFloat
+from onnxsmith.passes.tracing import open_session
+from onnxsmith.tasks.base import Task, read_answer
+from onnxsmith.tasks.forecast import harm
+from onnxsmith.tasks.readings import Reading
+
+_FEWEST_SAMPLES, _MOST_SAMPLES = 8, 48
+_MOST_HELD_BYTES = 300_000_000
+_NEGLIGIBLE = 0.005  # of the whole harm: such a stretch is not looked into
+_RUINED = 1e6
+
+
+def measure_harms(
+    graph: Path,
+    plan: Path,
+    kept: KeptFloat,
+    matrices_only: bool,
+    task: Task,
+    samples: Samples,
+    seconds: float,
+) -> dict[str, float]:
+    """By region, with it alone in INT8. Stretches of regions are halved, the most harmful first,
+    so that the time goes where the harm is; those left together share their stretch's harm."""
+    with tempfile.TemporaryDirectory() as folder:
+        switchable = Path(folder) / GRAPH_NAME
+        switches, names = write_switchable(
+            graph, switchable, samples, read_plan(plan), kept, matrices_only
+        )
+        session = open_session(switchable)
+    deadline = time.monotonic() + seconds
+    held, size = [], 0
+    for sample in islice(samples, _MOST_SAMPLES):
+        held.append((sample, sample.feeds()))
+        if (
+            size := size + sum(a.nbytes for f in held[-1][1] for a in f.values())
+        ) > _MOST_HELD_BYTES:
+            break
+
+    def read(first: int, end: int, count: int) -> list[Reading]:
+        chosen = {switches: np.isin(range(len(names)), range(first, end))}
+        return [
+            [
+                read_answer(task, f, session.run(None, f | chosen), sample, samples.repeats)
+                for f in feeds
+            ]
+            for sample, feeds in held[:count]
+        ]
+
+    read(0, len(names), 1)
+    started = time.monotonic()
+    read(0, 0, 2)
+    affordable = 2 * seconds / (time.monotonic() - started) / len(names)
+    count = int(np.clip(affordable, _FEWEST_SAMPLES, _MOST_SAMPLES))
+    expected = read(0, 0, count)
+
+    def stretch(first: int, end: int) -> tuple[float, int, int]:
+        with np.errstate(all="ignore"):
+            found = harm(task, expected, read(first, end, count))
+        return -found if np.isfinite(found) else -_RUINED, first, end
+
+    waiting, harms = [stretch(0, len(names))], np.zeros(len(names))
+    whole = -waiting[0][0]
+    while waiting:
+        negated, first, end = heapq.heappop(waiting)
+        harms[first:end] = -negated / (end - first)
+        if end - first > 1 and -negated > _NEGLIGIBLE * whole and time.monotonic() < deadline:
+            heapq.heappush(waiting, stretch(first, middle := (first + end) // 2))
+            heapq.heappush(waiting, stretch(middle, end))
+    return dict(zip(names, harms.tolist(), strict=True))
+
+
+def measure_seconds(
+    graph: Path, recipe: Recipe, plan: Path, samples: Samples, runs: int
+) -> dict[str, float]:
+    """By region, from the engine's own profile: its layers, and what runs up to the next."""
+    feeds = list(islice(samples.feeds(), _FEWEST_SAMPLES))
+    typical = sorted(feeds, key=lambda feed: sum(a.size for a in feed.values()))[len(feeds) // 2]
+    kernels = get_engine(recipe.engine).profile(graph, recipe, typical, runs)
+    owners = _owners(graph, planned := read_plan(plan))
+    # Engines name a fused kernel after one of its nodes, with something before or after it.
+    known = re.compile("|".join(map(re.escape, sorted(owners, key=len, reverse=True))))
+    seconds, owner = dict.fromkeys(planned, 0.0), next(iter(planned))
+    for name, spent in kernels:
+        owner = owners[found[0]] if (found := known.search(name)) else owner
+        seconds[owner] += spent
+    return seconds
+
+
+def _owners(graph: Path, plan: Plan) -> dict[str, str]:
+    """The region that each node and tensor belongs to: the latest that it is computed from."""
+    regions = list(plan)
+    places = {layer: place for place, name in enumerate(regions) for layer in plan[name].layers}
+    found: dict[str, int] = {}
+    for node in read_nodes(graph):
+        before = [found.get(value.name or "", -1) for value in node.inputs if value is not None]
+        place = places.get(node.name or "", max(before, default=-1))
+        found |= dict.fromkeys(
+            (node.name or "", *(value.name or "" for value in node.outputs)), place
+        )
+    return {name: regions[place] for name, place in found.items() if name and place >= 0}

@@ -1,0 +1,155 @@
+"""Try recipes: build each, look at its answers on a few samples, and time it briefly."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from onnxsmith.engines.base import Recipe
+from onnxsmith.passes.catalogue import PASSES
+from onnxsmith.search.builds import Builds, NothingToChangeError
+from onnxsmith.search.cache import SearchCache
+from onnxsmith.search.candidate import Candidate, CandidateError
+from onnxsmith.search.job import Job
+from onnxsmith.search.judge import Judge
+from onnxsmith.search.racing import BRIEF, Track
+from onnxsmith.search.specialising import make_specialiser
+from onnxsmith.search.worker import WorkerError
+
+_SOURCE_RESTARTS = 2
+
+
+class Trials:
+    def __init__(
+        self, job: Job, judge: Judge, kernels: dict[str, tuple[str, ...]], cache: SearchCache
+    ) -> None:
+        self.job, self.judge, self.kernels, self.cache = job, judge, kernels, cache
+        self.source = job.source.candidate
+        self.lab = self.source.lab
+        self.candidates = [self.source]
+        assert self.source.build is not None
+        pins = job.settings.keep_float
+        self.builds = Builds(self.source.build, judge.calibration, pins, self.lab, cache)
+        self.track = Track(self.source, judge.tuning, judge.seconds_per_call)
+        self.specialiser = make_specialiser(job)
+        if self.specialiser.batch > 1:
+            judge.require_batches()
+            self.source.recipe = replace(self.source.recipe, batch=self.specialiser.batch)
+            self.source.unload()  # its worker has the recipe as it was
+        self._source_failures = 0
+        self._weigh(self.source)
+
+    def merit(self, candidate: Candidate) -> float:
+        """How many times better than the source it is, by the objective."""
+        match self.job.settings.objective:
+            case "size" if candidate.build and self.source.build:
+                return self.source.build.size / candidate.build.size
+            case "memory" if candidate.memory and self.source.memory:
+                return self.source.memory / candidate.memory
+            case "size" | "memory":
+                return 0
+        return candidate.speedup or 0
+
+    def best_form(self, recipe: Recipe, beside: Candidate | None = None) -> Candidate | None:
+        """Compiled for the usual shapes if that works, else for any. None if it cannot be built."""
+        self.unload(sparing=beside)
+        couples_rows = any(PASSES[name].couples_rows for name in recipe.passes)
+        max_rows = self.judge.measured_rows if couples_rows else None
+        recipe = replace(recipe, shapes=None, buckets=None, max_rows=max_rows)
+        if not self._is_worth_trying(recipe):
+            return None
+        if special := self._specialised(recipe):
+            candidate = self.attempt(special, beside)
+            if candidate.outcome != "failed" or candidate.build is None:
+                return candidate
+        return self.attempt(recipe, beside)
+
+    def attempt(self, recipe: Recipe, beside: Candidate | None = None) -> Candidate:
+        """It stays loaded until the next one, and so does the one that it is to race `beside`."""
+        if known := next((each for each in self.candidates if each.recipe == recipe), None):
+            return known
+        self.unload(sparing=beside)
+        self.lab.clock.check()
+        source, progress = self.source, self.lab.progress
+        candidate = Candidate(recipe, source.signature, self.lab, load_seconds=source.load_seconds)
+        self.candidates.append(candidate)
+        try:
+            candidate.build = self.builds.get(recipe.passes, recipe.float_layers)
+            progress.working_on(f"Trying {recipe}")
+            self.judge.screen(candidate)
+            self._time(candidate)
+            self._weigh(candidate)
+        except WorkerError as error:
+            candidate.reject("failed", str(error))
+        except CandidateError as error:
+            self._blame(error)
+            if error.candidate is not candidate:
+                self.candidates.remove(candidate)
+                return self.attempt(recipe, beside)
+        except BaseException:
+            candidate.reject("unchecked", "the search was stopped")
+            raise
+        found = f"{self.merit(candidate):.2f}x" if candidate.speedup else ""
+        verdict = f"{candidate.outcome}: {candidate.reason}" if candidate.outcome else ""
+        progress.say(f"Tried {recipe}: {', '.join(filter(None, (found, verdict)))}")
+        return candidate
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """A candidate that fails in here is rejected, and the search goes on after it."""
+        try:
+            yield
+        except CandidateError as error:
+            self._blame(error)
+
+    def unload(self, sparing: Candidate | None = None) -> None:
+        for candidate in self.candidates[1:]:
+            if candidate is not sparing:
+                candidate.unload()
+
+    def _is_worth_trying(self, recipe: Recipe) -> bool:
+        if self.builds.is_known_to_fail(recipe.passes):
+            return False  # an earlier trial has the reason
+        try:
+            self.builds.get(recipe.passes, recipe.float_layers)
+        except WorkerError as error:
+            return not isinstance(error, NothingToChangeError)
+        return True
+
+    def _specialised(self, recipe: Recipe) -> Recipe | None:
+        """Each shape is another copy in memory, so only speed asks for them."""
+        if not self.job.settings.wants_speed or self.builds.is_known_to_fail(recipe.passes):
+            return None
+        fixed = self.specialiser.at_shared_shapes(recipe)
+        if fixed or "buckets" not in self.kernels.get(recipe.engine, ()):
+            return fixed
+        try:
+            size = self.builds.get(recipe.passes, recipe.float_layers).size
+        except WorkerError:
+            return None
+        return self.specialiser.in_buckets(recipe, size, self.judge.load_seconds)
+
+    def _time(self, candidate: Candidate) -> None:
+        def race() -> float | None:
+            self.track.race([candidate], BRIEF)
+            return candidate.speedup
+
+        key = ("speed", candidate.identity, self.source.identity)
+        candidate.speedup = self.cache.remember(key, self.lab.new_folder(), race)
+
+    def _weigh(self, candidate: Candidate) -> None:
+        if self.job.settings.objective == "memory":
+            candidate.memory = self.cache.remember(
+                ("memory", candidate.identity),
+                self.lab.new_folder(),
+                lambda: candidate.peak_memory(self.judge.tuning),
+            )
+
+    def _blame(self, error: CandidateError) -> None:
+        if error.candidate is not self.source:
+            error.candidate.reject("failed", str(error))
+            return
+        # It has run all the samples before, so something else may have ended its process.
+        self._source_failures += 1
+        if self._source_failures > _SOURCE_RESTARTS:
+            raise error

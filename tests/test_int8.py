@@ -1,0 +1,202 @@
+"""The quantizer's repairs, and the measurement of what each region loses."""
+
+import numpy as np
+import onnx
+import pytest
+
+from onnxsmith.bundle.manifest import RegionResult
+from onnxsmith.cli.modules import module_names
+from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.catalogue import ENGINES, load_runner
+from onnxsmith.model.graph_files import declared_signature
+from onnxsmith.passes.int8.plans import make_plan, write_plan
+from onnxsmith.passes.int8.rounding import round_rows, round_together
+from onnxsmith.passes.naming import KeptFloat, layer_names
+from onnxsmith.search.mixing import choose_float
+from onnxsmith.search.sensitivity import measure_harms, measure_seconds
+from onnxsmith.tasks.classification import Classification
+from onnxsmith.tasks.forecast import forecast
+from onnxsmith.tasks.outputs import AnyOutputs, answer_error
+
+import toy_transformers as nets
+import toys
+from toy_transformers import Writer
+from toys import applied
+
+QUANTIZER = {"openvino": "int8-static", "onnxruntime": "int8-matrices"}
+
+
+def error(model, path, feed, engine="openvino"):
+    run = load_runner(path, Recipe(engine, "int8"), declared_signature(path))
+    return answer_error(toys.reference(model, feed), run(None, feed))
+
+
+def residual_network(seed):
+    w = Writer(seed)
+
+    def convolution(x, inputs=8, kernel=3, **attributes):
+        fan = inputs // attributes.get("group", 1)
+        weights = w.normal(8, fan, kernel, kernel, scale=(fan * kernel**2) ** -0.5)
+        return w.Conv(x, weights, w.normal(8, scale=0.1), pads=[kernel // 2] * 4, **attributes)
+
+    x = w.MaxPool(w.Relu(convolution("x", 3)), kernel_shape=[2, 2], strides=[2, 2])
+    for _ in range(3):
+        inner = convolution(x, kernel=w.chance.choice([1, 3]), group=w.chance.choice([1, 2, 8]))
+        inner = convolution(w.chance.choice([w.Relu, w.HardSwish, w.Identity])(inner), kernel=1)
+        x = w.Add(inner, w.chance.choice([x, convolution(x, kernel=1)]))
+        x = w.chance.choice([w.Relu, w.Identity])(x)
+    return w.model("float[n, 3, 16, 16] x", x, "n, 8, 8, 8")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_residual_networks_stay_close(tmp_path, seed):
+    model, feeds = (
+        residual_network(seed),
+        [{"x": toys.normal(1, 3, 16, 16, seed=n)} for n in range(21)],
+    )
+    path = applied(tmp_path, model, "clean", "int8-static", feeds=feeds[1:])
+    onnx.checker.check_model(path, full_check=True)
+    assert 1e-4 < error(model, path, feeds[0]) < 0.1
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("seed", range(3))
+def test_rewritten_transformers_stay_close(tmp_path, seed, engine):
+    model, feeds = nets.text_model(seed), [nets.text_feed(n, tokens=5 + n % 7) for n in range(41)]
+    path = applied(tmp_path, model, "clean", "rewritten", QUANTIZER[engine], feeds=feeds[1:])
+    assert 1e-4 < error(model, path, feeds[0], engine) < 0.06
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("repair", "scale", "shift"), [("smoothed", 300, 0), ("centred", 1, -300)])
+def test_one_outlying_channel_is_repaired(tmp_path, engine, repair, scale, shift):
+    """Unrepaired, a step would be over 1, and the other channels lost."""
+    weights, x = toys.normal(64, 32), toys.normal(41, 20, 64)
+    weights[0] /= scale
+    x[..., 0] = x[..., 0] * scale + shift
+    model = toys.model(
+        "g (float[n, 64] x) => (float[n, 32] y) {p = MatMul(x, w)\ny = Add(p, b)}",
+        w=weights,
+        b=-shift * weights[0],
+    )
+    feeds = [{"x": rows} for rows in x]
+    path = applied(tmp_path, model, "clean", QUANTIZER[engine], feeds=feeds[1:])
+    [plan] = make_plan(tmp_path / "source/model.onnx", toys.samples_of(feeds), KeptFloat()).values()
+    assert repair in plan.grid.repairs
+    assert error(model, path, feeds[0], engine) < 0.04
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rounding_together_beats_rounding_each_weight_alone(seed):
+    weights, mixing = toys.normal(16, 100, seed=seed), toys.normal(8, 100, seed=seed)
+    inputs = toys.normal(2000, 8, seed=seed) @ mixing + toys.normal(2000, 100, scale=0.3)
+
+    def noise(codes, steps):
+        return np.linalg.norm(inputs @ (codes * steps[:, None] - weights).T)
+
+    together = round_together(weights, 63, np.cov(inputs.T))
+    assert np.abs(together[0]).max() == 63
+    assert noise(*together) < 0.6 * noise(*round_rows(weights, 63))
+
+
+def test_values_that_are_common_are_never_clipped(tmp_path):
+    """In a large photo, a great many pixels can be at the top of the range."""
+    model = toys.colour_classifier()
+    feeds = [{"pixels": toys.normal(1, 3, 400, 400, seed=n).clip(0, 1)} for n in range(4)]
+    [plan] = make_plan(applied(tmp_path, model), toys.samples_of(feeds), KeptFloat()).values()
+    assert (plan.grid.step, plan.grid.repairs) == (pytest.approx(1 / 255), ())
+
+
+def test_the_bias_makes_up_for_the_rounding_of_the_weights(tmp_path):
+    weights = np.full((256, 2), 0.49 / 127)  # each rounds to 0 in 8 bits and in 7
+    weights[0] = 1
+    model = toys.model("g (float[n, 256] x) => (float[n, 2] y) {y = MatMul(x, w)}", w=weights)
+    feeds = [{"x": np.ones((4, 256), np.float32)}] * 4
+    assert error(model, applied(tmp_path, model, "int8-static", feeds=feeds), feeds[0]) < 0.005
+
+
+@pytest.mark.parametrize(
+    "name", ["int8-static", "int8-matrices", "int8-dynamic", "int8-weights", "int8-storage"]
+)
+@pytest.mark.parametrize(
+    "kept", [KeptFloat(("head",)), KeptFloat(("h?a*",)), KeptFloat(names=("head",))]
+)
+def test_a_pinned_layer_keeps_its_float_weights(tmp_path, name, kept):
+    model = toys.model(
+        "g (float[n, 128] x) => (float[n, 3] y) {[body] a = MatMul(x, w)\n[head] y = Gemm(a, v)}",
+        w=toys.normal(128, 128),
+        v=toys.normal(128, 3),
+    )
+    path = applied(tmp_path, model, name, feeds=[{"x": toys.normal(4, 128)}], kept=kept)
+    floats = [t.dims for t in onnx.load(path).graph.initializer if t.data_type == t.FLOAT]
+    assert [128, 3] in floats
+    assert [128, 128] not in floats
+
+
+def test_layers_are_named_after_the_modules_that_the_exporter_notes(tmp_path):
+    model = toys.classifier()
+    model.graph.node[0].metadata_props.add(
+        key="pkg.torch.onnx.name_scopes", value="['', 'net', 'net.fc', 'linear']"
+    )
+    assert layer_names(applied(tmp_path, model, "clean")) == ["net.fc/MatMul", "logits"]
+
+
+def test_tables_shrink_to_a_quarter(tmp_path):
+    model, feed = (
+        toys.text_encoder(),
+        {"input_ids": np.array([[3, 7, 50]]), "attention_mask": np.ones((1, 3), int)},
+    )
+    path = applied(tmp_path, model, "clean", "int8-storage", feeds=[feed])
+    assert path.stat().st_size < 0.34 * model.ByteSize()
+    assert all(1e-4 < error(model, path, feed, engine) < 0.03 for engine in ENGINES)
+
+
+def test_the_harm_is_found_where_it_is(tmp_path):
+    graph = applied(tmp_path, toys.fragile_chain(), "clean")
+    samples = toys.samples_of([{"x": toys.normal(4, 32, seed=n)} for n in range(12)])
+    write_plan(graph, plan := tmp_path / "plan", samples, KeptFloat())
+    harms = measure_harms(graph, plan, KeptFloat(), False, AnyOutputs(), samples, seconds=60)
+    assert len(harms) == 6
+    assert harms["fragile"] > 0.9 * sum(harms.values())
+    for engine in ENGINES:
+        seconds = measure_seconds(graph, Recipe(engine, "fp32"), plan, samples, runs=3)
+        assert seconds.keys() == harms.keys()
+        assert sum(seconds.values()) > 0
+
+
+def test_float_goes_to_the_regions_that_buy_most_for_least():
+    table = {"dear": (0.4, 14), "cheap": (0.4, 1), "useless": (0.01, -1), "harmless": (0.19, 8)}
+    regions = [RegionResult((name,), 0, (), *figures) for name, figures in table.items()]
+    gains = {region.name: region.milliseconds_saved for region in regions}
+
+    def floated(share):
+        return {region.name for region in choose_float(regions, gains, share)}
+
+    assert floated(1) == set()
+    assert floated(0.595) == {"cheap", "useless"}
+    assert floated(0.2) == {"cheap", "useless", "dear"}
+
+
+@pytest.mark.parametrize("noise", [0.2, 0.6])
+def test_a_hundred_rows_forecast_what_many_labels_measure(noise):
+    chance, task = np.random.default_rng(0), Classification(0, 10, logits=True)
+    logits = 3 * chance.normal(size=(200_000, 10))
+    [truth] = task.read({}, [logits])  # a calibrated model: labels fall as it says
+    disturbed = logits + noise * chance.normal(size=logits.shape)
+    right, still_right = (
+        truth[range(len(truth)), each.argmax(axis=1)].mean() for each in (logits, disturbed)
+    )
+    guesses = [
+        forecast(task, *([[task.read({}, [each[at : at + 100]])]] for each in (logits, disturbed)))
+        for at in range(0, 1000, 100)
+    ]
+    assert np.array(guesses) == pytest.approx(1 - still_right / right, rel=1)
+    assert np.mean(guesses) == pytest.approx(1 - still_right / right, rel=0.25)
+
+
+def test_repeated_blocks_are_one_module():
+    layers = [
+        f"net.layers.{n}.{part}.fc/MatMul" for n in range(12) for part in ("attention", "mlp")
+    ]
+    names = module_names(["/net/stem/conv/Conv", *layers, "head/Gemm"])
+    assert set(names) == {"net/stem", "net.layers.*.attention", "net.layers.*.mlp", "head"}

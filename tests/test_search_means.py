@@ -1,0 +1,218 @@
+"""Whole searches that mix precisions, merge tokens, follow an objective or use the cache."""
+
+import numpy as np
+import pytest
+
+import onnxsmith
+from onnxsmith.bundle.manifest import read_manifest
+from onnxsmith.cli.results import show_result
+from onnxsmith.host import _cpu_quota, usable_cores
+from onnxsmith.search import cache
+from onnxsmith.search.cache import SearchCache
+from onnxsmith.search.worker import Worker
+
+import toy_transformers as nets
+import toys
+
+INT8_ON_OPENVINO = {"engines": "openvino", "precisions": "int8"}
+ROWS = [{"x": toys.normal(4, 32, seed=n)} for n in range(60)]
+
+
+@pytest.fixture
+def optimize(tmp_path, transcript):
+    def optimize(model, data, **options):
+        bundle = onnxsmith.optimize(model, data, output=tmp_path / "out", **options)
+        return read_manifest(bundle.path)
+
+    return optimize
+
+
+@pytest.mark.full
+def test_only_the_layer_that_int8_ruins_stays_in_float(optimize, speeds, capsys, tmp_path):
+    speeds.update(
+        {f"openvino int8-static 4x32{mix}": 4 - n / 2 for n, mix in enumerate(("", " float=1"))}
+    )
+    manifest = optimize(
+        toys.fragile_chain(), ROWS, max_drop="12%", objective="size", **INT8_ON_OPENVINO
+    )
+    mixes = [trial for trial in manifest.trials if "int8-static" in trial.recipe.passes]
+    assert [(trial.recipe.float_layers, trial.forecast < 0.12) for trial in mixes] == [
+        ((), False),
+        (("fragile",), True),
+    ]
+    show_result(tmp_path / "out")
+    assert "Share of INT8's loss" in capsys.readouterr().out
+
+
+def test_a_mix_wins_and_a_second_budget_reuses_the_measurements(optimize, speeds, monkeypatch):
+    speeds["openvino int8-static 4x32"] = 4
+    speeds.update({f"openvino int8-static 4x32 float={count}": 3 for count in range(1, 6)})
+    first = optimize(toys.fragile_chain(), ROWS, max_drop="12%", **INT8_ON_OPENVINO)
+    assert "fragile" in first.variants[0].recipe.float_layers
+    assert first.variants[0].drop.value < 0.12
+
+    asked, request = set(), Worker._request
+
+    def watched(worker, seconds, action, function, arguments):
+        asked.add(function.__name__)
+        return request(worker, seconds, action, function, arguments)
+
+    monkeypatch.setattr(Worker, "_request", watched)
+    second = optimize(toys.fragile_chain(), ROWS, max_drop="12.1%", **INT8_ON_OPENVINO)
+    assert second.variants[0].drop.value == first.variants[0].drop.value
+    assert not asked & {"read", "write_plan", "measure_harms", "apply_pass"}
+    optimize(toys.fragile_chain(), ROWS[1:], engines="onnxruntime", precisions="fp32")
+    assert "read" in asked
+
+
+@pytest.mark.full
+def test_a_pin_is_kept_and_one_that_matches_nothing_is_refused(optimize, speeds):
+    speeds["openvino int8-static 4x32"] = 4
+    manifest = optimize(
+        toys.fragile_chain(), ROWS, max_drop="12%", keep_float="frag", **INT8_ON_OPENVINO
+    )
+    assert (manifest.variants[0].speedup, manifest.regions) == (4, ())
+    with pytest.raises(onnxsmith.InputError, match=r"matches no layer\. Some are: 'h0'"):
+        optimize(toys.fragile_chain(), ROWS, keep_float="backbone", **INT8_ON_OPENVINO)
+
+
+@pytest.mark.full
+def test_as_many_tokens_are_merged_as_the_budget_allows(optimize, speeds):
+    base = "onnxruntime fp32 rewritten"
+    speeds[f"{base} 1x3x16x16"] = 1.1
+    speeds.update({f"{base} merged-{n}% 1x3x16x16": 1 + n / 20 for n in range(15, 85, 10)})
+    pixels = np.concatenate([nets.striped_pixels(seed) for seed in range(40)])
+    options = {"engines": "onnxruntime", "precisions": "fp32", "task": "outputs", "threads": None}
+    copies = optimize(nets.vision_model(0), {"pixels": pixels}, **options)
+    assert "merged-75%" in copies.variants[0].recipe.passes
+    all_different = optimize(
+        nets.vision_model(0, positions=3), {"pixels": pixels}, max_drop="0.1%", **options
+    )
+    assert str(all_different.variants[0].recipe) == f"{base} 1x3x16x16"
+
+
+@pytest.mark.full
+def test_a_trade_and_a_thread_count_stay_only_where_they_are_faster(optimize, speeds, monkeypatch):
+    monkeypatch.setattr("onnxsmith.search.tuning.usable_cores", lambda: 2)
+    base = "onnxruntime fp32"
+    speeds.update({base: 1.5, f"{base} rewritten": 1.2, f"{base} fused": 1.4})
+    speeds.update({f"{base} siblings": 2, f"{base} siblings threads=1": 3})
+    texts = [nets.text_feed(n, tokens=5 + n % 2) for n in range(20)]
+    manifest = optimize(nets.text_model(0), texts, engines="onnxruntime", precisions="fp32")
+    assert str(manifest.variants[0].recipe) == f"{base} siblings threads=1"
+    assert manifest.variants[0].settings["intra_op_num_threads"] == "1"
+
+
+@pytest.mark.full
+def test_throughput_is_timed_with_streams_and_batches(optimize, tmp_path, capsys):
+    """With the real stopwatch, so only what was tried is known beforehand."""
+    manifest = optimize(
+        toys.classifier(),
+        toys.classifier_data(40),
+        objective="throughput",
+        engines="openvino",
+        precisions="fp32",
+    )
+    timed = [trial.recipe for trial in manifest.trials if trial.speedup]
+    assert {recipe.streams for recipe in timed} == {1, usable_cores()}
+    assert [trial.reason for trial in manifest.trials if trial.outcome == "failed"] == []
+
+
+@pytest.mark.full
+def test_the_best_batch_is_kept_and_reported(optimize, speeds, tmp_path, capsys, monkeypatch):
+    for module in ("tuning", "proposals"):
+        monkeypatch.setattr(f"onnxsmith.search.{module}.usable_cores", lambda: 2)
+    speeds.update(
+        {"openvino fp32 1x64 streams=2": 2, "openvino fp32 buckets=1 streams=2 batch=4": 5}
+    )
+    manifest = optimize(
+        toys.classifier(),
+        toys.classifier_data(40),
+        objective="throughput",
+        engines="openvino",
+        precisions="fp32",
+    )
+    winner = manifest.variants[0]
+    assert (winner.recipe.buckets.shapes, winner.settings["NUM_STREAMS"]) == (
+        ({"x": (4, 64)},),
+        "2",
+    )
+    show_result(tmp_path / "out")
+    assert "2 calls at a time, of 4 samples each" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("objective", ["size", "memory"])
+def test_the_smallest_wins_however_slow(optimize, speeds, objective, monkeypatch):
+    monkeypatch.setattr("onnxsmith.search.proposals._UNCALIBRATED", ("int8-dynamic",))
+    model = toys.model(
+        "g (int64[n, t] ids) => (float[n, t, 8] y) {f = Gather(table, ids)\ny = MatMul(f, w)}",
+        table=toys.normal(40_000, 256),
+        w=toys.normal(256, 8),
+    )
+    ids = np.arange(800).reshape(40, 20)
+    manifest = optimize(
+        model,
+        {"ids": ids},
+        objective=objective,
+        max_drop="5%",
+        engines="onnxruntime",
+        use_cache=False,
+    )
+    source, winner = manifest.trials[0], next(t for t in manifest.trials if t.outcome == "winner")
+    assert winner.speedup == 0.5
+    assert winner.size < 0.3 * source.size
+    assert (winner.memory is not None) == (objective == "memory")
+
+
+def test_a_damaged_entry_is_made_again_and_old_ones_go(tmp_path, monkeypatch):
+    store, made = SearchCache(tmp_path / "cache", "context"), []
+
+    def fetch(key):
+        (folder := tmp_path / f"scratch{len(list(tmp_path.iterdir()))}").mkdir()
+        store.remember(
+            key, folder, lambda: made.append(key) or (folder / "f").write_text(key * 5000)
+        )
+        assert [path.read_text() for path in folder.iterdir()] == [key * 5000]
+
+    fetch("a"), fetch("a")
+    next((tmp_path / "cache").rglob("f")).write_text("b" * 5000)
+    fetch("a"), fetch("b"), fetch("a")
+    assert made == ["a", "a", "b"]
+    monkeypatch.setattr(cache, "MOST_BYTES", 8000)
+    store.evict()
+    fetch("a"), fetch("b")
+    assert made == ["a", "a", "b", "b"]
+
+
+def test_a_cache_that_cannot_be_written_fails_nothing(tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "scratch").mkdir()
+    store = SearchCache(tmp_path / "file" / "cache", "context")
+    assert store.remember("key", tmp_path / "scratch", lambda: 7) == 7
+    store.evict()
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "250000 100000\n"}, 2.5),
+        ("0::/pods/one", {"pods/cpu.max": "100000 100000", "pods/one/cpu.max": "max 100000"}, 1),
+        (
+            "3:cpu,cpuacct:/hidden",
+            {
+                "cpu,cpuacct/cpu.cfs_quota_us": "300000\n",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+            },
+            3,
+        ),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, np.inf),
+    ],
+)
+def test_a_containers_quota_is_read(tmp_path, own, files, cores):
+    for name, text in {"../../../proc/self/cgroup": own, **files}.items():
+        (path := (tmp_path / "sys/fs/cgroup" / name).resolve()).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        path.write_text(text)
+    assert _cpu_quota(tmp_path) == cores
