@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 TORCH_VENV := .venv-torch
 TORCH_BIN := $(TORCH_VENV)/bin
 
-.PHONY: demo test test-full lint bench bench-label-free backend-cases constraints
+.PHONY: demo test test-full lint bench bench-holdout bench-costs bench-label-free backend-cases constraints
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -35,6 +35,11 @@ lint: $(VENV)/installed
 
 bench: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/speedups.py $(MODELS)
+
+bench-holdout: $(TORCH_VENV)/installed
+	$(TORCH_BIN)/python benchmarks/holdout.py $(MODELS)
+
+bench-costs: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/overhead.py
 	$(TORCH_BIN)/python benchmarks/memory.py
 

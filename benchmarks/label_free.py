@@ -86,7 +86,7 @@ CANDIDATES = {
         )
         for share in (0.25, 0.5, 1)
     },
-    "static INT8": (partial(apply_pass, "int8-static"), ONNXRUNTIME),
+    "static INT8": (partial(apply_pass, "int8-nncf"), ONNXRUNTIME),
     **{f"{n}-bit weights": (partial(with_rounded_weights, n), OPENVINO) for n in (8, 7, 6)},
 }
 

@@ -15,7 +15,7 @@ from onnxsmith.measure.drop import measure_drop
 from onnxsmith.search.worker import WorkerError
 from onnxsmith.tasks.scores import settle_score
 
-REFERENCE = "ONNX Runtime FP32"
+REFERENCE, CONTROL = "ONNX Runtime FP32", "NNCF, accuracy control"
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ PEERS = {
     ),
     "NNCF": Peer(on_openvino, quantize_nncf),
     "NNCF, transformer mode": Peer(on_openvino, partial(quantize_nncf, transformer=True)),
-    "NNCF, accuracy control": Peer(on_openvino, quantize_nncf_with_accuracy_control),
+    CONTROL: Peer(on_openvino, quantize_nncf_with_accuracy_control),
 }
 
 

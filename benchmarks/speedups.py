@@ -20,7 +20,7 @@ from cases import (
     with_interval,
 )
 from ceiling import int8_ceiling
-from peers import PEERS, REFERENCE, build_peer, peer_folder
+from peers import CONTROL, PEERS, REFERENCE, build_peer, peer_folder
 from scoring import Referee
 
 import onnxsmith
@@ -44,14 +44,14 @@ def search(case, reuse):
     return bundle, *json.loads(costs.read_text())
 
 
-def load_peers(case, job, feeds):
+def load_peers(case, job, feeds, names):
     runners, faults = {}, {}
-    for name, peer in PEERS.items():
+    for name in names:
         if isinstance(graph := build_peer(case, job, name), str):
             faults[name] = graph
             continue
         try:
-            runner = peer.load(graph, job)
+            runner = PEERS[name].load(graph, job)
             runner(feeds[0])
             runners[name] = runner
         except Exception as error:  # each engine raises its own types
@@ -82,21 +82,35 @@ def operations_a_call(job, feeds):
     return count_operations(at_shapes(model, typical))[0]
 
 
+def score_fastest(case, referee, runners, speeds, drops):
+    """From the fastest down, until the rest cannot matter. Returns those within the budget."""
+    within = []
+    for name in sorted(speeds.keys() - {OURS}, key=speeds.get, reverse=True):
+        if within and speeds[name] < NEAR * speeds[within[0]]:
+            break
+        with suppress(onnxsmith.InputError):  # answers that cannot be scored
+            drops[name] = referee.drop(runners[name], peer_folder(case, name))
+            within += [name] if drops[name].verdict != "over budget" else []
+    return within
+
+
 def compare(case, bundle):
     with open_job(case) as job:
         feeds = [sample.feeds()[0] for sample in job.split.checking.head(case.calls_a_round)]
-        runners, faults = load_peers(case, job, feeds)
+        runners, faults = load_peers(case, job, feeds, [name for name in PEERS if name != CONTROL])
         runners[OURS] = partial(onnxsmith.load(bundle, strict=True).run, None)
+        referee = Referee(job, job.split.checking, runners[REFERENCE], peer_folder(case, REFERENCE))
+        drops = {OURS: referee.drop(runners[OURS])}
+        # Accuracy control starts from this one, and only takes layers back to float.
+        start = "NNCF, transformer mode" if job.source.traits.has_attention else "NNCF"
+        if start in runners:
+            drops[start] = referee.drop(runners[start], peer_folder(case, start))
+        if start not in drops or drops[start].verdict == "over budget":
+            controlled, fault = load_peers(case, job, feeds, [CONTROL])
+            runners, faults = runners | controlled, faults | fault
         survey = race(runners, feeds, SURVEY_SECONDS, min_rounds=5)
         speeds = {name: speed_ratio(survey[name], survey[REFERENCE]).value for name in runners}
-        referee = Referee(job, job.split.checking, runners[REFERENCE], peer_folder(case, REFERENCE))
-        drops, within = {OURS: referee.drop(runners[OURS])}, []
-        for name in sorted(speeds.keys() - {OURS}, key=speeds.get, reverse=True):
-            if within and speeds[name] < NEAR * speeds[within[0]]:
-                break
-            with suppress(onnxsmith.InputError):  # answers that cannot be scored
-                drops[name] = referee.drop(runners[name], peer_folder(case, name))
-                within += [name] if drops[name].verdict != "over budget" else []
+        within = score_fastest(case, referee, runners, speeds, drops)
         finalists = {name: runners[name] for name in (REFERENCE, *within, OURS)}
         times = race(finalists, feeds, FINAL_SECONDS, min_rounds=15)
         operations = operations_a_call(job, feeds)
