@@ -193,11 +193,14 @@ PEERS = {
 }
 
 
-def peer_folder(case, name):
-    """What is cached there holds for this CPU and these libraries."""
+def peer_folder(case, job, name):
+    """What is cached there, a failure too, holds for this model, data, CPU and libraries."""
     host = this_host()
     libraries = sorted(item for item in host.versions.items() if item[0] != "onnxsmith")
-    key = hashlib.sha256(repr((host.cpu, host.features, libraries)).encode()).hexdigest()[:12]
+    given = (job.source.candidate.build.digest, job.split.digest)
+    key = hashlib.sha256(repr((given, host.cpu, host.features, libraries)).encode()).hexdigest()[
+        :12
+    ]
     folder = case.folder / key / "".join(c if c.isalnum() else "-" for c in name)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -208,7 +211,7 @@ def build_peer(case, job, name):
     peer, source = PEERS[name], job.source
     if peer.build is None:
         return source.candidate.build.graph
-    folder = peer_folder(case, name)
+    folder = peer_folder(case, job, name)
     graph, failure = folder / peer.file_name, folder / "failure.txt"
     if not graph.exists() and not failure.exists():
         given = Given(

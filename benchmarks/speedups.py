@@ -75,21 +75,20 @@ def race(runners, feeds, seconds, min_rounds):
 
 
 def operations_a_call(job, feeds):
-    """Those of the source: work that a rewrite saves counts as done."""
     model = read_structure(job.source.candidate.build.graph)
     shapes = [{name: array.shape for name, array in feed.items()} for feed in feeds]
     typical = sorted(shapes, key=lambda each: list(each.values()))[len(shapes) // 2]
     return count_operations(at_shapes(model, typical))[0]
 
 
-def score_fastest(case, referee, runners, speeds, drops):
+def score_fastest(case, job, referee, runners, speeds, drops):
     """From the fastest down, until the rest cannot matter. Returns those within the budget."""
     within = []
     for name in sorted(speeds.keys() - {OURS}, key=speeds.get, reverse=True):
         if within and speeds[name] < NEAR * speeds[within[0]]:
             break
         with suppress(onnxsmith.InputError):  # answers that cannot be scored
-            drops[name] = referee.drop(runners[name], peer_folder(case, name))
+            drops[name] = referee.drop(runners[name], peer_folder(case, job, name))
             within += [name] if drops[name].verdict != "over budget" else []
     return within
 
@@ -99,18 +98,20 @@ def compare(case, bundle):
         feeds = [sample.feeds()[0] for sample in job.split.checking.head(case.calls_a_round)]
         runners, faults = load_peers(case, job, feeds, [name for name in PEERS if name != CONTROL])
         runners[OURS] = partial(onnxsmith.load(bundle, strict=True).run, None)
-        referee = Referee(job, job.split.checking, runners[REFERENCE], peer_folder(case, REFERENCE))
+        referee = Referee(
+            job, job.split.checking, runners[REFERENCE], peer_folder(case, job, REFERENCE)
+        )
         drops = {OURS: referee.drop(runners[OURS])}
         # Accuracy control starts from this one, and only takes layers back to float.
         start = "NNCF, transformer mode" if job.source.traits.has_attention else "NNCF"
         if start in runners:
-            drops[start] = referee.drop(runners[start], peer_folder(case, start))
+            drops[start] = referee.drop(runners[start], peer_folder(case, job, start))
         if start not in drops or drops[start].verdict == "over budget":
             controlled, fault = load_peers(case, job, feeds, [CONTROL])
             runners, faults = runners | controlled, faults | fault
         survey = race(runners, feeds, SURVEY_SECONDS, min_rounds=5)
         speeds = {name: speed_ratio(survey[name], survey[REFERENCE]).value for name in runners}
-        within = score_fastest(case, referee, runners, speeds, drops)
+        within = score_fastest(case, job, referee, runners, speeds, drops)
         finalists = {name: runners[name] for name in (REFERENCE, *within, OURS)}
         times = race(finalists, feeds, FINAL_SECONDS, min_rounds=15)
         operations = operations_a_call(job, feeds)
@@ -138,6 +139,9 @@ def main():
     for case in cases:
         bundle, seconds, memory = search(case, arguments.reuse)
         times, best, drops, operations = compare(case, bundle)
+        if drops[OURS].verdict == "over budget":  # on samples that the search had no time for
+            print("Our bundle is over the budget, so the source's time counts in its place.")
+            times[OURS] = times[REFERENCE]
         over_source.append(speed_ratio(times[OURS], times[REFERENCE]).value)
         over_peer.append(speed_ratio(times[OURS], times[best]).value)
         ours = statistics.median(times[OURS])
@@ -154,11 +158,12 @@ def main():
         )
     print()
     speeds = ("ms", "Over FP32", "Over best peer", "Best peer")
-    print_header("Model", *speeds, "Our drop (95%)", "Its drop", "Search", "Memory", "Of ceiling")
+    print_header("Model", *speeds, "Our drop (95%)", "Its drop", "Search", "Memory", "Of ceiling*")
     for row in rows:
         print_row(*row)
     means = (f"{statistics.geometric_mean(each):.2f}x" for each in (over_source, over_peer))
     print_row("geometric mean", "", *means, *[""] * 6)
+    print("\n* The source's operations in our time: work that a rewrite saves counts as done.")
 
 
 if __name__ == "__main__":

@@ -76,6 +76,42 @@ def test_heads_that_are_dealt_out_another_way_are_left_alone(tmp_path):
     assert not applied(tmp_path, model, "fused", feeds=[{"x": toys.normal(1, 4, WIDTH)}])
 
 
+def plain_attention(w, queries, keys, mask=None, cut=lambda side: side):
+    query, key, value = (
+        w.Transpose(w.Reshape(side, [0, 0, 4, 4]), perm=order)
+        for side, order in (
+            (w.linear(queries, WIDTH, WIDTH), [0, 2, 1, 3]),
+            (cut(w.linear(keys, WIDTH, WIDTH)), [0, 2, 3, 1]),
+            (cut(w.linear(keys, WIDTH, WIDTH)), [0, 2, 1, 3]),
+        )
+    )
+    scores = w.Add(w.MatMul(query, key), mask) if mask else w.MatMul(query, key)
+    mixed = w.MatMul(w.Softmax(scores), value)
+    return w.Reshape(w.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, WIDTH])
+
+
+@pytest.mark.parametrize("name", ["rewritten", "fused"])
+@pytest.mark.parametrize("bounds", [(-6, 2**62), (0, 6)])
+def test_a_window_longer_than_the_traced_sample_is_kept(tmp_path, name, bounds):
+    w = Writer(0)
+    result = plain_attention(w, "x", "x", cut=lambda side: w.Slice(side, *zip(bounds), [1]))
+    model = w.model(f"float[n, t, {WIDTH}] x", result, f"n, t, {WIDTH}")
+    feeds = [{"x": toys.normal(1, tokens, WIDTH)} for tokens in (5, 9)]
+    assert_same(model, applied(tmp_path, model, name, feeds=feeds[:1]), feeds)
+
+
+def test_cross_attention_shares_a_mask_but_not_its_length(tmp_path):
+    w = Writer(0)
+    result = plain_attention(w, "target", plain_attention(w, "x", "x", "mask"), "mask")
+    inputs = f"float[n, s, {WIDTH}] x, float[n, t, {WIDTH}] target, float[n, 1, 1, s] mask"
+    model = w.model(inputs, result, f"n, t, {WIDTH}")
+    given = {"x": toys.normal(1, 5, WIDTH), "mask": toys.normal(1, 1, 1, 5)}
+    feeds = [given | {"target": toys.normal(1, tokens, WIDTH)} for tokens in (5, 3)]
+    path = applied(tmp_path, model, "fused", feeds=feeds[:1])
+    assert operators(path)["MultiHeadAttention"] == 2
+    assert_same(model, path, feeds)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_only_the_token_that_is_read_goes_through_the_last_block(tmp_path, seed):
     model = nets.text_model(seed, reads=[0, 2, -1][seed % 3])
@@ -196,6 +232,13 @@ def test_merging_tokens_that_are_copies_changes_nothing(tmp_path, seed, engine):
     path = applied(tmp_path, model, *passes, feeds=feeds[:1])
     assert shape_of_last("Log", path, feeds[0]) == (2, 65 - 36, 1)
     assert_same(model, path, feeds, engine)
+
+
+def test_an_image_of_another_size_loses_the_same_share_of_its_tokens(tmp_path):
+    model, feeds = nets.vision_model(0, any_size=True), [{"pixels": nets.striped_pixels(0)}]
+    path = applied(tmp_path, model, "clean", "rewritten", "merged-55%", feeds=feeds)
+    for side, left in ((8, 17 - 10), (16, 65 - 36), (32, 257 - 142)):
+        assert shape_of_last("Log", path, {"pixels": toys.normal(1, 3, side, side)})[1] == left
 
 
 @pytest.mark.parametrize("ending", ["every token", "mean", "a patch"])

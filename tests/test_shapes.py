@@ -70,7 +70,7 @@ def test_no_other_buckets_pad_less(seed):
 
 def test_buckets_are_bounded_by_memory_and_by_start_up():
     seen = tuple(({"ids": (1, length)}, 1) for length in range(1, 50))
-    specialiser = Specialiser(seen, Padding({"ids": (1,)}, {}), 1, None)
+    specialiser = Specialiser(seen, Padding({"ids": (1,)}, {}))
 
     def count(size, seconds):
         recipe = specialiser.in_buckets(Recipe("openvino", "fp32"), size, seconds)
@@ -121,6 +121,27 @@ def test_a_range_sets_the_batch_and_the_longest_bucket(optimize, transcript):
     assert "14 of 40 feeds lie outside --shape" in transcript.warnings[0]
     feed = nets.text_feed(0, 4, 11) | {"mask": np.ones((4, 11), int)}
     np.testing.assert_allclose(session.run(None, feed), toys.reference(model, feed), atol=1e-3)
+
+
+@pytest.mark.full
+def test_one_shape_for_ragged_samples_is_one_bucket(optimize):
+    recipe, _ = optimize(nets.text_model(1), TEXTS, shapes="ids=1x12", faster=" buckets=1")
+    assert recipe.buckets.shapes == ({"ids": (1, 12), "mask": (1, 12)},)
+
+
+def test_a_range_beyond_the_models_last_position_is_refused(optimize):
+    model = toys.model(
+        """g (float[n, t] x) => (float[n, t] y) {
+            length = Shape<start=1>(x)
+            first = Slice(positions, zero, length)
+            y = Add(x, first)
+        }""",
+        positions=toys.normal(16),
+        zero=[0],
+    )
+    feeds = [{"x": toys.normal(1, 4 + n % 3, seed=n)} for n in range(30)]
+    with pytest.raises(onnxsmith.InputError, match=r"padded to 17\. Lower MAX"):
+        optimize(model, feeds, shapes="x=1x4:1x5:1x17")
 
 
 @pytest.mark.full

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from onnxsmith.bundle.manifest import Manifest, RegionResult
 from onnxsmith.cli.terminal import plain, show_table
+from onnxsmith.search.mixing import is_mixable
 
 _MOST_MODULES = 14
 
 
 def show_modules(manifest: Manifest) -> None:
     winner = manifest.variants[0].recipe
-    is_mix = bool({"int8-static", "int8-matrices"} & set(winner.passes))
+    is_mix = is_mixable(winner)
     modules: dict[str, list[RegionResult]] = defaultdict(list)
     for region, module in zip(
         manifest.regions, module_names([each.name for each in manifest.regions]), strict=True

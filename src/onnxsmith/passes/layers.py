@@ -8,7 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxsmith.model.signature import Array
-from onnxsmith.passes.editing import Editor, constant, is_op, operand, other_operand, sole_reader
+from onnxsmith.passes.editing import (
+    Editor,
+    constant,
+    is_op,
+    operand,
+    other_operand,
+    producer,
+    sole_reader,
+)
 
 
 @dataclass(frozen=True)
@@ -103,6 +111,14 @@ def as_layer(node: ir.Node) -> Layer | None:
         if given is not None and given.shape == bias.shape:
             bias, output = given, add.outputs[0]
     return Layer(node, weights, bias, output)
+
+
+def layer_ending_in(value: ir.Value) -> Layer | None:
+    last = value.producer()
+    for node in (last, *map(producer, last.inputs)) if last else ():
+        if node and (layer := as_layer(node)) and layer.output is value:
+            return layer
+    return None
 
 
 def layers(editor: Editor) -> Iterator[Layer]:

@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
 
@@ -45,7 +46,7 @@ class SearchCache:
     def __init__(self, root: Path | None, context: object) -> None:
         self.hits = 0
         self._root = root
-        self._context = (context, this_host(), _own_code()) if root else None
+        self._context = (context, this_host(), _own_code(), _libraries()) if root else None
 
     def remember(self, key: object, folder: Path, make: Callable[[], Value]) -> Value:
         """What `make` returns. What it writes into the empty `folder` is there either way."""
@@ -90,6 +91,12 @@ class SearchCache:
             for entry in sorted(entries, key=lambda path: -path.stat().st_mtime):
                 if (total := total + folder_bytes(entry)) > MOST_BYTES:
                     shutil.rmtree(entry, ignore_errors=True)
+
+
+@cache
+def _libraries() -> list[str]:
+    """All of them: an engine comes under several names, and a pass uses many others."""
+    return sorted(f"{each.name} {each.version}" for each in metadata.distributions())
 
 
 @cache

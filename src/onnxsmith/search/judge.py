@@ -29,7 +29,7 @@ _FEWEST_SAMPLES, _FEWEST_FOR_A_DROP = 4, 30
 _SCREENING_SECONDS = 1
 _LEAST_BUDGET = 1e-6
 _MAP_PER_BOX_AGREEMENT = 0.5  # the median for small drops, in the table of docs/detection.md
-_FLOAT_ROUNDING = 1e-3  # the most that an FP32 candidate may differ by where there is no data
+FLOAT_ROUNDING = 1e-3  # the most that graphs which compute the same may differ by
 
 
 class Judge:
@@ -113,7 +113,7 @@ class Judge:
         candidate.tuning_samples = len(samples)
         budget = self.budget
         if self.score is None:
-            if candidate.distance > _FLOAT_ROUNDING:
+            if candidate.distance > FLOAT_ROUNDING:
                 reason = f"its outputs differ from the source's by {candidate.distance:.2g}"
                 raise CandidateError(candidate, reason)
             return
@@ -185,10 +185,9 @@ class Judge:
     def _compared(self, candidate: Candidate, samples: Samples, expected: Run) -> Run:
         run = self._read(candidate, samples, self._lab.patience(expected.seconds))
         if broken := run.not_finite - expected.not_finite:
-            sample, output = min(broken)
-            raise CandidateError(
-                candidate, f"it returns NaN or infinity in {output!r} for {sample}"
-            )
+            place, output = min(broken)
+            reason = f"it returns NaN or infinity in {output!r} for {samples.items[place].name}"
+            raise CandidateError(candidate, reason)
         if changed := run.forms - expected.forms:
             output, element, rank = min(changed)
             reason = f"it returns {output!r} as {element} of rank {rank}, unlike the source"

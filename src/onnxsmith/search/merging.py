@@ -12,19 +12,26 @@ _AIM = 0.75  # of the budget: the checking samples will not agree with the forec
 
 def try_merging_tokens(start: Candidate, trials: Trials) -> None:
     """By bisection on the forecast. Those within it stay candidates, the gentler as reserves."""
-    percents = list(MERGED_PERCENTS)
+    percents, within = list(MERGED_PERCENTS), []
     while percents:
         middle = len(percents) // 2
-        recipe = with_pass(start.recipe, merging(percents[middle]))
-        if "fused" in recipe.passes:  # merging needs to see inside the attention blocks
-            others = tuple(name for name in recipe.passes if name != "fused")
-            recipe = with_pass(replace(recipe, passes=others), "fused")
-        if (merged := trials.best_form(recipe)) is None:
+        merged = _try(start, percents[middle], trials)
+        if merged is None or merged.outcome == "failed":
             return
+        within += [] if merged.outcome else [percents[middle]]
+        percents = percents[:middle] if merged.outcome else percents[middle + 1 :]
+    if len(within) == 1 and (place := MERGED_PERCENTS.index(within[0])):
+        _try(start, MERGED_PERCENTS[place // 2], trials)
+
+
+def _try(start: Candidate, percent: int, trials: Trials) -> Candidate | None:
+    recipe = with_pass(start.recipe, merging(percent))
+    if "fused" in recipe.passes:  # merging needs to see inside the attention blocks
+        others = tuple(name for name in recipe.passes if name != "fused")
+        recipe = with_pass(replace(recipe, passes=others), "fused")
+    if merged := trials.best_form(recipe):
         with trials.running():
             trials.judge.rank(merged)
-        if merged.outcome == "failed":
-            return
         if not merged.outcome and trials.judge.excess(merged) > _AIM:
             merged.reject("unchecked", trials.judge.forecast_sentence(merged))
-        percents = percents[:middle] if merged.outcome else percents[middle + 1 :]
+    return merged

@@ -76,7 +76,7 @@ class Mixer:
     def _measure(self) -> list[RegionResult]:
         trials, lab, recipe = self._trials, self._trials.lab, self._recipe
         whole = self.mixes[0]
-        before, plan = trials.builds.get(recipe.passes[:-1]), trials.builds.plan(recipe.passes[:-1])
+        before = trials.builds.get(recipe.passes[:-1])
         judge, kept = trials.judge, KeptFloat(trials.job.settings.keep_float)
         matrices_only = PASSES[recipe.passes[-1]].options["matrices_only"]
         runs = max(_FEWEST_RUNS, min(_MOST_RUNS, round(_PROFILE_SECONDS / judge.seconds_per_call)))
@@ -98,6 +98,7 @@ class Mixer:
             return found
 
         try:
+            plan = trials.builds.plan(recipe.passes[:-1])
             key = ("regions", whole.identity, recipe)
             harms, full, low = trials.cache.remember(key, lab.new_folder(), measure)
         except (WorkerError, InputError) as error:

@@ -14,18 +14,17 @@ from onnxsmith.search.cache import SearchCache, cache_folder
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.clock import OutOfTimeError
 from onnxsmith.search.job import Job
-from onnxsmith.search.judge import MAX_FINALISTS, Judge
+from onnxsmith.search.judge import FLOAT_ROUNDING, MAX_FINALISTS, Judge
 from onnxsmith.search.merging import try_merging_tokens
 from onnxsmith.search.mixing import Mixer, is_mixable
 from onnxsmith.search.probing import Prober, make_prober
 from onnxsmith.search.proposals import Proposals
-from onnxsmith.search.selection import CLOSE, Selection
+from onnxsmith.search.selection import CLOSE, TOO_LOSSY, Selection
 from onnxsmith.search.trials import Trials
 from onnxsmith.search.tuning import is_better, tuned
 from onnxsmith.tasks.base import Score
 
 _RACES_SECONDS = 12  # about what the timing of one finalist takes
-_TOO_LOSSY = ("over budget", "not proven")
 _NAMES_SHOWN = 3
 
 
@@ -155,7 +154,8 @@ class _Search:
         trials = self.trials
         for engine in self.proposals.engines:
             self.graphs[engine.name] = clean
-            floats = (r for r in self.proposals.quick if r.engine == engine.name and not r.passes)
+            kind = (engine.name, trials.source.recipe.precision, ())
+            floats = (r for r in self.proposals.quick if (r.engine, r.precision, r.passes) == kind)
             proposed = next(floats, None)
             if not clean or not self.job.source.traits.weights:
                 continue
@@ -166,12 +166,18 @@ class _Search:
             plain = (
                 rewritten and not rewritten.outcome and trials.best_form(recipe, beside=rewritten)
             )
-            # A tie goes to the graph that computes less, which may show only in INT8.
-            if rewritten and plain and (plain.outcome or not is_better(plain, rewritten, trials)):
+            if rewritten and plain and self._is_no_worse(rewritten, plain):
                 self.graphs[engine.name] = rewritten.recipe.passes
             if proposed is None:  # the user has not asked for a float candidate
                 trials.unload()
                 del trials.candidates[known:]
+
+    def _is_no_worse(self, rewritten: Candidate, plain: Candidate) -> bool:
+        if (rewritten.distance or 0) > FLOAT_ROUNDING + (plain.distance or 0):
+            rewritten.reject("failed", f"the rewrites move its answers by {rewritten.distance:.2g}")
+            return False
+        # A tie goes to the graph that computes less, which may show only in INT8.
+        return bool(plain.outcome) or not is_better(plain, rewritten, self.trials)
 
     def _tried(self, recipes: list[Recipe]) -> list[Candidate]:
         batch = self.trials.source.recipe.batch
@@ -191,9 +197,13 @@ class _Search:
         best = [each] if (each := self._tuned(quick, max(map(merit, mixable), default=0))) else []
         whole = max(mixable, key=merit, default=None)
         if whole and merit(whole) > CLOSE * merit(self.selection.leader):
-            whole = self._tuned([whole]) or whole
-            self.mixer = Mixer(whole, self._paying_bf16(quick, whole.recipe.engine), self.trials)
-            best += filter(None, [self.mixer.within_forecast()])
+            improved = self._tuned([whole])
+            bf16 = self._paying_bf16(quick, whole.recipe.engine)
+            self.mixer = Mixer(improved or whole, bf16, self.trials)
+            if mix := self.mixer.within_forecast():
+                if improved is None:  # the whole was ruled out before it could be tuned
+                    mix = self.mixer.mixes[-1] = self._tuned([mix]) or mix
+                best.append(mix)
         for other in (each for each in mixable if not each.outcome and each not in best):
             self._hold_back_if_lossy(other)
         self._merge_tokens(max(best, key=merit, default=None))
@@ -239,7 +249,7 @@ class _Search:
         return (
             len(finalists) < MAX_FINALISTS
             and bool(mixes)
-            and mixes[-1].outcome in (*_TOO_LOSSY, "unchecked")
+            and mixes[-1].outcome in (*TOO_LOSSY, "unchecked")
             and merit(mixes[-1]) > merit(self.selection.leader)
         )
 

@@ -8,6 +8,7 @@ from onnxsmith.search.racing import THOROUGH, TIE_BREAK, Length
 from onnxsmith.search.trials import Trials
 
 CLOSE = 0.8  # a brief race cannot tell apart speeds that are within this ratio
+TOO_LOSSY = ("over budget", "not proven")
 _SAME_FOOTPRINT = 0.97
 _RACE_SIZE = 3
 _WORTH_A_TIE_BREAK = 1.05
@@ -52,10 +53,16 @@ class Selection:
             if twin.outcome is None:
                 twin.verified = True
                 twin.reject("slower", "")
+            elif twin.outcome == "over budget" and twin.drop:
+                self._lab.progress.warn(
+                    "Compiled for any shape, the winner's graph rounds differently and loses "
+                    f"{self._judge.budget.format(twin.drop.value)}, so the winner may have passed "
+                    "by luck. Give more samples or a smaller budget, or use --require-proof."
+                )
 
     def _contenders(self) -> list[Candidate]:
         """The best few that may still beat the leader. Those that cannot are told why not."""
-        failed = [each for each in self.finalists if each.outcome in ("over budget", "not proven")]
+        failed = [each for each in self.finalists if each.outcome in TOO_LOSSY]
         waiting = [
             each for each in self._trials.candidates if not each.outcome and not each.verified
         ]

@@ -26,12 +26,9 @@ _MOST_LENGTHS = 128
 class Specialiser:
     seen: tuple[tuple[Shapes, int], ...]  # with their counts; the user's OPT counts as the most
     padding: Padding | None
-    batch: int  # the samples in a usual call
-    lengths: tuple[int, int] | None  # the user's least and most, for a padded axis
-
-    @property
-    def shared(self) -> Shapes | None:
-        return self.seen[0][0] if len(self.seen) == 1 else None
+    shared: Shapes | None = None  # by all the samples
+    batch: int = 1  # the samples in a usual call
+    lengths: tuple[int, int] | None = None  # the user's least and most, for a padded axis
 
     def at_shared_shapes(self, recipe: Recipe) -> Recipe | None:
         return recipe.for_shapes(self.shared) if self.shared and recipe.batch == 1 else None
@@ -84,50 +81,69 @@ def bucket_lengths(counts: Mapping[int, int], most: int) -> list[int]:
 
 
 def make_specialiser(job: Job) -> Specialiser:
-    source, ranges, seen = job.source.candidate, job.settings.shapes, job.split.shapes
+    source, seen = job.source.candidate, job.split.shapes
     if not any(port.is_dynamic for port in source.signature.inputs) or not seen:
-        return Specialiser((), None, 1, None)
+        return Specialiser((), None)
     padding = find_padding(source, [shapes for shapes, _ in seen], job.split.tuning)
-    if not ranges:
-        return Specialiser(seen, padding, 1, None)
+    if not job.settings.shapes:
+        return Specialiser(seen, padding, job.split.shared_shapes)
+    one, batch = _usual_call(job, padding)
+    weighed = ((one, sum(times for _, times in seen)), *_others_in_range(job, one, batch))
+    lengths = _length_range(job, padding, one) if padding else None
+    return Specialiser(weighed, padding, job.split.shared_shapes, batch, lengths)
+
+
+def _usual_call(job: Job, padding: Padding | None) -> tuple[Shapes, int]:
+    """The user's OPT, as the shapes of one sample and the number of them."""
+    ranges, seen = job.settings.shapes, job.split.shapes
     commonest = max(seen, key=lambda item: item[1])[0]
-    usual = usual_shapes(ranges, source.signature, commonest)
+    usual = usual_shapes(ranges, job.source.signature, commonest)
     first = ranges[0].name
-    batch = max(1, usual[first][0] // commonest[first][0])
-    if padding and _times(padding.at_length(commonest, padding.length(usual)), batch) == usual:
-        one = padding.at_length(commonest, padding.length(usual))
-    elif not (one := next((s for s, _ in seen if _times(s, batch) == usual), {})):
-        wanted, found = (
-            ", ".join(f"{name} {format_shape(shape)}" for name, shape in each.items())
-            for each in (usual, commonest)
-        )
-        raise InputError(
-            f"--shape asks for {wanted}, but no sample has that shape, alone or in a batch (most "
-            f"have {found}), so it cannot be measured. Give such samples, or --image-size."
-        )
-    total = sum(times for _, times in seen)
-    others = [(shapes, times) for shapes, times in seen if shapes != one]
+    batch = max(1, usual[first][0] // commonest[first][0]) if commonest[first] else 1
+    padded = [padding.at_length(commonest, padding.length(usual))] if padding else []
+    for shapes in (*padded, *(shapes for shapes, _ in seen)):
+        if _times(shapes, batch) == usual:
+            return shapes, batch
+    wanted, found = (
+        ", ".join(f"{name} {format_shape(shape)}" for name, shape in each.items())
+        for each in (usual, commonest)
+    )
+    raise InputError(
+        f"--shape asks for {wanted}, but no sample has that shape, alone or in a batch (most "
+        f"have {found}), so it cannot be measured. Give such samples, or --image-size."
+    )
+
+
+def _others_in_range(job: Job, one: Shapes, batch: int) -> list[tuple[Shapes, int]]:
+    others = [(shapes, times) for shapes, times in job.split.shapes if shapes != one]
     inside = [
         (shapes, times)
         for shapes, times in others
-        if all(each.holds(_times(shapes, batch)[each.name]) for each in ranges)
+        if all(each.holds(_times(shapes, batch)[each.name]) for each in job.settings.shapes)
     ]
     if outside := sum(times for _, times in others) - sum(times for _, times in inside):
-        source.lab.progress.warn(
-            f"{outside:,} of {total:,} feeds lie outside --shape. They run on the general graph."
+        total = sum(times for _, times in job.split.shapes)
+        job.source.candidate.lab.progress.warn(
+            f"{outside:,} of {total:,} feeds lie outside --shape. They will run, but no graph is "
+            "compiled for them."
         )
-    limits = next(
-        (
-            (
-                padding.length({**usual, each.name: each.least}),
-                padding.length({**usual, each.name: each.most}),
+    return inside
+
+
+def _length_range(job: Job, padding: Padding, one: Shapes) -> tuple[int, int] | None:
+    if not (given := next((r for r in job.settings.shapes if r.name in padding.inputs), None)):
+        return None
+    axis = padding.inputs[given.name][0]
+    least, most = given.least[axis], given.most[axis]
+    shapes = [shapes for shapes, _ in job.split.shapes]
+    if most > max(map(padding.length, shapes)):
+        longer = [*shapes, padding.at_length(one, most)]
+        if not find_padding(job.source.candidate, longer, job.split.tuning):
+            raise InputError(
+                f"--shape {given}: the source model fails, or answers differently, when a sample "
+                f"is padded to {most}. Lower MAX."
             )
-            for each in ranges
-            if padding and each.name == next(iter(padding.inputs))
-        ),
-        None,
-    )
-    return Specialiser(((one, total), *inside), padding, batch, limits)
+    return least, most
 
 
 def _times(shapes: Shapes, batch: int) -> Shapes:

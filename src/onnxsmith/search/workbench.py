@@ -31,7 +31,7 @@ class Run:
     """One pass over some samples."""
 
     readings: Readings
-    not_finite: frozenset[tuple[str, str]]  # (sample, output) where a NaN or an infinity stood
+    not_finite: frozenset[tuple[int, str]]  # (sample's place, output) with a NaN or an infinity
     forms: frozenset[tuple[str, str, int]]  # (output, element type, rank)
     seconds: float  # with the reading of the samples
     seconds_per_call: float
@@ -77,7 +77,7 @@ class Workbench:
         not_finite, forms, call_seconds = set(), set(), []
 
         def readings() -> Iterator[Reading]:
-            for sample in samples:
+            for place, sample in enumerate(samples):
                 reading = []
                 for feed in sample.feeds():
                     before = time.perf_counter()
@@ -88,7 +88,7 @@ class Workbench:
                     ):
                         forms.add((name, str(output.dtype), output.ndim))
                         if output.dtype.kind == "f" and not np.isfinite(output).all():
-                            not_finite.add((sample.name, name))
+                            not_finite.add((place, name))
                     reading.append(_scorable(task, feed, outputs, sample, samples.repeats))
                 yield reading
 

@@ -27,8 +27,7 @@ def quantize(
 ) -> None:
     planned = read_plan(plan) if plan else make_plan(source, calibration, kept)
     editor = Editor(source, calibration)
-    regions = planned_regions(editor, planned, kept)
-    regions = [region for region in regions if not (matrices_only and region.is_convolution)]
+    regions = planned_regions(editor, planned, kept, matrices_only)
     if not regions:
         raise OnnxsmithError(NO_LAYER)
     replacements: list[tuple[Layer, ir.Value]] = []
@@ -50,7 +49,10 @@ def quantize(
     editor.save(target)
 
 
-def planned_regions(editor: Editor, plan: Plan, kept: KeptFloat) -> list[Region]:
+def planned_regions(
+    editor: Editor, plan: Plan, kept: KeptFloat, matrices_only: bool
+) -> list[Region]:
     if editor.opset < _FIRST_OPSET_WITH_CHANNEL_STEPS:
         raise OnnxsmithError(f"it needs opset {_FIRST_OPSET_WITH_CHANNEL_STEPS} or later")
-    return [region for region in find_regions(editor, kept) if region.name in plan]
+    planned = (region for region in find_regions(editor, kept) if region.name in plan)
+    return [region for region in planned if not (matrices_only and region.is_convolution)]

@@ -31,9 +31,10 @@ def shrink_weights(
                 operands = (codes.swapaxes(0, axis), steps, np.zeros(len(steps), np.int8))
                 stored[value, axis] = editor.add("DequantizeLinear", *operands, axis=axis)
             editor.set_input(node, 1, stored[value, axis])
-    if not editor.is_changed:
+    if editor.is_changed:
+        editor.save(target)
+    elif not tables_only:
         raise OnnxsmithError(NO_LAYER)
-    editor.save(target)
 
 
 def _shrink_tables(editor: Editor) -> None:

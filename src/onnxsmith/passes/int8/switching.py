@@ -21,8 +21,7 @@ def write_switchable(
 ) -> tuple[str, list[str]]:
     """The name of the further input, and the regions that its booleans switch to INT8."""
     editor = Editor(source, samples)
-    regions = planned_regions(editor, plan, kept)
-    regions = [region for region in regions if not (matrices_only and region.is_convolution)]
+    regions = planned_regions(editor, plan, kept, matrices_only)
     switches = ir.val(editor.new_name("switches"), ir.DataType.BOOL, ir.Shape([len(regions)]))
     editor.graph.inputs.append(switches)
     replacements: list[tuple[Layer, ir.Value]] = []

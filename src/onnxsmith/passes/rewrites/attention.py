@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxsmith.passes.editing import RUNTIME_DOMAIN, Editor, integers
+from onnxsmith.passes.layers import layer_ending_in
 from onnxsmith.passes.rewrites.attention_blocks import Block, Filling, Projection, attention_blocks
 
 _Bias = Callable[[Block], ir.Value | None]
@@ -23,9 +24,9 @@ def fuse_attention(editor: Editor) -> None:
     def fused(block: Block, bias_of: _Bias) -> ir.Value:
         sides = [_batch_first(editor, side) for side in (block.query, block.key, block.value)]
         if bias := bias_of(block):
-            # Blocks in a stack share their mask and their lengths.
+            # Self-attention blocks that share a mask have its length. Others may only seem to.
             lengths = [editor.shape(side.value) for side in (block.query, block.key)]
-            key = (bias, str(lengths))
+            key = (bias, str(lengths) if _is_self_attention(block) else block.result)
             bias = spread[key] = spread.get(key) or _for_each_query(editor, bias, *sides[:2])
         operator = f"{RUNTIME_DOMAIN}::MultiHeadAttention"
         inputs = (*sides, None, None, bias) if bias else sides
@@ -34,6 +35,11 @@ def fuse_attention(editor: Editor) -> None:
         return editor.add("Transpose", result, perm=[1, 0, 2]) if is_turned else result
 
     _rewrite(editor, fused)
+
+
+def _is_self_attention(block: Block) -> bool:
+    sides = (block.query.value, block.key.value)
+    return len({layer.input if (layer := layer_ending_in(s)) else s for s in sides}) == 1
 
 
 def _rewrite(editor: Editor, write: Callable[[Block, _Bias], ir.Value]) -> None:

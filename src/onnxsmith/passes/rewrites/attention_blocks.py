@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxsmith.model.signature import Array
 from onnxsmith.passes.editing import Editor, is_op, operand, producer, scalar, sole_reader
 from onnxsmith.passes.rewrites.bounds import is_always_zero
-from onnxsmith.passes.rewrites.layouts import moved, numbered, only_moves, scaling
+from onnxsmith.passes.rewrites.layouts import may_cut_more, moved, numbered, only_moves, scaling
 
 _LONGEST_CHAIN = 10
 _SWALLOWS_ANY_SCORE = -1e30
@@ -59,10 +59,9 @@ def attention_blocks(editor: Editor) -> list[Block]:
 
 def _block(editor: Editor, softmax: ir.Node) -> Block | None:
     shape = editor.shape(softmax.outputs[0]) or ()
-    if len(shape) not in (3, 4) or softmax.attributes.get_int("axis", -1) not in (
-        -1,
-        len(shape) - 1,
-    ):
+    is_on_last_axis = softmax.attributes.get_int("axis", -1) in (-1, len(shape) - 1)
+    is_float32 = softmax.outputs[0].dtype in (None, ir.DataType.FLOAT)
+    if len(shape) not in (3, 4) or not is_on_last_axis or not is_float32:
         return None
     weights, is_guarded = _past_the_guard(softmax.outputs[0])
     mixing, scores = sole_reader(weights, "MatMul"), _scores(editor, operand(softmax, 0))
@@ -148,7 +147,7 @@ def _projection(
     """The earliest tensor that `side` is cut from by heads, and what it is multiplied by."""
     value, chain, factor, found = side, list[ir.Value](), 1.0, None
     while len(chain) < _LONGEST_CHAIN and (node := producer(value)):
-        if not (scaled := scaling(node)) and not only_moves(node):
+        if not (scaled := scaling(node)) and (not only_moves(node) or may_cut_more(editor, node)):
             break
         chain.insert(0, value)
         value, step = scaled or (operand(node, 0), 1)

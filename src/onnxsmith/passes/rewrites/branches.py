@@ -6,15 +6,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxsmith.model.signature import Array
-from onnxsmith.passes.editing import Editor, integers, operand, producer, sole_reader
-from onnxsmith.passes.layers import Layer, add_layer, as_layer, layers
+from onnxsmith.passes.editing import Editor, integers, operand, sole_reader
+from onnxsmith.passes.layers import Layer, add_layer, layer_ending_in, layers
 
 
 def merge_summed_branches(editor: Editor) -> None:
     """conv3x3(x) + conv1x1(x) + x is one convolution, as in RepVGG."""
     for add in editor.nodes("Add"):
         for first, second in ((0, 1), (1, 0)):
-            wide = _layer_ending_in(operand(add, first))
+            wide = _layer_only_for(operand(add, first))
             part = wide and _as_part_of(wide, operand(add, second))
             if wide and part:
                 weights, bias = wide.weights + part[0], wide.bias + part[1]
@@ -41,12 +41,8 @@ def merge_siblings(editor: Editor) -> None:
             editor.replace(layer.output, part)
 
 
-def _layer_ending_in(value: ir.Value) -> Layer | None:
-    last = producer(value)
-    for node in (last, *map(producer, last.inputs)) if last and sole_reader(value) else ():
-        if node and (layer := as_layer(node)) and layer.output is value:
-            return layer
-    return None
+def _layer_only_for(value: ir.Value) -> Layer | None:
+    return layer_ending_in(value) if sole_reader(value) else None
 
 
 def _as_part_of(wide: Layer, branch: ir.Value) -> tuple[Array, Array] | None:
@@ -57,7 +53,7 @@ def _as_part_of(wide: Layer, branch: ir.Value) -> tuple[Array, Array] | None:
         weights = np.tile(np.eye(inputs), (wide.groups, 1))
         weights, bias = weights.reshape(outputs, inputs, *[1] * len(kernel)), np.zeros(outputs)
         own = geometry | {"strides": [1] * len(kernel), "pads": [0] * 2 * len(kernel)}
-    elif (narrow := _layer_ending_in(branch)) and narrow.input is wide.input:
+    elif (narrow := _layer_only_for(branch)) and narrow.input is wide.input:
         weights, bias, own = narrow.weights, narrow.bias, narrow.geometry
     else:
         return None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.passes.editing import Editor
+from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.rewrites.affine import fold_affine_steps
 from onnxsmith.passes.rewrites.attention import fuse_attention, restore_attention
 from onnxsmith.passes.rewrites.branches import merge_siblings, merge_summed_branches
@@ -31,11 +32,12 @@ _TRADES: dict[str, Rewrite] = {
 }
 
 
-def save_work(source: Path, target: Path, calibration: Samples) -> None:
+def save_work(source: Path, target: Path, calibration: Samples, kept: KeptFloat) -> None:
     between, editor, last = target.parent / "between", Editor(source, calibration), None
     for number, group in enumerate(_SAVINGS):
         for rewrite in group:
-            rewrite(editor)
+            if not (kept.patterns and rewrite is merge_summed_branches):  # a pin could vanish
+                rewrite(editor)
         if editor.is_changed:
             (last := between / str(number) / target.name).parent.mkdir(parents=True)
             editor.save(last)

@@ -12,6 +12,7 @@ from onnxsmith.model.signature import Array
 from onnxsmith.passes.editing import Editor, constant, is_op, operand, other_operand, scalar
 
 _RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity")
+_ENDLESS = 2**31 - 1
 
 
 def numbered(shape: tuple[int, ...]) -> Array:
@@ -33,6 +34,20 @@ def only_moves(node: ir.Node) -> bool:
         value is None or constant(value) is not None for value in node.inputs[1:]
     )
     return is_cut or is_op(node, *_RESHAPING, "Transpose", "Split")
+
+
+def may_cut_more(editor: Editor, node: ir.Node) -> bool:
+    """A cut that keeps a whole axis of the traced sample, but would not keep a longer one."""
+    shape = editor.shape(node.inputs[0]) or ()
+    if is_op(node, "Gather"):
+        picked = np.asarray(constant(node.inputs[1])).size
+        return picked >= shape[node.attributes.get_int("axis", 0)]
+    cuts = slices(node) if is_op(node, "Slice") else {}
+    return any(_keeps(cut, shape[axis]) and not _keeps(cut, _ENDLESS) for axis, cut in cuts.items())
+
+
+def _keeps(cut: slice, size: int) -> bool:
+    return len(range(size)[cut]) == size
 
 
 def moved(editor: Editor, output: ir.Value, cells: Array) -> Array:

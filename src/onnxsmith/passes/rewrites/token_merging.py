@@ -5,6 +5,8 @@ set finds its closest in the second by their keys, and the closest pairs are ave
 weighs as much as all that it stands for, in those averages and in attention.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import onnx_ir as ir
 
@@ -18,6 +20,7 @@ _TOKEN_AXIS = 1
 _FEWEST_TOKENS = 48
 _LONGEST_WAY_TO_THE_STREAM = 6
 _TO_THE_END = np.iinfo(np.int64).max
+_Bound = int | ir.Value
 
 
 def merge_tokens(editor: Editor, percent: int) -> None:
@@ -27,23 +30,32 @@ def merge_tokens(editor: Editor, percent: int) -> None:
     merging = [at for at, stream in streams.items() if stream]
     if not merging or not any(editor.nodes("Conv")):  # patches come out of a convolution
         return
-    tokens = (editor.shape(streams[merging[0]]) or ())[_TOKEN_AXIS]
-    if tokens < _FEWEST_TOKENS:
+    if (editor.shape(streams[merging[0]]) or ())[_TOKEN_AXIS] < _FEWEST_TOKENS:
         return
-    each = max(1, round(tokens * percent / 100 / len(merging)))
+    counts = _counts(editor, streams[merging[0]], percent, len(merging))
     sizes, replacements = None, []
     for at, block in list(enumerate(blocks))[merging[0] :]:
         if sizes:
             bias = editor.add("Reshape", editor.add("Log", sizes), integers(0, 1, 1, -1))
             replacements.append((block.result.value, plain_attention(editor, block, bias)))
-        if (stream := streams[at]) and (count := min(each, (tokens - 1) // 2)):
+        if stream := streams[at]:
             readers = list(stream.uses())
-            merged, sizes = _merged(editor, stream, sizes, block, count)
+            merged, sizes = _merged(editor, stream, sizes, block, next(counts))
             for reader, position in readers:
                 editor.set_input(reader, position, merged)
-            tokens -= count
     for old, new in replacements:
         editor.replace(old, new)
+
+
+def _counts(editor: Editor, first: ir.Value | None, percent: int, steps: int) -> Iterator[ir.Value]:
+    """Computed in the graph, so that a smaller image loses the same share of its tokens."""
+    add, one, whole = editor.add, integers(1), 100 * steps
+    tokens = add("Shape", first, start=_TOKEN_AXIS, end=_TOKEN_AXIS + 1)
+    to_round = add("Add", add("Mul", tokens, integers(percent)), integers(whole // 2))
+    each = add("Max", add("Div", to_round, integers(whole)), one)
+    while True:
+        yield (count := add("Min", each, add("Div", add("Sub", tokens, one), integers(2))))
+        tokens = add("Sub", tokens, count)
 
 
 def _stream_after(editor: Editor, block: Block, blocks: list[Block]) -> ir.Value | None:
@@ -84,13 +96,14 @@ def _ends_in_first_token(editor: Editor, stream: ir.Value, blocks: list[Block]) 
 
 
 def _merged(
-    editor: Editor, stream: ir.Value, sizes: ir.Value | None, block: Block, count: int
+    editor: Editor, stream: ir.Value, sizes: ir.Value | None, block: Block, count: ir.Value
 ) -> tuple[ir.Value, ir.Value]:
     """The tokens and their sizes, `count` fewer. The class token stays first, and as it is."""
     add = editor.add
 
-    def cut(value: ir.Value, start: int, end: int = _TO_THE_END, step: int = 1) -> ir.Value:
-        return add("Slice", value, *map(integers, (start, end, _TOKEN_AXIS, step)))
+    def cut(value: ir.Value, start: _Bound, end: _Bound = _TO_THE_END, step: int = 1) -> ir.Value:
+        bounds = (start, end, _TOKEN_AXIS, step)
+        return add("Slice", value, *(b if isinstance(b, ir.Value) else integers(b) for b in bounds))
 
     def rows(value: ir.Value, indices: ir.Value) -> ir.Value:
         return add("GatherND", value, add("Unsqueeze", indices, integers(2)), batch_dims=1)
