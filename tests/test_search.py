@@ -1,19 +1,22 @@
 """Whole searches, on real engines in real workers. `speeds` fixes only the stopwatch."""
 
+import dataclasses
 import shutil
 import signal
 
 import numpy as np
 import psutil
 import pytest
+from msgspec.structs import replace
 
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.cli.results import show_result
 from onnxsmith.data.samples import Samples
 from onnxsmith.host import this_host
-from onnxsmith.search import lab
+from onnxsmith.search import lab, selection
 from onnxsmith.search.clock import Clock
+from onnxsmith.search.judge import Judge
 from onnxsmith.search.worker import Worker
 
 import toys
@@ -34,13 +37,11 @@ def optimize(tmp_path, transcript):
 @pytest.fixture
 def quick_round_only(monkeypatch):
     """Most tests have no need of calibration, and NNCF takes seconds to start."""
-    from dataclasses import replace
-
     from onnxsmith.workflows import optimize as workflow
 
     real = workflow.propose
     monkeypatch.setattr(
-        workflow, "propose", lambda *a: replace(real(*a), calibrated=[], last_resort=[])
+        workflow, "propose", lambda *a: dataclasses.replace(real(*a), calibrated=[], last_resort=[])
     )
 
 
@@ -100,6 +101,25 @@ def test_no_checking_sample_reaches_calibration_or_ranking(optimize, monkeypatch
     assert len(seen["Calibrating", "write_plan"]) == 15
     assert all(trial.milliseconds > 0 for trial in tried.values())
     assert bundle.speedup >= 1
+
+
+@pytest.mark.usefixtures("quick_round_only")
+@pytest.mark.parametrize(("low", "finalists"), [(-0.05, 2), (0.005, 1)])
+def test_only_a_failure_that_may_be_chance_gives_a_second_one(
+    optimize, speeds, monkeypatch, low, finalists
+):
+    def failing(judge, candidate):
+        check(judge, candidate)
+        candidate.drop = replace(candidate.drop, value=0.012, low=low, verdict="over budget")
+        candidate.reject("over budget", "")
+
+    check = Judge.check
+    monkeypatch.setattr(Judge, "check", failing)
+    monkeypatch.setattr(selection, "_is_closer", lambda *_: False)
+    speeds.update({PER_TENSOR: 5, DYNAMIC: 4.5, WEIGHTS: 4.1})
+    bundle = optimize(toys.classifier(), ragged(toys.classifier_data()), engines="onnxruntime")
+    assert read_manifest(bundle.path).search.finalists == finalists
+    assert trials(bundle)[WEIGHTS].outcome == "unchecked"
 
 
 @pytest.mark.usefixtures("quick_round_only")

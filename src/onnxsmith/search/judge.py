@@ -28,6 +28,7 @@ _MAX_READING_BYTES = 500_000_000
 _FEWEST_SAMPLES, _FEWEST_FOR_A_DROP = 4, 30
 _SCREENING_SECONDS = 1
 _LEAST_BUDGET = 1e-6
+_SAFE = 0.5  # of the budget
 _MAP_PER_BOX_AGREEMENT = 0.5  # the median for small drops, in the table of docs/detection.md
 FLOAT_ROUNDING = 1e-3  # the most that graphs which compute the same may differ by
 
@@ -94,6 +95,9 @@ class Judge:
         if isinstance(self.score, UserMetric):
             return 0
         return self._expected_drop(candidate) / max(self.budget.amount, _LEAST_BUDGET)
+
+    def is_forecast_safe(self, candidate: Candidate) -> bool:
+        return not isinstance(self.score, UserMetric) and self.excess(candidate) <= _SAFE
 
     def forecast_sentence(self, candidate: Candidate) -> str:
         return f"expected to lose {self.budget.format(self._expected_drop(candidate))}"

@@ -49,10 +49,12 @@ class Mixer:
                 return mix
             if not mix.outcome:
                 mix.reject("unchecked", judge.forecast_sentence(mix))
-            step = _STEP_AFTER_A_VERDICT
+            step, own = _STEP_AFTER_A_VERDICT, excess - self._floor * mix.recipe.rest_in_bf16
             if excess > 1:
-                own = excess - self._floor * mix.recipe.rest_in_bf16
                 step = min(_LEAST_STEP, (_AIM - self._floor) / own)
+            elif self._floor > step * own:  # most of what the next mix lost would be BF16's doing
+                self._recipe, self._floor = replace(self._recipe, rest_in_bf16=False), 0
+                step = 1 if mix.recipe.rest_in_bf16 and mix.recipe.float_layers else step
             if not self._add_gentler(step):
                 break
         return None

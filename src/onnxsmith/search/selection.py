@@ -80,10 +80,17 @@ class Selection:
     def _may_win(self, candidate: Candidate, failed: list[Candidate]) -> bool:
         self._judge.rank(candidate)
         like = next((each for each in failed if not _is_closer(candidate, each)), None)
-        if like and not candidate.outcome:  # checking it would only try its luck with the samples
+        # Checking it would only try its luck with the samples.
+        if like and not candidate.outcome and not self._has_second_chance(candidate, failed):
             reason = f"no closer to the source than {like.recipe}, which was {like.outcome}"
             candidate.reject("unchecked", reason)
         return not candidate.outcome
+
+    def _has_second_chance(self, candidate: Candidate, failed: list[Candidate]) -> bool:
+        """Noisy labels can fail a good finalist. One that is expected to lose little may follow."""
+        drop = failed[0].drop
+        may_be_chance = drop is not None and drop.verdict == "over budget" and drop.low <= 0
+        return len(failed) == 1 and may_be_chance and self._judge.is_forecast_safe(candidate)
 
     def _step(self, group: list[Candidate]) -> None:
         """Race them, and check the best. At least one is then decided."""
