@@ -67,6 +67,16 @@ def test_rewritten_transformers_stay_close(tmp_path, seed, engine):
     assert 1e-4 < error(model, path, feeds[0], engine) < 0.06
 
 
+@pytest.mark.parametrize(
+    ("name", "rounded"), [("int8-convolutions", {"Conv"}), ("int8-static", {"Conv", "MatMul"})]
+)
+def test_a_quantizer_keeps_to_its_kind_of_layer(tmp_path, name, rounded):
+    feeds = [{"pixels": nets.striped_pixels(seed)} for seed in range(9)]
+    nodes = onnx.load(applied(tmp_path, nets.vision_model(0), name, feeds=feeds)).graph.node
+    weights = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    assert {node.op_type for node in nodes if weights & set(node.input[1:2])} - {"Add"} == rounded
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("repair", "scale", "shift"), [("smoothed", 300, 0), ("centred", 1, -300)])
 def test_one_outlying_channel_is_repaired(tmp_path, engine, repair, scale, shift):

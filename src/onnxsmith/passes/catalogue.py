@@ -51,8 +51,9 @@ PASSES = {
     "int8-dynamic": _dynamic(per_channel=True),
     "int8-dynamic-per-tensor": _dynamic(per_channel=False),
     "int8-weights": Pass("dynamic_int8", "quantize_weights", family="int8-weights"),
-    "int8-static": _planned("int8-static", matrices_only=False),
-    "int8-matrices": _planned("int8-matrices", matrices_only=True),
+    "int8-static": _planned("int8-static", scope="all"),
+    "int8-convolutions": _planned("int8-static", scope="convolutions"),
+    "int8-matrices": _planned("int8-matrices", scope="matrices"),
     "int8-nncf": Pass("nncf_int8", "quantize_with_nncf", family="int8-nncf"),
 }
 

@@ -80,7 +80,7 @@ class Mixer:
         whole = self.mixes[0]
         before = trials.builds.get(recipe.passes[:-1])
         judge, kept = trials.judge, KeptFloat(trials.job.settings.keep_float)
-        matrices_only = PASSES[recipe.passes[-1]].options["matrices_only"]
+        scope = PASSES[recipe.passes[-1]].options["scope"]
         runs = max(_FEWEST_RUNS, min(_MOST_RUNS, round(_PROFILE_SECONDS / judge.seconds_per_call)))
 
         trials.unload()
@@ -89,7 +89,7 @@ class Mixer:
             assert whole.build is not None
             lab.progress.working_on("Measuring what each region loses in INT8")
             with lab.brief_worker() as worker:
-                subject = (before.graph, plan, kept, matrices_only)
+                subject = (before.graph, plan, kept, scope)
                 means = (trials.job.reader, judge.calibration, _HARM_SHARE * lab.clock.limit)
                 found = [worker.call(lab.most_patience, measure_harms, *subject, *means)]
             lab.progress.working_on("Measuring what each region saves in INT8")

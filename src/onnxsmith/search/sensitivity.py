@@ -14,6 +14,7 @@ from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import get_engine
 from onnxsmith.model.graph_files import GRAPH_NAME, read_nodes
 from onnxsmith.passes.int8.plans import Plan, read_plan
+from onnxsmith.passes.int8.regions import Scope
 from onnxsmith.passes.int8.switching import write_switchable
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.tracing import open_session
@@ -31,7 +32,7 @@ def measure_harms(
     graph: Path,
     plan: Path,
     kept: KeptFloat,
-    matrices_only: bool,
+    scope: Scope,
     task: Task,
     samples: Samples,
     seconds: float,
@@ -40,9 +41,7 @@ def measure_harms(
     so that the time goes where the harm is; those left together share their stretch's harm."""
     with tempfile.TemporaryDirectory() as folder:
         switchable = Path(folder) / GRAPH_NAME
-        switches, names = write_switchable(
-            graph, switchable, samples, read_plan(plan), kept, matrices_only
-        )
+        switches, names = write_switchable(graph, switchable, samples, read_plan(plan), kept, scope)
         session = open_session(switchable)
     deadline = time.monotonic() + seconds
     held, size = [], 0

@@ -17,6 +17,7 @@ Change = Callable[[Recipe], Recipe]
 
 _WORTH_A_RACE = 0.75  # of the best so far, in a brief one
 _WORTH_KEEPING = 1.025
+_MUCH = 0.2  # of the weights
 _BATCHES = (4, 16)
 _LONGEST_BATCH_SECONDS = 2  # for the source
 
@@ -64,6 +65,11 @@ def with_pass(recipe: Recipe, name: str) -> Recipe:
     return replace(recipe, passes=(*graph, name, *recipe.passes[len(graph) :]))
 
 
+def _convolutions_only(recipe: Recipe) -> Recipe:
+    """Rounding the input of a small matrix product can cost more time than INT8 saves."""
+    return replace(recipe, passes=(*recipe.passes[:-1], "int8-convolutions"))
+
+
 def _changes(recipe: Recipe, trials: Trials, has_bf16: bool) -> Iterator[Change]:
     settings, traits = trials.job.settings, trials.job.source.traits
     if not settings.wants_speed:
@@ -72,6 +78,9 @@ def _changes(recipe: Recipe, trials: Trials, has_bf16: bool) -> Iterator[Change]
         return
     if recipe.precision == "int8" and has_bf16:
         yield partial(replace, rest_in_bf16=True)
+    is_hybrid = min(traits.matrix_weights, traits.convolution_weights) > _MUCH * traits.weights
+    if is_hybrid and recipe.passes[-1:] == ("int8-static",):
+        yield _convolutions_only
     if "clean" in recipe.passes and traits.weights:
         # A pinned layer would lose its name, or take its siblings with it.
         trades = ["fused"] if settings.keep_float else ["fused", "siblings", "unjoined"]

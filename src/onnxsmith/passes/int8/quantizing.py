@@ -9,7 +9,7 @@ from onnxsmith.errors import OnnxsmithError
 from onnxsmith.passes.counting import NO_LAYER
 from onnxsmith.passes.editing import Editor, operand, producer, sole_reader
 from onnxsmith.passes.int8.plans import Plan, make_plan, read_plan
-from onnxsmith.passes.int8.regions import Region, find_regions
+from onnxsmith.passes.int8.regions import Region, Scope, find_regions
 from onnxsmith.passes.int8.writing import round_trip, write_region
 from onnxsmith.passes.layers import Layer
 from onnxsmith.passes.naming import KeptFloat
@@ -23,17 +23,17 @@ def quantize(
     calibration: Samples,
     kept: KeptFloat,
     plan: Path | None,
-    matrices_only: bool,
+    scope: Scope,
 ) -> None:
     planned = read_plan(plan) if plan else make_plan(source, calibration, kept)
     editor = Editor(source, calibration)
-    regions = planned_regions(editor, planned, kept, matrices_only)
+    regions = planned_regions(editor, planned, kept, scope)
     if not regions:
         raise OnnxsmithError(NO_LAYER)
     replacements: list[tuple[Layer, ir.Value]] = []
     for region in regions:
         grid, sums = planned[region.name].grid, region.residual_sums
-        outputs, rounded = write_region(editor, region, planned[region.name], matrices_only)
+        outputs, rounded = write_region(editor, region, planned[region.name], scope == "matrices")
         replacements += zip(region.layers, outputs, strict=True)
         for add in sums:
             editor.set_input(add, add.inputs.index(region.input), rounded)
@@ -49,10 +49,8 @@ def quantize(
     editor.save(target)
 
 
-def planned_regions(
-    editor: Editor, plan: Plan, kept: KeptFloat, matrices_only: bool
-) -> list[Region]:
+def planned_regions(editor: Editor, plan: Plan, kept: KeptFloat, scope: Scope) -> list[Region]:
     if editor.opset < _FIRST_OPSET_WITH_CHANNEL_STEPS:
         raise OnnxsmithError(f"it needs opset {_FIRST_OPSET_WITH_CHANNEL_STEPS} or later")
     planned = (region for region in find_regions(editor, kept) if region.name in plan)
-    return [region for region in planned if not (matrices_only and region.is_convolution)]
+    return [region for region in planned if region.is_in(scope)]

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
 from onnxsmith.passes.editing import Editor, constant, is_op, other_operand, sole_reader
 from onnxsmith.passes.layers import Layer, layers
 from onnxsmith.passes.naming import KeptFloat
+
+Scope = Literal["all", "matrices", "convolutions"]  # the regions that a quantizer takes
 
 
 class Tensor(NamedTuple):
@@ -56,6 +58,9 @@ class Region:
     def rounded_tensors(self) -> list[Tensor]:
         """The input first."""
         return [self.tensor(value) for value in (self.input, *self.addends)]
+
+    def is_in(self, scope: Scope) -> bool:
+        return scope in ("all", "convolutions" if self.is_convolution else "matrices")
 
     def tensor(self, value: ir.Value) -> Tensor:
         return Tensor(value.name or "", self.layers[0].channel_axis)

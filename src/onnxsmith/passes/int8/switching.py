@@ -11,17 +11,18 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.passes.editing import Editor
 from onnxsmith.passes.int8.plans import Plan
 from onnxsmith.passes.int8.quantizing import planned_regions
+from onnxsmith.passes.int8.regions import Scope
 from onnxsmith.passes.int8.writing import write_region
 from onnxsmith.passes.layers import Layer, add_layer
 from onnxsmith.passes.naming import KeptFloat
 
 
 def write_switchable(
-    source: Path, target: Path, samples: Samples, plan: Plan, kept: KeptFloat, matrices_only: bool
+    source: Path, target: Path, samples: Samples, plan: Plan, kept: KeptFloat, scope: Scope
 ) -> tuple[str, list[str]]:
     """The name of the further input, and the regions that its booleans switch to INT8."""
     editor = Editor(source, samples)
-    regions = planned_regions(editor, plan, kept, matrices_only)
+    regions = planned_regions(editor, plan, kept, scope)
     switches = ir.val(editor.new_name("switches"), ir.DataType.BOOL, ir.Shape([len(regions)]))
     editor.graph.inputs.append(switches)
     replacements: list[tuple[Layer, ir.Value]] = []
