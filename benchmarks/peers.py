@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -147,7 +148,8 @@ def quantize_nncf_with_accuracy_control(given, target):
 
     def validate(compiled, samples):
         samples = tuning.select(list(samples))
-        readings = read(_answering(compiled), given.task, samples, scratch / "candidate")
+        # A new file each time, since mAP remembers what it has matched by the file's name.
+        readings = read(_answering(compiled), given.task, samples, scratch / uuid.uuid4().hex)
         evidence = score.evidence(readings, readings, samples)
         if hasattr(evidence, "scores"):
             return float(evidence.scores(np.arange(len(samples)))[0])

@@ -165,7 +165,7 @@ def test_the_harm_is_found_where_it_is(tmp_path):
     graph = applied(tmp_path, toys.fragile_chain(), "clean")
     samples = toys.samples_of([{"x": toys.normal(4, 32, seed=n)} for n in range(12)])
     write_plan(graph, plan := tmp_path / "plan", samples, KeptFloat())
-    harms = measure_harms(graph, plan, KeptFloat(), False, AnyOutputs(), samples, seconds=60)
+    harms = measure_harms(graph, plan, KeptFloat(), "all", AnyOutputs(), samples, seconds=60)
     assert len(harms) == 6
     assert harms["fragile"] > 0.9 * sum(harms.values())
     for engine in ENGINES:

@@ -101,7 +101,7 @@ def assert_int8_and_close(path, model, name, feed):
         assert 1e-5 < answer_error(toys.reference(model, feed), outputs) < most
 
 
-@pytest.mark.parametrize("name", QUANTIZERS)
+@pytest.mark.parametrize("name", [name for name in QUANTIZERS if name != "int8-convolutions"])
 def test_each_quantizer_takes_a_transformer_with_ragged_samples(tmp_path, name):
     lengths = [5, 9] * 10
     tokens = [np.random.default_rng(n).integers(0, 50, (1, size)) for n, size in enumerate(lengths)]

@@ -184,12 +184,12 @@ def test_where_int8_is_slower_fp32_wins_and_the_result_says_so(optimize, speeds,
 
 
 def test_scores_beside_boxes_survive(optimize, speeds):
-    speeds.update({"openvino int8-static buckets=2": 3, DYNAMIC: 4})
+    static, per_tensor = "openvino int8-static rewritten buckets=2", f"{PER_TENSOR} rewritten"
+    speeds.update({static: 3, per_tensor: 4})
     feeds = ragged({"x": toys.normal(200, toys.FEATURES)})
     bundle = optimize(toys.boxes_and_scores(), feeds, precisions="int8", max_drop="5%")
     tried = trials(bundle)
-    assert tried["openvino int8-static buckets=2"].outcome == "winner"  # by smoothing
-    assert tried[DYNAMIC].outcome == "over budget"
+    assert (tried[static].outcome, tried[per_tensor].outcome) == ("winner", "over budget")
     feed = {"x": toys.normal(50, toys.FEATURES, seed=9)}
     [found], [expected] = (
         onnxsmith.load(bundle).run(None, feed),
