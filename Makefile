@@ -42,6 +42,7 @@ bench-holdout: $(TORCH_VENV)/installed
 bench-costs: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/overhead.py
 	$(TORCH_BIN)/python benchmarks/memory.py
+	$(TORCH_BIN)/python benchmarks/footprint.py
 
 bench-label-free: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/label_free.py
