@@ -9,6 +9,7 @@ from onnxsmith.cli.results import show_result
 from onnxsmith.host import _cpu_quota, usable_cores
 from onnxsmith.search import cache
 from onnxsmith.search.cache import SearchCache
+from onnxsmith.search.racing import THOROUGH, Track
 from onnxsmith.search.worker import Worker
 
 import toy_transformers as nets
@@ -101,6 +102,32 @@ def test_a_trade_and_a_thread_count_stay_only_where_they_are_faster(optimize, sp
     manifest = optimize(nets.text_model(0), texts, engines="onnxruntime", precisions="fp32")
     assert str(manifest.variants[0].recipe) == f"{base} siblings threads=1"
     assert manifest.variants[0].settings["intra_op_num_threads"] == "1"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("at_first", "truly", "is_kept"), [(0.98, 1.1, True), (1.1, 0.98, False)])
+def test_a_noisy_race_does_not_decide_a_step(
+    optimize, speeds, monkeypatch, at_first, truly, is_kept
+):
+    monkeypatch.setattr("onnxsmith.search.tuning.usable_cores", lambda: 2)
+    base, step = "onnxruntime fp32 1x64", "onnxruntime fp32 1x64 threads=1"
+    speeds.update({base: 2, step: 2 * truly})
+    steady, noisy_races = Track.race, []
+
+    def race(track, runners, length):
+        times = steady(track, runners, length)
+        rival = next((each for each in runners if str(each.recipe) == step), None)
+        if rival and length == THOROUGH and not noisy_races:
+            noisy_races.append(rival)
+            return times | {rival: list(np.linspace(0.7, 1.3, 9) / (2 * at_first))}
+        return {runner: own * 3 for runner, own in times.items()}
+
+    monkeypatch.setattr(Track, "race", race)
+    manifest = optimize(
+        toys.classifier(), toys.classifier_data(40), engines="onnxruntime", precisions="fp32"
+    )
+    assert noisy_races
+    assert str(manifest.variants[0].recipe) == (step if is_kept else base)
 
 
 @pytest.mark.full

@@ -23,6 +23,9 @@ class Ratio:
     def is_clearly_faster(self) -> bool:
         return math.log(self.value) > max(2 * self.error, math.log1p(_LEAST_DIFFERENCE))
 
+    def may_be(self, value: float) -> bool:
+        return abs(math.log(self.value / value)) < 2 * self.error
+
 
 def time_in_turn(
     blocks: Sequence[Callable[[int], float]], seconds: float, min_rounds: int

@@ -45,9 +45,9 @@ def is_better(rival: Candidate, best: Candidate, trials: Trials) -> bool:
         trials.lab.progress.working_on(f"Timing {rival.recipe} against {best.recipe}")
         times = trials.track.race([best, rival], THOROUGH)
         ratio = speed_ratio(times[rival], times[best])
-        if ratio.value > _WORTH_KEEPING and not ratio.is_clearly_faster:
-            times = trials.track.race([best, rival], TIE_BREAK)
-            ratio = speed_ratio(times[rival], times[best])
+        if ratio.may_be(_WORTH_KEEPING):  # noise hides a gain as often as it fakes one
+            more = trials.track.race([best, rival], TIE_BREAK)
+            ratio = speed_ratio(times[rival] + more[rival], times[best] + more[best])
         return ratio.value > _WORTH_KEEPING, rival.speedup, best.speedup
 
     with trials.running():
