@@ -1,6 +1,7 @@
 """The table of passes. Each turns one ONNX file into another, and is imported only when it runs."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from inspect import signature
 from pathlib import Path
@@ -19,17 +20,23 @@ class Pass:
     function: str
     options: dict[str, Any] = field(default_factory=dict)
     family: str = ""  # the kind of kernels that its graph needs; see `Engine.KERNELS`
+    quantizes: bool = False  # it is a recipe's last pass, and gives it its precision
     couples_rows: bool = False  # a row's answer comes to depend on the others in its batch
     follows_plan: bool = False  # it writes any mix of INT8 and float from one calibration
     keeps_plan: bool = False  # the layers and their ranges stay, so an earlier plan still holds
 
 
+_quantizer = partial(Pass, quantizes=True)
+
+
 def _dynamic(**options: Any) -> Pass:
-    return Pass("dynamic_int8", "quantize_dynamic", options, "int8-dynamic", couples_rows=True)
+    return _quantizer(
+        "dynamic_int8", "quantize_dynamic", options, "int8-dynamic", couples_rows=True
+    )
 
 
 def _planned(family: str, **options: Any) -> Pass:
-    return Pass("int8.quantizing", "quantize", options, family, follows_plan=True)
+    return _quantizer("int8.quantizing", "quantize", options, family, follows_plan=True)
 
 
 def merging(percent: int) -> str:
@@ -47,14 +54,16 @@ PASSES = {
         for percent in MERGED_PERCENTS
     },
     "tables": Pass("int8.storage", "shrink_weights", {"tables_only": True}, keeps_plan=True),
-    "int8-storage": Pass("int8.storage", "shrink_weights", {"tables_only": False}, "int8-storage"),
+    "int8-storage": _quantizer(
+        "int8.storage", "shrink_weights", {"tables_only": False}, "int8-storage"
+    ),
     "int8-dynamic": _dynamic(per_channel=True),
     "int8-dynamic-per-tensor": _dynamic(per_channel=False),
-    "int8-weights": Pass("dynamic_int8", "quantize_weights", family="int8-weights"),
+    "int8-weights": _quantizer("dynamic_int8", "quantize_weights", family="int8-weights"),
     "int8-static": _planned("int8-static", scope="all"),
     "int8-convolutions": _planned("int8-static", scope="convolutions"),
     "int8-matrices": _planned("int8-matrices", scope="matrices"),
-    "int8-nncf": Pass("nncf_int8", "quantize_with_nncf", family="int8-nncf"),
+    "int8-nncf": _quantizer("nncf_int8", "quantize_with_nncf", family="int8-nncf"),
 }
 
 

@@ -61,7 +61,7 @@ def is_better(rival: Candidate, best: Candidate, trials: Trials) -> bool:
 
 def with_pass(recipe: Recipe, name: str) -> Recipe:
     """It goes last, but before the quantizer."""
-    graph = [each for each in recipe.passes if not each.startswith("int8")]
+    graph = [each for each in recipe.passes if not PASSES[each].quantizes]
     return replace(recipe, passes=(*graph, name, *recipe.passes[len(graph) :]))
 
 
@@ -73,7 +73,7 @@ def _convolutions_only(recipe: Recipe) -> Recipe:
 def _changes(recipe: Recipe, trials: Trials, has_bf16: bool) -> Iterator[Change]:
     settings, traits = trials.job.settings, trials.job.source.traits
     if not settings.wants_speed:
-        if any(name.startswith("int8") and name != "int8-storage" for name in recipe.passes):
+        if any(PASSES[name].quantizes and name != "int8-storage" for name in recipe.passes):
             yield partial(with_pass, name="tables")
         return
     if recipe.precision == "int8" and has_bf16:
