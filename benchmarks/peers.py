@@ -134,6 +134,17 @@ def quantize_nncf(given, target, transformer=False):
     openvino.save_model(quantized, target, compress_to_fp16=False)
 
 
+def _unshare_constants(model):
+    """Accuracy control fails on a bias that two layers share."""
+    from openvino import opset13
+
+    for node in model.get_ordered_ops():
+        if node.get_type_name() == "Constant":
+            for number, reader in enumerate(list(node.output(0).get_target_inputs())[1:]):
+                own = opset13.constant(node.data.copy(), name=f"{node.friendly_name}/{number}")
+                reader.replace_source_output(own.output(0))
+
+
 def quantize_nncf_with_accuracy_control(given, target):
     """It validates by the score that judges it later, on the tuning samples."""
     import nncf
@@ -142,6 +153,7 @@ def quantize_nncf_with_accuracy_control(given, target):
     from onnxsmith.progress import Progress
 
     model, calibration = _for_nncf(given)
+    _unshare_constants(model)
     tuning, scratch = given.tuning, target.parent
     expected = read(on_onnx_runtime(given.graph, None), given.task, tuning, scratch / "source")
     score = settle_score(given.score, given.task, expected, tuning, Progress())
