@@ -161,6 +161,26 @@ def test_tables_shrink_to_a_quarter(tmp_path):
     assert all(1e-4 < error(model, path, feed, engine) < 0.03 for engine in ENGINES)
 
 
+def test_a_table_can_be_pinned(tmp_path):
+    model = toys.model(
+        """g (int64[n] ids) => (float[n, 64] y) {
+            [words] a = Gather(words_table, ids)
+            [places] b = Gather(places_table, ids)
+            [pick] picked = Gather(b, ids)
+            y = Add(a, picked)
+        }""",
+        words_table=toys.normal(100, 64),
+        places_table=toys.normal(50, 64),
+    )
+    feeds, kept = [{"ids": np.array([1, 0])}], KeptFloat(("words",))
+    assert layer_names(applied(tmp_path, model, "clean")) == ["words", "places"]
+    weights = onnx.load(
+        applied(tmp_path, model, "tables", feeds=feeds, kept=kept)
+    ).graph.initializer
+    tables = {each.dims[0]: each.data_type for each in weights if each.dims[1:] == [64]}
+    assert tables == {100: onnx.TensorProto.FLOAT, 50: onnx.TensorProto.INT8}
+
+
 def test_the_harm_is_found_where_it_is(tmp_path):
     graph = applied(tmp_path, toys.fragile_chain(), "clean")
     samples = toys.samples_of([{"x": toys.normal(4, 32, seed=n)} for n in range(12)])

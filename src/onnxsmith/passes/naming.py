@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxsmith.model.graph_files import read_nodes
 
-LAYER_OPS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM")
+_LAYER_OPS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM")
 _SCOPES = "pkg.torch.onnx.name_scopes"  # the modules that a node lies in, and then its own name
 
 
@@ -28,13 +28,22 @@ class KeptFloat:
 
 
 def layer_names(graph: Path) -> list[str]:
-    return [node.name or "" for node in read_nodes(graph) if node.op_type in LAYER_OPS]
+    return [node.name or "" for node in read_nodes(graph) if _is_layer(node)]
+
+
+def _is_layer(node: ir.Node) -> bool:
+    """An embedding table is one too."""
+    if node.op_type == "Gather" and (table := node.inputs[0]) and table.is_initializer():
+        return (
+            table.dtype == ir.DataType.FLOAT and table.shape is not None and len(table.shape) == 2
+        )
+    return node.op_type in _LAYER_OPS
 
 
 def name_layers(model: ir.Model) -> None:
     """PyTorch's exporter numbers them, and notes their module aside; other tools name none."""
     for node in model.graph.all_nodes():
-        if node.op_type not in LAYER_OPS:
+        if not _is_layer(node):
             continue
         with suppress(ValueError, SyntaxError, TypeError, LookupError):
             if module := ast.literal_eval(node.metadata_props[_SCOPES])[-2]:

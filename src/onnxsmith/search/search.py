@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from onnxsmith.bundle.manifest import RegionResult, Stop
 from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import InputError
-from onnxsmith.passes.naming import KeptFloat, layer_names
 from onnxsmith.search.cache import SearchCache, cache_folder
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.clock import OutOfTimeError
@@ -17,6 +16,7 @@ from onnxsmith.search.job import Job
 from onnxsmith.search.judge import FLOAT_ROUNDING, MAX_FINALISTS, Judge
 from onnxsmith.search.merging import try_merging_tokens
 from onnxsmith.search.mixing import Mixer, is_mixable
+from onnxsmith.search.pins import check_pins, check_pins_early
 from onnxsmith.search.probing import Prober, make_prober
 from onnxsmith.search.proposals import Proposals
 from onnxsmith.search.selection import CLOSE, TOO_LOSSY, Selection
@@ -25,7 +25,6 @@ from onnxsmith.search.tuning import is_better, tuned
 from onnxsmith.tasks.base import Score
 
 _RACES_SECONDS = 12  # about what the timing of one finalist takes
-_NAMES_SHOWN = 3
 
 
 @dataclass
@@ -51,6 +50,7 @@ def search(job: Job, proposals: Proposals) -> Findings:
     prober.record(source)
     is_cached = job.settings.use_cache and job.has_data
     cache = SearchCache(cache_folder() if is_cached else None, (job.split.digest, job.reader))
+    check_pins_early(job, cache)
     running = None
     stopped_by: Stop | None = None
     try:
@@ -130,24 +130,15 @@ class _Search:
         if not any(self._is_like_source(recipe) for recipe in self.proposals.quick):
             cleaned.unload()
             self.trials.candidates.remove(cleaned)
-        if cleaned.outcome:
-            self.lab.progress.say("The cleaned graph was rejected; going on with the source graph.")
-        passes = () if cleaned.outcome else ("clean",)
-        self._check_pins(passes)
-        return passes
+        if not cleaned.outcome:
+            return ("clean",)
+        self.lab.progress.say("The cleaned graph was rejected; going on with the source graph.")
+        check_pins(self.job, self.trials.builds.get(()))
+        return ()
 
     def _is_like_source(self, recipe: Recipe) -> bool:
         source = self.trials.source.recipe
         return (recipe.engine, recipe.precision) == (source.engine, source.precision)
-
-    def _check_pins(self, passes: tuple[str, ...]) -> None:
-        for pattern in self.job.settings.keep_float:
-            graph = self.trials.builds.get(passes).graph
-            if not (pinned := KeptFloat((pattern,)).among(graph)):
-                names = layer_names(graph)
-                some = ", ".join(map(repr, names[:: len(names) // _NAMES_SHOWN + 1])) or "none"
-                raise InputError(f"--keep-float {pattern!r} matches no layer. Some are: {some}.")
-            self.lab.progress.say(f"{pattern!r} keeps {len(pinned)} layers in float.")
 
     def _choose_graphs(self, clean: tuple[str, ...]) -> None:
         """The rewritten graph, on each engine where it gives the same answers and is no slower."""

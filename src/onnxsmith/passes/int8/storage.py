@@ -20,7 +20,7 @@ def shrink_weights(
     source: Path, target: Path, calibration: Samples, kept: KeptFloat, tables_only: bool
 ) -> None:
     editor = Editor(source, calibration)
-    _shrink_tables(editor)
+    _shrink_tables(editor, kept)
     stored = {}
     for layer in () if tables_only else layers(editor):
         if layer.name not in kept:
@@ -37,14 +37,15 @@ def shrink_weights(
         raise OnnxsmithError(NO_LAYER)
 
 
-def _shrink_tables(editor: Editor) -> None:
+def _shrink_tables(editor: Editor, kept: KeptFloat) -> None:
     """Embeddings. Only the rows that are looked up become float."""
     for node in editor.nodes("Gather"):
         table, indices = constant(node.inputs[0]), node.inputs[1]
         if table is None or table.dtype != np.float32 or node.attributes.get_int("axis"):
             continue
         is_own = len(operand(node, 0).uses()) == 1  # else the float table would stay as well
-        if is_own and table.ndim == 2 and table.size >= _FEWEST_TABLE_CELLS:
+        is_large = table.ndim == 2 and table.size >= _FEWEST_TABLE_CELLS
+        if is_own and is_large and (node.name or "") not in kept:
             codes, steps = round_rows(table, _LARGEST)
             rows = editor.add(
                 "DequantizeLinear", editor.add("Gather", codes, indices), np.float32(1)
