@@ -74,7 +74,7 @@ def test_a_pin_is_kept_and_one_that_matches_nothing_is_refused(optimize, speeds)
     )
     assert (manifest.variants[0].speedup, manifest.regions) == (4, ())
     with pytest.raises(onnxsmith.InputError, match=r"matches no layer\. Some are: 'h0'"):
-        optimize(toys.fragile_chain(), ROWS, keep_float="backbone", **INT8_ON_OPENVINO)
+        optimize(toys.fragile_chain(), ROWS, keep_float="backbone", time_limit=0.1)
 
 
 @pytest.mark.full
@@ -165,7 +165,10 @@ def test_the_best_batch_is_kept_and_reported(optimize, speeds, tmp_path, capsys,
         "2",
     )
     show_result(tmp_path / "out")
-    assert "2 calls at a time, of 4 samples each" in " ".join(capsys.readouterr().out.split())
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "2 calls at a time, of 4 samples each" in shown
+    assert "as the source here with one call at a time, of 1" in shown
+    assert "The drop is that of single samples" in shown
 
 
 @pytest.mark.full

@@ -156,6 +156,7 @@ def test_without_data_the_usual_shape_is_compiled_for(optimize):
         ("image=1x3x8x8", "the model takes 'pixels'"),
         ("pixels=1x4x8x8", "cannot take it"),
         ("pixels=1x3x8x8,pixels=1x3x8x8", "twice"),
+        ("pixels=1,3,8,8", "'pixels=1,3,8,8' is not like"),
         ("pixels=1x3x9x9", "no sample has that shape"),
     ],
 )

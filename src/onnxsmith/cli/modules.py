@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from onnxsmith.bundle.manifest import Manifest, RegionResult
-from onnxsmith.cli.terminal import plain, show_table
+from onnxsmith.cli.terminal import plain, show, show_table
 from onnxsmith.search.mixing import is_mixable
 
 _MOST_MODULES = 14
@@ -34,6 +34,8 @@ def show_modules(manifest: Manifest) -> None:
         rows.append([plain(cell) for cell in cells])
     header = ("Module", "Share of INT8's loss", "ms saved", "Layers in float", "Repairs")
     show_table(header, rows, right=(1, 2, 3))
+    if manifest.search.keep_float:
+        show("Layers that --keep-float pins are in float too, and are not counted.", "dim")
 
 
 def module_names(layers: Sequence[str]) -> list[str]:

@@ -70,7 +70,8 @@ def _gain(manifest: Manifest) -> str:
     match manifest.search.objective:
         case "throughput":
             load = f"{recipe.streams} calls at a time, of {recipe.batch} samples each"
-            return f"{1000 / (winner.milliseconds or 1):,.0f} samples a second ({load}), {speed}"
+            rate = f"{1000 / (winner.milliseconds or 1):,.0f} samples a second ({load})"
+            return f"{rate}, {speed} with one call at a time, of {manifest.trials[0].recipe.batch}"
         case "memory" | "size" as objective:
             return f"{1 / gain(winner, manifest):.0%} of the source's {objective}, and {speed}"
     return speed
@@ -110,9 +111,10 @@ def _conclusions(manifest: Manifest) -> Iterator[str]:
         yield "INT8 is slower than FP32 for this model here."
     if rejected := fastest_rejected(manifest):
         certainty = "would have let it in" if rejected.drop else "or so might have let it in"
+        times = gain(rejected, manifest)
+        amount = f"{times:.2f}x" if wants_speed else f"{1 / times:.0%} of the source"
         yield (
-            f"{'Fastest' if wants_speed else 'Smallest'} rejected: {rejected.recipe}, "
-            f"{gain(rejected, manifest):.2f}x. "
+            f"{'Fastest' if wants_speed else 'Smallest'} rejected: {rejected.recipe}, {amount}. "
             f"A budget of {budget_needed(rejected, manifest)} {certainty}."
         )
     if most := winner.recipe.largest_batch:
@@ -120,5 +122,9 @@ def _conclusions(manifest: Manifest) -> Iterator[str]:
             f"It does not pay on batches of over {most}, which run on "
             f"{manifest.variants[1].recipe}. If you serve those, give batches as samples."
         )
+    if winner.drop and winner.recipe.batch > 1:
+        yield "The drop is that of single samples; only one batch was compared with them."
+    if search.objective == "size" and len(manifest.variants) > 1:
+        yield f"That size is of {winner.graph}. The bundle also holds the source, to fall back on."
     if holds_samples(manifest):
         yield "The bundle holds two of your samples, as probes. --no-samples keeps them out."

@@ -1,7 +1,7 @@
 """`--shape INPUT=MIN:OPT:MAX`: the shapes that a user expects to serve."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -42,6 +42,12 @@ class ShapeRange:
 
     def __str__(self) -> str:
         return f"{self.name}={':'.join(map(format_shape, (self.least, self.usual, self.most)))}"
+
+
+def parse_ranges(texts: Iterable[str]) -> tuple[ShapeRange, ...]:
+    """A comma parts two ranges only before a name, so that x=1,8 is refused as it was typed."""
+    parts = (part for text in texts for part in re.split(r",(?=[^,]*=)", text))
+    return tuple(map(ShapeRange.parse, parts))
 
 
 def check_ranges(ranges: Sequence[ShapeRange], signature: Signature) -> None:

@@ -110,7 +110,8 @@ def _usual_call(job: Job, padding: Padding | None) -> tuple[Shapes, int]:
     )
     raise InputError(
         f"--shape asks for {wanted}, but no sample has that shape, alone or in a batch (most "
-        f"have {found}), so it cannot be measured. Give such samples, or --image-size."
+        f"have {found}), so it cannot be measured. Give such samples; for photos, set "
+        "--image-size."
     )
 
 

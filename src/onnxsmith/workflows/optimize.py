@@ -18,7 +18,7 @@ from onnxsmith.search.job import Job, Settings
 from onnxsmith.search.lab import open_lab
 from onnxsmith.search.proposals import propose
 from onnxsmith.search.search import Findings, search
-from onnxsmith.search.shape_ranges import ShapeRange, check_ranges
+from onnxsmith.search.shape_ranges import check_ranges, parse_ranges
 from onnxsmith.search.shipping import write_bundle
 from onnxsmith.search.source import Source, open_source
 from onnxsmith.tasks.user_metric import Metric
@@ -82,7 +82,7 @@ def optimize(
         objective=one_of(get_args(Objective), "objective", objective),
         require_proof=require_proof,
         keep_float=_patterns(keep_float),
-        shapes=tuple(map(ShapeRange.parse, several(shapes))),
+        shapes=parse_ranges([shapes] if isinstance(shapes, str) else shapes or ()),
         use_cache=use_cache,
         engines=tuple(dict.fromkeys(map(parse_engine, several(engines)))),
         precisions=tuple({one_of(PRECISIONS, "precision", p): 0 for p in several(precisions)}),
@@ -103,6 +103,8 @@ def optimize(
         check_destination(destination)
         source = open_source(as_onnx(found, exporting, lab), settings.threads, lab)
         check_ranges(settings.shapes, source.signature)
+        if settings.shapes and not settings.wants_speed:
+            lab.progress.warn(f"For {settings.objective}, no graph is compiled for --shape.")
         try:
             job, findings = _search(source, path, settings, options)
         except CandidateError as error:
