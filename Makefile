@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 # With the torch extra. The first stays without it, as most installs are.
 TORCH_VENV := .venv-torch
 TORCH_BIN := $(TORCH_VENV)/bin
+HEADERS := build/headers
 
-.PHONY: demo test test-full lint bench bench-holdout bench-costs bench-label-free backend-cases constraints
+.PHONY: demo test test-full lint bench bench-holdout bench-costs bench-start bench-label-free backend-cases constraints
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -24,7 +25,12 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest -m "not full" --numprocesses 2 --dist worksteal
 
-test-full: $(TORCH_VENV)/installed
+# The C++ headers that the engines' wheels lack. Without micromamba, the tests that need them skip.
+$(HEADERS):
+	-micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge --no-deps \
+		'onnxruntime-cpp=1.24.2=*cpu' nlohmann_json
+
+test-full: $(TORCH_VENV)/installed $(HEADERS)
 	$(TORCH_BIN)/pytest -m full
 
 lint: $(VENV)/installed
@@ -43,6 +49,9 @@ bench-costs: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/overhead.py
 	$(TORCH_BIN)/python benchmarks/memory.py
 	$(TORCH_BIN)/python benchmarks/footprint.py
+
+bench-start: $(TORCH_VENV)/installed
+	$(TORCH_BIN)/python benchmarks/starts.py $(MODELS)
 
 bench-label-free: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/label_free.py

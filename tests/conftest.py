@@ -1,5 +1,7 @@
 import os
+import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -102,10 +104,29 @@ def int8_bundle(tmp_path_factory):
     return bundle
 
 
+def lacking(reason):
+    (pytest.fail if os.environ.get("ONNXSMITH_REQUIRE_TEST_DATA") else pytest.skip)(reason)
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(os.environ.get("ONNXSMITH_TEST_DATA", ROOT.parent / "shared"))
     if not (folder / "data").is_dir():
-        reason = f"no real data in {folder}; point ONNXSMITH_TEST_DATA at it"
-        (pytest.fail if os.environ.get("ONNXSMITH_REQUIRE_TEST_DATA") else pytest.skip)(reason)
+        lacking(f"no real data in {folder}; point ONNXSMITH_TEST_DATA at it")
     return folder
+
+
+@pytest.fixture(scope="session")
+def build_cpp(tmp_path_factory):
+    headers = ROOT / "build/headers/include"
+    if not headers.is_dir() or not shutil.which("c++"):
+        lacking("it needs a C++ compiler, and the headers that `make test-full` gets by micromamba")
+
+    def build(source, *flags):
+        built = tmp_path_factory.mktemp("built") / source.stem
+        includes = ("-isystem", headers, "-isystem", headers / "onnxruntime/core/session")
+        command = ["c++", "-std=c++17", "-Wall", "-Werror", *includes, source, "-o", built, *flags]
+        subprocess.run(command, check=True)
+        return built
+
+    return build

@@ -1,12 +1,19 @@
 """The suite that every engine passes."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import ENGINES, engine_status, get_engine, load_runner
+from onnxsmith.engines.catalogue import (
+    ENGINES,
+    engine_status,
+    get_engine,
+    load_compiled_runner,
+    load_runner,
+)
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.tasks.outputs import answer_error
 
@@ -15,11 +22,17 @@ import toys
 pytestmark = pytest.mark.parametrize("engine", ENGINES)
 
 
-@pytest.fixture
-def load(engine, tmp_path):
+@pytest.fixture(params=["from the graph", "from an artifact"])
+def load(engine, tmp_path_factory, request):
     def load(model, precision="fp32", **fields):
-        graph = toys.save(model, tmp_path / "model.onnx")
-        return load_runner(graph, Recipe(engine, precision, **fields), declared_signature(graph))
+        source, folder = map(tmp_path_factory.mktemp, ("source", "artifact"))
+        graph = toys.save(model, source / "model.onnx", save_as_external_data=True)
+        recipe, signature = Recipe(engine, precision, **fields), declared_signature(graph)
+        if request.param == "from the graph":
+            return load_runner(graph, recipe, signature)
+        get_engine(engine).compile(graph, recipe, signature, folder)
+        shutil.rmtree(source)
+        return load_compiled_runner(folder.rename(source), recipe, signature)
 
     return load
 

@@ -7,7 +7,6 @@ import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.cli.results import show_result
 from onnxsmith.host import _cpu_quota, usable_cores
-from onnxsmith.search import cache
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.racing import THOROUGH, Track
 from onnxsmith.search.worker import Worker
@@ -209,8 +208,8 @@ def test_a_damaged_entry_is_made_again_and_old_ones_go(tmp_path, monkeypatch):
     next((tmp_path / "cache").rglob("f")).write_text("b" * 5000)
     fetch("a"), fetch("b"), fetch("a")
     assert made == ["a", "a", "b"]
-    monkeypatch.setattr(cache, "MOST_BYTES", 8000)
-    store.evict()
+    monkeypatch.setenv("ONNXSMITH_CACHE_LIMIT", "8kB")
+    SearchCache(tmp_path / "cache", "context").evict()
     fetch("a"), fetch("b")
     assert made == ["a", "a", "b", "b"]
 

@@ -13,6 +13,7 @@ import pytest
 
 import onnxsmith
 from onnxsmith import BundleError, InputError, OnnxsmithWarning
+from onnxsmith.cache.location import compiled_folder
 from onnxsmith.engines import open_vino
 from onnxsmith.engines.catalogue import ENGINES
 from onnxsmith.tasks.outputs import answer_error
@@ -70,7 +71,7 @@ def test_it_stands_in_for_an_inference_session(copy):
     assert (info.engine, info.precision, info.cache, info.fallback) == (
         "openvino",
         "int8",
-        "off",
+        "miss",
         None,
     )
     as_lists = session.run(["logits"], {"x": rows(1)["x"].tolist()})
@@ -102,7 +103,10 @@ def test_threads_share_one_session(int8_bundle):
     assert [answer[0].tolist() for answer in answers] == expected
 
 
-def test_damaged_weights_are_never_run(copy):
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_damaged_weights_are_never_run(copy, is_cached):
+    if is_cached:
+        onnxsmith.compile(copy)
     flip_a_bit(next(copy.glob("graph-*/model.onnx")))
     assert_falls_back_to_the_source(copy, "does not match its checksum")
     flip_a_bit(next(copy.glob("source-*/model.onnx")))
@@ -116,14 +120,12 @@ def test_a_missing_engine_is_a_named_fallback(copy, monkeypatch):
 
 
 def test_the_probes_catch_a_cpu_that_saturates(copy, monkeypatch):
-    real = open_vino.load
-
-    def saturating(*arguments):
-        [runner] = real(*arguments)
-        return [lambda names, feed: [out.clip(-3, 3) for out in runner(names, feed)]]
-
-    monkeypatch.setattr(open_vino, "load", saturating)
+    real = open_vino._Requests.__call__
+    monkeypatch.setattr(
+        open_vino._Requests, "__call__", lambda *given: [out.clip(-3, 3) for out in real(*given)]
+    )
     assert_falls_back_to_the_source(copy, "answers a probe wrongly")
+    assert not list(compiled_folder().glob("*/*.blob"))
 
 
 def test_on_other_hardware_the_drop_counts_as_not_measured(copy):

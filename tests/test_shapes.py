@@ -11,8 +11,8 @@ from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.buckets import Buckets, Padding, in_buckets
 from onnxsmith.model.graph_files import signature_of
+from onnxsmith.model.shape_ranges import ShapeRange
 from onnxsmith.search import specialising
-from onnxsmith.search.shape_ranges import ShapeRange
 from onnxsmith.search.specialising import Specialiser, bucket_lengths
 
 import toy_transformers as nets

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from onnxsmith.bundle.session import Session
     from onnxsmith.bundle.summary import Bundle
     from onnxsmith.workflows.compare import compare
+    from onnxsmith.workflows.compile import compile
     from onnxsmith.workflows.export import export
     from onnxsmith.workflows.inspect import inspect
     from onnxsmith.workflows.optimize import optimize
@@ -24,6 +25,7 @@ __all__ = [
     "OnnxsmithWarning",
     "Session",
     "compare",
+    "compile",
     "export",
     "inspect",
     "load",
@@ -37,6 +39,7 @@ _LAZY = {
     "Bundle": "onnxsmith.bundle.summary",
     "Session": "onnxsmith.bundle.session",
     "compare": "onnxsmith.workflows.compare",
+    "compile": "onnxsmith.workflows.compile",
     "export": "onnxsmith.workflows.export",
     "inspect": "onnxsmith.workflows.inspect",
     "load": "onnxsmith.bundle.loading",

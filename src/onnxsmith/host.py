@@ -13,6 +13,7 @@ from msgspec import Struct
 
 # The instruction sets that decide which precisions are fast, and how they round.
 _FEATURES = ("avx2", "avx512f", "avxvnni", "avx512vnni", "avx512bf16", "amxint8", "asimddp")
+_VECTOR_UNITS = ("amx", "asimd", "avx", "bf16", "f16c", "fma", "fphp", "i8mm", "sme", "sse", "sve")
 _LIBRARIES = ("onnxsmith", "onnx", "onnxruntime", "openvino", "nncf")
 
 
@@ -62,9 +63,15 @@ def _cpu_quota(root: Path = Path("/")) -> float:
 
 
 @cache
-def this_host() -> Host:
+def instruction_sets() -> tuple[str, ...]:
+    """All that an engine may compile for; not the flags that come and go with the kernel."""
     # The processor's own flags: archspec's named families lose those of one that it does not know.
     flags = {flag.replace("_", "") for flag in archspec.cpu.detect.detected_info().features}
+    return tuple(sorted(flag for flag in flags if flag.startswith(_VECTOR_UNITS)))
+
+
+@cache
+def this_host() -> Host:
     versions = {}
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
@@ -73,7 +80,7 @@ def this_host() -> Host:
         system=platform.system(),
         machine=platform.machine(),
         cpu=archspec.cpu.detect.brand_string() or platform.processor(),
-        features=tuple(feature for feature in _FEATURES if feature in flags),
+        features=tuple(feature for feature in _FEATURES if feature in instruction_sets()),
         cores=usable_cores(),
         versions=versions,
     )

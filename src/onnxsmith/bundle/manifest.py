@@ -10,6 +10,7 @@ from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import BundleError
+from onnxsmith.files import leaves_its_folder
 from onnxsmith.host import Host
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.verdict import Drop
@@ -158,8 +159,7 @@ def _fault(manifest: Manifest) -> str | None:
     if not manifest.variants:
         return "it lists no variant"
     for name in manifest.files:
-        spelled = PureWindowsPath(name)  # knows both kinds of separator
-        if spelled.anchor or ".." in spelled.parts or len(spelled.parts) < 2:
+        if leaves_its_folder(name) or len(PureWindowsPath(name).parts) < 2:
             return f"{name!r} lies outside the bundle's parts"
     used = [name for variant in manifest.variants for name in (variant.graph, *variant.files)]
     used += [variant.probes.file for variant in manifest.variants if variant.probes]

@@ -1,7 +1,6 @@
 """A loaded bundle: each call goes to the first variant that takes its shapes and works."""
 
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -9,35 +8,21 @@ from typing import Any, Literal
 from msgspec.structs import replace as replace_fields
 
 from onnxsmith.bundle.feeds import FeedChecker
-from onnxsmith.engines.base import Recipe
-from onnxsmith.errors import BundleError, InputError, OnnxsmithWarning, one_line
-from onnxsmith.model.signature import Feed, Port, Runner, Signature
+from onnxsmith.bundle.stages import Lineup, Stage, faults_of
+from onnxsmith.cache.supply import CacheUse
+from onnxsmith.errors import BundleError, InputError, one_line
+from onnxsmith.model.signature import Port
 
 
 @dataclass(frozen=True)
 class SessionInfo:
     engine: str
     precision: str
-    cache: Literal["hit", "miss", "off"]
+    cache: CacheUse
+    cache_reason: str | None  # for anything but a plain hit
     fallback: str | None  # why a lesser variant is, or was, used in place of the best
     measured_here: bool  # whether speed and drop were measured on hardware like this
-
-
-@dataclass
-class Stage:
-    """One variant. `open` verifies, loads and probes it."""
-
-    recipe: Recipe
-    open: Callable[[], Runner]
-    measured_here: bool
-    runner: Runner | None = None
-    fault: str | None = None
-
-    def takes(self, feed: Feed) -> bool:
-        shapes, most = self.recipe.shapes, self.recipe.largest_batch
-        if most and len(next(iter(feed.values()))) > most:
-            return False
-        return shapes is None or all(feed[name].shape == shape for name, shape in shapes.items())
+    state: Literal["ready", "compiling", "failed"] = "ready"
 
 
 class Session:
@@ -46,19 +31,39 @@ class Session:
     Get one from `onnxsmith.load`.
     """
 
-    def __init__(self, name: str, signature: Signature, stages: list[Stage], strict: bool) -> None:
-        self._name = name
-        self._signature = signature
-        self._checker = FeedChecker(signature)
-        self._stages = stages
-        self._strict = strict
-        self._lock = threading.RLock()
+    def __init__(self, lineup: Lineup, background: bool) -> None:
+        self._lineup = lineup
+        self._signature = lineup.signature
+        self._checker = FeedChecker(lineup.signature)
+        self._lock = threading.Lock()
         self._announced: set[str] = set()
-        self._info = self._start()
+        self._failure: BundleError | None = None
+        self._compiler: threading.Thread | None = None
+        if background and not lineup.is_compiled():
+            interim = lineup.interim()
+            self._switch([interim], "The source model answers until the compilation is done.")
+            self._in_background(self._start_aside)
+        else:
+            self._switch(*lineup.start())
+            if any(stage.wants_recompiling for stage in self._stages):
+                self._in_background(self._recompile)
 
     @property
     def info(self) -> SessionInfo:
         return self._info
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Until no call will have to wait for anything to load. False if it is still compiling."""
+        if self._compiler:
+            self._compiler.join(timeout)
+            if self._compiler.is_alive():
+                return False
+        if self._failure:
+            raise self._failure
+        for stage in self._stages:
+            if self._lineup.open(stage) and stage.recipe.takes_every_shape:
+                break
+        return True
 
     def get_inputs(self) -> list[Port]:
         return _copies(self._signature.inputs)
@@ -76,79 +81,100 @@ class Session:
         if run_options is not None:
             raise InputError("run_options are ONNX Runtime's own, and are not supported.")
         feed = self._checker.check(output_names, input_feed)
+        stages = self._stages  # a switch replaces the list, and this call ends on the old one
         failures: list[tuple[Stage, Exception]] = []
-        for stage in self._stages:
-            if not stage.takes(feed) or (runner := stage.runner or self._open(stage)) is None:
+        for stage in stages:
+            if not stage.takes(feed) or not (opened := stage.opened or self._lineup.open(stage)):
                 continue
             try:
-                outputs = runner(output_names, feed)
+                outputs = opened.runner(output_names, feed)
             except Exception as error:  # each engine raises its own types
                 failures.append((stage, error))
-                if self._strict:
+                if self._lineup.strict:
                     break
                 continue
-            if stage is not self._stages[0]:
-                self._note_step_down(stage, failures)
+            if stage is not stages[0]:
+                self._note_step_down(stages[: stages.index(stage)], stage, failures)
             return outputs
         if not failures:
-            raise BundleError(self._no_variant())
+            raise self._failure or self._lineup.cannot_run()
         last, cause = failures[-1]
         raise InputError(f"{last.recipe} cannot run this feed: {one_line(cause)}") from cause
 
-    def _start(self) -> SessionInfo:
-        """Loads variants until one takes every shape, so that no call waits for a compilation."""
-        for stage in self._stages:
-            if self._open(stage) and stage.recipe.takes_every_shape:
-                break
-        else:
-            raise BundleError(self._no_variant())
-        skipped = [f"{stage.recipe}: {stage.fault}" for stage in self._stages if stage.fault]
-        self._stages = [stage for stage in self._stages if not stage.fault]
-        best = self._stages[0]
-        fallback = f"{'; '.join(skipped)}. Using {best.recipe}." if skipped else None
-        if fallback:
-            self._warn(fallback)
-        return SessionInfo(
-            best.recipe.engine, best.recipe.precision, "off", fallback, best.measured_here
-        )
-
-    def _open(self, stage: Stage) -> Runner | None:
+    def _switch(self, stages: list[Stage], fallback: str | None) -> None:
+        best = stages[0]
+        opened = [stage.opened for stage in stages if stage.opened]
+        telling = next((each for each in opened if each.cache == "miss"), opened[0])
         with self._lock:
-            if stage.runner is None and stage.fault is None:
-                try:
-                    stage.runner = stage.open()
-                except Exception as error:  # each engine raises its own types
-                    stage.fault = one_line(error)
-            if stage.fault and self._strict:
-                raise BundleError(f"{self._name}: {stage.recipe} cannot be used: {stage.fault}.")
-            return stage.runner
+            self._stages = stages
+            self._info = SessionInfo(
+                engine=best.recipe.place,
+                precision=best.recipe.precision,
+                cache=telling.cache,
+                cache_reason=telling.reason,
+                fallback=fallback,
+                measured_here=best.measured_here,
+                state="compiling" if self._compiler else "ready",
+            )
 
-    def _note_step_down(self, stage: Stage, failures: list[tuple[Stage, Exception]]) -> None:
-        best = self._stages[0].recipe
+    def _in_background(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except BundleError as error:  # under `strict`
+                self._failure, self._stages = error, []
+                self._update(fallback=str(error))
+            finally:
+                self._update(state="failed" if self._failure else "ready")
+
+        self._update(state="compiling")
+        # No daemon: an engine that is still compiling when Python shuts down aborts the process.
+        self._compiler = threading.Thread(target=run, name="onnxsmith-compile")
+        self._compiler.start()
+
+    def _start_aside(self) -> None:
+        try:
+            self._switch(*self._lineup.start())
+        except BundleError as error:
+            if self._lineup.strict:
+                raise
+            self._announce("start", f"{error} The source model goes on answering.")
+        self._recompile()
+
+    def _recompile(self) -> None:
+        for stage in self._stages:
+            if stage.wants_recompiling:
+                self._lineup.recompile(stage)
+                self._switch(self._stages, self._info.fallback)
+
+    def _note_step_down(
+        self, passed: list[Stage], stage: Stage, failures: list[tuple[Stage, Exception]]
+    ) -> None:
+        best = passed[0].recipe
         if failures:
             topic = f"{failures[0][0].recipe} failed"
             cause = f"{topic} ({one_line(failures[0][1], 200)})"
+        elif faults := faults_of(passed):
+            topic = cause = faults
         elif best.largest_batch:
             topic = cause = f"{best} does not pay on batches of over {best.largest_batch}"
         elif best.for_shapes(None) != replace_fields(stage.recipe, largest_batch=None):
             topic = cause = f"{best} takes no other shapes"
         else:
             return  # the same model, compiled for any shape
+        self._announce(topic, f"{cause}. Such calls run on {stage.recipe}.")
+
+    def _announce(self, topic: str, fallback: str) -> None:
         with self._lock:
-            if topic not in self._announced:
-                self._announced.add(topic)
-                fallback = f"{cause}. Such calls run on {stage.recipe}."
-                self._info = replace(self._info, fallback=fallback)
-                self._warn(fallback)
+            if topic in self._announced:
+                return
+            self._announced.add(topic)
+        self._update(fallback=fallback)
+        self._lineup.warn(fallback)
 
-    def _no_variant(self) -> str:
-        faults = "; ".join(
-            f"{stage.recipe}: {stage.fault}" for stage in self._stages if stage.fault
-        )
-        return f"{self._name}: cannot run here. {faults}. Copy it again, or optimize it here."
-
-    def _warn(self, message: str) -> None:
-        warnings.warn(f"{self._name}: {message}", OnnxsmithWarning, stacklevel=5)
+    def _update(self, **fields: Any) -> None:
+        with self._lock:
+            self._info = replace(self._info, **fields)
 
 
 def _copies(ports: Sequence[Port]) -> list[Port]:

@@ -21,6 +21,7 @@ from filelock import FileLock
 from onnxsmith.bundle.checksums import file_record
 from onnxsmith.bundle.manifest import MANIFEST_NAME, FileRecord, Manifest, holds_bundle
 from onnxsmith.errors import InputError
+from onnxsmith.files import sync_file
 
 _PART_NAME = re.compile(r"(source|graph|probes|tokenizer)-[0-9a-f]{12}")
 _STAGING_NAME = re.compile(r"\.onnxsmith-partial-(\d+)-[0-9a-f]{8}")
@@ -70,13 +71,13 @@ class Staging:
             if f"{part}/{name}" not in self.files:
                 target = self._folder / part / name
                 target.parent.mkdir(parents=True, exist_ok=True)
-                _sync(shutil.copyfile(files[name], target))
+                sync_file(shutil.copyfile(files[name], target))
                 self.files[f"{part}/{name}"] = record
         return part
 
     def commit(self, manifest: Manifest) -> None:
         (self._folder / MANIFEST_NAME).write_bytes(manifest.encode())
-        _sync(self._folder / MANIFEST_NAME)
+        sync_file(self._folder / MANIFEST_NAME)
         check_destination(self._destination)  # it has been a while
         if not self._destination.exists():
             self._folder.rename(self._destination)
@@ -106,8 +107,3 @@ def staging(destination: Path) -> Iterator[Staging]:
     finally:
         with suppress(FileNotFoundError):
             shutil.rmtree(folder)
-
-
-def _sync(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from onnxsmith import __version__
-from onnxsmith.cli import compare, engines, export, inspect, optimize, run
+from onnxsmith.cli import cache, compare, compile, engines, export, inspect, optimize, run
 from onnxsmith.cli.terminal import show_error, show_warning
 from onnxsmith.errors import InputError, OnnxsmithError, OnnxsmithWarning
 
@@ -19,6 +19,8 @@ _COMMANDS = {
     "export": export,
     "inspect": inspect,
     "compare": compare,
+    "compile": compile,
+    "cache": cache,
     "engines": engines,
 }
 _INTERRUPTED = 128 + signal.SIGINT

@@ -19,6 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--min-score", type=float, default=0.4, metavar="S", help="of a box (default: 0.4)"
     )
     parser.add_argument("--strict", action="store_true", help="fail rather than fall back")
+    parser.add_argument("--remote", metavar="URL", help="or a folder that `compile -o` has filled")
     parser.add_argument("--threads", type=int, metavar="N", help="default: as it was optimized")
 
 
@@ -29,7 +30,9 @@ def execute(arguments: Namespace) -> None:
 
     if arguments.output:
         check_answer_file(arguments.output, arguments.inputs, arguments.bundle)
-    running = Running(arguments.bundle, arguments.strict, arguments.threads, arguments.min_score)
+    running = Running(
+        arguments.bundle, arguments.min_score, arguments.strict, arguments.threads, arguments.remote
+    )
     answers = running.answers(arguments.inputs)
     if arguments.draw:
         answers = drawn(answers, running.task, arguments.draw)

@@ -1,8 +1,7 @@
 """What every engine provides. An engine is a module; it neither times nor judges itself."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,6 +9,9 @@ from msgspec.structs import replace
 from onnxsmith.engines.buckets import Buckets
 from onnxsmith.host import usable_cores
 from onnxsmith.model.signature import Feed, Runner, Shapes, Signature, format_shape
+
+# An engine's word on a compiled artifact, the worst first. "not applicable" is no word.
+Compatibility = Literal["unsupported", "not applicable", "prefers recompilation", "optimal"]
 
 
 class Recipe(Struct, frozen=True):
@@ -39,6 +41,14 @@ class Recipe(Struct, frozen=True):
         return self.shapes is None and self.largest_batch is None
 
     @property
+    def place(self) -> str:
+        return self.engine if self.device == "cpu" else f"{self.engine}:{self.device}"
+
+    @property
+    def compiled_shapes(self) -> list[Shapes | None]:
+        return [self.shapes, *(self.buckets.shapes if self.buckets else ())]
+
+    @property
     def threads_a_call(self) -> int:
         return self.threads or max(1, usable_cores() // self.streams)
 
@@ -46,7 +56,7 @@ class Recipe(Struct, frozen=True):
         quantizer = next((name for name in self.passes if name.startswith(self.precision)), None)
         rewrites = (name for name in self.passes if name not in ("clean", quantizer))
         words = [
-            self.engine,
+            self.place,
             (quantizer or self.precision) + "+bf16" * self.rest_in_bf16,
             *rewrites,
         ]
@@ -77,10 +87,25 @@ class Engine(Protocol):
 
     def read_signature(self, graph: Path) -> Signature: ...
 
-    def load(
-        self, graph: Path, recipe: Recipe, signature: Signature, shapes: Sequence[Shapes | None]
-    ) -> list[Runner]:
-        """One for each of the shapes. Raises the engine's own error if it cannot run the graph."""
+    def load(self, graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
+        """One for each of `compiled_shapes`. Raises its own error if it cannot run the graph."""
+
+    def compile(self, graph: Path, recipe: Recipe, signature: Signature, folder: Path) -> list[str]:
+        """Write all that `load_compiled` needs, or nothing if the device has nothing to keep.
+
+        Returns the opaque compatibility strings, if there are any.
+        """
+
+    def load_compiled(self, folder: Path, recipe: Recipe, signature: Signature) -> list[Runner]: ...
+
+    def platform(self, recipe: Recipe) -> dict[str, str]:
+        """All that an artifact depends on beside the model, the recipe and the CPU."""
+
+    def compatibility(self, recipe: Recipe, written: str) -> Compatibility:
+        """Of one compatibility string with the device. Raises if the check itself fails."""
+
+    def compatibility_strings(self, graph: Path, recipe: Recipe) -> list[str]:
+        """Those of an ONNX file that is compiled already."""
 
     def profile(
         self, graph: Path, recipe: Recipe, feed: Feed, runs: int

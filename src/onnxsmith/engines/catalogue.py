@@ -54,20 +54,32 @@ def engine_status(name: str) -> EngineStatus:
     return EngineStatus(name, True, engine.version(), ("cpu",), precisions, engine.KERNELS)
 
 
-def parse_engine(written: str) -> str:
-    """The engine's name, from NAME or NAME:DEVICE."""
+def parse_device(written: str) -> tuple[str, str]:
+    """The engine's name and the device's, from NAME or NAME:DEVICE."""
     name, _, device = written.strip().lower().partition(":")
     if name not in ENGINES:
         raise InputError(f"Unknown engine {written!r}. Choose from {', '.join(ENGINES)}.")
-    if device not in ("", "cpu"):
+    return name, device or "cpu"
+
+
+def parse_engine(written: str) -> str:
+    name, device = parse_device(written)
+    if device != "cpu":
         raise InputError(f"The engine {written!r} is not available: {name} runs on :cpu only.")
     return name
 
 
 def load_runner(graph: Path, recipe: Recipe, signature: Signature) -> Runner:
-    """The one way in which a graph is loaded, by the search and by `load` alike."""
-    shapes = [recipe.shapes, *(recipe.buckets.shapes if recipe.buckets else ())]
-    runner, *special = get_engine(recipe.engine).load(graph, recipe, signature, shapes)
+    return _joined(get_engine(recipe.engine).load(graph, recipe, signature), recipe, signature)
+
+
+def load_compiled_runner(folder: Path, recipe: Recipe, signature: Signature) -> Runner:
+    runners = get_engine(recipe.engine).load_compiled(folder, recipe, signature)
+    return _joined(runners, recipe, signature)
+
+
+def _joined(runners: list[Runner], recipe: Recipe, signature: Signature) -> Runner:
+    runner, *special = runners
     if recipe.buckets:
         runner = in_buckets(recipe.buckets, special, runner, signature)
     return in_pieces(runner, recipe.max_rows) if recipe.max_rows else runner

@@ -1,22 +1,23 @@
-"""ONNX Runtime on the CPU."""
+"""ONNX Runtime, on the CPU or on an execution provider's device."""
 
 import json
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines import providers
+from onnxsmith.engines.base import Compatibility, Recipe
 from onnxsmith.model.signature import Feed, Port, Runner, Shapes, Signature
 
 KERNELS = ("fused", "int8-dynamic", "int8-weights", "int8-matrices", "int8-nncf", "int8-storage")
 _PROVIDER = "CPUExecutionProvider"
 _KERNEL_EVENT = "_kernel_time"
 _NO_PREPACKING = "session.disable_prepacking"  # a second copy of the weights, laid out for speed
+_OPTIMIZED_WEIGHTS = "session.optimized_model_external_initializers_file_name"
 _FATAL_ONLY = 4  # errors reach the caller as exceptions; the log would repeat them
 
 ort.disable_telemetry_events()  # on Windows, and where the caller imported it before onnxsmith
@@ -39,16 +40,57 @@ def read_signature(graph: Path) -> Signature:
     return Signature(inputs, outputs)
 
 
-def load(
-    graph: Path, recipe: Recipe, signature: Signature, shapes: Sequence[Shapes | None]
-) -> list[Runner]:
+def load(graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
+    return [
+        _session(graph, _options_at(shapes, recipe, signature)).run
+        for shapes in recipe.compiled_shapes
+    ]
+
+
+def compile(graph: Path, recipe: Recipe, signature: Signature, folder: Path) -> list[str]:
+    """For the CPU the optimised graph, and for a provider that compiles an EPContext model."""
+    strings = []
+    for shapes, path in zip(recipe.compiled_shapes, _compiled_graphs(folder, recipe), strict=True):
+        options = _options_at(shapes, recipe, signature)
+        if recipe.device == "cpu":
+            options.optimized_model_filepath = str(path)
+            entries = {_OPTIMIZED_WEIGHTS: f"{path.name}.data", _NO_PREPACKING: "1"}
+        else:  # not ModelCompiler, which aborts the process with a provider that does not compile
+            entries = {
+                "ep.context_enable": "1",
+                "ep.context_file_path": str(path),
+                "ep.context_embed_mode": "0",  # a file beside it has no limit of 2 GB
+                "ep.context_model_external_initializers_file_name": f"{path.name}.data",
+            }
+        for name, value in entries.items():
+            options.add_session_config_entry(name, value)
+        _session(graph, options)
+        if recipe.device != "cpu" and path.exists():
+            strings += compatibility_strings(path, recipe)
+    return strings
+
+
+def load_compiled(folder: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
     runners = []
-    for each in shapes:
-        options = _options(recipe)
-        for name, size in _named_sizes(each, signature).items() if each else ():
-            options.add_free_dimension_override_by_name(name, size)
-        runners.append(_session(graph, options).run)
+    for shapes, path in zip(recipe.compiled_shapes, _compiled_graphs(folder, recipe), strict=True):
+        options = _options_at(shapes, recipe, signature)
+        if recipe.device == "cpu":
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        runners.append(_session(path, options).run)
     return runners
+
+
+def platform(recipe: Recipe) -> dict[str, str]:
+    found = {"engine": f"onnxruntime {version()}", "engine build": ort.get_build_info()}
+    return found if recipe.device == "cpu" else found | providers.describe(recipe.device)
+
+
+def compatibility(recipe: Recipe, written: str) -> Compatibility:
+    return providers.compatibility(recipe.device, written)
+
+
+def compatibility_strings(graph: Path, recipe: Recipe) -> list[str]:
+    return providers.compatibility_strings(graph, recipe.device)
 
 
 def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[tuple[str, float]]:
@@ -81,14 +123,27 @@ def _options(recipe: Recipe) -> Any:
     if recipe.frugal:
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.add_session_config_entry(_NO_PREPACKING, "1")
+    if recipe.device != "cpu":
+        options.add_provider_for_devices(providers.devices(recipe.device), {})
     return options
+
+
+def _options_at(shapes: Shapes | None, recipe: Recipe, signature: Signature) -> Any:
+    options = _options(recipe)
+    for name, size in _named_sizes(shapes, signature).items() if shapes else ():
+        options.add_free_dimension_override_by_name(name, size)
+    return options
+
+
+def _compiled_graphs(folder: Path, recipe: Recipe) -> list[Path]:
+    return [folder / f"{number}.onnx" for number in range(len(recipe.compiled_shapes))]
 
 
 def _session(graph: Path, options: Any) -> Any:
     options.log_severity_level = _FATAL_ONLY
-    session = ort.InferenceSession(graph, options, providers=[_PROVIDER])
-    session.disable_fallback()
-    return session
+    chosen = None if options.has_providers() else [_PROVIDER]
+    # Left on, it would answer a provider's failure by quietly using the CPU.
+    return ort.InferenceSession(graph, options, providers=chosen, enable_fallback=False)
 
 
 def _named_sizes(shapes: Shapes, signature: Signature) -> dict[str, int]:

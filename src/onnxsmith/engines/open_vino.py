@@ -1,7 +1,8 @@
 """OpenVINO on the CPU."""
 
+import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,13 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.base import Compatibility, Recipe
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.model.signature import Feed, Outputs, Runner, Shapes, Signature, shapes_of
 
 KERNELS = ("int8-static", "int8-nncf", "int8-storage", "buckets")
 _THREADS = "INFERENCE_NUM_THREADS"
+_ISA_LIMITS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 
 
 @cache
@@ -51,18 +53,44 @@ def settings(recipe: Recipe) -> dict[str, str]:
     return found
 
 
-def load(
-    graph: Path, recipe: Recipe, signature: Signature, shapes: Sequence[Shapes | None]
-) -> list[Runner]:
-    for port in (*signature.inputs, *signature.outputs):
-        if port.kind not in "biuf":
-            raise OnnxsmithError(f"{port} is not a tensor of numbers")
-    if _uses_bf16(recipe) and "bf16" not in float_precisions():
-        raise OnnxsmithError("this CPU has no BF16 instructions")
-    model = _core().read_model(graph)
-    inputs = _input_names(model, {port.name for port in signature.inputs})
-    outputs = [port.name for port in signature.outputs]
-    return [_Requests(_compiled(model, recipe, inputs, each), inputs, outputs) for each in shapes]
+def load(graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
+    return [_Requests(each, signature) for each in _compile_each(graph, recipe, signature)]
+
+
+def compile(graph: Path, recipe: Recipe, signature: Signature, folder: Path) -> list[str]:
+    strings = []
+    for number, compiled in enumerate(_compile_each(graph, recipe, signature)):
+        (folder / f"{number}.blob").write_bytes(compiled.export_model().getbuffer())
+        strings.append(compiled.get_property("RUNTIME_REQUIREMENTS"))
+    return strings
+
+
+def load_compiled(folder: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
+    runners: list[Runner] = []
+    for number in range(len(recipe.compiled_shapes)):
+        blob = ov.tensor_from_file(folder / f"{number}.blob")  # mapped, not read
+        # A blob forgets its settings, the precision among them.
+        compiled = _core().import_model(blob, "CPU", _options(recipe))
+        runners.append(_Requests(compiled, signature, blob))
+    return runners
+
+
+def platform(recipe: Recipe) -> dict[str, str]:
+    limits = (f"{name}={os.environ[name]}" for name in _ISA_LIMITS if name in os.environ)
+    return {
+        "engine": f"openvino {ov.__version__}",
+        "instruction limit": " ".join(limits),
+        "threads": str(recipe.threads_a_call),  # it decides by them which subgraphs to fuse
+    }
+
+
+def compatibility(recipe: Recipe, written: str) -> Compatibility:
+    """It has a check, COMPATIBILITY_CHECK, whose answer its Python binding cannot return."""
+    return "not applicable"
+
+
+def compatibility_strings(graph: Path, recipe: Recipe) -> list[str]:
+    return []
 
 
 def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[tuple[str, float]]:
@@ -89,24 +117,41 @@ def _input_names(model: Any, wanted: set[str]) -> list[str]:
     return [min(port.get_names() & wanted) for port in model.inputs]
 
 
+def _compile_each(graph: Path, recipe: Recipe, signature: Signature) -> Iterator[Any]:
+    if recipe.device != "cpu":
+        raise OnnxsmithError("onnxsmith runs openvino on :cpu only")
+    for port in (*signature.inputs, *signature.outputs):
+        if port.kind not in "biuf":
+            raise OnnxsmithError(f"{port} is not a tensor of numbers")
+    if _uses_bf16(recipe) and "bf16" not in float_precisions():
+        raise OnnxsmithError("this CPU has no BF16 instructions")
+    model = _core().read_model(graph)
+    inputs = _input_names(model, {port.name for port in signature.inputs})
+    return (_compiled(model, recipe, inputs, shapes) for shapes in recipe.compiled_shapes)
+
+
+def _options(recipe: Recipe) -> dict[str, str]:
+    # Left alone, it would count cores that a container's quota does not let it use.
+    return {_THREADS: str(recipe.threads_a_call), **settings(recipe)}
+
+
 def _compiled(
     model: Any, recipe: Recipe, inputs: list[str], shapes: Shapes | None, **further: str
 ) -> Any:
     if shapes:
         model = model.clone()  # which shares the weights
         model.reshape({at: ov.PartialShape(list(shapes[name])) for at, name in enumerate(inputs)})
-    # Left alone, it would count cores that a container's quota does not let it use.
-    options = {_THREADS: str(recipe.threads_a_call), **settings(recipe), **further}
-    return _core().compile_model(model, "CPU", options)
+    return _core().compile_model(model, "CPU", _options(recipe) | further)
 
 
 class _Requests:
     """An infer request serves one caller at a time, so each concurrent caller gets its own."""
 
-    def __init__(self, compiled: Any, inputs: list[str], outputs: list[str]) -> None:
+    def __init__(self, compiled: Any, signature: Signature, blob: Any = None) -> None:
         self._compiled = compiled
-        self._inputs = inputs
-        self._positions = {name: position for position, name in enumerate(outputs)}
+        self._blob = blob  # an imported model reads its weights from there
+        self._inputs = _input_names(compiled, {port.name for port in signature.inputs})
+        self._positions = {port.name: at for at, port in enumerate(signature.outputs)}
         self._idle = deque([compiled.create_infer_request()])
 
     def __call__(self, names: Sequence[str] | None, feed: Feed, /) -> Outputs:

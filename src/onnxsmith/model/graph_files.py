@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -10,8 +10,10 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
 
 from onnxsmith.errors import InputError, one_line
+from onnxsmith.files import folder_bytes
 from onnxsmith.model.signature import Port, Signature
 from onnxsmith.model.skeleton import read_skeleton
+from onnxsmith.model.weight_paths import weight_file
 
 GRAPH_NAME = "model.onnx"
 # Protobuf stops at 2 GB; below this size one self-contained file is the handier form.
@@ -73,30 +75,7 @@ def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
 def weight_files(path: Path) -> dict[str, Path]:
     """The model's external weight files by their relative names, each checked."""
     locations = external_locations(read_structure(path))
-    return {name: _weight_file(path, name, size) for name, size in locations.items()}
-
-
-def _weight_file(graph: Path, location: str, size: int) -> Path:
-    weights = graph.parent / location
-    spelled = PureWindowsPath(location)  # knows both kinds of separator
-    # In the Hugging Face cache the graph and its weights are links into one other folder.
-    homes = (graph.parent.resolve(), graph.resolve().parent)
-    inside = any(weights.resolve().is_relative_to(home) for home in homes)
-    if spelled.anchor or ".." in spelled.parts or not inside:
-        raise InputError(
-            f"{graph}: its weights file {location!r} lies outside the model's folder. "
-            "Put a copy of the weights beside the model."
-        )
-    if not weights.is_file():
-        raise InputError(
-            f"{graph}: its weights file {location!r} is missing. Put it beside the model."
-        )
-    if weights.stat().st_size < size:
-        raise InputError(
-            f"{weights}: has {weights.stat().st_size:,} bytes, but {graph.name} needs {size:,}. "
-            "It is cut short or a Git LFS pointer: download it again."
-        )
-    return weights
+    return {name: weight_file(path, name, size) for name, size in locations.items()}
 
 
 def copy_model(path: Path, folder: Path) -> Path:
@@ -198,7 +177,3 @@ def save_proto(model: onnx.ModelProto, path: Path) -> None:
 def is_large(path: Path) -> bool:
     """For a model that is alone in its folder."""
     return folder_bytes(path.parent) > SINGLE_FILE_LIMIT
-
-
-def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from onnxsmith.errors import InputError, one_line
-from onnxsmith.model.graph_files import external_locations, read_structure
 
 
 def download(repository: str, choose: Callable[[list[str]], list[str]]) -> Path:
     """The folder with the files that `choose` picks out of the repository's."""
     import huggingface_hub as hub
+
+    from onnxsmith.model.graph_files import external_locations, read_structure
 
     try:
         try:

@@ -6,7 +6,6 @@ the way out, so other searches may read, write and evict at the same time.
 
 import hashlib
 import json
-import os
 import pickle
 import shutil
 import tempfile
@@ -17,22 +16,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
 
-import platformdirs
-
 from onnxsmith.bundle.checksums import file_record
+from onnxsmith.cache.location import size_limit
+from onnxsmith.files import folder_bytes
 from onnxsmith.host import this_host
-from onnxsmith.model.graph_files import folder_bytes
 
-MOST_BYTES = 10_000_000_000
 _LARGEST_ENTRY = 0.2  # of the whole
 _FILES, _VALUE, _DIGESTS = "files", "value.pickle", "digests.json"
 
 Value = TypeVar("Value")
-
-
-def cache_folder() -> Path:
-    chosen = os.environ.get("ONNXSMITH_CACHE") or platformdirs.user_cache_dir("onnxsmith", False)
-    return Path(chosen).expanduser() / "search"
 
 
 def digests(folder: Path) -> dict[str, str]:
@@ -46,6 +38,7 @@ class SearchCache:
     def __init__(self, root: Path | None, context: object) -> None:
         self.hits = 0
         self._root = root
+        self._limit = size_limit()
         self._context = (context, this_host(), _own_code(), _libraries()) if root else None
 
     def remember(self, key: object, folder: Path, make: Callable[[], Value]) -> Value:
@@ -72,7 +65,7 @@ class SearchCache:
         return value
 
     def _store(self, entry: Path, folder: Path, value: object) -> None:
-        if folder_bytes(folder) > _LARGEST_ENTRY * MOST_BYTES:
+        if folder_bytes(folder) > _LARGEST_ENTRY * self._limit:
             return
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds users' answers
         with tempfile.TemporaryDirectory(dir=entry.parent) as unfinished:
@@ -84,13 +77,17 @@ class SearchCache:
             new.rename(entry)
 
     def evict(self) -> None:
-        """The entries that were used longest ago, until the rest fits."""
-        with suppress(OSError):
-            entries = self._root.iterdir() if self._root else ()
-            total = 0
-            for entry in sorted(entries, key=lambda path: -path.stat().st_mtime):
-                if (total := total + folder_bytes(entry)) > MOST_BYTES:
-                    shutil.rmtree(entry, ignore_errors=True)
+        if self._root:
+            evict_measurements(self._root, self._limit)
+
+
+def evict_measurements(root: Path, limit: int) -> None:
+    """The entries that were used longest ago, until the rest fits."""
+    with suppress(OSError):
+        total = 0
+        for entry in sorted(root.iterdir(), key=lambda path: -path.stat().st_mtime):
+            if (total := total + folder_bytes(entry)) > limit:
+                shutil.rmtree(entry, ignore_errors=True)
 
 
 @cache

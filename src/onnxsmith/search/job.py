@@ -6,7 +6,7 @@ from onnxsmith.bundle.manifest import Objective
 from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.split import Split
 from onnxsmith.measure.budget import Budget
-from onnxsmith.search.shape_ranges import ShapeRange
+from onnxsmith.model.shape_ranges import ShapeRange
 from onnxsmith.search.source import Source
 from onnxsmith.tasks.base import Score, Task
 from onnxsmith.tasks.catalogue import AnyTask

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from onnxsmith.bundle.manifest import RegionResult, Stop
+from onnxsmith.cache.location import search_folder
 from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import InputError
-from onnxsmith.search.cache import SearchCache, cache_folder
+from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.clock import OutOfTimeError
 from onnxsmith.search.job import Job
@@ -49,7 +50,7 @@ def search(job: Job, proposals: Proposals) -> Findings:
     prober = make_prober(job)
     prober.record(source)
     is_cached = job.settings.use_cache and job.has_data
-    cache = SearchCache(cache_folder() if is_cached else None, (job.split.digest, job.reader))
+    cache = SearchCache(search_folder() if is_cached else None, (job.split.digest, job.reader))
     check_pins_early(job, cache)
     running = None
     stopped_by: Stop | None = None

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.buckets import Buckets, Padding
 from onnxsmith.errors import InputError
+from onnxsmith.model.shape_ranges import usual_shapes
 from onnxsmith.model.signature import Shapes, format_shape
 from onnxsmith.search.job import Job
 from onnxsmith.search.padding import find_padding
-from onnxsmith.search.shape_ranges import usual_shapes
 
 # Each bucket is compiled on its own, and holds its own copy of the weights.
 MOST_BUCKETS, MOST_BUCKET_BYTES, MOST_BUCKET_SECONDS = 8, 1_000_000_000, 15

@@ -11,6 +11,7 @@ from onnxsmith.data.reading import InMemory
 from onnxsmith.engines.catalogue import PRECISIONS, parse_engine
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.measure.budget import Budget
+from onnxsmith.model.shape_ranges import check_ranges, parse_ranges
 from onnxsmith.progress import current_progress
 from onnxsmith.search.candidate import CandidateError
 from onnxsmith.search.clock import Clock, parse_duration
@@ -18,7 +19,6 @@ from onnxsmith.search.job import Job, Settings
 from onnxsmith.search.lab import open_lab
 from onnxsmith.search.proposals import propose
 from onnxsmith.search.search import Findings, search
-from onnxsmith.search.shape_ranges import check_ranges, parse_ranges
 from onnxsmith.search.shipping import write_bundle
 from onnxsmith.search.source import Source, open_source
 from onnxsmith.tasks.user_metric import Metric

@@ -5,8 +5,8 @@ from pathlib import Path
 from onnxsmith.data.generated import generated_samples, guessed_shapes
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.split import Split, split_samples
+from onnxsmith.model.shape_ranges import usual_shapes
 from onnxsmith.search.job import Job, Settings
-from onnxsmith.search.shape_ranges import usual_shapes
 from onnxsmith.search.source import Source
 from onnxsmith.search.workbench import Workbench
 from onnxsmith.tasks.outputs import AnyOutputs

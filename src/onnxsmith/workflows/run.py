@@ -40,13 +40,15 @@ class Answer:
 class Running:
     """A loaded bundle, or a plain ONNX file, with what it takes to feed and to read it."""
 
-    def __init__(self, path: Path, strict: bool, threads: int | None, min_score: float) -> None:
+    def __init__(
+        self, path: Path, min_score: float, strict: bool, threads: int | None, remote: str | None
+    ) -> None:
         if not 0 <= min_score <= 1:
             raise InputError(
                 f"--min-score is {min_score:g}. Give a share from 0 to 1, such as 0.4."
             )
         self._min_score = min_score
-        self.session = load(path, strict=strict, threads=threads)
+        self.session = load(path, strict=strict, threads=threads, remote=remote)
         ports = (self.session.get_inputs(), self.session.get_outputs())
         self.signature = Signature(*map(tuple, ports))
         manifest = read_manifest(path) if path.is_dir() else None

@@ -1,0 +1,156 @@
+"""The stages of a plain ONNX file: what the caller asked for, and then the file as it is."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from msgspec import Struct
+
+from onnxsmith.bundle.stages import Stage
+from onnxsmith.cache.digests import digest, file_digest, seal, unseal
+from onnxsmith.cache.judging import engine_verdict
+from onnxsmith.cache.sources import Source, SourceFiles
+from onnxsmith.cache.store import FACTS_SUFFIX, Store
+from onnxsmith.cache.supply import Caching, Supply
+from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.catalogue import ENGINES, EngineUnavailableError, get_engine, parse_device
+from onnxsmith.errors import InputError, one_line
+from onnxsmith.files import write_whole
+from onnxsmith.model.shape_ranges import check_ranges, parse_ranges, usual_shapes
+from onnxsmith.model.signature import Shapes, Signature
+from onnxsmith.model.weight_paths import weight_file
+
+
+class _Facts(Struct, frozen=True):
+    """Kept by the graph's digest, since reading them takes longer than a warm start does."""
+
+    graph: str
+    signature: Signature
+    precision: str
+    weights: dict[str, int]  # each file's least size
+    is_compiled: bool
+
+
+def plain_stages(
+    path: Path,
+    caching: Caching,
+    threads: int | None,
+    engine: str | None,
+    precision: str | None,
+    shapes: Iterable[str],
+) -> tuple[Signature, list[Stage]]:
+    name, device = parse_device(engine or next(iter(ENGINES)))
+    source, facts = _open_source(path, caching.store)
+    wanted = Recipe(name, _precision(precision, facts, name), device=device, threads=threads)
+    if facts.is_compiled:
+        _check_compiled(path, wanted)
+        supply = Supply(source, wanted, replace(caching, store=None))
+        return facts.signature, [Stage(wanted, supply, is_source=True)]
+    as_it_is = [Recipe(each, facts.precision, threads=threads) for each in ENGINES]
+    recipes = [wanted, *(recipe for recipe in as_it_is if recipe != wanted)]
+    if fixed := _fixed_shapes(shapes, facts.signature):
+        recipes.insert(0, wanted.for_shapes(fixed))
+    return facts.signature, [
+        Stage(recipe, Supply(source, recipe, caching), is_source=recipe in as_it_is)
+        for recipe in recipes
+    ]
+
+
+def _open_source(path: Path, store: Store | None) -> tuple[Source, _Facts]:
+    files = SourceFiles(file_digest, "has changed since it was loaded")
+    graph = path.absolute()
+    facts = _facts(path, files.add(graph), store)
+    weights = {
+        name: files.add(weight_file(path, name, size).absolute())
+        for name, size in facts.weights.items()
+    }
+    digests = {"graph": facts.graph, "weights": digest(weights)}
+    return Source(path.name, graph, facts.signature, digests, files, lambda runner: None), facts
+
+
+def _facts(path: Path, graph: str, store: Store | None) -> _Facts:
+    if store is None:
+        return _read_facts(path, graph)
+    kept = store.root / f"{graph}{FACTS_SUFFIX}"
+    with suppress(OSError, ValueError):
+        if (facts := unseal(kept.read_bytes(), _Facts)).graph == graph:
+            return facts
+    facts = _read_facts(path, graph)
+    with suppress(OSError):
+        store.root.mkdir(parents=True, exist_ok=True)
+        write_whole(kept, seal(facts))
+    return facts
+
+
+def _read_facts(path: Path, graph: str) -> _Facts:
+    from onnxsmith.model import graph_files
+    from onnxsmith.model.traits import read_traits
+
+    graph_files.weight_files(path)  # names what is wrong with a file that is no whole model
+    model = graph_files.read_structure(path)
+    is_compiled = any(node.op_type == "EPContext" for node in model.graph.node)
+    facts = _Facts(
+        graph=graph,
+        signature=graph_files.signature_of(model) if is_compiled else _signature(path),
+        precision=read_traits(path).precision,
+        weights=graph_files.external_locations(model),
+        is_compiled=is_compiled,
+    )
+    if file_digest(path) != graph:
+        raise InputError(f"{path}: changed while it was read. Load it once it is written.")
+    return facts
+
+
+def _signature(path: Path) -> Signature:
+    faults = []
+    for name in ENGINES:
+        try:
+            return get_engine(name).read_signature(path)
+        except Exception as error:  # each engine raises its own types
+            faults.append(f"{name}: {one_line(error)}")
+    raise InputError(f"{path}: no engine can run it. {'; '.join(faults)}")
+
+
+def _check_compiled(path: Path, recipe: Recipe) -> None:
+    """An EPContext model has no source to fall back on."""
+    if recipe.device == "cpu":
+        problem = "name that provider, as in engine='onnxruntime:qnn'"
+    else:
+        strings = get_engine(recipe.engine).compatibility_strings(path, recipe)
+        if engine_verdict(recipe, strings) != "unsupported":
+            return
+        problem = f"{recipe.place} does not support it here. Load its source model instead"
+    raise InputError(f"{path}: is compiled for an execution provider; {problem}.")
+
+
+def _precision(written: str | None, facts: _Facts, engine: str) -> str:
+    if written is None or (wanted := written.strip().lower()) == facts.precision:
+        return facts.precision
+    offered = [facts.precision]
+    if facts.precision == "fp32":
+        try:
+            offered = list(get_engine(engine).float_precisions())
+        except EngineUnavailableError as error:
+            raise InputError(f"{error}.") from error
+    if wanted not in offered:
+        raise InputError(
+            f"{engine} runs this model in {' or '.join(offered)} here, not in {written!r}. "
+            "`onnxsmith optimize` makes other precisions, and measures what they lose."
+        )
+    return wanted
+
+
+def _fixed_shapes(written: Iterable[str], signature: Signature) -> Shapes | None:
+    if not (ranges := parse_ranges(written)):
+        return None
+    check_ranges(ranges, signature)
+    declared = {
+        port.name: tuple(size if isinstance(size, int) else -1 for size in port.shape)
+        for port in signature.inputs
+    }
+    shapes = usual_shapes(ranges, signature, declared)
+    for port in signature.inputs:
+        if -1 in shapes[port.name]:
+            raise InputError(f"The input {port} is left open. Give a --shape for it too.")
+    return shapes

@@ -1,0 +1,128 @@
+"""The variants in their fallback order, and how each is got running."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from onnxsmith.cache.judging import CheckFailedError
+from onnxsmith.cache.supply import Opened, Supply
+from onnxsmith.engines.base import Recipe
+from onnxsmith.errors import BundleError, one_line
+from onnxsmith.model.signature import Feed, Signature
+
+
+@dataclass(eq=False)
+class Stage:
+    recipe: Recipe
+    supply: Supply
+    is_source: bool
+    measured_here: bool = False
+    opened: Opened | None = None
+    fault: str | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def wants_recompiling(self) -> bool:
+        return bool(self.opened and self.opened.wants_recompiling)
+
+    def takes(self, feed: Feed) -> bool:
+        shapes, most = self.recipe.shapes, self.recipe.largest_batch
+        if most and len(next(iter(feed.values()))) > most:
+            return False
+        return shapes is None or all(feed[name].shape == shape for name, shape in shapes.items())
+
+
+@dataclass
+class Lineup:
+    name: str
+    signature: Signature
+    stages: list[Stage]
+    strict: bool
+    warn: Callable[[str], None]
+    _check_failed: bool = False
+
+    def start(self, defer: bool = True) -> tuple[list[Stage], str | None]:
+        """The stages that are left, and why any is not. No call will wait for a compilation.
+
+        With `defer`, one behind the best that is compiled already is loaded when it is needed.
+        """
+        has_best = False
+        for stage in self.stages:
+            if (defer and has_best and self._reserve(stage)) or self.open(stage):
+                has_best = True
+                if stage.recipe.takes_every_shape:
+                    break
+        else:
+            raise self.cannot_run()
+        left = [stage for stage in self.stages if not stage.fault]
+        faults = faults_of(self.stages)
+        fallback = f"{faults}. Using {left[0].recipe}." if faults else None
+        if fallback:
+            self.warn(fallback)
+        return left, fallback
+
+    def is_compiled(self) -> bool:
+        return all(map(self._reserve, self._needed()))
+
+    def interim(self) -> Stage:
+        """The source model as quickly as it can be had, without waiting for anyone's lock."""
+        faults = []
+        for stage in (stage for stage in self.stages if stage.is_source):
+            try:
+                opened = stage.supply.open_uncached("the source model runs uncompiled", "miss")
+                return Stage(stage.recipe, stage.supply, True, stage.measured_here, opened)
+            except Exception as error:  # each engine raises its own types
+                faults.append(f"{stage.recipe}: {one_line(error)}")
+        raise BundleError(
+            f"{self.name}: has no source model that can answer meanwhile ({'; '.join(faults)}). "
+            "Load it without `background`."
+        )
+
+    def open(self, stage: Stage) -> Opened | None:
+        with stage.lock:
+            if stage.opened is None and stage.fault is None:
+                try:
+                    stage.opened = self._opened(stage)
+                except Exception as error:  # each engine raises its own types
+                    stage.fault = one_line(error)
+                    self._check_failed |= isinstance(error, CheckFailedError)
+        if stage.fault and self.strict:
+            raise BundleError(f"{self.name}: {stage.recipe} cannot be used: {stage.fault}.")
+        return stage.opened
+
+    def recompile(self, stage: Stage) -> None:
+        try:
+            stage.opened = stage.supply.open("optimal")
+        except Exception as error:  # each engine raises its own types
+            self.warn(
+                f"{stage.recipe} cannot be recompiled ({one_line(error)}); it runs as it was."
+            )
+
+    def cannot_run(self) -> BundleError:
+        return BundleError(
+            f"{self.name}: cannot run here. {faults_of(self.stages)}. "
+            "Copy it again, or optimize it here."
+        )
+
+    def _opened(self, stage: Stage) -> Opened:
+        if not self._check_failed:
+            return stage.supply.open()
+        if not stage.is_source:
+            raise CheckFailedError("passed over for that reason")
+        return stage.supply.open_uncached("a compatibility check failed")
+
+    def _needed(self) -> Iterator[Stage]:
+        for stage in self.stages:
+            yield stage
+            if stage.recipe.takes_every_shape:
+                break
+
+    def _reserve(self, stage: Stage) -> bool:
+        with suppress(Exception):  # opening it meets the same fault, and reports it
+            return not self._check_failed and stage.supply.reserve()
+        return False
+
+
+def faults_of(stages: Iterable[Stage]) -> str:
+    return "; ".join(f"{stage.recipe}: {stage.fault}" for stage in stages if stage.fault)

@@ -1,0 +1,1 @@
+"""The compile cache: compile once, and never load a stale or wrong artifact."""

@@ -1,0 +1,49 @@
+"""Small things to do with files, in a way that holds on every system."""
+
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def folder_bytes(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):  # others may be at work in it
+                total += Path(parent, name).stat().st_size
+    return total
+
+
+def leaves_its_folder(name: str) -> bool:
+    spelled = PureWindowsPath(name)  # knows both kinds of separator
+    return bool(spelled.anchor) or ".." in spelled.parts
+
+
+def sync_file(path: Path) -> None:
+    with path.open("rb+") as file:  # Windows syncs only what is open for writing
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the names in it last. Windows and some network disks have no such call."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Whenever the process or the power goes, the file is the old one or the new one."""
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    try:
+        partial.write_bytes(content)
+        sync_file(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
