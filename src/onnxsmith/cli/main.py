@@ -39,6 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OnnxsmithError as error:
         show_error(str(error), arguments.json)
         return 2 if isinstance(error, InputError) else 1
+    except ModuleNotFoundError as error:  # as with requirements-runtime.txt
+        message = f"This install lacks {error.name}. Install onnxsmith with its dependencies."
+        show_error(message, arguments.json)
+        return 1
     except BrokenPipeError:  # as in `onnxsmith run ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
