@@ -7,6 +7,7 @@ import argparse
 import io
 import logging
 import multiprocessing
+import os
 import pickle
 import sys
 import tempfile
@@ -103,6 +104,7 @@ def fault(case, runs, make_session):
 
 
 def try_case(case, folder, inline):
+    os.environ["ONNXSMITH_CACHE"] = str(folder / "cache")
     warnings.simplefilter("ignore")
     logging.disable()
     sys.stdout = io.StringIO()  # libraries print
@@ -119,6 +121,7 @@ def try_case(case, folder, inline):
 
     def bundled():
         optimize(source, output=folder / "bundle", engines="onnxruntime")
+        onnxsmith.compile(folder / "bundle", strict=True)  # fails if no artifact can be kept
         return onnxsmith.load(folder / "bundle", strict=True)
 
     mock.patch.object(Track, "race", cleaned_graph_wins).start()

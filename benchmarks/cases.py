@@ -30,6 +30,7 @@ DATA = Path(os.environ.get("ONNXSMITH_TEST_DATA", ROOT.parent / "shared")) / "da
 PHOTOS, BOXES = DATA / "imagenet/labels.csv", DATA / "coco/instances.json"
 DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BUDGET = Budget.parse("1%")
+os.environ["ONNXSMITH_CACHE"] = str(RESULTS / "cache")  # not the user's own
 
 
 @dataclass(frozen=True)

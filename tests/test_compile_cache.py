@@ -68,6 +68,11 @@ def test_the_second_load_compiles_nothing(model, engine, monkeypatch):
     assert (second.engine, second.cache, second.cache_reason) == (engine, "hit", None)
 
 
+def test_another_engine_is_just_another_recipe(model):
+    loaded(model, engine="openvino")
+    assert loaded(model).cache_reason == "the recipe changed"
+
+
 def test_without_the_cache_nothing_is_written(model):
     assert loaded(model, use_cache=False).cache == "off"
     assert not compiled_folder().exists()

@@ -97,6 +97,12 @@ def test_outputs_come_by_name_with_their_types_and_odd_ports_work(load):
     assert runner(None, feed)[2].tolist() == [2, 6]
 
 
+def test_an_output_that_is_listed_twice_comes_twice(load):
+    text = "g (float[n] x) => (float[n] y, float[n] y, float[n] z) { y = Neg(x) z = Abs(x) }"
+    outputs = load(toys.model(text))(None, {"x": np.float32([2])})
+    assert np.ravel(outputs).tolist() == [-2, -2, 2]
+
+
 def test_strided_and_read_only_inputs_are_taken_and_left_alone(load):
     x = np.asfortranarray(toys.normal(6, toys.FEATURES))[::2]
     x.flags.writeable = False

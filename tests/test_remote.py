@@ -112,13 +112,16 @@ def test_compile_fails_if_it_cannot_keep_the_result(int8_bundle, cli, monkeypatc
     (tmp_path / "file").touch()
     assert "is a file" in cli("compile", int8_bundle.path, "-o", "file", status=2).err
     assert "its own engine" in cli("compile", int8_bundle.path, "--engine", "x", status=2).err
+    assert "is a URL" in cli("compile", int8_bundle.path, "-o", "s3://bucket", status=2).err
+    model = toys.save(toys.classifier(), tmp_path / "model.onnx")
+    assert "no device" in cli("compile", model, "--engine", "onnxruntime:qnn", status=2).err
     monkeypatch.setenv("ONNXSMITH_CACHE", str(tmp_path / "file"))
     assert "nothing was kept" in cli("compile", int8_bundle.path, status=1).err
 
 
 def test_the_metadata_is_small_and_says_what_it_is_for(int8_bundle, fleet, cli, tmp_path):
     (fleet / "notes.txt").touch()
-    cli("compile", int8_bundle.path, "-o", fleet)  # another build replaces the first
+    cli("compile", int8_bundle.path, "-o", fleet)  # another build of the same adds nothing
     paths = list(fleet.glob("*-*.json"))
     assert len(paths) == len(list(fleet.glob("*/"))) == 2
     for path in paths:

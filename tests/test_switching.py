@@ -192,3 +192,27 @@ def test_a_cache_that_is_deleted_under_a_session(int8_bundle):
     session = onnxsmith.load(int8_bundle, strict=True)
     shutil.rmtree(compiled_folder())
     assert answers_in(session) == answers_in(session, 3) == "int8"
+    assert session.info.cache == "miss"
+
+
+def test_a_damaged_cache_makes_no_call_and_no_background_load_wait(int8_bundle, gate):
+    def damage(recipe):
+        [name] = (each["name"] for each in artifacts if each["recipe"] == recipe)
+        next(compiled_folder().glob(f"{name}-*/0.blob")).write_bytes(b"")
+
+    gate.set()
+    artifacts = onnxsmith.compile(int8_bundle)["artifacts"]
+    damage("openvino int8-static")  # which only other shapes need
+    assert "damaged" in onnxsmith.load(int8_bundle).info.cache_reason
+    damage("openvino int8-static 1x64"), gate.clear()
+    session = onnxsmith.load(int8_bundle, background=True)
+    assert (session.info.state, answers_in(session)) == ("compiling", "fp32")
+    gate.set(), session.wait()
+
+
+def test_a_background_thread_that_dies_is_no_success(int8_bundle, monkeypatch):
+    monkeypatch.delattr(open_vino, "_compile_each")
+    session = onnxsmith.load(int8_bundle, background=True)
+    with pytest.raises(OnnxsmithWarning):  # which this file makes an error
+        session.wait()
+    assert (session.info.state, answers_in(session)) == ("failed", "fp32")

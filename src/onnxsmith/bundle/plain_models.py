@@ -151,6 +151,8 @@ def _fixed_shapes(written: Iterable[str], signature: Signature) -> Shapes | None
     }
     shapes = usual_shapes(ranges, signature, declared)
     for port in signature.inputs:
+        if port.dtype is None:
+            raise InputError(f"The input {port} is no tensor, so no shapes can be fixed.")
         if -1 in shapes[port.name]:
             raise InputError(f"The input {port} is left open. Give a --shape for it too.")
     return shapes

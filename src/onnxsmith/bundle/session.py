@@ -9,7 +9,7 @@ from msgspec.structs import replace as replace_fields
 
 from onnxsmith.bundle.feeds import FeedChecker
 from onnxsmith.bundle.stages import Lineup, Stage, faults_of
-from onnxsmith.cache.supply import CacheUse
+from onnxsmith.cache.supply import CacheUse, Opened
 from onnxsmith.errors import BundleError, InputError, one_line
 from onnxsmith.model.signature import Port
 
@@ -37,7 +37,7 @@ class Session:
         self._checker = FeedChecker(lineup.signature)
         self._lock = threading.Lock()
         self._announced: set[str] = set()
-        self._failure: BundleError | None = None
+        self._failure: Exception | None = None
         self._compiler: threading.Thread | None = None
         if background and not lineup.is_compiled():
             interim = lineup.interim()
@@ -61,7 +61,7 @@ class Session:
         if self._failure:
             raise self._failure
         for stage in self._stages:
-            if self._lineup.open(stage) and stage.recipe.takes_every_shape:
+            if (stage.opened or self._open(stage)) and stage.recipe.takes_every_shape:
                 break
         return True
 
@@ -84,7 +84,7 @@ class Session:
         stages = self._stages  # a switch replaces the list, and this call ends on the old one
         failures: list[tuple[Stage, Exception]] = []
         for stage in stages:
-            if not stage.takes(feed) or not (opened := stage.opened or self._lineup.open(stage)):
+            if not stage.takes(feed) or not (opened := stage.opened or self._open(stage)):
                 continue
             try:
                 outputs = opened.runner(output_names, feed)
@@ -100,6 +100,11 @@ class Session:
             raise self._failure or self._lineup.cannot_run()
         last, cause = failures[-1]
         raise InputError(f"{last.recipe} cannot run this feed: {one_line(cause)}") from cause
+
+    def _open(self, stage: Stage) -> Opened | None:
+        if (opened := self._lineup.open(stage)) and opened.cache == "miss":
+            self._update(cache="miss", cache_reason=opened.reason)
+        return opened
 
     def _switch(self, stages: list[Stage], fallback: str | None) -> None:
         best = stages[0]
@@ -121,8 +126,10 @@ class Session:
         def run() -> None:
             try:
                 work()
-            except BundleError as error:  # under `strict`
-                self._failure, self._stages = error, []
+            except Exception as error:  # under `strict`, or a warning that was made an error
+                self._failure = error
+                if self._lineup.strict:
+                    self._stages = []
                 self._update(fallback=str(error))
             finally:
                 self._update(state="failed" if self._failure else "ready")

@@ -34,14 +34,17 @@ class Key(Struct, frozen=True):
 
     def differences(self, other: "Key") -> list[str]:
         ours, theirs = self.parts, other.parts
-        return [part for part in ours | theirs if ours.get(part) != theirs.get(part)]
+        return [part for part in ours | theirs if ours.get(part, "") != theirs.get(part, "")]
 
     def changes_since(self, earlier: "Key") -> str:
         def change(part: str) -> str:
             before, now = (key.parts.get(part) or "none" for key in (earlier, self))
             return f"the {part} changed" + f" from {before} to {now}" * (part not in _HASHED)
 
-        return "; ".join(map(change, self.differences(earlier)))
+        parts = self.differences(earlier)
+        if "recipe" in parts:  # the options and the engine follow from it
+            parts = parts[: parts.index("recipe") + 1]
+        return "; ".join(map(change, parts))
 
 
 def make_key(model: dict[str, str], recipe: Recipe) -> Key:

@@ -39,21 +39,26 @@ class _AbsentError(RemoteError):
 
 
 def write_for_fleet(record: Record, folder: Path, output: Path) -> Path:
-    """Returns the metadata file, which is written last: the folder may be served meanwhile."""
-    copy = output / record.folder
-    try:
-        record.verify(copy)  # one that is there already may be being downloaded
-    except DamagedError:
-        shutil.copytree(folder, copy, dirs_exist_ok=True)
+    """Returns the metadata file. It is written last, and nothing that it named before is removed,
+    since the folder may be served meanwhile.
+    """
+    path = output / f"{record.key.name}.json"
+    if not _has_its_equal(path, record):
+        copy = shutil.copytree(folder, output / record.folder, dirs_exist_ok=True)
         if sync_files(copy) != record.files:
-            raise DamagedError(f"{copy} is not a true copy of the artifact") from None
-    write_whole(path := output / f"{record.key.name}.json", seal(record))
+            raise DamagedError(f"{copy} is not a true copy of the artifact")
+        write_whole(path, seal(record))
     names = record_names(output, record.key.family)
     write_whole(output / f"{record.key.family}.index.json", msgspec.json.encode(names))
-    for earlier in output.glob(f"{record.key.name}-????????"):
-        if earlier != copy:
-            shutil.rmtree(earlier, ignore_errors=True)
     return path
+
+
+def _has_its_equal(path: Path, record: Record) -> bool:
+    with suppress(OSError, DamagedError):
+        earlier = decode_record(path.read_bytes(), record.key.name)
+        earlier.verify(path.with_name(earlier.folder))
+        return earlier.compatibility == record.compatibility
+    return False
 
 
 class Remote:

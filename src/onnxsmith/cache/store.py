@@ -48,6 +48,7 @@ class Store:
     def lease(self, record: Record) -> Lease:
         with suppress(OSError):
             os.utime(self._path(record.key.name))
+            in_use(self.root, record.folder, tidy=True)  # what killed processes have left
         return Lease(self.root, record.folder)
 
     @contextmanager
@@ -89,17 +90,24 @@ class Store:
         # In this order: a folder whose writer has let go by now is published by now, or never.
         folders = [path for path in self.root.glob("*") if FOLDER_NAME.fullmatch(path.name)]
         busy = in_use(self.root, tidy=True)
-        records = self.records()
         for folder in folders:
-            if folder.name not in busy | {record.folder for record in records}:
+            if folder.name not in busy and not self._may_be_published(folder.name):
                 shutil.rmtree(folder, ignore_errors=True)
-        graphs = {record.key.subject.get("graph") for record in records}
+        graphs = {record.key.subject.get("graph") for record in self.records()}
         facts = self.root.glob(f"*{FACTS_SUFFIX}")
         unused = (path for path in facts if path.name.removesuffix(FACTS_SUFFIX) not in graphs)
         for path in (*unused, *self.root.glob(f"*.json.*{PARTIAL_SUFFIX}")):
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > _ABANDONED:
                     path.unlink()
+
+    def _may_be_published(self, folder: str) -> bool:
+        try:
+            return self.read(folder.rpartition("-")[0]).folder == folder
+        except (FileNotFoundError, DamagedError):
+            return False
+        except OSError:  # such as while Windows replaces the file
+            return True
 
     def _path(self, name: str) -> Path:
         return self.root / f"{name}.json"

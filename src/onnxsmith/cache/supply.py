@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -71,8 +72,11 @@ class Supply:
         for record in store.records(self._key.family):
             if record.key == self._key and judge(record, self._key, self.recipe) == "optimal":
                 self._source.files.check()
-                self._reserved = store.lease(record)
-                return True
+                lease = store.lease(record)
+                with suppress(DamagedError, OSError):
+                    record.verify(store.root / record.folder)
+                    self._reserved = lease
+                    return True
         return False
 
     def open(self, policy: Policy | None = None) -> Opened:
@@ -154,6 +158,8 @@ class Supply:
                 return Opened(runner, "hit", reason, record, lease, state != "optimal")
         except CheckFailedError:
             raise
+        except OSError:
+            pass  # the cache's fault and not the remote's: compiling meets it too, and warns
         except Exception as error:  # also each engine's own types
             remote.has_failed = True  # or each variant would wait for it again
             self._caching.warn(

@@ -152,6 +152,7 @@ class _Requests:
         self._blob = blob  # an imported model reads its weights from there
         self._inputs = _input_names(compiled, {port.name for port in signature.inputs})
         self._positions = {port.name: at for at, port in enumerate(signature.outputs)}
+        self._all = range(len(signature.outputs))  # a graph may list one output twice
         self._idle = deque([compiled.create_infer_request()])
 
     def __call__(self, names: Sequence[str] | None, feed: Feed, /) -> Outputs:
@@ -163,7 +164,7 @@ class _Requests:
         # Handing it tensors also skips conversions that cost more than a small model does.
         tensors = {index: ov.Tensor(feed[name]) for index, name in enumerate(self._inputs)}
         request.infer(tensors, share_outputs=True)
-        positions = [self._positions[name] for name in names] if names else self._positions.values()
+        positions = [self._positions[name] for name in names] if names else self._all
         outputs = [request.get_output_tensor(position).data.copy() for position in positions]
         self._idle.append(request)  # not after a failure, which can leave it in a bad state
         return outputs

@@ -1,5 +1,6 @@
 """ONNX Runtime's execution providers: their devices, and their word on a compiled model."""
 
+import platform
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def describe(name: str) -> dict[str, str]:
     versions = [f"{key}={value}" for key, value in reported if "version" in key.lower()]
     return {
         "provider": " ".join([device.ep_name, *(each for each in versions if each not in driver)]),
-        "driver": " ".join(driver),
+        "driver": " ".join(driver) or f"that of {platform.system()} {platform.release()}",
         "device": f"{hardware.type.name} {hardware.vendor_id:04x}:{hardware.device_id:04x}",
     }
 

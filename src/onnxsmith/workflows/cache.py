@@ -49,6 +49,8 @@ def verify_cache() -> dict[str, Any]:
         try:
             record = store.read(name)
             with Lease(store.root, record.folder):
+                if store.read(name) != record:  # replaced before it was leased
+                    continue
                 record.verify(store.root / record.folder)
             whole += 1
         except FileNotFoundError:

@@ -32,16 +32,20 @@ def compile(
     Returns the document that `onnxsmith compile --json` prints.
     """
     store = Store(compiled_folder(), size_limit())
-    fleet = None if output is None else _fleet_folder(Path(output).expanduser(), store)
+    fleet = None if output is None else _fleet_folder(os.fspath(output), store)
     current_progress().working_on("Compiling")
     caching = Caching(store, partial(warn, model))
+    strict = strict or bool(engine or precision or shapes)  # a fallback is not what was asked for
     lineup = line_up(model, caching, strict, threads, engine, precision, shapes)
     stages, fallback = lineup.start(defer=False)
     artifacts = [_artifact(stage, store, fleet) for stage in stages if stage.opened]
     return {"cache": str(store.root), "artifacts": artifacts, "fallback": fallback}
 
 
-def _fleet_folder(folder: Path, store: Store) -> Path:
+def _fleet_folder(written: str, store: Store) -> Path:
+    if "://" in written:
+        raise InputError("The output is a URL. Give a folder, and upload that.")
+    folder = Path(written).expanduser()
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file. Give a folder for the artifacts.")
     if folder.resolve() == store.root.resolve():
