@@ -199,6 +199,7 @@ def test_one_models_metadata_under_anothers_name_is_not_believed(model, tmp_path
     assert loaded(model).cache == "miss"
 
 
+@pytest.mark.full
 @on_each_engine
 @pytest.mark.parametrize("trial", ["killed", "disk_full"])
 def test_a_writer_that_is_stopped_at_each_step(model, engine, trial):
