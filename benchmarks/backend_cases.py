@@ -114,6 +114,7 @@ def try_case(case, folder, inline):
     if fault(case, runs, lambda: ort.InferenceSession(source)):
         return
     (folder / "passes").touch()
+    starts = []
 
     def cleaned():
         clean(source, folder / "clean.onnx")
@@ -121,15 +122,17 @@ def try_case(case, folder, inline):
 
     def bundled():
         optimize(source, output=folder / "bundle", engines="onnxruntime")
-        onnxsmith.compile(folder / "bundle", strict=True)  # fails if no artifact can be kept
-        return onnxsmith.load(folder / "bundle", strict=True)
+        onnxsmith.load(folder / "bundle", strict=True)
+        session = onnxsmith.load(folder / "bundle", strict=True)
+        starts.append(session.info.cache)
+        return session
 
     mock.patch.object(Track, "race", cleaned_graph_wins).start()
     if inline:
         mock.patch.object(Lab, "new_worker", lambda lab: InlineWorker()).start()
     faults = {"clean-up": fault(case, runs, cleaned), "bundle": fault(case, runs, bundled)}
     is_cleaned = not faults["bundle"] and len(read_manifest(folder / "bundle").variants) > 1
-    (folder / "result").write_bytes(pickle.dumps((faults, is_cleaned)))
+    (folder / "result").write_bytes(pickle.dumps((faults, is_cleaned, "hit" in starts)))
 
 
 def outcome(case):
@@ -146,7 +149,7 @@ def outcome(case):
                 return None
             if (folder / "result").exists():
                 return pickle.loads((folder / "result").read_bytes())
-    return dict.fromkeys(("clean-up", "bundle"), "it crashed or hung"), False
+    return dict.fromkeys(("clean-up", "bundle"), "it crashed or hung"), False, False
 
 
 def main():
@@ -160,13 +163,14 @@ def main():
         counts["cases"] += 1
         if (result := outcome(case)) is None:
             continue
-        faults, is_cleaned = result
+        faults, is_cleaned, is_cached = result
         counts["pass on ONNX Runtime"] += 1
         for step, problem in faults.items():
             counts[f"pass after {step}"] += problem is None
             if problem:
                 print(f"{case.name}, {step}: {problem}", flush=True)
         counts["bundles run the cleaned graph"] += is_cleaned
+        counts["bundles start from the cache"] += is_cached
     print(f"onnx {onnx.__version__}, onnxruntime {ort.__version__}")
     print(*(f"{count:6,} {what}" for what, count in counts.items()), sep="\n")
     return not 0 < counts["pass after bundle"] == counts["pass on ONNX Runtime"]
