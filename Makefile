@@ -1,12 +1,14 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# With the torch extra. The first stays without it, as most installs are.
+# With the heavy extras. The first stays without them, as most installs are.
 TORCH_VENV := .venv-torch
 TORCH_BIN := $(TORCH_VENV)/bin
+ALL_EXTRAS := dev,torch,tensorrt-rtx,webgpu
 HEADERS := build/headers
+VULKAN := build/vulkan
 
-.PHONY: demo test test-full lint bench bench-holdout bench-costs bench-start bench-label-free backend-cases constraints
+.PHONY: demo test test-full gpu-check lint bench bench-holdout bench-costs bench-start bench-label-free backend-cases constraints
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -15,7 +17,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 $(TORCH_VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(TORCH_VENV)
-	$(TORCH_BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,torch]'
+	$(TORCH_BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(ALL_EXTRAS)]'
 	touch $@
 
 demo: $(VENV)/installed
@@ -30,8 +32,17 @@ $(HEADERS):
 	-micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge --no-deps \
 		'onnxruntime-cpp=1.24.2=*cpu' nlohmann_json
 
-test-full: $(TORCH_VENV)/installed $(HEADERS)
+# A Vulkan driver that computes on the CPU, for the WebGPU provider.
+$(VULKAN):
+	-micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge \
+		mesa-lavapipe libvulkan-loader
+
+test-full: $(TORCH_VENV)/installed $(HEADERS) $(VULKAN)
 	$(TORCH_BIN)/pytest -m full
+
+# With the Python that has your GPU's packages. It installs and downloads nothing.
+gpu-check:
+	PYTHONPATH="$(abspath src)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu_check.py $(ENGINES)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -62,6 +73,6 @@ backend-cases: $(VENV)/installed
 # Pin the newest versions that pyproject.toml allows.
 constraints:
 	$(PYTHON) -m venv --clear build/constraints
-	build/constraints/bin/pip install --quiet '.[dev,torch]'
+	build/constraints/bin/pip install --quiet '.[$(ALL_EXTRAS)]'
 	build/constraints/bin/pip list --format freeze --exclude onnxsmith --exclude pip \
 		--exclude setuptools > constraints.txt

@@ -76,7 +76,7 @@ def compare(name, model, recipe, feed, scratch):
     calls = race(runners, [feed] * 3, 10, min_rounds=9)
     print_row(
         name,
-        recipe.engine,
+        recipe,
         *(f"{statistics.median(each):.2f} s" for each in (colds, warms, alones)),
         f"{speed_ratio(warms, colds).value:.1f}x",
         f"{speed_ratio(alones, warms).value:.2f}x",
@@ -92,7 +92,7 @@ def main():
     imports = [float(subprocess.check_output(command)) for _ in range(ROUNDS)]
     print(f"import onnxsmith: {statistics.median(imports):.3f} s\n")
     ratios = ("Cold over warm", "Warm over alone")
-    print_header("Model", "Engine", "Cold", "Warm", "Engine alone", *ratios, "Cached", "Speed")
+    print_header("Model", "Runs as", "Cold", "Warm", "Engine alone", *ratios, "Cached", "Speed")
     for case in cases:
         if not (bundle := case.folder / "bundle").exists():
             optimize(case.onnx, case.data, bundle)

@@ -116,6 +116,19 @@ def shared():
     return folder
 
 
+@pytest.fixture
+def software_vulkan(monkeypatch, tmp_path_factory):
+    """For the processes that the test starts."""
+    pytest.importorskip("onnxruntime_ep_webgpu", reason="`make test-full` installs it")
+    if not (drivers := list(ROOT.glob("build/vulkan/share/vulkan/icd.d/lvp_*.json"))):
+        lacking("it needs the software Vulkan that `make test-full` gets by micromamba")
+    only_the_loader = tmp_path_factory.mktemp("vulkan")
+    (only_the_loader / "libvulkan.so.1").symlink_to(ROOT / "build/vulkan/lib/libvulkan.so.1")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(only_the_loader), prepend=os.pathsep)
+    monkeypatch.setenv("VK_ICD_FILENAMES", str(drivers[0]))
+    monkeypatch.setenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
+
+
 @pytest.fixture(scope="session")
 def build_cpp(tmp_path_factory):
     headers = ROOT / "build/headers/include"

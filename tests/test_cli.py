@@ -79,10 +79,11 @@ def test_run_takes_arrays_and_never_writes_over_them(cli, int8_bundle):
 
 def test_engines(cli):
     engines = json.loads(cli("engines", "--json").out)["engines"]
-    assert [(e["name"], e["available"]) for e in engines] == [
-        ("onnxruntime", True),
-        ("openvino", True),
-    ]
+    assert [e["name"] for e in engines if e["available"]][:1] == ["onnxruntime"]
+    found = {engine["name"]: engine for engine in engines}
+    assert found["openvino"]["available"]
+    for name in ("tensorrt", "onnxruntime:cuda", "onnxruntime:webgpu", "openvino:npu"):
+        assert found[name]["available"] != bool(found[name]["problem"])
     assert "ready" in cli("engines").out
 
 

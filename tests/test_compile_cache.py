@@ -18,15 +18,16 @@ from msgspec.structs import replace
 import onnxsmith
 from onnxsmith import InputError, OnnxsmithWarning
 from onnxsmith.cache import keys
-from onnxsmith.cache.location import compiled_folder, parse_size
-from onnxsmith.engines.catalogue import ENGINES, get_engine
+from onnxsmith.cache.location import compiled_folder
+from onnxsmith.engines.catalogue import CPU_ENGINES, get_engine
+from onnxsmith.files import parse_size
 from onnxsmith.tasks.outputs import answer_error
 
 import cache_trials
 import toys
 
 pytestmark = pytest.mark.filterwarnings("error::onnxsmith.OnnxsmithWarning")
-on_each_engine = pytest.mark.parametrize("engine", ENGINES)
+on_each_engine = pytest.mark.parametrize("engine", CPU_ENGINES)
 
 
 @pytest.fixture
@@ -275,7 +276,7 @@ def test_eviction_takes_the_least_recently_used_and_spares_what_is_in_use(
 
 def test_verify_finds_and_removes_damage(model, cli):
     assert "0 whole, 0 damaged" in cli("cache", "verify").out
-    for engine in ENGINES:
+    for engine in CPU_ENGINES:
         cli("compile", model, "--engine", engine)
     assert "my modèle.onnx" in cli("cache", "list").out
     os.truncate(next(compiled_folder().glob("*/0.blob")), 100)

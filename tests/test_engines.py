@@ -1,50 +1,85 @@
-"""The suite that every engine passes."""
+"""The suite that every engine passes.
 
+ONNXSMITH_TEST_ENGINES names the engines and devices to run it on, in place of the CPU's.
+"""
+
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
-from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import (
-    ENGINES,
-    engine_status,
+    CPU_ENGINES,
     get_engine,
     load_compiled_runner,
     load_runner,
+    needs_profile,
+    parse_device,
+    recipe_on,
 )
 from onnxsmith.model.graph_files import declared_signature
+from onnxsmith.model.shape_ranges import ShapeRange
+from onnxsmith.search.availability import engine_status
 from onnxsmith.tasks.outputs import answer_error
 
 import toys
 
-pytestmark = pytest.mark.parametrize("engine", ENGINES)
+PLACES = os.environ.get("ONNXSMITH_TEST_ENGINES", "").split() or CPU_ENGINES
+pytestmark = pytest.mark.parametrize("place", PLACES)
+
+
+@pytest.fixture
+def engine(place):
+    return get_engine(parse_device(place)[0])
+
+
+@pytest.fixture
+def device(engine, place):
+    return engine.device(parse_device(place)[1])
 
 
 @pytest.fixture(params=["from the graph", "from an artifact"])
-def load(engine, tmp_path_factory, request):
+def load(engine, device, place, tmp_path_factory, request):
     def load(model, precision="fp32", **fields):
+        if precision not in device.precisions:
+            pytest.skip(f"{place} has no {precision}")
         source, folder = map(tmp_path_factory.mktemp, ("source", "artifact"))
         graph = toys.save(model, source / "model.onnx", save_as_external_data=True)
-        recipe, signature = Recipe(engine, precision, **fields), declared_signature(graph)
+        signature = declared_signature(graph)
+        if needs_profile(recipe_on(place, precision)):
+            fields["profile"] = tuple(map(up_to_eight, filter(is_dynamic, signature.inputs)))
+        recipe = recipe_on(place, precision, **fields)
         if request.param == "from the graph":
             return load_runner(graph, recipe, signature)
-        get_engine(engine).compile(graph, recipe, signature, folder)
+        engine.compile(graph, recipe, signature, folder)
+        if recipe.device != "cpu" and not any(folder.iterdir()):
+            pytest.skip(f"{place} keeps nothing")
         shutil.rmtree(source)
         return load_compiled_runner(folder.rename(source), recipe, signature)
 
     return load
 
 
+def is_dynamic(port):
+    return port.is_dynamic
+
+
+def up_to_eight(port):
+    sizes = [[port.fixed_size(axis) or n for axis in range(len(port.shape))] for n in (1, 1, 8)]
+    return ShapeRange(port.name, *map(tuple, sizes))
+
+
 def rows(count, seed=0):
     return {"x": toys.normal(count, toys.FEATURES, seed=seed)}
 
 
-def test_it_is_available(engine):
-    status = engine_status(engine)
-    assert status.available
-    assert {"fp32", "int8"} <= set(status.precisions)
+def test_it_is_available(place):
+    status = engine_status(place)
+    assert (status.available, status.problem) == (True, None)
+    assert status.hardware and len(status.precisions) > 1
 
 
 def test_fp32_is_really_fp32_at_any_batch(load):
@@ -53,16 +88,22 @@ def test_fp32_is_really_fp32_at_any_batch(load):
         assert answer_error(toys.reference(toys.classifier(), feed), runner(None, feed)) < 1e-5
 
 
-def test_each_lower_float_precision_is_really_lower(engine, load):
+def test_each_lower_precision_is_really_lower(device, load, tmp_path):
     expected = toys.reference(toys.classifier(), rows(7))
-    for precision in get_engine(engine).float_precisions():
-        outputs = load(toys.classifier(), precision)(None, rows(7))
+    calibration = [rows(4, seed) for seed in range(1, 100)]
+    graphs = {"bf16": toys.classifier()} if "bf16" in device.precisions else {}
+    for name in {"fp16", "int8-symmetric", "int8-static", "int8-matrices"} & set(device.kernels):
+        path = toys.applied(tmp_path, toys.classifier(), "clean", name, feeds=calibration)
+        graphs[name] = onnx.load(path)
+    assert graphs
+    for name, graph in graphs.items():
+        outputs = load(graph, name[:4])(None, rows(7))
         assert outputs[0].dtype == np.float32
-        assert (1e-4 < answer_error(expected, outputs) < 0.03) == (precision != "fp32")
+        assert 1e-5 < answer_error(expected, outputs) < (0.005 if name == "fp16" else 0.05), name
 
 
 def test_it_reads_the_signature(engine, tmp_path):
-    signature = get_engine(engine).read_signature(toys.save(toys.classifier(), tmp_path / "m.onnx"))
+    signature = engine.read_signature(toys.save(toys.classifier(), tmp_path / "m.onnx"))
     assert [
         (port.name, port.type, port.shape) for port in (*signature.inputs, *signature.outputs)
     ] == [
@@ -121,6 +162,6 @@ def test_threads_get_their_own_answers_which_later_calls_leave_alone(load):
 
 def test_a_failed_call_leaves_it_usable(load):
     runner = load(toys.baked_in_batch([1, 8]))
-    with pytest.raises(Exception, match=r"(?i)reshape"):
+    with pytest.raises(Exception, match=r"(?i)shape"):
         runner(None, {"x": np.ones((2, 8), np.float32)})
     assert runner(None, {"x": np.ones((1, 8), np.float32)})[0].shape == (1, 8)

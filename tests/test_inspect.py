@@ -25,7 +25,7 @@ def test_it_says_what_a_model_is(cli, tmp_path):
     assert found["parameters"] == 16 * 27 + 16 * 144 + 16 + 48
     assert found["operations"]["count"] == 2 * (256 * 16 * (27 + 144) + 48)
     assert found["valid"]
-    assert [engine["takes_it"] for engine in found["engines"]] == [True, True]
+    assert [engine["takes_it"] for engine in found["engines"]][:2] == [True, True]
 
 
 def test_it_names_the_operator_that_stops_an_engine(cli, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from onnxsmith.bundle.manifest import RegionResult
 from onnxsmith.cli.modules import module_names
 from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import ENGINES, load_runner
+from onnxsmith.engines.catalogue import CPU_ENGINES, load_runner
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.passes.int8.plans import make_plan, write_plan
 from onnxsmith.passes.int8.rounding import round_rows, round_together
@@ -59,7 +59,7 @@ def test_residual_networks_stay_close(tmp_path, seed):
     assert 1e-4 < error(model, path, feeds[0]) < 0.1
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", CPU_ENGINES)
 @pytest.mark.parametrize("seed", range(3))
 def test_rewritten_transformers_stay_close(tmp_path, seed, engine):
     model, feeds = nets.text_model(seed), [nets.text_feed(n, tokens=5 + n % 7) for n in range(41)]
@@ -77,7 +77,7 @@ def test_a_quantizer_keeps_to_its_kind_of_layer(tmp_path, name, rounded):
     assert {node.op_type for node in nodes if weights & set(node.input[1:2])} - {"Add"} == rounded
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", CPU_ENGINES)
 @pytest.mark.parametrize(("repair", "scale", "shift"), [("smoothed", 300, 0), ("centred", 1, -300)])
 def test_one_outlying_channel_is_repaired(tmp_path, engine, repair, scale, shift):
     """Unrepaired, a step would be over 1, and the other channels lost."""
@@ -158,7 +158,7 @@ def test_tables_shrink_to_a_quarter(tmp_path):
     )
     path = applied(tmp_path, model, "clean", "int8-storage", feeds=[feed])
     assert path.stat().st_size < 0.34 * model.ByteSize()
-    assert all(1e-4 < error(model, path, feed, engine) < 0.03 for engine in ENGINES)
+    assert all(1e-4 < error(model, path, feed, engine) < 0.03 for engine in CPU_ENGINES)
 
 
 def test_a_table_can_be_pinned(tmp_path):
@@ -188,7 +188,7 @@ def test_the_harm_is_found_where_it_is(tmp_path):
     harms = measure_harms(graph, plan, KeptFloat(), "all", AnyOutputs(), samples, seconds=60)
     assert len(harms) == 6
     assert harms["fragile"] > 0.9 * sum(harms.values())
-    for engine in ENGINES:
+    for engine in CPU_ENGINES:
         seconds = measure_seconds(graph, Recipe(engine, "fp32"), plan, samples, runs=3)
         assert seconds.keys() == harms.keys()
         assert sum(seconds.values()) > 0

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import ENGINES, get_engine, load_runner
+from onnxsmith.engines.catalogue import CPU_ENGINES, get_engine, load_runner
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.host import this_host
 from onnxsmith.model.graph_files import declared_signature
@@ -92,7 +92,7 @@ def test_an_upgraded_softmax_stays_a_plain_softmax(tmp_path):
 
 def assert_int8_and_close(path, model, name, feed):
     assert read_traits(path).precision == "int8"
-    engines = [engine for engine in ENGINES if PASSES[name].family in get_engine(engine).KERNELS]
+    engines = [e for e in CPU_ENGINES if PASSES[name].family in get_engine(e).device("cpu").kernels]
     assert engines
     for engine in engines:
         outputs = load_runner(path, Recipe(engine, "int8"), declared_signature(path))(None, feed)
@@ -101,7 +101,9 @@ def assert_int8_and_close(path, model, name, feed):
         assert 1e-5 < answer_error(toys.reference(model, feed), outputs) < most
 
 
-@pytest.mark.parametrize("name", [name for name in QUANTIZERS if name != "int8-convolutions"])
+@pytest.mark.parametrize(
+    "name", [name for name in QUANTIZERS if name not in ("int8-convolutions", "int8-symmetric")]
+)
 def test_each_quantizer_takes_a_transformer_with_ragged_samples(tmp_path, name):
     lengths = [5, 9] * 10
     tokens = [np.random.default_rng(n).integers(0, 50, (1, size)) for n, size in enumerate(lengths)]

@@ -1,10 +1,11 @@
 """Execution providers, through ONNX Runtime's own EPContext and compatibility calls.
 
-No provider that runs without an accelerator reloads an EPContext model, so most of these use
-`stand_in_provider.cpp`. Each start is a process of its own, which registers the provider.
+Without an accelerator, only the OpenVINO provider reloads an EPContext model, and only on an Intel
+CPU. So most of these use `stand_in_provider.cpp`. Each start is a process of its own.
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import onnxsmith
 from onnxsmith import BundleError, OnnxsmithWarning
 from onnxsmith.cache.location import compiled_folder
 from onnxsmith.engines import providers
+from onnxsmith.engines.catalogue import parse_place
 from onnxsmith.tasks.outputs import answer_error
 
 import toys
@@ -99,6 +101,7 @@ def test_an_epcontext_model_is_kept_and_checked(start, form):
     assert (cold["cache"], cold["events"]) == ("miss", ["compiled", "loaded", "run"])
     assert (warm["cache"], warm["events"]) == ("hit", ["loaded", "run"])
     assert warm["engine"] == "onnxruntime:standin"
+    assert cold["cpu_share"] == warm["cpu_share"] == pytest.approx(2 / 3)  # all but the Relu
     sidecars = list(compiled_folder().glob("*/*.bin"))
     assert len(sidecars) == (form == "sidecar")
     (sidecars or list(compiled_folder().glob("*/0.onnx")))[0].write_text("max(x, 1)")
@@ -106,9 +109,10 @@ def test_an_epcontext_model_is_kept_and_checked(start, form):
 
 
 @pytest.mark.full
-def test_a_provider_that_keeps_nothing(start):
+def test_a_provider_that_ran_nothing_is_not_reported(start):
     found = start(FORM="none")
-    assert (found["cache"], found["warnings"]) == ("off", [])
+    assert (found["engine"], found["cpu_share"]) == ("onnxruntime", None)
+    assert "takes none of the graph's nodes" in found["fallback"]
 
 
 @pytest.mark.full
@@ -188,7 +192,7 @@ def test_a_real_npu_providers_verdict(model):
 import sys, onnxsmith, onnxruntime
 from onnxsmith.engines import providers
 onnxruntime.register_execution_provider_library(*sys.argv[1:3])
-print(providers.compatibility("openvino", "another's"), providers.describe("openvino"))
+print(providers.compatibility("openvino", "another's"), providers.platform_of("openvino"))
 """
     printed = subprocess.check_output([sys.executable, "-c", script, *real], text=True)
     assert printed.startswith("unsupported")
@@ -197,3 +201,95 @@ print(providers.compatibility("openvino", "another's"), providers.describe("open
     found = started(*real, {"engine": "onnxruntime:openvino"})
     assert found["engine"] == "onnxruntime"
     assert "onnxruntime:openvino" in found["fallback"]
+
+
+@pytest.mark.full
+def test_a_real_providers_epcontext_model_is_found_kept_and_reloaded(cli, model):
+    listed = {each["name"]: each for each in json.loads(cli("engines", "--json").out)["engines"]}
+    if not (status := listed["onnxruntime:openvino"])["available"]:
+        assert "Intel" in status["problem"]
+        pytest.skip("the OpenVINO provider lists no device on this CPU")
+    command = [sys.executable, "-m", "onnxsmith", "compile", model, "--json", "--engine"]
+    for cache in ("miss", "hit"):
+        done = json.loads(subprocess.check_output([*command, "onnxruntime:openvino"]))
+        assert [artifact["cache"] for artifact in done["artifacts"]] == [cache]
+    [kept] = compiled_folder().glob("*/0.onnx")
+    assert {node.op_type for node in onnx.load(kept).graph.node} == {"EPContext"}
+
+
+def pretend_installed(folder, name):
+    (folder / f"{name}-1.0.dist-info").mkdir()
+    (folder / f"{name}-1.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
+
+
+def test_engines_explains_a_clash_and_a_broken_plugin(cli, tmp_path, monkeypatch):
+    pretend_installed(tmp_path, "onnxruntime_gpu")
+    (tmp_path / "onnxruntime_ep_acme.py").write_text("raise OSError('libacme.so is missing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    listed = {each["name"]: each for each in json.loads(cli("engines", "--json").out)["engines"]}
+    remedy = "`pip uninstall -y onnxruntime onnxruntime-gpu` and then `pip install onnxruntime-gpu`"
+    assert listed["onnxruntime"]["available"] and remedy in listed["onnxruntime"]["problem"]
+    assert remedy in listed["onnxruntime:cuda"]["problem"]
+    assert "libacme.so is missing" in listed["onnxruntime:acme"]["problem"]
+
+
+def test_a_plugin_that_crashes_takes_no_engine_with_it(cli, tmp_path, monkeypatch):
+    (tmp_path / "onnxruntime_ep_acme.py").write_text("import os; os.abort()")
+    monkeypatch.syspath_prepend(tmp_path)
+    shown = cli("engines", "--json")
+    assert json.loads(shown.out)["engines"][0]["available"]
+    assert "cannot list its accelerators: it crashed" in shown.err
+
+
+@pytest.mark.full
+def test_the_real_cuda_build_without_a_gpu_never_passes_for_cuda(model, tmp_path):
+    if shutil.which("nvidia-smi"):
+        pytest.skip("there is a GPU")
+    wanted = f"onnxruntime-gpu=={providers.ort.__version__}"
+    install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "gpu", wanted]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "gpu")}
+    command = [sys.executable, "-m", "onnxsmith"]
+    listed = subprocess.check_output([*command, "engines", "--json"], env=environment)
+    found = {each["name"]: each for each in json.loads(listed)["engines"]}
+    assert "installed over each other" in found["onnxruntime"]["problem"]
+    assert (
+        not found["onnxruntime:cuda"]["available"]
+        and not found["onnxruntime:tensorrt"]["available"]
+    )
+    command += ["compile", model, "--engine", "onnxruntime:cuda", "--json"]
+    done = subprocess.run(command, env=environment, capture_output=True)
+    assert "CUDA" in json.loads(done.stdout)["error"]
+    shutil.rmtree(tmp_path / "gpu")
+
+
+@pytest.mark.parametrize(
+    ("written", "place"),
+    [
+        (" ONNXRuntime:CUDA ", "onnxruntime:cuda"),
+        ("onnxruntime:CUDAExecutionProvider", "onnxruntime:cuda"),
+        ("onnxruntime:directml", "onnxruntime:dml"),
+        ("openvino:GPU.0", "openvino:gpu"),
+        ("openvino:cpu", "openvino"),
+        ("tensorrt:gpu", "tensorrt"),
+        ("tensorrt:gpu.1", "tensorrt:gpu.1"),
+    ],
+)
+def test_an_engine_as_people_write_it(written, place):
+    assert parse_place(written) == place
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"engine": "onnxruntime:cuda:0"}, "is not like onnxruntime:cuda"),
+        ({"engine": "tensorrt"}, "Give --shape x=MIN:OPT:MAX"),
+        ({"engine_options": {"workspace": "1GB"}}, "are for the engine tensorrt"),
+        ({"engine_options": {"workspace": 1024}}, "Give a size with its unit"),
+        ({"engine_options": {"optimization_level": 6}}, "from 0 to 5"),
+        ({"engine_options": {"fp16": 1}}, "Choose from workspace, optimization_level"),
+    ],
+)
+def test_wrong_wishes_are_refused(model, options, message):
+    with pytest.raises(onnxsmith.InputError, match=message):
+        onnxsmith.load(model, **options)

@@ -251,3 +251,23 @@ def applied(folder, built, *passes, feeds=(), **options):
 
 def operators(path):
     return Counter(node.op_type for node in onnx.load(path).graph.node)
+
+
+def pow_layer_norm():
+    """Between two layers. On inputs with deviations near 300, its squares overflow FP16."""
+    return model(
+        """g (float[n, 64] x) => (float[n, 64] y) {
+            h = MatMul(x, turn)
+            mean = ReduceMean<axes=[-1]>(h)
+            centred = Sub(h, mean)
+            squared = Pow(centred, two)
+            variance = ReduceMean<axes=[-1]>(squared)
+            safe = Add(variance, epsilon)
+            deviation = Sqrt(safe)
+            normed = Div(centred, deviation)
+            y = MatMul(normed, turn)
+        }""",
+        turn=np.linalg.qr(normal(64, 64))[0],
+        two=2.0,
+        epsilon=1e-12,
+    )

@@ -14,7 +14,7 @@ from msgspec import Struct
 # The instruction sets that decide which precisions are fast, and how they round.
 _FEATURES = ("avx2", "avx512f", "avxvnni", "avx512vnni", "avx512bf16", "amxint8", "asimddp")
 _VECTOR_UNITS = ("amx", "asimd", "avx", "bf16", "f16c", "fma", "fphp", "i8mm", "sme", "sse", "sve")
-_LIBRARIES = ("onnxsmith", "onnx", "onnxruntime", "openvino", "nncf")
+_LIBRARIES = ("onnxsmith", "onnx", "onnxruntime", "openvino", "nncf", "tensorrt", "tensorrt-rtx")
 
 
 class Host(Struct, frozen=True):
@@ -33,6 +33,11 @@ class Host(Struct, frozen=True):
 
     def has_same_hardware(self, other: "Host") -> bool:
         return (self.machine, self.cpu, self.features) == (other.machine, other.cpu, other.features)
+
+
+def system_release() -> str:
+    """Stands in for the version of a driver that reports none."""
+    return f"that of {platform.system()} {platform.release()}"
 
 
 def usable_cores() -> int:

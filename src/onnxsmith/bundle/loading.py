@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from onnxsmith.bundle.checksums import file_record, verify_files
 from onnxsmith.bundle.manifest import Manifest, Variant, read_manifest
-from onnxsmith.bundle.plain_models import plain_stages
+from onnxsmith.bundle.plain_models import Wishes, plain_stages
 from onnxsmith.bundle.probes import replay_probes
 from onnxsmith.bundle.session import Session
 from onnxsmith.bundle.stages import Lineup, Stage
@@ -21,6 +21,7 @@ from onnxsmith.cache.remote import Remote
 from onnxsmith.cache.sources import Source, SourceFiles
 from onnxsmith.cache.store import Store
 from onnxsmith.cache.supply import Caching, Policy, Supply
+from onnxsmith.engines.catalogue import get_engine
 from onnxsmith.errors import InputError, OnnxsmithWarning
 from onnxsmith.host import this_host
 from onnxsmith.model.signature import Runner
@@ -38,6 +39,7 @@ def load(
     engine: str | None = None,
     precision: str | None = None,
     shapes: str | Iterable[str] = (),
+    engine_options: Mapping[str, str | int] | None = None,
 ) -> Session:
     """Load a bundle, or an .onnx file, compiled once and from then on taken from the cache.
 
@@ -45,7 +47,7 @@ def load(
     a warning; under `strict` it is an error. `threads` overrides the bundle's thread count.
     With `background`, the source model answers until the compilation is done. `remote` is a URL or
     a folder that `compile` has filled. With the `policy` "supported", an artifact that would be
-    better recompiled is used meanwhile. `engine`, `precision` and `shapes` are for an .onnx file.
+    better recompiled is used meanwhile. The last four are for an .onnx file.
     """
     if policy not in get_args(Policy):
         raise InputError(f"Unknown policy {policy!r}. Choose from {', '.join(get_args(Policy))}.")
@@ -53,7 +55,8 @@ def load(
         raise InputError("A remote is downloaded into the cache. Leave out one of the two.")
     store = Store(compiled_folder(), size_limit()) if use_cache else None
     caching = Caching(store, partial(warn, path), policy, Remote(remote) if remote else None)
-    return Session(line_up(path, caching, strict, threads, engine, precision, shapes), background)
+    wishes = Wishes.parse(engine, precision, shapes, engine_options)
+    return Session(line_up(path, caching, strict, threads, wishes), background)
 
 
 def warn(path: str | os.PathLike[str], message: str) -> None:
@@ -65,27 +68,25 @@ def line_up(
     caching: Caching,
     strict: bool,
     threads: int | None,
-    engine: str | None,
-    precision: str | None,
-    shapes: str | Iterable[str],
+    wishes: Wishes,
 ) -> Lineup:
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}. Give 1 or more.")
     path = Path(given).expanduser()
-    shapes = [shapes] if isinstance(shapes, str) else list(shapes or ())
     if path.is_file():
-        signature, stages = plain_stages(path, caching, threads, engine, precision, shapes)
+        signature, stages = plain_stages(path, caching, threads, wishes)
         return Lineup(str(path), signature, stages, strict, caching.warn)
     manifest = read_manifest(path)
-    if engine or precision or shapes:
+    if wishes != Wishes():
         raise InputError(
             f"{path}: a bundle has its own engine, precision and shapes. Give them to `optimize`."
         )
     stages = _bundle_stages(path.resolve(), manifest, caching, threads)
     if not stages[0].measured_here and len(stages) > 1:
-        made_on = manifest.variants[0].host
+        best = manifest.variants[0]
+        made_on = best.hardware or f"{best.host.cpu}: {' '.join(best.host.features)}"
         caching.warn(
-            f"was made on other hardware ({made_on.cpu}: {' '.join(made_on.features)}), so its "
+            f"was made on other hardware ({made_on}), so its "
             "speed and drop count as not measured here. Run `onnxsmith optimize` here."
         )
     return Lineup(str(path), manifest.signature, stages, strict, caching.warn)
@@ -108,9 +109,21 @@ def _bundle_stages(
         )
         recipe = replace(variant.recipe, threads=threads or variant.recipe.threads)
         is_source = variant is manifest.variants[-1]
-        measured_here = variant.host.has_same_hardware(this_host())
-        stages.append(Stage(recipe, Supply(source, recipe, caching), is_source, measured_here))
+        supply = Supply(source, recipe, caching)
+        stages.append(Stage(recipe, supply, is_source, _is_measured_here(variant)))
     return stages
+
+
+def _is_measured_here(variant: Variant) -> bool:
+    if variant.hardware is None:
+        return variant.host.has_same_hardware(this_host())
+    try:
+        here = get_engine(variant.recipe.engine).device(variant.recipe.device)
+    except Exception:  # each engine raises its own types
+        return True  # it will not run at all, and the fallback says why
+    return here.hardware == variant.hardware and (
+        here.is_accelerator or variant.host.has_same_hardware(this_host())
+    )
 
 
 def _source_files(folder: Path, manifest: Manifest, variant: Variant) -> SourceFiles:

@@ -42,6 +42,7 @@ class Trial(Struct, frozen=True):
     distance: float | None = None  # from the source's answers on the tuning samples
     tuning_drop: Drop | None = None  # on samples that it was calibrated on: no evidence
     drop: Drop | None = None  # on the checking samples; finalists only
+    cpu_share: float | None = None  # of the nodes, which an execution provider left to the CPU
 
 
 class RegionResult(Struct, frozen=True):
@@ -52,6 +53,7 @@ class RegionResult(Struct, frozen=True):
     repairs: tuple[str, ...]
     harm: float  # its share of what all the regions lose
     milliseconds_saved: float
+    is_estimated: bool = False  # the saving is the whole's, shared out by multiplications
 
     @property
     def name(self) -> str:
@@ -75,6 +77,7 @@ class Variant(Struct, frozen=True):
     probes: Probes | None
     speedup: float | None
     drop: Drop | None  # None for the source, and where there was no data
+    hardware: str | None = None  # the device that it was measured on, unless that is the CPU
 
 
 class FileRecord(Struct, frozen=True):

@@ -1,11 +1,12 @@
 """The stages of a plain ONNX file: what the caller asked for, and then the file as it is."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self, get_args
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from onnxsmith.bundle.stages import Stage
 from onnxsmith.cache.digests import digest, file_digest, seal, unseal
@@ -14,10 +15,11 @@ from onnxsmith.cache.sources import Source, SourceFiles
 from onnxsmith.cache.store import FACTS_SUFFIX, Store
 from onnxsmith.cache.supply import Caching, Supply
 from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import ENGINES, EngineUnavailableError, get_engine, parse_device
-from onnxsmith.errors import InputError, one_line
+from onnxsmith.engines.catalogue import CPU_ENGINES, get_engine, needs_profile, parse_device
+from onnxsmith.engines.options import BuildOptions, parse_options
+from onnxsmith.errors import InputError, OnnxsmithError, one_line
 from onnxsmith.files import write_whole
-from onnxsmith.model.shape_ranges import check_ranges, parse_ranges, usual_shapes
+from onnxsmith.model.shape_ranges import End, ShapeRange, check_ranges, parse_ranges, shapes_at
 from onnxsmith.model.signature import Shapes, Signature
 from onnxsmith.model.weight_paths import weight_file
 
@@ -32,25 +34,41 @@ class _Facts(Struct, frozen=True):
     is_compiled: bool
 
 
+@dataclass(frozen=True)
+class Wishes:
+    engine: str | None = None
+    precision: str | None = None
+    ranges: tuple[ShapeRange, ...] = ()
+    options: BuildOptions = field(default_factory=BuildOptions)
+
+    @classmethod
+    def parse(
+        cls,
+        engine: str | None,
+        precision: str | None,
+        shapes: str | Iterable[str],
+        options: Mapping[str, str | int] | None,
+    ) -> Self:
+        ranges = parse_ranges([shapes] if isinstance(shapes, str) else shapes or ())
+        return cls(engine or None, precision or None, ranges, parse_options(options))
+
+
 def plain_stages(
-    path: Path,
-    caching: Caching,
-    threads: int | None,
-    engine: str | None,
-    precision: str | None,
-    shapes: Iterable[str],
+    path: Path, caching: Caching, threads: int | None, wishes: Wishes
 ) -> tuple[Signature, list[Stage]]:
-    name, device = parse_device(engine or next(iter(ENGINES)))
+    name, device = parse_device(wishes.engine or CPU_ENGINES[0])
+    if wishes.options != BuildOptions() and name != "tensorrt":
+        raise InputError("Engine options are for the engine tensorrt. Name it, or leave them out.")
     source, facts = _open_source(path, caching.store)
-    wanted = Recipe(name, _precision(precision, facts, name), device=device, threads=threads)
+    precision = _precision(wishes.precision, facts, name, device)
+    wanted = Recipe(name, precision, device=device, threads=threads, options=wishes.options)
     if facts.is_compiled:
         _check_compiled(path, wanted)
         supply = Supply(source, wanted, replace(caching, store=None))
         return facts.signature, [Stage(wanted, supply, is_source=True)]
-    as_it_is = [Recipe(each, facts.precision, threads=threads) for each in ENGINES]
-    recipes = [wanted, *(recipe for recipe in as_it_is if recipe != wanted)]
-    if fixed := _fixed_shapes(shapes, facts.signature):
-        recipes.insert(0, wanted.for_shapes(fixed))
+    as_it_is = [Recipe(each, facts.precision, threads=threads) for each in CPU_ENGINES]
+    recipes = _at_shapes(wanted, wishes.ranges, facts.signature)
+    recipes += [recipe for recipe in as_it_is if recipe not in recipes]
     return facts.signature, [
         Stage(recipe, Supply(source, recipe, caching), is_source=recipe in as_it_is)
         for recipe in recipes
@@ -104,7 +122,7 @@ def _read_facts(path: Path, graph: str) -> _Facts:
 
 def _signature(path: Path) -> Signature:
     faults = []
-    for name in ENGINES:
+    for name in CPU_ENGINES:
         try:
             return get_engine(name).read_signature(path)
         except Exception as error:  # each engine raises its own types
@@ -124,14 +142,14 @@ def _check_compiled(path: Path, recipe: Recipe) -> None:
     raise InputError(f"{path}: is compiled for an execution provider; {problem}.")
 
 
-def _precision(written: str | None, facts: _Facts, engine: str) -> str:
+def _precision(written: str | None, facts: _Facts, engine: str, device: str) -> str:
     if written is None or (wanted := written.strip().lower()) == facts.precision:
         return facts.precision
     offered = [facts.precision]
     if facts.precision == "fp32":
         try:
-            offered = list(get_engine(engine).float_precisions())
-        except EngineUnavailableError as error:
+            offered += ["bf16"] * ("bf16" in get_engine(engine).device(device).precisions)
+        except OnnxsmithError as error:
             raise InputError(f"{error}.") from error
     if wanted not in offered:
         raise InputError(
@@ -141,18 +159,31 @@ def _precision(written: str | None, facts: _Facts, engine: str) -> str:
     return wanted
 
 
-def _fixed_shapes(written: Iterable[str], signature: Signature) -> Shapes | None:
-    if not (ranges := parse_ranges(written)):
-        return None
+def _at_shapes(
+    wanted: Recipe, ranges: tuple[ShapeRange, ...], signature: Signature
+) -> list[Recipe]:
     check_ranges(ranges, signature)
+    if needs_profile(wanted):
+        least, usual, most = (_whole_shapes(end, ranges, signature) for end in get_args(End))
+        dynamic = (port.name for port in signature.inputs if port.is_dynamic)
+        profile = tuple(ShapeRange(name, least[name], usual[name], most[name]) for name in dynamic)
+        return [structs.replace(wanted, profile=profile)]
+    if ranges:
+        return [wanted.for_shapes(_whole_shapes("usual", ranges, signature)), wanted]
+    return [wanted]
+
+
+def _whole_shapes(end: End, ranges: tuple[ShapeRange, ...], signature: Signature) -> Shapes:
     declared = {
         port.name: tuple(size if isinstance(size, int) else -1 for size in port.shape)
         for port in signature.inputs
     }
-    shapes = usual_shapes(ranges, signature, declared)
+    shapes = shapes_at(end, ranges, signature, declared)
     for port in signature.inputs:
         if port.dtype is None:
             raise InputError(f"The input {port} is no tensor, so no shapes can be fixed.")
         if -1 in shapes[port.name]:
-            raise InputError(f"The input {port} is left open. Give a --shape for it too.")
+            raise InputError(
+                f"The input {port} is left open. Give --shape {port.name}=MIN:OPT:MAX for it."
+            )
     return shapes

@@ -10,8 +10,9 @@ from msgspec.structs import replace as replace_fields
 from onnxsmith.bundle.feeds import FeedChecker
 from onnxsmith.bundle.stages import Lineup, Stage, faults_of
 from onnxsmith.cache.supply import CacheUse, Opened
+from onnxsmith.engines.base import cpu_share
 from onnxsmith.errors import BundleError, InputError, one_line
-from onnxsmith.model.signature import Port
+from onnxsmith.model.signature import Feed, Port
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class SessionInfo:
     fallback: str | None  # why a lesser variant is, or was, used in place of the best
     measured_here: bool  # whether speed and drop were measured on hardware like this
     state: Literal["ready", "compiling", "failed"] = "ready"
+    cpu_share: float | None = None  # of the nodes, which an execution provider leaves to the CPU
 
 
 class Session:
@@ -84,7 +86,11 @@ class Session:
         stages = self._stages  # a switch replaces the list, and this call ends on the old one
         failures: list[tuple[Stage, Exception]] = []
         for stage in stages:
-            if not stage.takes(feed) or not (opened := stage.opened or self._open(stage)):
+            if not stage.takes(feed):
+                continue
+            if self._lineup.strict and stages[0].recipe.profile and not stage.recipe.profile:
+                raise _outside_profile(stages[0], feed)
+            if not (opened := stage.opened or self._open(stage)):
                 continue
             try:
                 outputs = opened.runner(output_names, feed)
@@ -94,7 +100,7 @@ class Session:
                     break
                 continue
             if stage is not stages[0]:
-                self._note_step_down(stages[: stages.index(stage)], stage, failures)
+                self._note_step_down(stages[: stages.index(stage)], stage, failures, feed)
             return outputs
         if not failures:
             raise self._failure or self._lineup.cannot_run()
@@ -120,6 +126,7 @@ class Session:
                 fallback=fallback,
                 measured_here=best.measured_here,
                 state="compiling" if self._compiler else "ready",
+                cpu_share=cpu_share(opened[0].runner),
             )
 
     def _in_background(self, work: Callable[[], None]) -> None:
@@ -155,7 +162,7 @@ class Session:
                 self._switch(self._stages, self._info.fallback)
 
     def _note_step_down(
-        self, passed: list[Stage], stage: Stage, failures: list[tuple[Stage, Exception]]
+        self, passed: list[Stage], stage: Stage, failures: list[tuple[Stage, Exception]], feed: Feed
     ) -> None:
         best = passed[0].recipe
         if failures:
@@ -163,6 +170,8 @@ class Session:
             cause = f"{topic} ({one_line(failures[0][1], 200)})"
         elif faults := faults_of(passed):
             topic = cause = faults
+        elif misfit := best.outside_profile(feed):
+            topic, cause = "profile", f"{best}: {misfit}"
         elif best.largest_batch:
             topic = cause = f"{best} does not pay on batches of over {best.largest_batch}"
         elif best.for_shapes(None) != replace_fields(stage.recipe, largest_batch=None):
@@ -182,6 +191,14 @@ class Session:
     def _update(self, **fields: Any) -> None:
         with self._lock:
             self._info = replace(self._info, **fields)
+
+
+def _outside_profile(best: Stage, feed: Feed) -> InputError:
+    misfit = best.recipe.outside_profile(feed) or "it takes no other shapes"
+    return InputError(
+        f"{best.recipe}: {misfit}. Give a wider --shape, or load it without `strict` to run such "
+        "calls on the next variant."
+    )
 
 
 def _copies(ports: Sequence[Port]) -> list[Port]:

@@ -30,6 +30,8 @@ class Stage:
         shapes, most = self.recipe.shapes, self.recipe.largest_batch
         if most and len(next(iter(feed.values()))) > most:
             return False
+        if self.recipe.profile and self.recipe.outside_profile(feed):
+            return False
         return shapes is None or all(feed[name].shape == shape for name, shape in shapes.items())
 
 

@@ -23,7 +23,7 @@ class Bundle:
 
     @property
     def engine(self) -> str:
-        return self._best.recipe.engine
+        return self._best.recipe.place
 
     @property
     def precision(self) -> str:

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from onnxsmith.cache.digests import digest
 from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import get_engine
+from onnxsmith.engines.catalogue import CPU_ENGINES, get_engine
 from onnxsmith.host import instruction_sets, this_host
 
 # Raise it with any change to what the engines' modules write, or to a record's fields.
-LAYOUT = 1
+LAYOUT = 2
 _HASHED = ("graph", "weights", "probes", "recipe", "options", "engine build", "instruction sets")
 
 
@@ -47,17 +47,19 @@ class Key(Struct, frozen=True):
         return "; ".join(map(change, parts))
 
 
-def make_key(model: dict[str, str], recipe: Recipe) -> Key:
-    """`model` has the digests of the graph, the weights and the probes."""
+def make_key(model: dict[str, str], recipe: Recipe, target: dict[str, str] | None = None) -> Key:
+    """`model` has the digests of the graph, the weights and the probes. `target` is a platform
+    other than this one."""
     engine, host = get_engine(recipe.engine), this_host()
     # An engine that compiles differently for another thread count names it in its platform.
     compiled = replace(recipe, threads=None, batch=1, max_rows=None, largest_batch=None)
     subject = {
         **model,
-        "recipe": digest(compiled),
+        "recipe": digest(replace(compiled, device=recipe.device.partition(".")[0])),
         "options": digest(engine.settings(replace(compiled, streams=1))),
         "system": f"{platform.system()} {platform.machine()}",
         "cache layout": str(LAYOUT),
     }
     hardware = {"CPU": host.cpu, "instruction sets": " ".join(instruction_sets())}
-    return Key(subject, engine.platform(recipe) | hardware)
+    own = target or engine.platform(recipe)
+    return Key(subject, own | hardware if recipe.engine in CPU_ENGINES else own)

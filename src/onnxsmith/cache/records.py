@@ -1,6 +1,8 @@
 """An artifact's metadata file, the same in the cache and in a folder for a fleet."""
 
 import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 from msgspec import Struct
@@ -9,7 +11,7 @@ from onnxsmith.cache.digests import file_digest, unseal
 from onnxsmith.cache.keys import Key
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.files import leaves_its_folder, sync_file, sync_folder
-from onnxsmith.host import Host
+from onnxsmith.host import Host, this_host
 
 KEY_NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{16}")
 FOLDER_NAME = re.compile(rf"{KEY_NAME.pattern}-[0-9a-f]{{8}}")
@@ -46,6 +48,20 @@ class Record(Struct, frozen=True):
                 raise DamagedError(f"{name} is missing")
             if path.stat().st_size != expected.size or file_digest(path) != expected.blake3:
                 raise DamagedError(f"{name} does not match its checksum")
+
+
+def new_record(
+    model: str,
+    recipe: str,
+    key: Key,
+    strings: Sequence[str],
+    folder: Path,
+    files: dict[str, ArtifactFile],
+) -> Record:
+    created = datetime.now(UTC).isoformat(timespec="seconds")
+    return Record(
+        model, recipe, created, this_host(), key, tuple(dict.fromkeys(strings)), folder.name, files
+    )
 
 
 def decode_record(text: bytes, name: str) -> Record:

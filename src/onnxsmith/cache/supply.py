@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import cached_property
 from typing import Literal
 
@@ -12,15 +11,15 @@ from msgspec.structs import replace
 
 from onnxsmith.cache.judging import CheckFailedError, engine_verdict, judge, objection
 from onnxsmith.cache.keys import Key, make_key
+from onnxsmith.cache.location import timings_folder
 from onnxsmith.cache.locks import Lease, only_builder
-from onnxsmith.cache.records import DamagedError, Record, sync_files
+from onnxsmith.cache.records import DamagedError, Record, new_record, sync_files
 from onnxsmith.cache.remote import Remote
 from onnxsmith.cache.sources import Source
 from onnxsmith.cache.store import Store
 from onnxsmith.engines.base import Compatibility, Recipe
 from onnxsmith.engines.catalogue import get_engine, load_compiled_runner, load_runner
 from onnxsmith.errors import OnnxsmithError, one_line
-from onnxsmith.host import this_host
 from onnxsmith.model.signature import Runner
 
 CacheUse = Literal["hit", "miss", "off"]
@@ -59,7 +58,7 @@ class Supply:
 
     def __init__(self, source: Source, recipe: Recipe, caching: Caching) -> None:
         self.recipe = recipe
-        self._source = source
+        self.source = source
         self._caching = caching
         self._reserved: Lease | None = None
         self._objections: dict[str, str] = {}  # to artifacts, by their folders' names
@@ -71,7 +70,7 @@ class Supply:
             return False
         for record in store.records(self._key.family):
             if record.key == self._key and judge(record, self._key, self.recipe) == "optimal":
-                self._source.files.check()
+                self.source.files.check()
                 lease = store.lease(record)
                 with suppress(DamagedError, OSError):
                     record.verify(store.root / record.folder)
@@ -86,7 +85,7 @@ class Supply:
         if self._reserved:  # the bundle may have been replaced since it was checked
             opened = self._reuse(store, policy)
         else:
-            with self._source.files.checked_meanwhile():
+            with self.source.files.checked_meanwhile():
                 opened = self._reuse(store, policy)
         if opened is None:
             with only_builder(store.root, self._key.name):
@@ -99,7 +98,7 @@ class Supply:
         return opened
 
     def open_uncached(self, reason: str, cache: CacheUse = "off") -> Opened:
-        source = self._source
+        source = self.source
         source.files.check()
         runner = load_runner(source.graph, self.recipe, source.signature)
         source.probe(runner)
@@ -107,7 +106,7 @@ class Supply:
 
     @cached_property
     def _key(self) -> Key:
-        return make_key(self._source.digests, self.recipe)
+        return make_key(self.source.digests, self.recipe)
 
     def _acceptable(
         self, records: Iterable[Record], policy: Policy
@@ -131,9 +130,9 @@ class Supply:
             lease, folder = store.lease(record), store.root / record.folder
             try:
                 record.verify(folder)
-                runner = load_compiled_runner(folder, self.recipe, self._source.signature)
+                runner = load_compiled_runner(folder, self.recipe, self.source.signature)
                 if record.key != self._key:  # else it passed them before it was published
-                    self._source.probe(runner)
+                    self.source.probe(runner)
             except Exception as error:  # each engine raises its own types
                 kind = "is damaged" if isinstance(error, DamagedError) else "does not work"
                 self._objections[record.folder] = f"the cached artifact {kind}: {one_line(error)}"
@@ -151,8 +150,8 @@ class Supply:
             for offer, state in self._acceptable(remote.offers(self._key), policy):
                 with store.new_folder(offer.key.name) as (folder, lease):
                     remote.download(offer, folder)
-                    runner = load_compiled_runner(folder, self.recipe, self._source.signature)
-                    self._source.probe(runner)
+                    runner = load_compiled_runner(folder, self.recipe, self.source.signature)
+                    self.source.probe(runner)
                     store.publish(record := replace(offer, folder=folder.name))
                 reason = f"downloaded from {remote.name}"
                 return Opened(runner, "hit", reason, record, lease, state != "optimal")
@@ -168,13 +167,15 @@ class Supply:
         return None
 
     def _compile(self, store: Store) -> Opened:
-        source, reason = self._source, self._why_missed(store)
+        source, reason = self.source, self._why_missed(store)
         _log.info("%s: compiling %s, since %s", source.name, self.recipe, reason)
         source.files.check()
         try:
             with store.new_folder(self._key.name) as (folder, lease):
                 engine = get_engine(self.recipe.engine)
-                strings = engine.compile(source.graph, self.recipe, source.signature, folder)
+                strings = engine.compile(
+                    source.graph, self.recipe, source.signature, folder, timings_folder()
+                )
                 if not (files := sync_files(folder)):
                     raise _NothingToKeepError
                 self._refuse_if_unsupported(strings)
@@ -182,15 +183,8 @@ class Supply:
                 runner = load_compiled_runner(folder, self.recipe, source.signature)
                 source.probe(runner)
                 source.files.check()  # or another model would be kept under this one's key
-                record = Record(
-                    model=source.name,
-                    recipe=str(self.recipe),
-                    created=datetime.now(UTC).isoformat(timespec="seconds"),
-                    host=this_host(),
-                    key=self._key,
-                    compatibility=tuple(dict.fromkeys(strings)),
-                    folder=folder.name,
-                    files=files,
+                record = new_record(
+                    source.name, str(self.recipe), self._key, strings, folder, files
                 )
                 store.publish(record)
             return Opened(runner, "miss", reason, record, lease)
@@ -214,7 +208,7 @@ class Supply:
     def _why_missed(self, store: Store) -> str:
         if self._objections:
             return next(iter(self._objections.values()))
-        key, name = self._key, self._source.name
+        key, name = self._key, self.source.name
         if (store.root / f"{key.name}.json").exists():
             return "the cached artifact's metadata is damaged or cannot be read"
         kin = (

@@ -5,7 +5,7 @@ from functools import partial
 
 from rich.filesize import decimal
 
-from onnxsmith.cli.flags import given_options
+from onnxsmith.cli.flags import add_engine_options, given_options
 from onnxsmith.cli.terminal import live_progress, show, show_json
 
 
@@ -15,13 +15,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-o", "--output", metavar="DIR", help="also write the artifacts here, to be a remote")
     add("--strict", action="store_true", help="fail rather than fall back")
     add("--threads", type=int, metavar="N", help="as it will be loaded")
+    add("--target", metavar="GPU", help="such as sm89: build with TensorRT-RTX for another GPU")
 
-    add = partial(
-        parser.add_argument_group("for a plain .onnx file").add_argument, default=SUPPRESS
-    )
-    add("--engine", metavar="NAME", help="onnxruntime (the default) or openvino")
+    plain = parser.add_argument_group("for a plain .onnx file")
+    add = partial(plain.add_argument, default=SUPPRESS)
+    add("--engine", metavar="NAME", help="as `onnxsmith engines` lists it (default: onnxruntime)")
     add("--precision", metavar="NAME", help="the model's own (the default), or bf16")
-    add("--shape", dest="shapes", action="append", metavar="INPUT=SHAPE", help="such as x=1x32")
+    add("--shape", dest="shapes", action="append", metavar="INPUT=MIN:OPT:MAX", help="or x=1x32")
+    add_engine_options(plain)
 
 
 def execute(arguments: Namespace) -> None:
@@ -38,4 +39,5 @@ def execute(arguments: Namespace) -> None:
         show(f"{artifact['recipe']}: {done}, {decimal(artifact['size'])}{reason}")
         if artifact["metadata"]:
             show(f"  wrote {artifact['metadata']}")
-    show(f"The cache is {result['cache']}.")
+    if result["cache"]:
+        show(f"The cache is {result['cache']}.")

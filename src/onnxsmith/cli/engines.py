@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from onnxsmith.cli.terminal import plain, show, show_json, show_table
+from onnxsmith.cli.terminal import live_progress, plain, show, show_json, show_table
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,7 +13,8 @@ def execute(arguments: Namespace) -> None:
     from onnxsmith.host import this_host
     from onnxsmith.workflows.engines import list_engines
 
-    host, engines = this_host(), list_engines()
+    with live_progress():
+        host, engines = this_host(), list_engines()
     if arguments.json:
         show_json({"host": host, "engines": engines})
         return
@@ -23,11 +24,18 @@ def execute(arguments: Namespace) -> None:
         (
             engine.name,
             engine.version or "",
-            ", ".join(engine.devices),
+            engine.hardware,
             ", ".join(engine.precisions),
-            engine.problem or "ready",
+            "ready" + ", if named" * (":" in engine.name and not engine.is_accelerator),
         )
         for engine in engines
+        if engine.available
     )
-    header = ("Engine", "Version", "Devices", "Precisions", "Status")
+    header = ("Engine", "Version", "Hardware", "Precisions", "Status")
     show_table(header, ([plain(cell) for cell in row] for row in rows))
+    for engine in engines:
+        if engine.available and engine.problem:
+            show(f"{engine.problem}.", "yellow")
+    show()
+    missing = ((engine.name, engine.problem or "") for engine in engines if not engine.available)
+    show_table(("Not usable", "Why"), ([plain(cell) for cell in row] for row in missing))

@@ -3,13 +3,28 @@
 Each is an argument of the command's Python function, which holds the default and the check.
 """
 
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace, _ArgumentGroup
 from functools import partial
 from typing import Any
 
 
 def given_options(arguments: Namespace) -> dict[str, Any]:
-    return {key: value for key, value in vars(arguments).items() if key not in ("command", "json")}
+    given = {key: value for key, value in vars(arguments).items() if key not in ("command", "json")}
+    if "engine_options" in given:
+        given["engine_options"] = dict(given["engine_options"])
+    return given
+
+
+def add_engine_options(group: _ArgumentGroup) -> None:
+    group.add_argument(
+        "--engine-option",
+        dest="engine_options",
+        action="append",
+        type=_name_and_value,
+        default=SUPPRESS,
+        metavar="NAME=VALUE",
+        help="for tensorrt: workspace=2GB, optimization_level=0 to 5, timing_iterations=N",
+    )
 
 
 def add_data_flags(parser: ArgumentParser) -> None:
@@ -32,6 +47,13 @@ def add_pytorch_flags(parser: ArgumentParser) -> None:
     add("--example", dest="example_inputs", metavar="FILE.npz", help="inputs to trace it with")
     add("--trust-remote-code", action="store_true", help="run the code that the model brings")
     add("--allow-pickle", action="store_true", help="load pickled files, which can run code")
+
+
+def _name_and_value(written: str) -> tuple[str, str]:
+    name, sign, value = written.partition("=")
+    if not sign:
+        raise ArgumentTypeError(f"{written!r} is not like workspace=2GB")
+    return name, value
 
 
 def _numbers(written: str) -> list[float]:

@@ -34,6 +34,8 @@ def show_modules(manifest: Manifest) -> None:
         rows.append([plain(cell) for cell in cells])
     header = ("Module", "Share of INT8's loss", "ms saved", "Layers in float", "Repairs")
     show_table(header, rows, right=(1, 2, 3))
+    if manifest.regions[0].is_estimated:
+        show("The saving is that of the whole model, shared out by multiplications.", "dim")
     if manifest.search.keep_float:
         show("Layers that --keep-float pins are in float too, and are not counted.", "dim")
 

@@ -3,7 +3,7 @@
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from functools import partial
 
-from onnxsmith.cli.flags import add_data_flags, add_pytorch_flags, given_options
+from onnxsmith.cli.flags import add_data_flags, add_engine_options, add_pytorch_flags, given_options
 from onnxsmith.cli.terminal import live_progress, show_json
 
 
@@ -16,18 +16,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-drop", metavar="DROP", help="1%% is relative (the default), 0.5pt is absolute")
     add("--require-proof", action="store_true", help="the whole 95%% interval must be in budget")
     add("--objective", metavar="NAME", help="latency (the default), throughput, memory or size")
-    add("--time-limit", metavar="TIME", help="such as 90s or 1h (default: 10m, or 20m if slow)")
+    add("--time-limit", metavar="TIME", help="such as 90s or 1h (default: 10m; 20m if slow)")
     add("--no-samples", dest="keep_samples", action="store_false", help="put none in the bundle")
     add("--no-cache", dest="use_cache", action="store_false", help="reuse and keep no measurement")
     add("--seed", type=int, metavar="N", help="chooses how the samples are split (default: 0)")
 
-    add = partial(parser.add_argument_group("candidates").add_argument, default=SUPPRESS)
+    candidates = parser.add_argument_group("candidates")
+    add = partial(candidates.add_argument, default=SUPPRESS)
     repeated = partial(add, action="append", metavar="NAME")
-    repeated("--engine", dest="engines", help="onnxruntime or openvino; repeat it for several")
-    repeated("--precision", dest="precisions", help="fp32, bf16 or int8; repeat it for several")
+    repeated("--engine", dest="engines", help="as `onnxsmith engines` lists it; repeatable")
+    repeated("--precision", dest="precisions", help="fp32, bf16, fp16 or int8; repeatable")
     repeated("--keep-float", metavar="PATTERN", help="keep layers with such names out of INT8")
     repeated("--shape", dest="shapes", metavar="INPUT=MIN:OPT:MAX", help="such as x=1x8:1x32:4x256")
     add("--threads", type=int, metavar="N", help="for each call (default: the fastest count)")
+    add_engine_options(candidates)
 
     add_data_flags(parser)
     add_pytorch_flags(parser)

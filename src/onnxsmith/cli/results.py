@@ -54,7 +54,7 @@ def _row(trial: Trial, manifest: Manifest) -> list[Text]:
     elif trial.tuning_drop:
         drop = f"~{budget.format(trial.tuning_drop.value)}"
     cells = (
-        str(trial.recipe),
+        str(trial.recipe) + (f" ({trial.cpu_share:.0%} on CPU)" if trial.cpu_share else ""),
         f"{trial.milliseconds:#.3g}".rstrip(".") if trial.milliseconds else "",
         f"{trial.speedup:.2f}x" if trial.speedup else "",
         drop,
@@ -117,6 +117,7 @@ def _conclusions(manifest: Manifest) -> Iterator[str]:
             f"{'Fastest' if wants_speed else 'Smallest'} rejected: {rejected.recipe}, {amount}. "
             f"A budget of {budget_needed(rejected, manifest)} {certainty}."
         )
+    yield from _on_a_device(manifest)
     if most := winner.recipe.largest_batch:
         yield (
             f"It does not pay on batches of over {most}, which run on "
@@ -128,3 +129,19 @@ def _conclusions(manifest: Manifest) -> Iterator[str]:
         yield f"That size is of {winner.graph}. The bundle also holds the source, to fall back on."
     if holds_samples(manifest):
         yield "The bundle holds two of your samples, as probes. --no-samples keeps them out."
+
+
+def _on_a_device(manifest: Manifest) -> Iterator[str]:
+    winner = manifest.variants[0]
+    if winner.hardware:
+        share = next(trial.cpu_share for trial in manifest.trials if trial.outcome == "winner")
+        left = "" if share is None else f"; {share:.0%} of its nodes fall back to the CPU"
+        yield f"It runs on {winner.hardware}, and its time includes the transfers{left}."
+    if profiled := next(
+        (v for v in manifest.variants if v.recipe.profile and not v.recipe.shapes), None
+    ):
+        general = next(each for each in manifest.variants if each.recipe.takes_every_shape)
+        yield (
+            f"{profiled.recipe.place} takes {', '.join(map(str, profiled.recipe.profile))}. Other "
+            f"shapes run on {general.recipe}; --shape widens the range."
+        )

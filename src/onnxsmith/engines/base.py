@@ -1,17 +1,44 @@
 """What every engine provides. An engine is a module; it neither times nor judges itself."""
 
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from onnxsmith.engines.buckets import Buckets
+from onnxsmith.engines.options import BuildOptions
+from onnxsmith.errors import OnnxsmithError
 from onnxsmith.host import usable_cores
+from onnxsmith.model.shape_ranges import ShapeRange
 from onnxsmith.model.signature import Feed, Runner, Shapes, Signature, format_shape
 
 # An engine's word on a compiled artifact, the worst first. "not applicable" is no word.
 Compatibility = Literal["unsupported", "not applicable", "prefers recompilation", "optimal"]
+
+
+class NothingTakenError(OnnxsmithError):
+    """The device works, but would leave the whole graph to the CPU."""
+
+
+class Device(Struct, frozen=True):
+    name: str
+    hardware: str = ""  # its model, for people and to tell whether a measurement holds
+    precisions: tuple[str, ...] = ()
+    # The families of passes whose graphs it has fast kernels for. Also "buckets" if it is so much
+    # faster at fixed shapes that it pays to compile several.
+    kernels: tuple[str, ...] = ()
+    is_accelerator: bool = True
+    problem: str | None = None  # why it cannot be used, and what to install
+
+
+def default_device(engine: str) -> str:
+    return "gpu" if engine == "tensorrt" else "cpu"
+
+
+def place_name(engine: str, device: str) -> str:
+    """As users write it after --engine."""
+    return engine if device == default_device(engine) else f"{engine}:{device}"
 
 
 class Recipe(Struct, frozen=True):
@@ -32,17 +59,25 @@ class Recipe(Struct, frozen=True):
     # A larger batch runs in pieces of this many rows, as it was measured.
     max_rows: int | None = None
     largest_batch: int | None = None  # beyond it the pieces do not pay, and the next variant runs
+    profile: tuple[ShapeRange, ...] = ()  # all that it takes, unless `shapes` narrows it further
+    options: BuildOptions = BuildOptions()
 
     def for_shapes(self, shapes: Shapes | None) -> "Recipe":
         return replace(self, shapes=shapes)
 
     @property
     def takes_every_shape(self) -> bool:
-        return self.shapes is None and self.largest_batch is None
+        return self.shapes is None and self.largest_batch is None and not self.profile
+
+    def outside_profile(self, feed: Feed) -> str | None:
+        for each in self.profile:
+            if not each.holds(shape := feed[each.name].shape):
+                return f"the shape {format_shape(shape)} lies outside its profile, {each}"
+        return None
 
     @property
     def place(self) -> str:
-        return self.engine if self.device == "cpu" else f"{self.engine}:{self.device}"
+        return place_name(self.engine, self.device)
 
     @property
     def compiled_shapes(self) -> list[Shapes | None]:
@@ -76,23 +111,30 @@ class Recipe(Struct, frozen=True):
 
 
 class Engine(Protocol):
-    # The families of passes whose graphs it has fast kernels for, and "buckets" if it is so much
-    # faster at fixed shapes that it pays to compile several.
-    KERNELS: tuple[str, ...]
-
     def version(self) -> str: ...
 
-    def float_precisions(self) -> tuple[str, ...]:
-        """Those in which it can run a float graph natively on this machine."""
+    def device(self, name: str) -> Device:
+        """Raises `OnnxsmithError` if it is not there, saying what to install."""
+
+    def other_devices(self) -> list[Device]:
+        """Beside the default one."""
 
     def read_signature(self, graph: Path) -> Signature: ...
 
     def load(self, graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
         """One for each of `compiled_shapes`. Raises its own error if it cannot run the graph."""
 
-    def compile(self, graph: Path, recipe: Recipe, signature: Signature, folder: Path) -> list[str]:
+    def compile(
+        self,
+        graph: Path,
+        recipe: Recipe,
+        signature: Signature,
+        folder: Path,
+        timings: Path | None = None,
+    ) -> list[str]:
         """Write all that `load_compiled` needs, or nothing if the device has nothing to keep.
 
+        In the folder `timings` it may keep what makes later builds quicker.
         Returns the opaque compatibility strings, if there are any.
         """
 
@@ -110,7 +152,25 @@ class Engine(Protocol):
     def profile(
         self, graph: Path, recipe: Recipe, feed: Feed, runs: int
     ) -> list[tuple[str, float]]:
-        """The kernels in the order in which they run: a name from the graph, and median seconds."""
+        """The kernels in the order in which they run: a name from the graph, and median seconds.
+
+        On the CPU only: an accelerator fuses whole blocks, under names of its own.
+        """
 
     def settings(self, recipe: Recipe) -> dict[str, str]:
         """The engine's own options, for a service that loads the graph without onnxsmith."""
+
+
+@runtime_checkable
+class CrossCompiler(Protocol):
+    """An engine that can compile for a device that is not here."""
+
+    def platform_of(self, target: str) -> dict[str, str]:
+        """Raises `InputError` for a target that it cannot compile for."""
+
+    def compile_for(self, target: str, graph: Path, recipe: Recipe, folder: Path) -> list[str]: ...
+
+
+def cpu_share(runner: Runner) -> float | None:
+    """Of the nodes, which an execution provider has left to the CPU."""
+    return getattr(runner, "cpu_share", None)

@@ -1,37 +1,32 @@
 """The table of engines. Each is imported only when it is used."""
 
+import re
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
-from msgspec import Struct
-
-from onnxsmith.engines.base import Engine, Recipe
+from onnxsmith.engines.base import Engine, Recipe, default_device, place_name
 from onnxsmith.engines.batches import in_pieces
 from onnxsmith.engines.buckets import in_buckets
+from onnxsmith.engines.installs import clash
+from onnxsmith.engines.provider_table import KNOWN
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
 from onnxsmith.model.signature import Runner, Signature
 
-# By name, which is also what pip installs. The first that runs the source is the reference.
 ENGINES = {
     "onnxruntime": "onnxsmith.engines.onnx_runtime",
     "openvino": "onnxsmith.engines.open_vino",
+    "tensorrt": "onnxsmith.engines.tensor_rt",
 }
+CPU_ENGINES = ("onnxruntime", "openvino")  # the first that runs the source is the reference
 PRECISIONS = ("fp32", "bf16", "fp16", "int8", "int4")
+_DEVICE = re.compile(r"[a-z\d_]{1,64}(\.[a-z\d]{1,8}){0,2}", re.ASCII)
+_ALIASES = {"directml": "dml"}
 
 
 class EngineUnavailableError(OnnxsmithError):
     pass
-
-
-class EngineStatus(Struct, frozen=True):
-    name: str
-    available: bool
-    version: str | None = None
-    devices: tuple[str, ...] = ()
-    precisions: tuple[str, ...] = ()
-    kernels: tuple[str, ...] = ()
-    problem: str | None = None
 
 
 def get_engine(name: str) -> Engine:
@@ -41,32 +36,48 @@ def get_engine(name: str) -> Engine:
         return cast(Engine, import_module(ENGINES[name]))
     except (ImportError, OSError) as error:
         raise EngineUnavailableError(
-            f"{name} cannot be imported ({one_line(error, 160)}); run `pip install {name}`"
+            f"{name} cannot be imported ({one_line(error, 160)}); {how_to_install(name)}"
         ) from error
 
 
-def engine_status(name: str) -> EngineStatus:
-    try:
-        engine = get_engine(name)
-    except EngineUnavailableError as error:
-        return EngineStatus(name, available=False, problem=str(error))
-    precisions = (*engine.float_precisions(), "int8")
-    return EngineStatus(name, True, engine.version(), ("cpu",), precisions, engine.KERNELS)
+def is_installed(name: str) -> bool:
+    """Without importing it. Only TensorRT is an extra."""
+    return name in CPU_ENGINES or any(map(find_spec, ("tensorrt", "tensorrt_rtx")))
+
+
+def how_to_install(name: str) -> str:
+    if name == "tensorrt":
+        return "install onnxsmith's extra `tensorrt`, or `tensorrt-rtx` for an RTX GPU"
+    return (name == "onnxruntime" and clash()) or f"run `pip install {name}`"
 
 
 def parse_device(written: str) -> tuple[str, str]:
     """The engine's name and the device's, from NAME or NAME:DEVICE."""
-    name, _, device = written.strip().lower().partition(":")
+    name, _, device = (part.strip() for part in written.lower().partition(":"))
     if name not in ENGINES:
         raise InputError(f"Unknown engine {written!r}. Choose from {', '.join(ENGINES)}.")
-    return name, device or "cpu"
+    device = device.replace("executionprovider", "").removesuffix(".0") or default_device(name)
+    if not _DEVICE.fullmatch(device):
+        raise InputError(
+            f"The engine {written!r} is not like onnxruntime:cuda or tensorrt:gpu.1. "
+            "`onnxsmith engines` lists them."
+        )
+    return name, _ALIASES.get(device, device)
 
 
-def parse_engine(written: str) -> str:
-    name, device = parse_device(written)
-    if device != "cpu":
-        raise InputError(f"The engine {written!r} is not available: {name} runs on :cpu only.")
-    return name
+def parse_place(written: str) -> str:
+    return place_name(*parse_device(written))
+
+
+def recipe_on(place: str, precision: str, **fields: Any) -> Recipe:
+    engine, device = parse_device(place)
+    return Recipe(engine, precision, device=device, **fields)
+
+
+def needs_profile(recipe: Recipe) -> bool:
+    """Whether it must be told the range of each dynamic input before it compiles."""
+    provider = KNOWN.get(recipe.device.partition(".")[0])
+    return recipe.engine == "tensorrt" or bool(provider and provider.profile_option)
 
 
 def load_runner(graph: Path, recipe: Recipe, signature: Signature) -> Runner:

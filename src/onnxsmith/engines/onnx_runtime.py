@@ -10,11 +10,25 @@ from typing import Any
 import onnxruntime as ort
 
 from onnxsmith.engines import providers
-from onnxsmith.engines.base import Compatibility, Recipe
+from onnxsmith.engines.base import Compatibility, Device, Recipe
+from onnxsmith.engines.provider_sessions import (
+    CPU_PROVIDER,
+    ProviderRunner,
+    open_on_provider,
+    provider_options,
+)
+from onnxsmith.host import this_host
 from onnxsmith.model.signature import Feed, Port, Runner, Shapes, Signature
 
-KERNELS = ("fused", "int8-dynamic", "int8-weights", "int8-matrices", "int8-nncf", "int8-storage")
-_PROVIDER = "CPUExecutionProvider"
+_CPU_KERNELS = (
+    "fused",
+    "int8-dynamic",
+    "int8-weights",
+    "int8-matrices",
+    "int8-nncf",
+    "int8-storage",
+)
+_CPU_SHARE = "cpu-share.txt"  # an EPContext model no longer tells how many nodes it stands for
 _KERNEL_EVENT = "_kernel_time"
 _NO_PREPACKING = "session.disable_prepacking"  # a second copy of the weights, laid out for speed
 _OPTIMIZED_WEIGHTS = "session.optimized_model_external_initializers_file_name"
@@ -27,8 +41,14 @@ def version() -> str:
     return str(ort.__version__)
 
 
-def float_precisions() -> tuple[str, ...]:
-    return ("fp32",)
+def device(name: str) -> Device:
+    if name != "cpu":
+        return providers.describe(name)
+    return Device(name, this_host().cpu, ("fp32", "int8"), _CPU_KERNELS, is_accelerator=False)
+
+
+def other_devices() -> list[Device]:
+    return providers.all_devices()
 
 
 def read_signature(graph: Path) -> Signature:
@@ -42,12 +62,14 @@ def read_signature(graph: Path) -> Signature:
 
 def load(graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
     return [
-        _session(graph, _options_at(shapes, recipe, signature)).run
+        _runner(graph, _options_at(shapes, recipe, signature), recipe)
         for shapes in recipe.compiled_shapes
     ]
 
 
-def compile(graph: Path, recipe: Recipe, signature: Signature, folder: Path) -> list[str]:
+def compile(
+    graph: Path, recipe: Recipe, signature: Signature, folder: Path, timings: Path | None = None
+) -> list[str]:
     """For the CPU the optimised graph, and for a provider that compiles an EPContext model."""
     strings = []
     for shapes, path in zip(recipe.compiled_shapes, _compiled_graphs(folder, recipe), strict=True):
@@ -64,8 +86,9 @@ def compile(graph: Path, recipe: Recipe, signature: Signature, folder: Path) -> 
             }
         for name, value in entries.items():
             options.add_session_config_entry(name, value)
-        _session(graph, options)
-        if recipe.device != "cpu" and path.exists():
+        runner = _runner(graph, options, recipe)
+        if isinstance(runner, ProviderRunner) and path.exists():
+            (folder / _CPU_SHARE).write_text(str(runner.cpu_share), encoding="utf-8")
             strings += compatibility_strings(path, recipe)
     return strings
 
@@ -76,13 +99,15 @@ def load_compiled(folder: Path, recipe: Recipe, signature: Signature) -> list[Ru
         options = _options_at(shapes, recipe, signature)
         if recipe.device == "cpu":
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        runners.append(_session(path, options).run)
+        runners.append(runner := _runner(path, options, recipe))
+        if isinstance(runner, ProviderRunner):
+            runner.cpu_share = float((folder / _CPU_SHARE).read_text(encoding="utf-8"))
     return runners
 
 
 def platform(recipe: Recipe) -> dict[str, str]:
     found = {"engine": f"onnxruntime {version()}", "engine build": ort.get_build_info()}
-    return found if recipe.device == "cpu" else found | providers.describe(recipe.device)
+    return found if recipe.device == "cpu" else found | providers.platform_of(recipe.device)
 
 
 def compatibility(recipe: Recipe, written: str) -> Compatibility:
@@ -109,7 +134,9 @@ def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[tuple[st
 
 
 def settings(recipe: Recipe) -> dict[str, str]:
-    found = {"provider": _PROVIDER}
+    found = {"provider": CPU_PROVIDER}
+    if recipe.device != "cpu":
+        found = {"provider": providers.find(recipe.device).name, **provider_options(recipe)}
     if recipe.threads or recipe.streams > 1:
         found["intra_op_num_threads"] = str(recipe.threads_a_call)
     if recipe.frugal:
@@ -123,8 +150,6 @@ def _options(recipe: Recipe) -> Any:
     if recipe.frugal:
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.add_session_config_entry(_NO_PREPACKING, "1")
-    if recipe.device != "cpu":
-        options.add_provider_for_devices(providers.devices(recipe.device), {})
     return options
 
 
@@ -141,9 +166,15 @@ def _compiled_graphs(folder: Path, recipe: Recipe) -> list[Path]:
 
 def _session(graph: Path, options: Any) -> Any:
     options.log_severity_level = _FATAL_ONLY
-    chosen = None if options.has_providers() else [_PROVIDER]
-    # Left on, it would answer a provider's failure by quietly using the CPU.
-    return ort.InferenceSession(graph, options, providers=chosen, enable_fallback=False)
+    return ort.InferenceSession(graph, options, providers=[CPU_PROVIDER], enable_fallback=False)
+
+
+def _runner(graph: Path, options: Any, recipe: Recipe) -> Runner:
+    options.log_severity_level = _FATAL_ONLY
+    if recipe.device != "cpu":
+        return open_on_provider(graph, options, recipe)
+    runner: Runner = _session(graph, options).run
+    return runner
 
 
 def _named_sizes(shapes: Shapes, signature: Signature) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""OpenVINO on the CPU."""
+"""OpenVINO, on the CPU or on an Intel GPU or NPU."""
 
 import os
 from collections import deque
@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from onnxsmith.engines.base import Compatibility, Recipe
+from onnxsmith.engines.base import Compatibility, Device, Recipe
 from onnxsmith.errors import OnnxsmithError
+from onnxsmith.host import system_release
 from onnxsmith.model.signature import Feed, Outputs, Runner, Shapes, Signature, shapes_of
 
-KERNELS = ("int8-static", "int8-nncf", "int8-storage", "buckets")
+_KERNELS = ("int8-static", "int8-nncf", "int8-storage")
+_DRIVERS = {"gpu": "an Intel GPU and its OpenCL driver", "npu": "an Intel NPU and its driver"}
 _THREADS = "INFERENCE_NUM_THREADS"
 _ISA_LIMITS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 
@@ -28,9 +30,21 @@ def version() -> str:
     return str(ov.__version__).partition("-")[0]
 
 
-def float_precisions() -> tuple[str, ...]:
-    has_bf16 = "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    return ("fp32", "bf16") if has_bf16 else ("fp32",)
+def device(name: str) -> Device:
+    own = _own_name(name)
+    hardware = _core().get_property(own, "FULL_DEVICE_NAME").strip()
+    native = _core().get_property(own, "OPTIMIZATION_CAPABILITIES")
+    if name == "cpu":
+        precisions = ("fp32", *["bf16"] * ("BF16" in native), "int8")
+        return Device(name, hardware, precisions, (*_KERNELS, "buckets"), is_accelerator=False)
+    precisions = tuple(each for each in ("fp32", "fp16", "int8") if each.upper() in native)
+    return Device(name, hardware, precisions, (*_KERNELS, "fp16"))
+
+
+def other_devices() -> list[Device]:
+    names = [name for name in _accelerators() if name.startswith(tuple(_DRIVERS))]
+    missing = (Device(n, problem=f"it needs {_DRIVERS[n]}") for n in _DRIVERS if n not in names)
+    return [*map(device, names), *missing]
 
 
 def read_signature(graph: Path) -> Signature:
@@ -41,6 +55,10 @@ def read_signature(graph: Path) -> Signature:
 
 
 def settings(recipe: Recipe) -> dict[str, str]:
+    if recipe.device != "cpu":
+        hint = {"PERFORMANCE_HINT": "THROUGHPUT" if recipe.streams > 1 else "LATENCY"}
+        # Or a GPU computes in FP16 what the graph has in FP32, as an NPU does anyway.
+        return hint | ({"EXECUTION_MODE_HINT": "ACCURACY"} if "gpu" in recipe.device else {})
     found = {
         "PERFORMANCE_HINT": "LATENCY",
         # Unless told, it computes in BF16 wherever the CPU has it.
@@ -57,11 +75,14 @@ def load(graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
     return [_Requests(each, signature) for each in _compile_each(graph, recipe, signature)]
 
 
-def compile(graph: Path, recipe: Recipe, signature: Signature, folder: Path) -> list[str]:
+def compile(
+    graph: Path, recipe: Recipe, signature: Signature, folder: Path, timings: Path | None = None
+) -> list[str]:
     strings = []
     for number, compiled in enumerate(_compile_each(graph, recipe, signature)):
         (folder / f"{number}.blob").write_bytes(compiled.export_model().getbuffer())
-        strings.append(compiled.get_property("RUNTIME_REQUIREMENTS"))
+        if "RUNTIME_REQUIREMENTS" in compiled.get_property("SUPPORTED_PROPERTIES"):
+            strings.append(compiled.get_property("RUNTIME_REQUIREMENTS"))
     return strings
 
 
@@ -70,12 +91,21 @@ def load_compiled(folder: Path, recipe: Recipe, signature: Signature) -> list[Ru
     for number in range(len(recipe.compiled_shapes)):
         blob = ov.tensor_from_file(folder / f"{number}.blob")  # mapped, not read
         # A blob forgets its settings, the precision among them.
-        compiled = _core().import_model(blob, "CPU", _options(recipe))
+        compiled = _core().import_model(blob, _own_name(recipe.device), _options(recipe))
         runners.append(_Requests(compiled, signature, blob))
     return runners
 
 
 def platform(recipe: Recipe) -> dict[str, str]:
+    if recipe.device != "cpu":
+        own = _own_name(recipe.device)
+        known = _core().get_property(own, "SUPPORTED_PROPERTIES")
+        drivers = (str(_core().get_property(own, n)) for n in known if n.endswith("DRIVER_VERSION"))
+        return {
+            "engine": f"openvino {ov.__version__}",
+            "device": device(recipe.device).hardware,
+            "driver": " ".join(drivers) or system_release(),
+        }
     limits = (f"{name}={os.environ[name]}" for name in _ISA_LIMITS if name in os.environ)
     return {
         "engine": f"openvino {ov.__version__}",
@@ -108,6 +138,25 @@ def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[tuple[st
     return [(kernel.node_name, float(time)) for kernel, time in zip(kernels, medians, strict=True)]
 
 
+@cache
+def _accelerators() -> dict[str, str]:
+    """OpenVINO's names by ours. Asking loads every plugin, which a start on the CPU avoids."""
+    return {name.lower().removesuffix(".0"): name for name in _core().available_devices}
+
+
+def _own_name(name: str) -> str:
+    if name == "cpu":
+        return "CPU"
+    if own := _accelerators().get(name.removesuffix(".0")):
+        return own
+    needs = (
+        f": it needs {_DRIVERS[name]}"
+        if name in _DRIVERS
+        else f", only {', '.join(_accelerators())}"
+    )
+    raise OnnxsmithError(f"openvino has no device {name!r} here{needs}")
+
+
 def _uses_bf16(recipe: Recipe) -> bool:
     return recipe.precision == "bf16" or recipe.rest_in_bf16
 
@@ -118,12 +167,10 @@ def _input_names(model: Any, wanted: set[str]) -> list[str]:
 
 
 def _compile_each(graph: Path, recipe: Recipe, signature: Signature) -> Iterator[Any]:
-    if recipe.device != "cpu":
-        raise OnnxsmithError("onnxsmith runs openvino on :cpu only")
     for port in (*signature.inputs, *signature.outputs):
         if port.kind not in "biuf":
             raise OnnxsmithError(f"{port} is not a tensor of numbers")
-    if _uses_bf16(recipe) and "bf16" not in float_precisions():
+    if _uses_bf16(recipe) and "bf16" not in device(recipe.device).precisions:
         raise OnnxsmithError("this CPU has no BF16 instructions")
     model = _core().read_model(graph)
     inputs = _input_names(model, {port.name for port in signature.inputs})
@@ -131,6 +178,8 @@ def _compile_each(graph: Path, recipe: Recipe, signature: Signature) -> Iterator
 
 
 def _options(recipe: Recipe) -> dict[str, str]:
+    if recipe.device != "cpu":
+        return settings(recipe)
     # Left alone, it would count cores that a container's quota does not let it use.
     return {_THREADS: str(recipe.threads_a_call), **settings(recipe)}
 
@@ -141,7 +190,7 @@ def _compiled(
     if shapes:
         model = model.clone()  # which shares the weights
         model.reshape({at: ov.PartialShape(list(shapes[name])) for at, name in enumerate(inputs)})
-    return _core().compile_model(model, "CPU", _options(recipe) | further)
+    return _core().compile_model(model, _own_name(recipe.device), _options(recipe) | further)
 
 
 class _Requests:

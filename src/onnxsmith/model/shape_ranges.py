@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Shapes, Signature, format_shape
 
+End = Literal["least", "usual", "most"]
 _SHAPE = re.compile(r"\d{1,9}(\s*[x×]\s*\d{1,9})*", re.ASCII | re.IGNORECASE)  # noqa: RUF001
 
 
@@ -61,9 +62,11 @@ def check_ranges(ranges: Sequence[ShapeRange], signature: Signature) -> None:
             raise InputError(f"--shape is given twice for {each.name!r}. Give it once.")
 
 
-def usual_shapes(ranges: Sequence[ShapeRange], signature: Signature, otherwise: Shapes) -> Shapes:
+def shapes_at(
+    end: End, ranges: Sequence[ShapeRange], signature: Signature, otherwise: Shapes
+) -> Shapes:
     """An input without a range follows those with one, on the axes that have the same name."""
-    given = {each.name: each.usual for each in ranges}
+    given = {each.name: getattr(each, end) for each in ranges}
     sizes = {
         axis: size
         for port in signature.inputs

@@ -23,6 +23,7 @@ class Traits:
     convolution_weights: int
     has_attention: bool
     has_maps: bool
+    samples_grids: bool
     precision: str  # the lowest that the graph uses anywhere
 
     @property
@@ -42,6 +43,7 @@ def read_traits(path: Path) -> Traits:
         convolution_weights=sum(weights[op] for op in _CONVOLUTION_OPS),
         has_attention=any(_is_attention(node) for node in nodes),
         has_maps=has_maps(read_structure(path)),
+        samples_grids=any(node.op_type == "GridSample" for node in nodes),
         precision=_lowest_precision(nodes),
     )
 

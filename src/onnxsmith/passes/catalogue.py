@@ -23,6 +23,7 @@ class Pass:
     quantizes: bool = False  # it is a recipe's last pass, and gives it its precision
     couples_rows: bool = False  # a row's answer comes to depend on the others in its batch
     follows_plan: bool = False  # it writes any mix of INT8 and float from one calibration
+    is_symmetric: bool = False  # its plan has no zero points
     keeps_plan: bool = False  # the layers and their ranges stay, so an earlier plan still holds
 
 
@@ -47,6 +48,7 @@ PASSES = {
     "clean": Pass("cleanup", "clean"),
     "rewritten": Pass("rewrites.entry", "save_work"),
     "fused": Pass("rewrites.entry", "trade", {"name": "fused"}, "fused", keeps_plan=True),
+    "gathers": Pass("rewrites.entry", "trade", {"name": "gathers"}),
     "siblings": Pass("rewrites.entry", "trade", {"name": "siblings"}),
     "unjoined": Pass("rewrites.entry", "trade", {"name": "unjoined"}),
     **{
@@ -63,6 +65,15 @@ PASSES = {
     "int8-static": _planned("int8-static", scope="all"),
     "int8-convolutions": _planned("int8-static", scope="convolutions"),
     "int8-matrices": _planned("int8-matrices", scope="matrices"),
+    "int8-symmetric": _quantizer(
+        "int8.symmetric",
+        "quantize",
+        {"scope": "all"},
+        "int8-symmetric",
+        follows_plan=True,
+        is_symmetric=True,
+    ),
+    "fp16": _quantizer("fp16.converting", "to_fp16", family="fp16"),
     "int8-nncf": _quantizer("nncf_int8", "quantize_with_nncf", family="int8-nncf"),
 }
 

@@ -27,6 +27,8 @@ def open_session(graph: Path, optimized: bool = True) -> Any:
     options.add_session_config_entry("session.force_spinning_stop", "1")  # NumPy runs in between
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # In the file's order, so that a tensor is freed as soon as its watcher has seen it.
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 

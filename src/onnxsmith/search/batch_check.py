@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 
 from onnxsmith.data.samples import Samples
+from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.batches import join_answers, join_feeds
 from onnxsmith.model.signature import Feed, Outputs
 from onnxsmith.search.candidate import Candidate, CandidateError
@@ -26,6 +27,9 @@ class BatchCheck:
     feeds: list[Feed]  # of one shape
     expected: Outputs  # the source's answer to them all as one batch
     seconds: float
+
+    def suits(self, recipe: Recipe) -> bool:
+        return not recipe.shapes and not recipe.outside_profile(join_feeds(self.feeds))
 
     def verify(self, candidate: Candidate) -> None:
         *alone, together = _alone_and_together(candidate, self.feeds, self.seconds)

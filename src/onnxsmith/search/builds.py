@@ -57,7 +57,7 @@ class Builds:
         self._is_small = source.size < _SMALL_BYTES
         self._worker: Worker[Any] | None = None
         self._made: dict[tuple[Passes, Passes], Build | str | None] = {((), ()): source}
-        self._plans: dict[Passes, Path] = {}
+        self._plans: dict[tuple[Passes, bool], Path] = {}
 
     def get(self, passes: Passes, float_layers: Passes = ()) -> Build:
         """Raises `WorkerError`, again without a second try, for passes that failed."""
@@ -78,22 +78,23 @@ class Builds:
         return any(isinstance(self._made.get((start, ())), str) for start in starts)
 
     def plan(self, passes: Passes) -> Path:
-        """The file with the INT8 calibration of the graph that these passes make."""
-        passes = tuple(name for name in passes if not PASSES[name].keeps_plan)
-        if passes not in self._plans:
-            source, target = self.get(passes), self._lab.new_folder() / "plan"
+        """The file with the INT8 calibration that the last of these passes follows."""
+        before = tuple(name for name in passes[:-1] if not PASSES[name].keeps_plan)
+        symmetric = PASSES[passes[-1]].is_symmetric
+        if (before, symmetric) not in self._plans:
+            source, target = self.get(before), self._lab.new_folder() / "plan"
             self._lab.progress.working_on(f"Calibrating on {len(self._calibration):,} samples")
-            arguments = (source.graph, target, self._calibration, KeptFloat(self._pins))
-            key = ("plan", source.digest, len(self._calibration), self._pins)
+            arguments = (source.graph, target, self._calibration, KeptFloat(self._pins), symmetric)
+            key = ("plan", source.digest, len(self._calibration), self._pins, symmetric)
             self._cache.remember(key, target.parent, lambda: self._call(write_plan, *arguments))
-            self._plans[passes] = target
-        return self._plans[passes]
+            self._plans[before, symmetric] = target
+        return self._plans[before, symmetric]
 
     def _apply(self, passes: Passes, earlier: Build, kept: KeptFloat) -> Build | None:
         name, target = passes[-1], self._lab.new_folder() / GRAPH_NAME
 
         def build() -> bool:
-            plan = self.plan(passes[:-1]) if PASSES[name].follows_plan else None
+            plan = self.plan(passes) if PASSES[name].follows_plan else None
             self._lab.progress.working_on(f"Building {name}")
             return self._call(
                 apply_pass, name, earlier.graph, target, self._calibration, kept, plan

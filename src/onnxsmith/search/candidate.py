@@ -15,7 +15,7 @@ from onnxsmith.model.signature import Signature
 from onnxsmith.search.builds import Build
 from onnxsmith.search.footprint import watching
 from onnxsmith.search.lab import Lab
-from onnxsmith.search.workbench import Workbench, engine_settings, largest_feeds, resident_bytes
+from onnxsmith.search.workbench import Workbench, compile_if_possible, largest_feeds, resident_bytes
 from onnxsmith.search.worker import Worker, WorkerError
 
 Result = TypeVar("Result")
@@ -50,7 +50,10 @@ class Candidate:
     verified: bool = False
     probes: tuple[Path, tuple[float, ...]] | None = None  # their file, and their tolerances
     engine_settings: dict[str, str] = field(default_factory=dict)
+    hardware: str | None = None  # of its device, unless that is the CPU
+    cpu_share: float | None = None
     is_warm: bool = False
+    _artifact: Path | None = None
     _worker: Worker[Workbench] | None = field(default=None, repr=False)
 
     def ask(
@@ -75,21 +78,20 @@ class Candidate:
     def identity(self) -> object:
         """All that its answers and its speed depend on, on one machine."""
         assert self.build is not None
-        return self.build.digest, self.recipe
+        return self.build.digest, self.recipe, self.hardware
 
     def peak_memory(self, samples: Samples) -> int:
         """What a new process grows by, at most, as it imports the engine, loads and runs."""
         assert self.build is not None
         lab = self.lab
         try:
+            self._compile_once()
             with lab.brief_worker() as worker:
                 feeds = worker.call(lab.most_patience, largest_feeds, samples)
             with lab.brief_worker() as worker:
                 before = worker.call(lab.most_patience, resident_bytes)
                 with watching(worker.process_id) as peak:
-                    worker.hold(
-                        lab.most_patience, Workbench, self.build.graph, self.recipe, self.signature
-                    )
+                    self._load_in(worker, lab.most_patience)
                     worker.ask(lab.most_patience, Workbench.answer, feeds)
         except WorkerError as error:
             raise CandidateError(self, str(error)) from error
@@ -107,11 +109,30 @@ class Candidate:
 
     def _loaded(self) -> Worker[Workbench]:
         if self._worker is None:
-            assert self.build is not None
+            self._compile_once()
             started, lab = time.monotonic(), self.lab
-            seconds = lab.patience(self.load_seconds) if self.load_seconds else lab.most_patience
+            is_quick = self.load_seconds and self.recipe.device == "cpu"
+            seconds = lab.patience(self.load_seconds) if is_quick else lab.most_patience
             self._worker = lab.new_worker()
-            self._worker.hold(seconds, Workbench, self.build.graph, self.recipe, self.signature)
+            self._load_in(self._worker, seconds)
             self.load_seconds = time.monotonic() - started
-            self.engine_settings = self._worker.call(seconds, engine_settings, self.recipe)
+            self.engine_settings, self.cpu_share = self._worker.ask(seconds, Workbench.facts)
         return self._worker
+
+    def _load_in(self, worker: Worker[Workbench], seconds: float) -> None:
+        assert self.build is not None
+        worker.hold(
+            seconds, Workbench, self.build.graph, self.recipe, self.signature, self._artifact
+        )
+
+    def _compile_once(self) -> None:
+        """For an accelerator that takes minutes, and no two builds need be alike."""
+        if self.recipe.device == "cpu" or self._artifact:
+            return
+        assert self.build is not None
+        lab, folder = self.lab, self.lab.new_folder()
+        lab.progress.working_on(f"Compiling {self.recipe}")
+        subject = (self.build.graph, self.recipe, self.signature)
+        with lab.brief_worker() as worker:
+            worker.call(lab.most_patience, compile_if_possible, *subject, folder, lab.timings)
+        self._artifact = folder

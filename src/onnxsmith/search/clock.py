@@ -29,8 +29,12 @@ class Clock:
         return time.monotonic() - self._started
 
     def allow_for(self, seconds_per_call: float) -> None:
-        """A slow model gets more time, unless the user has said how much."""
-        if not self._is_chosen and seconds_per_call > _SLOW_CALL:
+        if seconds_per_call > _SLOW_CALL:
+            self.allow_more()
+
+    def allow_more(self) -> None:
+        """For a slow model or a slow compiler, unless the user has said how much."""
+        if not self._is_chosen:
             self.limit = _LIMIT_IF_SLOW
 
     def check(self) -> None:

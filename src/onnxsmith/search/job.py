@@ -1,10 +1,11 @@
 """What a search is asked to do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnxsmith.bundle.manifest import Objective
 from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.split import Split
+from onnxsmith.engines.options import BuildOptions
 from onnxsmith.measure.budget import Budget
 from onnxsmith.model.shape_ranges import ShapeRange
 from onnxsmith.search.source import Source
@@ -25,6 +26,7 @@ class Settings:
     keep_float: tuple[str, ...] = ()
     shapes: tuple[ShapeRange, ...] = ()
     threads: int | None = None
+    engine_options: BuildOptions = field(default_factory=BuildOptions)
     keep_samples: bool = True
     seed: int = 0
     use_cache: bool = True

@@ -80,7 +80,7 @@ class Judge:
         """A first look, which a candidate that turns out slow gets no further than."""
         share = _SCREENING_SECONDS / self._on_tuning.seconds
         self._tune(candidate, max(_FEWEST_SAMPLES, int(share * len(self.tuning))))
-        if (batches := self._batches) and not candidate.recipe.shapes:
+        if (batches := self._batches) and batches.suits(candidate.recipe):
             key = ("batches", candidate.identity)
             self._cache.remember(key, self._lab.new_folder(), lambda: batches.verify(candidate))
 

@@ -22,6 +22,7 @@ class Lab:
         self.scratch = scratch
         self.clock = clock
         self.progress = progress
+        self.timings = scratch / "timings"  # what an engine's builds keep for one another
         self._workers: list[Worker[Any]] = []
 
     def new_folder(self) -> Path:

@@ -6,7 +6,7 @@ from onnxsmith.bundle.manifest import RegionResult
 from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import InputError
 from onnxsmith.passes.catalogue import PASSES
-from onnxsmith.passes.int8.plans import read_plan
+from onnxsmith.passes.int8.plans import Plan, read_plan
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.sensitivity import measure_harms, measure_seconds
@@ -92,6 +92,8 @@ class Mixer:
                 subject = (before.graph, plan, kept, scope)
                 means = (trials.job.reader, judge.calibration, _HARM_SHARE * lab.clock.limit)
                 found = [worker.call(lab.most_patience, measure_harms, *subject, *means)]
+            if recipe.device != "cpu":
+                return [*found, {}, {}]
             lab.progress.working_on("Measuring what each region saves in INT8")
             for graph in (before.graph, whole.build.graph):
                 with lab.brief_worker() as worker:
@@ -100,7 +102,7 @@ class Mixer:
             return found
 
         try:
-            plan = trials.builds.plan(recipe.passes[:-1])
+            plan = trials.builds.plan(recipe.passes)
             key = ("regions", whole.identity, recipe)
             harms, full, low = trials.cache.remember(key, lab.new_folder(), measure)
         except (WorkerError, InputError) as error:
@@ -109,16 +111,29 @@ class Mixer:
             )
             return []
         planned, total = read_plan(plan), sum(harms.values()) or 1
+        saved = {name: 1000 * (full[name] - low[name]) for name in low} or self._shared_out(planned)
         return [
             RegionResult(
                 layers=planned[name].layers,
                 weights=planned[name].weights,
                 repairs=planned[name].grid.repairs,
                 harm=harm / total,
-                milliseconds_saved=1000 * (full[name] - low[name]),
+                milliseconds_saved=saved[name],
+                is_estimated=not low,
             )
             for name, harm in harms.items()
         ]
+
+    def _shared_out(self, plan: Plan) -> dict[str, float]:
+        """For a device that cannot time its layers: what INT8 saves in all, by multiplications."""
+        trials, whole = self._trials, self.mixes[0]
+        own = (each for each in trials.candidates if each.recipe.place == whole.recipe.place)
+        speeds = [each.speedup for each in own if each.speedup and each.recipe.precision != "int8"]
+        low = 1 / (whole.speedup or 1)
+        full = 1 / max(speeds) if speeds else 2 * low  # GPUs are rated twice as fast in INT8
+        saved = trials.track.source_milliseconds * (full - low)
+        total = sum(each.multiplications for each in plan.values())
+        return {name: saved * each.multiplications / total for name, each in plan.items()}
 
 
 def choose_float(

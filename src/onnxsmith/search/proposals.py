@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import ENGINES, EngineStatus, engine_status
+from onnxsmith.engines.catalogue import CPU_ENGINES, is_installed, parse_device, recipe_on
+from onnxsmith.engines.options import BuildOptions
 from onnxsmith.errors import InputError
 from onnxsmith.host import usable_cores
 from onnxsmith.passes.catalogue import PASSES
+from onnxsmith.search.availability import EngineStatus, probe, probe_all
 from onnxsmith.search.job import Settings
 from onnxsmith.search.lab import Lab
 from onnxsmith.search.source import Source
-from onnxsmith.search.worker import WorkerError
 
 _UNCALIBRATED = ("int8-dynamic-per-tensor", "int8-dynamic", "int8-weights")
+_DEVICE_STREAMS = 2  # one call's copies overlap the other's work
 
 
 @dataclass(frozen=True)
@@ -26,24 +30,36 @@ class Proposals:
     may_lose: bool = False  # there is data by which to judge what is lost
 
 
-def probe_engine(name: str, lab: Lab) -> EngineStatus:
-    """In a worker, since even importing an engine can crash."""
-    try:
-        with lab.brief_worker() as worker:
-            return worker.call(lab.most_patience, engine_status, name)
-    except WorkerError as error:
-        return EngineStatus(name, available=False, problem=f"{name} does not start: {error}")
+def _usable_engines(settings: Settings, lab: Lab) -> list[EngineStatus]:
+    """The accelerators first: they are the likeliest to win."""
+    lab.progress.working_on("Looking for engines")
+    if named := settings.engines or (() if settings.wants_speed else CPU_ENGINES):
+        statuses = [probe(place, lab) for place in named]
+    else:
+        statuses = probe_all(lab, only_accelerators=True)
+    expected = [each for each in statuses if each.name in (named or CPU_ENGINES)]
+    if not (engines := [each for each in statuses if each.available]):
+        problems = "; ".join(str(each.problem) for each in expected)
+        raise InputError(f"No chosen engine is available: {problems}.")
+    for each in (each for each in statuses if each.problem):
+        if each.available:
+            lab.progress.warn(f"{each.problem}.")
+        elif each in expected:
+            lab.progress.warn(f"The search goes on without {each.name}: {each.problem}.")
+        elif is_installed(parse_device(each.name)[0]):
+            lab.progress.say(f"The search goes on without {each.name}: {each.problem}.")
+    if any(each.is_accelerator for each in engines):
+        lab.clock.allow_more()
+        if settings.objective == "memory":
+            lab.progress.warn("Only the process's own memory is measured, not a device's.")
+    has_tensorrt = any(parse_device(each.name)[0] == "tensorrt" for each in engines)
+    if settings.engine_options != BuildOptions() and not has_tensorrt:
+        lab.progress.warn("--engine-option is for tensorrt, which is not in this search.")
+    return sorted(engines, key=lambda each: not each.is_accelerator)
 
 
 def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Proposals:
-    lab.progress.working_on("Looking for engines")
-    statuses = [probe_engine(name, lab) for name in settings.engines or ENGINES]
-    engines = [status for status in statuses if status.available]
-    problems = [str(status.problem) for status in statuses if not status.available]
-    if not engines:
-        raise InputError(f"No chosen engine is available: {'; '.join(problems)}.")
-    for problem in problems:
-        lab.progress.warn(f"The search goes on without one engine: {problem}.")
+    engines = _usable_engines(settings, lab)
     own, traits = source.traits.precision, source.traits
     if traits.has_maps:
         lab.progress.say(
@@ -61,7 +77,7 @@ def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Pro
             plain_recipe(engine.name, precision, settings, passes)
             for passes in pipelines or [()]
             for engine in engines
-            if precision in (own, *engine.precisions)
+            if precision in engine.precisions or precision == own != "fp32"
             if all(PASSES[name].family in engine.kernels for name in passes)
         ]
 
@@ -72,7 +88,8 @@ def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Pro
         quick = [*recipes("int8", *_UNCALIBRATED), *quick]
         calibrated = recipes("int8", "int8-matrices")
     if may_lower and traits.weights:
-        calibrated = [*recipes("int8", "int8-static"), *calibrated]
+        quick = [*recipes("fp16", "fp16"), *quick]
+        calibrated = [*recipes("int8", "int8-symmetric", "int8-static"), *calibrated]
         last_resort = recipes("int8", "int8-nncf")
     if may_lower and not settings.wants_speed:
         quick = [*recipes("int8", "int8-storage"), *quick]
@@ -82,15 +99,15 @@ def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Pro
     return Proposals(rounds[0], rounds[1], rounds[2], engines, may_lower)
 
 
-def plain_recipe(
-    engine: str, precision: str, settings: Settings, passes: tuple[str, ...]
-) -> Recipe:
+def plain_recipe(place: str, precision: str, settings: Settings, passes: tuple[str, ...]) -> Recipe:
     """With the engine's settings that the objective is most likely to want."""
-    streams = usable_cores() // (settings.threads or 1) if settings.objective == "throughput" else 1
-    frugal = settings.objective == "memory"
-    return Recipe(
-        engine, precision, passes, threads=settings.threads, streams=max(1, streams), frugal=frugal
-    )
+    recipe = recipe_on(place, precision, passes=passes, threads=settings.threads)
+    if recipe.engine == "tensorrt":
+        recipe = replace(recipe, options=settings.engine_options)
+    if settings.objective == "throughput":
+        cores = max(1, usable_cores() // (settings.threads or 1))
+        return replace(recipe, streams=cores if recipe.device == "cpu" else _DEVICE_STREAMS)
+    return replace(recipe, frugal=settings.objective == "memory")
 
 
 def _in_chosen_precisions(

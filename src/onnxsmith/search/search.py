@@ -13,8 +13,9 @@ from onnxsmith.errors import InputError
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.clock import OutOfTimeError
+from onnxsmith.search.graph_choice import choose_graph
 from onnxsmith.search.job import Job
-from onnxsmith.search.judge import FLOAT_ROUNDING, MAX_FINALISTS, Judge
+from onnxsmith.search.judge import MAX_FINALISTS, Judge
 from onnxsmith.search.merging import try_merging_tokens
 from onnxsmith.search.mixing import Mixer, is_mixable
 from onnxsmith.search.pins import check_pins, check_pins_early
@@ -22,7 +23,7 @@ from onnxsmith.search.probing import Prober, make_prober
 from onnxsmith.search.proposals import Proposals
 from onnxsmith.search.selection import CLOSE, TOO_LOSSY, Selection
 from onnxsmith.search.trials import Trials
-from onnxsmith.search.tuning import is_better, tuned
+from onnxsmith.search.tuning import tuned
 from onnxsmith.tasks.base import Score
 
 _RACES_SECONDS = 12  # about what the timing of one finalist takes
@@ -80,8 +81,8 @@ class _Search:
     def __init__(self, job: Job, proposals: Proposals, prober: Prober, cache: SearchCache) -> None:
         self.job, self.proposals = job, proposals
         self.judge = Judge(job, cache)
-        kernels = {engine.name: engine.kernels for engine in proposals.engines}
-        self.trials = Trials(job, self.judge, kernels, cache)
+        engines = {engine.name: engine for engine in proposals.engines}
+        self.trials = Trials(job, self.judge, engines, cache)
         self.selection = Selection(self.trials, prober)
         self.lab = self.trials.lab
         self.graphs: dict[str, tuple[str, ...]] = {}  # the passes that each engine starts from
@@ -139,42 +140,23 @@ class _Search:
 
     def _is_like_source(self, recipe: Recipe) -> bool:
         source = self.trials.source.recipe
-        return (recipe.engine, recipe.precision) == (source.engine, source.precision)
+        return (recipe.place, recipe.precision) == (source.place, source.precision)
 
     def _choose_graphs(self, clean: tuple[str, ...]) -> None:
-        """The rewritten graph, on each engine where it gives the same answers and is no slower."""
-        trials = self.trials
         for engine in self.proposals.engines:
             self.graphs[engine.name] = clean
-            kind = (engine.name, trials.source.recipe.precision, ())
-            floats = (r for r in self.proposals.quick if (r.engine, r.precision, r.passes) == kind)
-            proposed = next(floats, None)
-            if not clean or not self.job.source.traits.weights:
-                continue
-            known = len(trials.candidates)
-            recipe = proposed or replace(trials.source.recipe, engine=engine.name)
-            recipe = replace(recipe, passes=clean, batch=trials.source.recipe.batch)
-            rewritten = trials.best_form(replace(recipe, passes=(*clean, "rewritten")))
-            plain = (
-                rewritten and not rewritten.outcome and trials.best_form(recipe, beside=rewritten)
-            )
-            if rewritten and plain and self._is_no_worse(rewritten, plain):
-                self.graphs[engine.name] = rewritten.recipe.passes
-            if proposed is None:  # the user has not asked for a float candidate
-                trials.unload()
-                del trials.candidates[known:]
-
-    def _is_no_worse(self, rewritten: Candidate, plain: Candidate) -> bool:
-        if (rewritten.distance or 0) > FLOAT_ROUNDING + (plain.distance or 0):
-            rewritten.reject("failed", f"the rewrites move its answers by {rewritten.distance:.2g}")
-            return False
-        # A tie goes to the graph that computes less, which may show only in INT8.
-        return bool(plain.outcome) or not is_better(plain, rewritten, self.trials)
+            own = self.trials.source.recipe.precision
+            if (
+                clean
+                and self.job.source.traits.weights
+                and (own != "fp32" or own in engine.precisions)
+            ):
+                self.graphs[engine.name] = choose_graph(engine, self.proposals.quick, self.trials)
 
     def _tried(self, recipes: list[Recipe]) -> list[Candidate]:
         batch = self.trials.source.recipe.batch
         completed = (
-            replace(r, passes=(*self.graphs[r.engine], *r.passes), batch=batch) for r in recipes
+            replace(r, passes=(*self.graphs[r.place], *r.passes), batch=batch) for r in recipes
         )
         return [tried for recipe in completed if (tried := self.trials.best_form(recipe))]
 
@@ -190,7 +172,7 @@ class _Search:
         whole = max(mixable, key=merit, default=None)
         if whole and merit(whole) > CLOSE * merit(self.selection.leader):
             improved = self._tuned([whole])
-            bf16 = self._paying_bf16(quick, whole.recipe.engine)
+            bf16 = self._paying_bf16(quick, whole.recipe.place)
             self.mixer = Mixer(improved or whole, bf16, self.trials)
             if mix := self.mixer.within_forecast():
                 if improved is None:  # the whole was ruled out before it could be tuned
@@ -200,8 +182,8 @@ class _Search:
             self._hold_back_if_lossy(other)
         self._merge_tokens(max(best, key=merit, default=None))
 
-    def _paying_bf16(self, quick: list[Candidate], engine: str) -> Candidate | None:
-        own = {each.recipe.precision: each for each in quick if each.recipe.engine == engine}
+    def _paying_bf16(self, quick: list[Candidate], place: str) -> Candidate | None:
+        own = {each.recipe.precision: each for each in quick if each.recipe.place == place}
         bf16, merit = own.get("bf16"), self.trials.merit
         if bf16 is None or bf16.outcome == "failed" or not self.job.settings.wants_speed:
             return None
@@ -220,7 +202,7 @@ class _Search:
         best = max((each for each in candidates if not each.outcome), key=merit, default=None)
         if best is None or merit(best) < CLOSE * max(rival, merit(self.selection.leader)):
             return None
-        engine = next(each for each in self.proposals.engines if each.name == best.recipe.engine)
+        engine = self.trials.engines[best.recipe.place]
         is_allowed = self.proposals.may_lose and "bf16" in (
             self.job.settings.precisions or ["bf16"]
         )

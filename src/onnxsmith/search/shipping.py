@@ -56,12 +56,14 @@ def write_bundle(job: Job, findings: Findings, destination: Path) -> None:
 
 
 def _shipped(findings: Findings) -> list[Candidate]:
-    """The winner, the fastest verified ones for the shapes that it leaves, and the source."""
+    """The winner, the fastest verified ones for other shapes or a CPU alone, and the source."""
     shipped = [findings.leader]
     general = (each for each in findings.candidates if each.verified and not each.recipe.shapes)
     for candidate in sorted(general, key=speed, reverse=True):
         last = shipped[-1]
-        if last.recipe.shapes or (last.largest_batch and not candidate.recipe.max_rows):
+        takes_larger = last.largest_batch and not candidate.recipe.max_rows
+        needs_no_device = last.recipe.device != "cpu" and candidate.recipe.device == "cpu"
+        if last.recipe.shapes or takes_larger or needs_no_device:
             shipped.append(candidate)
     return list(dict.fromkeys([*shipped, findings.candidates[0]]))
 
@@ -84,6 +86,7 @@ def _variant(candidate: Candidate, job: Job, stage: Staging) -> Variant:
         probes=probes,
         speedup=candidate.speedup,
         drop=candidate.drop,
+        hardware=candidate.hardware,
     )
 
 
@@ -121,6 +124,7 @@ def _trial(candidate: Candidate, shipped: list[Candidate], findings: Findings, j
         distance=candidate.distance,
         tuning_drop=candidate.tuning_drop,
         drop=candidate.drop,
+        cpu_share=candidate.cpu_share,
     )
 
 

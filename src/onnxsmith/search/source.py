@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import ENGINES
+from onnxsmith.engines.catalogue import CPU_ENGINES
 from onnxsmith.errors import InputError
 from onnxsmith.model.graph_files import copy_model, structural_fault
 from onnxsmith.model.locate import ModelFiles
@@ -41,7 +41,7 @@ def open_source(model: ModelFiles, threads: int | None, lab: Lab) -> Source:
     except WorkerError as error:
         fault = str(error)
     refusals: dict[str, str] = {}
-    for engine in ENGINES:
+    for engine in CPU_ENGINES:
         try:
             with lab.brief_worker() as worker:
                 signature = worker.call(lab.most_patience, read_signature, engine, build.graph)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.buckets import Buckets, Padding
 from onnxsmith.errors import InputError
-from onnxsmith.model.shape_ranges import usual_shapes
+from onnxsmith.model.shape_ranges import shapes_at
 from onnxsmith.model.signature import Shapes, format_shape
 from onnxsmith.search.job import Job
 from onnxsmith.search.padding import find_padding
@@ -97,7 +97,7 @@ def _usual_call(job: Job, padding: Padding | None) -> tuple[Shapes, int]:
     """The user's OPT, as the shapes of one sample and the number of them."""
     ranges, seen = job.settings.shapes, job.split.shapes
     commonest = max(seen, key=lambda item: item[1])[0]
-    usual = usual_shapes(ranges, job.source.signature, commonest)
+    usual = shapes_at("usual", ranges, job.source.signature, commonest)
     first = ranges[0].name
     batch = max(1, usual[first][0] // commonest[first][0]) if commonest[first] else 1
     padded = [padding.at_length(commonest, padding.length(usual))] if padding else []

@@ -6,12 +6,15 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.catalogue import needs_profile
 from onnxsmith.passes.catalogue import PASSES
+from onnxsmith.search.availability import EngineStatus
 from onnxsmith.search.builds import Builds, NothingToChangeError
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.job import Job
 from onnxsmith.search.judge import Judge
+from onnxsmith.search.profiles import can_profile, make_profile
 from onnxsmith.search.racing import BRIEF, Track
 from onnxsmith.search.specialising import make_specialiser
 from onnxsmith.search.worker import WorkerError
@@ -21,9 +24,9 @@ _SOURCE_RESTARTS = 2
 
 class Trials:
     def __init__(
-        self, job: Job, judge: Judge, kernels: dict[str, tuple[str, ...]], cache: SearchCache
+        self, job: Job, judge: Judge, engines: dict[str, EngineStatus], cache: SearchCache
     ) -> None:
-        self.job, self.judge, self.kernels, self.cache = job, judge, kernels, cache
+        self.job, self.judge, self.engines, self.cache = job, judge, engines, cache
         self.source = job.source.candidate
         self.lab = self.source.lab
         self.candidates = [self.source]
@@ -56,6 +59,14 @@ class Trials:
         couples_rows = any(PASSES[name].couples_rows for name in recipe.passes)
         max_rows = self.judge.measured_rows if couples_rows else None
         recipe = replace(recipe, shapes=None, buckets=None, max_rows=max_rows)
+        if needs_profile(recipe):
+            if not can_profile(self.job):
+                lack = f"{recipe.place} is not tried: it needs --shape or --data for this model."
+                if lack not in self.lab.progress.warnings:
+                    self.lab.progress.warn(lack)
+                return None
+            takes_batches = self.judge.measured_rows is not None
+            recipe = replace(recipe, profile=make_profile(self.job, recipe.batch, takes_batches))
         if not self._is_worth_trying(recipe):
             return None
         if special := self._specialised(recipe):
@@ -72,6 +83,8 @@ class Trials:
         self.lab.clock.check()
         source, progress = self.source, self.lab.progress
         candidate = Candidate(recipe, source.signature, self.lab, load_seconds=source.load_seconds)
+        if recipe.device != "cpu":
+            candidate.hardware = self.engines[recipe.place].hardware
         self.candidates.append(candidate)
         try:
             candidate.build = self.builds.get(recipe.passes, recipe.float_layers)
@@ -121,7 +134,7 @@ class Trials:
         if not self.job.settings.wants_speed or self.builds.is_known_to_fail(recipe.passes):
             return None
         fixed = self.specialiser.at_shared_shapes(recipe)
-        if fixed or "buckets" not in self.kernels.get(recipe.engine, ()):
+        if fixed or "buckets" not in self.engines[recipe.place].kernels:
             return fixed
         try:
             size = self.builds.get(recipe.passes, recipe.float_layers).size

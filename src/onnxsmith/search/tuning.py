@@ -18,7 +18,7 @@ Change = Callable[[Recipe], Recipe]
 _WORTH_A_RACE = 0.75  # of the best so far, in a brief one
 _WORTH_KEEPING = 1.025
 _MUCH = 0.2  # of the weights
-_BATCHES = (4, 16)
+_BATCHES, _DEVICE_STREAMS = (4, 16), (1, 4)
 _LONGEST_BATCH_SECONDS = 2  # for the source
 
 
@@ -87,15 +87,17 @@ def _changes(recipe: Recipe, trials: Trials, has_bf16: bool) -> Iterator[Change]
         for name in trades:
             if name not in recipe.passes and PASSES[name].family in (
                 "",
-                *trials.kernels[recipe.engine],
+                *trials.engines[recipe.place].kernels,
             ):
                 yield partial(with_pass, name=name)
     cores = usable_cores() // (settings.threads or 1)
-    fewer = sorted({cores // 2, cores // 4, 1} - {0, cores}, reverse=True)
+    counts = sorted({cores // 2, cores // 4, 1} - {0, cores}, reverse=True)
+    if recipe.device != "cpu":
+        counts = [] if settings.objective == "latency" else list(_DEVICE_STREAMS)
     if settings.objective == "latency":
-        yield from (partial(replace, threads=count) for count in fewer if not settings.threads)
+        yield from (partial(replace, threads=count) for count in counts if not settings.threads)
         return
-    yield from (partial(replace, streams=count) for count in fewer)
+    yield from (partial(replace, streams=count) for count in counts)
     is_free = trials.judge.measured_rows and not recipe.max_rows and not settings.shapes
     for batch in _BATCHES if is_free else ():
         if batch * trials.judge.seconds_per_call < _LONGEST_BATCH_SECONDS:

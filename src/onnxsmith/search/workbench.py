@@ -1,6 +1,7 @@
 """One loaded graph, inside a worker process: it answers, is read, and is timed."""
 
 import heapq
+import shutil
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +14,9 @@ import numpy as np
 import psutil
 
 from onnxsmith.data.samples import Sample, Samples, counted_rows
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.base import Recipe, cpu_share
 from onnxsmith.engines.batches import join_feeds
-from onnxsmith.engines.catalogue import get_engine, load_runner
+from onnxsmith.engines.catalogue import get_engine, load_compiled_runner, load_runner
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.measure.timing import time_in_turn, wait_until_quiet
 from onnxsmith.model.signature import Feed, Outputs, Signature
@@ -41,8 +42,15 @@ def read_signature(engine: str, graph: Path) -> Signature:
     return get_engine(engine).read_signature(graph)
 
 
-def engine_settings(recipe: Recipe) -> dict[str, str]:
-    return get_engine(recipe.engine).settings(recipe)
+def compile_if_possible(
+    graph: Path, recipe: Recipe, signature: Signature, folder: Path, timings: Path
+) -> None:
+    """Else the folder is left empty, and the graph runs or fails uncompiled, as in `load`."""
+    try:
+        get_engine(recipe.engine).compile(graph, recipe, signature, folder, timings)
+    except Exception:  # each engine raises its own types
+        shutil.rmtree(folder)
+        folder.mkdir()
 
 
 def resident_bytes() -> int:
@@ -55,12 +63,21 @@ def largest_feeds(samples: Samples) -> list[Feed]:
 
 
 class Workbench:
-    def __init__(self, graph: Path, recipe: Recipe, signature: Signature) -> None:
-        self._runner = load_runner(graph, recipe, signature)
+    def __init__(
+        self, graph: Path, recipe: Recipe, signature: Signature, artifact: Path | None = None
+    ) -> None:
+        if artifact and any(artifact.iterdir()):
+            self._runner = load_compiled_runner(artifact, recipe, signature)
+        else:
+            self._runner = load_runner(graph, recipe, signature)
         self._recipe = recipe
         self._callers = ThreadPoolExecutor(recipe.streams)
         self._output_names = [port.name for port in signature.outputs]
         self._timing_feeds: list[Feed] = []
+
+    def facts(self) -> tuple[dict[str, str], float | None]:
+        """The engine's settings, and the share of the nodes that a provider left to the CPU."""
+        return get_engine(self._recipe.engine).settings(self._recipe), cpu_share(self._runner)
 
     def answer(self, feeds: list[Feed]) -> list[Outputs]:
         return [self._runner(None, feed) for feed in feeds]

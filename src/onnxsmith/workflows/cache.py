@@ -7,14 +7,13 @@ from typing import Any
 from onnxsmith.cache.location import (
     cache_root,
     compiled_folder,
-    parse_size,
     search_folder,
     size_limit,
 )
 from onnxsmith.cache.locks import Lease, in_use
 from onnxsmith.cache.records import DamagedError, record_names
 from onnxsmith.cache.store import Store
-from onnxsmith.files import folder_bytes
+from onnxsmith.files import folder_bytes, parse_size
 from onnxsmith.search.cache import evict_measurements
 
 

@@ -13,7 +13,7 @@ from onnxsmith.data.generated import generated_samples
 from onnxsmith.data.reading import InMemory
 from onnxsmith.data.recorded_runs import recorded_runs
 from onnxsmith.diagnosis.other_python import find_python
-from onnxsmith.engines.catalogue import parse_engine
+from onnxsmith.engines.catalogue import parse_place
 from onnxsmith.errors import InputError
 from onnxsmith.measure.budget import Budget
 from onnxsmith.model.locate import Checkpoint, ModelFiles
@@ -69,7 +69,7 @@ def compare(
         path = data_path(data, lab)
         if path is None and (gate.budget or metric):
             raise InputError("A drop or a metric needs samples. Give --data.")
-        a, b = _open_sides(first, second, list(map(parse_engine, several(engines))), exporting, lab)
+        a, b = _open_sides(first, second, list(map(parse_place, several(engines))), exporting, lab)
         try:
             known = understand(_with_both_settings(a, b), path, options, 0, lab)
             gate = gate.with_defaults([a, b], known)

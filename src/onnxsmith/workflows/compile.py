@@ -1,17 +1,22 @@
 """`compile`: fill the cache ahead of time, and write the artifacts for a fleet."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onnxsmith.bundle.loading import line_up, warn
+from onnxsmith.bundle.plain_models import Wishes
 from onnxsmith.bundle.stages import Stage
 from onnxsmith.cache.location import compiled_folder, size_limit
+from onnxsmith.cache.records import Record
 from onnxsmith.cache.remote import write_for_fleet
 from onnxsmith.cache.store import Store
-from onnxsmith.cache.supply import Caching
+from onnxsmith.cache.supply import CacheUse, Caching
+from onnxsmith.cache.targets import compile_for_target
+from onnxsmith.engines.base import CrossCompiler
+from onnxsmith.engines.catalogue import get_engine
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.progress import current_progress
 
@@ -25,18 +30,27 @@ def compile(
     engine: str | None = None,
     precision: str | None = None,
     shapes: str | Iterable[str] = (),
+    engine_options: Mapping[str, str | int] | None = None,
+    target: str | None = None,
 ) -> dict[str, Any]:
     """Compile what `load` would with the same arguments, so that it finds all in the cache.
 
     The artifacts are also copied to the folder `output`, which `load` takes as its `remote`.
+    With a `target` such as "sm89", they are built for that GPU instead, and go there alone.
     Returns the document that `onnxsmith compile --json` prints.
     """
     store = Store(compiled_folder(), size_limit())
     fleet = None if output is None else _fleet_folder(os.fspath(output), store)
     current_progress().working_on("Compiling")
     caching = Caching(store, partial(warn, model))
-    strict = strict or bool(engine or precision or shapes)  # a fallback is not what was asked for
-    lineup = line_up(model, caching, strict, threads, engine, precision, shapes)
+    if target and not engine and Path(model).expanduser().is_file():
+        engine = "tensorrt"
+    wishes = Wishes.parse(engine, precision, shapes, engine_options)
+    strict = strict or wishes != Wishes()  # a fallback is not what was asked for
+    lineup = line_up(model, caching, strict, threads, wishes)
+    if target:
+        artifacts = _for_target(lineup.stages, target.strip().lower().replace("_", ""), fleet)
+        return {"cache": None, "artifacts": artifacts, "fallback": None}
     stages, fallback = lineup.start(defer=False)
     artifacts = [_artifact(stage, store, fleet) for stage in stages if stage.opened]
     return {"cache": str(store.root), "artifacts": artifacts, "fallback": fallback}
@@ -59,11 +73,30 @@ def _artifact(stage: Stage, store: Store, fleet: Path | None) -> dict[str, Any]:
     if (record := opened.record) is None:
         raise OnnxsmithError(f"{stage.recipe} runs, but nothing was kept: {opened.reason}.")
     metadata = fleet and write_for_fleet(record, store.root / record.folder, fleet)
+    return _described(record, opened.cache, opened.reason, metadata)
+
+
+def _for_target(stages: list[Stage], target: str, fleet: Path | None) -> list[dict[str, Any]]:
+    if fleet is None:
+        raise InputError("What is built for a target does not run here. Give -o DIR for it.")
+    if not (stages := [stage for stage in stages if stage.recipe.engine == "tensorrt"]):
+        raise InputError("--target is for the engine tensorrt, which this does not run on.")
+    engine = get_engine("tensorrt")
+    assert isinstance(engine, CrossCompiler)
+    built = (compile_for_target(engine, target, s.supply.source, s.recipe, fleet) for s in stages)
+    return [
+        _described(record, "off", f"for {target}; it has not run", path) for record, path in built
+    ]
+
+
+def _described(
+    record: Record, cache: CacheUse, reason: str | None, metadata: Path | None
+) -> dict[str, Any]:
     return {
         "name": record.key.name,
-        "recipe": str(stage.recipe),
+        "recipe": record.recipe,
         "size": record.size,
-        "cache": opened.cache,
-        "cache_reason": opened.reason,
+        "cache": cache,
+        "cache_reason": reason,
         "metadata": metadata and str(metadata),
     }

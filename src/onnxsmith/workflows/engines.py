@@ -1,12 +1,13 @@
 """`engines`: what this machine can run."""
 
-from onnxsmith.engines.catalogue import ENGINES, EngineStatus
-from onnxsmith.progress import Progress
+from onnxsmith.progress import current_progress
+from onnxsmith.search.availability import EngineStatus, probe_all
 from onnxsmith.search.clock import Clock
 from onnxsmith.search.lab import open_lab
-from onnxsmith.search.proposals import probe_engine
+
+_SECONDS = 240  # a device has half of them to start
 
 
 def list_engines() -> list[EngineStatus]:
-    with open_lab(Clock(limit=60), Progress()) as lab:
-        return [probe_engine(name, lab) for name in ENGINES]
+    with open_lab(Clock(_SECONDS), current_progress()) as lab:
+        return probe_all(lab)

@@ -1,14 +1,16 @@
 """`optimize`: from a model, samples and a budget to a bundle."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 from onnxsmith.bundle.manifest import Objective, holds_bundle
 from onnxsmith.bundle.summary import Bundle
 from onnxsmith.bundle.writing import check_destination
+from onnxsmith.cache.location import timings_folder
 from onnxsmith.data.reading import InMemory
-from onnxsmith.engines.catalogue import PRECISIONS, parse_engine
+from onnxsmith.engines.catalogue import PRECISIONS, parse_place
+from onnxsmith.engines.options import parse_options
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.measure.budget import Budget
 from onnxsmith.model.shape_ranges import check_ranges, parse_ranges
@@ -52,6 +54,7 @@ def optimize(
     keep_float: str | Iterable[str] = (),
     shapes: str | Iterable[str] = (),
     threads: int | None = None,
+    engine_options: Mapping[str, str | int] | None = None,
     task: str | None = None,
     pooling: str | None = None,
     metric: str | Metric | None = None,
@@ -84,9 +87,10 @@ def optimize(
         keep_float=_patterns(keep_float),
         shapes=parse_ranges([shapes] if isinstance(shapes, str) else shapes or ()),
         use_cache=use_cache,
-        engines=tuple(dict.fromkeys(map(parse_engine, several(engines)))),
+        engines=tuple(dict.fromkeys(map(parse_place, several(engines)))),
         precisions=tuple({one_of(PRECISIONS, "precision", p): 0 for p in several(precisions)}),
         threads=count("thread count", threads, _MAX_THREADS),
+        engine_options=parse_options(engine_options),
         keep_samples=keep_samples,
         seed=seed,
     )
@@ -95,6 +99,7 @@ def optimize(
     if data is None and (metric or require_proof):
         raise InputError("A metric or a proof needs samples. Give --data.")
     with open_lab(clock, current_progress()) as lab:
+        lab.timings = timings_folder() if use_cache else lab.timings
         path = data_path(data, lab)
         if output is not None:
             check_destination(Path(output).expanduser())  # before any download

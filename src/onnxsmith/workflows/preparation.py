@@ -5,7 +5,7 @@ from pathlib import Path
 from onnxsmith.data.generated import generated_samples, guessed_shapes
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.split import Split, split_samples
-from onnxsmith.model.shape_ranges import usual_shapes
+from onnxsmith.model.shape_ranges import shapes_at
 from onnxsmith.search.job import Job, Settings
 from onnxsmith.search.source import Source
 from onnxsmith.search.workbench import Workbench
@@ -47,7 +47,7 @@ def _generated_split(samples: Samples, source: Source, settings: Settings) -> Sp
     """Guessed shapes are not worth compiling for, but those that the user has given are."""
     if not settings.shapes:
         return Split(samples, samples.head(0))
-    shapes = usual_shapes(settings.shapes, source.signature, guessed_shapes(source.signature))
+    shapes = shapes_at("usual", settings.shapes, source.signature, guessed_shapes(source.signature))
     samples = generated_samples(source.signature, len(samples), shapes)
     return Split(samples, samples.head(0), ((shapes, len(samples)),))
 

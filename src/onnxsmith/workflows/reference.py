@@ -114,7 +114,7 @@ class Reference:
         return result
 
     def in_other_python(self, side: Side, python: str) -> dict[str, Any]:
-        if side.recipe.engine != "onnxruntime" and side.manifest:
+        if side.recipe.place != "onnxruntime" and side.manifest:
             raise InputError(
                 f"--python tries other versions of onnxruntime, which {side.name} does not use."
             )

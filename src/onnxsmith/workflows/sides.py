@@ -12,7 +12,13 @@ from onnxsmith.bundle.manifest import Manifest, holds_bundle, read_manifest
 from onnxsmith.data.samples import Sample, Samples, counted_rows
 from onnxsmith.diagnosis.tables import table_sizes
 from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import ENGINES, get_engine, load_runner
+from onnxsmith.engines.catalogue import (
+    CPU_ENGINES,
+    get_engine,
+    load_runner,
+    needs_profile,
+    recipe_on,
+)
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
 from onnxsmith.model.embedded import with_settings
 from onnxsmith.model.graph_files import copy_model, read_structure
@@ -59,7 +65,7 @@ def open_side(found: Any, engine: str | None, options: ExportOptions, lab: Lab) 
     if isinstance(found, Path):
         return _bundle(found, lab)
     if isinstance(found, ModelFiles):
-        return _onnx_model(found, engine or next(iter(ENGINES)), lab)
+        return _onnx_model(found, engine or CPU_ENGINES[0], lab)
     model = open_torch_model(found, options)
     files = with_settings(
         ModelFiles(model.name, model.name, Path(model.name)), model.settings, lab.new_folder()
@@ -67,14 +73,16 @@ def open_side(found: Any, engine: str | None, options: ExportOptions, lab: Lab) 
     name = f"{model_name(found)} on PyTorch"
     subject = _subject(name, files, model.signature(), model.run)
     graph = cache(lambda: as_onnx(found, options, lab).graph)
-    return Side(name, subject, model.run, Recipe(next(iter(ENGINES)), "fp32"), graph)
+    return Side(name, subject, model.run, Recipe(CPU_ENGINES[0], "fp32"), graph)
 
 
 def _onnx_model(files: ModelFiles, engine: str, lab: Lab) -> Side:
     graph = copy_model(files.graph, lab.new_folder())
     try:
-        recipe = Recipe(engine, read_traits(graph).precision)
-        signature = get_engine(engine).read_signature(graph)
+        recipe = recipe_on(engine, read_traits(graph).precision)
+        signature = get_engine(recipe.engine).read_signature(graph)
+        if needs_profile(recipe) and any(port.is_dynamic for port in signature.inputs):
+            raise OnnxsmithError("its inputs are dynamic; compare a bundle, which has their ranges")
         runner = load_runner(graph, recipe, signature)
     except Exception as error:  # each engine raises its own types
         cause = one_line(str(error).replace(str(graph), files.graph.name))
@@ -98,7 +106,7 @@ def _bundle(folder: Path, lab: Lab) -> Side:
         task=manifest.task,
     )
     graph = cache(lambda: copy_model(folder / best.graph, lab.new_folder()))
-    recipe = Recipe(best.recipe.engine, best.recipe.precision)
+    recipe = recipe_on(best.recipe.place, best.recipe.precision, profile=best.recipe.profile)
     return Side(name, subject, session.run, recipe, graph, manifest)
 
 

@@ -1,5 +1,6 @@
 """All that the samples decide, worked out once. Any mix of INT8 and float is written from it."""
 
+import math
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,8 @@ class RegionPlan:
     grid: Grid
     rounded: dict[str, Rounded]  # by layer
     addend_reaches: dict[str, float]
+    multiplications: float  # in a call
+    is_symmetric: bool  # for a GPU: no zero points, and steps that FP16 holds
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -46,18 +49,20 @@ class RegionPlan:
 Plan = dict[str, RegionPlan]  # by the region's name, in the order in which they run
 
 
-def make_plan(source: Path, calibration: Samples, kept: KeptFloat) -> Plan:
+def make_plan(source: Path, calibration: Samples, kept: KeptFloat, symmetric: bool = False) -> Plan:
     regions = find_regions(Editor(source, calibration), kept)
     seen = measure_activations(source, regions, calibration) if regions else {}
     return {
-        region.name: _plan_region(region, seen)
+        region.name: _plan_region(region, seen, symmetric)
         for region in regions
         if all(tensor in seen for tensor in region.rounded_tensors)
     }
 
 
-def write_plan(source: Path, target: Path, calibration: Samples, kept: KeptFloat) -> None:
-    target.write_bytes(pickle.dumps(make_plan(source, calibration, kept)))
+def write_plan(
+    source: Path, target: Path, calibration: Samples, kept: KeptFloat, symmetric: bool = False
+) -> None:
+    target.write_bytes(pickle.dumps(make_plan(source, calibration, kept, symmetric)))
 
 
 def read_plan(path: Path) -> Plan:
@@ -65,10 +70,10 @@ def read_plan(path: Path) -> Plan:
     return plan
 
 
-def _plan_region(region: Region, seen: dict[Tensor, Activations]) -> RegionPlan:
+def _plan_region(region: Region, seen: dict[Tensor, Activations], symmetric: bool) -> RegionPlan:
     inputs = seen[region.tensor(region.input)]
-    grid, largest = choose_grid(region, inputs, _EIGHT_BITS), _EIGHT_BITS
-    if this_host().int8_saturates and not _has_small_codes(region, grid, inputs):
+    grid, largest = choose_grid(region, inputs, _EIGHT_BITS, symmetric), _EIGHT_BITS
+    if not symmetric and this_host().int8_saturates and not _has_small_codes(region, grid, inputs):
         grid, largest = choose_grid(region, inputs, _SEVEN_BITS), _SEVEN_BITS
     addends = {
         layer.name: seen[region.tensor(layer.output)]
@@ -76,17 +81,23 @@ def _plan_region(region: Region, seen: dict[Tensor, Activations]) -> RegionPlan:
         if layer.output in region.addends
     }
     reaches = {name: float(np.abs([each.lows, each.highs]).max()) for name, each in addends.items()}
-    rounded = {layer.name: _rounded(layer, grid, inputs, largest) for layer in region.layers}
-    return RegionPlan(grid, rounded, reaches)
+    rounded = {
+        layer.name: _rounded(layer, grid, inputs, largest, symmetric) for layer in region.layers
+    }
+    strides = (math.prod(layer.geometry.get("strides", ())) for layer in region.layers)
+    products = sum(each.weights.size / by for each, by in zip(region.layers, strides, strict=True))
+    return RegionPlan(grid, rounded, reaches, inputs.rows * products, symmetric)
 
 
-def _rounded(layer: Layer, grid: Grid, inputs: Activations, largest: int) -> Rounded:
+def _rounded(
+    layer: Layer, grid: Grid, inputs: Activations, largest: int, fp16_steps: bool
+) -> Rounded:
     """With a bias that keeps each output channel's mean as it was."""
     weights, covariance = layer.weights, inputs.covariance if layer.groups == 1 else None
     if (scales := grid.scales) is not None:
         weights = weights * layer.along_inputs(scales)
         covariance = None if covariance is None else covariance / np.outer(scales, scales)
-    codes, steps = round_together(weights, largest, covariance)
+    codes, steps = round_together(weights, largest, covariance, fp16_steps)
     wanted = layer.response(layer.weights, inputs.mean.astype(np.float32))
     got = layer.response(codes, grid.scaled(inputs.mean).astype(np.float32)) * steps
     return Rounded(codes, steps, (layer.bias + wanted - got).astype(np.float32))

@@ -12,6 +12,7 @@ import numpy as np
 from onnxsmith.model.signature import Array
 from onnxsmith.passes.int8.activations import Activations
 from onnxsmith.passes.int8.regions import Region
+from onnxsmith.passes.int8.rounding import in_fp16
 
 LEVELS = 255
 # How much of the differences between input channels is moved into the weights (SmoothQuant).
@@ -49,7 +50,9 @@ class Grid:
         return tuple(name for name, is_used in zip(names, used, strict=True) if is_used)
 
 
-def choose_grid(region: Region, seen: Activations, largest_weight: int) -> Grid:
+def choose_grid(
+    region: Region, seen: Activations, largest_weight: int, symmetric: bool = False
+) -> Grid:
     may_reshape = not region.residual_sums  # those read the same 8 bits, which must be plain
     weights = _Weights(region, largest_weight)
     may_centre = may_reshape and not any(layer.is_padded for layer in region.layers)
@@ -71,7 +74,8 @@ def choose_grid(region: Region, seen: Activations, largest_weight: int) -> Grid:
             of_weights = weights.rounding_error(by, seen.variance)
             mean = seen.mean - (0 if centres is None else centres)
             bulk = [(_BULK * np.sqrt(seen.variance) + sign * mean) / by for sign in (-1, 1)]
-            grid = _best_range([-lows / by, highs / by], bulk, gains / seen.rows, rounded)
+            best = _best_symmetric_range if symmetric else _best_range
+            grid = best([-lows / by, highs / by], bulk, gains / seen.rows, rounded)
             error = grid.error + of_weights
             grids.append(replace(grid, scales=scales, centres=centres, error=error))
     return min(grids, key=_cost)
@@ -110,6 +114,16 @@ def _best_range(sides: list[Array], bulk: list[Array], gains: Array, rounded: fl
     error, is_clipped, below, above = min(options)
     step = max((below + above) / LEVELS, _TINY)
     return Grid(step, round(below / step), None, None, error, is_clipped)
+
+
+def _best_symmetric_range(
+    sides: list[Array], bulk: list[Array], gains: Array, rounded: float
+) -> Grid:
+    """It loses what a range from zero upwards would, with steps that are twice as large."""
+    reach, usual = np.maximum(*sides), np.maximum(*bulk)
+    one_sided = _best_range([0 * reach, reach], [0 * usual, usual], gains, 4 * rounded)
+    step = float(in_fp16(one_sided.step * LEVELS / (LEVELS // 2)))
+    return replace(one_sided, step=step, zero_point=LEVELS // 2 + 1)
 
 
 class _Weights:

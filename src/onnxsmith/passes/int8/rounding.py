@@ -22,9 +22,19 @@ def round_rows(weights: Array, largest: int) -> tuple[Array, Array]:
     return np.rint(weights / steps.reshape(-1, *[1] * (weights.ndim - 1))).astype(np.int8), steps
 
 
-def round_together(weights: Array, largest: int, covariance: Array | None) -> tuple[Array, Array]:
+def in_fp16(steps: Array | float) -> Array:
+    """The next larger ones that FP16 holds exactly, where it has any."""
+    with np.errstate(over="ignore"):
+        halves = np.asarray(steps, np.float16)
+    larger = np.where(halves < np.float32(steps), np.nextafter(halves, np.float16("inf")), halves)
+    return np.where(np.isinf(larger), np.float32(steps), larger)
+
+
+def round_together(
+    weights: Array, largest: int, covariance: Array | None, fp16_steps: bool = False
+) -> tuple[Array, Array]:
     """`weights` are [output, input, *kernel], and `covariance` is that between the inputs."""
-    steps = _steps(weights, largest)
+    steps = in_fp16(_steps(weights, largest)) if fp16_steps else _steps(weights, largest)
     # [tap, input, output], in steps
     wanted = np.array((weights.reshape(*weights.shape[:2], -1) / steps[:, None, None]).T, order="C")
     places = np.indices(weights.shape[2:]).reshape(weights.ndim - 2, len(wanted)).T

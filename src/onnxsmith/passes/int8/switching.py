@@ -12,6 +12,7 @@ from onnxsmith.passes.editing import Editor
 from onnxsmith.passes.int8.plans import Plan
 from onnxsmith.passes.int8.quantizing import planned_regions
 from onnxsmith.passes.int8.regions import Scope
+from onnxsmith.passes.int8.symmetric import write_symmetric_region
 from onnxsmith.passes.int8.writing import write_region
 from onnxsmith.passes.layers import Layer, add_layer
 from onnxsmith.passes.naming import KeptFloat
@@ -28,7 +29,10 @@ def write_switchable(
     replacements: list[tuple[Layer, ir.Value]] = []
     for position, region in enumerate(regions):
         sums, start = region.residual_sums, len(editor.graph)
-        outputs, rounded = write_region(editor, region, plan[region.name], integer_products=True)
+        if (own := plan[region.name]).is_symmetric:
+            outputs, rounded = write_symmetric_region(editor, region, own, float_weights=True)
+        else:
+            outputs, rounded = write_region(editor, region, own, integer_products=True)
         low = _branch(editor, start, outputs + [rounded] * bool(sums))
         same = [
             add_layer(editor, each, each.input, each.weights, each.bias) for each in region.layers

@@ -21,7 +21,9 @@ def write_region(
     leaves those in float for a MatMul, and wants `integer_products`.
     """
     step, zero_point = np.float32(plan.grid.step), np.uint8(plan.grid.zero_point)
-    codes = editor.add("QuantizeLinear", _reshaped(editor, region, plan.grid), step, zero_point)
+    codes = editor.add(
+        "QuantizeLinear", reshaped_input(editor, region, plan.grid), step, zero_point
+    )
     rounded = editor.add("DequantizeLinear", codes, step, zero_point)
     outputs = []
     for layer in region.layers:
@@ -53,7 +55,7 @@ def round_trip(editor: Editor, value: ir.Value, step: float, zero_point: int) ->
     return editor.add("DequantizeLinear", editor.add("QuantizeLinear", value, *grid), *grid)
 
 
-def _reshaped(editor: Editor, region: Region, grid: Grid) -> ir.Value:
+def reshaped_input(editor: Editor, region: Region, grid: Grid) -> ir.Value:
     """The input, centred and smoothed: at no cost, if a LayerNorm makes it for these alone."""
     source, first = region.input, region.layers[0]
     if grid.scales is None and grid.centres is None:

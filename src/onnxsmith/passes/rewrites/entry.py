@@ -12,6 +12,7 @@ from onnxsmith.passes.rewrites.attention import fuse_attention, restore_attentio
 from onnxsmith.passes.rewrites.branches import merge_siblings, merge_summed_branches
 from onnxsmith.passes.rewrites.copies import remove_concatenations, remove_transposes
 from onnxsmith.passes.rewrites.formulas import restore_gelus, restore_layer_norms
+from onnxsmith.passes.rewrites.grid_sampling import sample_by_gathers
 from onnxsmith.passes.rewrites.needed_rows import compute_needed_rows
 from onnxsmith.passes.rewrites.token_merging import merge_tokens
 
@@ -26,6 +27,7 @@ _SAVINGS: tuple[tuple[Rewrite, ...], ...] = (
 )
 # These trade one cost for another, so only the stopwatch can tell.
 _TRADES: dict[str, Rewrite] = {
+    "gathers": sample_by_gathers,
     "fused": fuse_attention,
     "siblings": merge_siblings,
     "unjoined": remove_concatenations,

@@ -1,0 +1,1 @@
+"""The parts of the TensorRT engine: its library, the GPU, building, and running."""

@@ -1,0 +1,1 @@
+"""FP16 wherever the samples and the graph show it to be safe, and FP32 elsewhere."""

@@ -1,0 +1,63 @@
+"""The pass: the chosen nodes compute in FP16, between casts. The ports keep their types."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.errors import OnnxsmithError
+from onnxsmith.passes.editing import Editor, constant, is_op
+from onnxsmith.passes.fp16.choosing import LARGEST, choose_fp16, is_heavy, takes_fp16
+from onnxsmith.passes.fp16.masks import soften_masks
+from onnxsmith.passes.fp16.peaks import Peaks, measure_peaks
+
+
+def to_fp16(source: Path, target: Path, calibration: Samples) -> None:
+    if not write_fp16(source, target, calibration):
+        raise OnnxsmithError("it has no layer whose values fit into FP16")
+
+
+def write_fp16(source: Path, target: Path, calibration: Samples) -> bool:
+    """Whether any layer has become FP16."""
+    peaks, editor = measure_peaks(source, calibration), Editor(source, calibration)
+    soften_masks(editor, peaks)
+    chosen = choose_fp16(editor, peaks)
+    has_layers = any(map(is_heavy, chosen))
+    convert(editor, chosen, peaks)
+    editor.save(target)
+    return has_layers
+
+
+def convert(editor: Editor, nodes: list[ir.Node], peaks: Peaks) -> None:
+    floats = {value for node in nodes for value in peaks.floats((*node.inputs, *node.outputs))}
+    halves: dict[ir.Value, ir.Value | None] = {}
+    for node in nodes:
+        for at, value in enumerate(node.inputs):
+            if value in floats and takes_fp16(node, "inputs", at, editor.opset):
+                halves[value] = halves.get(value) or _halved(editor, value)
+                node.replace_input_with(at, halves[value])
+        for value in (value for value in node.outputs if value in floats):
+            floats.add(full := _cast_back(editor, value))
+            halves[full] = value
+
+
+def _halved(editor: Editor, value: ir.Value) -> ir.Value | None:
+    if (array := constant(value)) is None:
+        return editor.add("Cast", value, to=ir.DataType.FLOAT16)
+    within = np.where(np.isinf(array), array, array.clip(-LARGEST, LARGEST))
+    return editor.operand(within.astype(np.float16))
+
+
+def _cast_back(editor: Editor, value: ir.Value) -> ir.Value:
+    """Its readers get the cast. Those that turn out to be FP16 too will take it off again."""
+    uses = [use for use in value.uses() if not is_op(use.node, "Shape", "Size")]
+    full = editor.add("Cast", value, to=ir.DataType.FLOAT)
+    for use in uses:
+        use.node.replace_input_with(use.idx, full)
+    if value.is_graph_output():
+        full.name, value.name, full.shape = value.name, full.name, value.shape
+        for at in [at for at, output in enumerate(editor.graph.outputs) if output is value]:
+            editor.graph.outputs[at] = full
+    full.type, value.type = ir.TensorType(ir.DataType.FLOAT), ir.TensorType(ir.DataType.FLOAT16)
+    return full

@@ -1,0 +1,107 @@
+"""The pass for GPUs: INT8 in TensorRT's dialect, and FP16 for the rest.
+
+That is signed codes without a zero point, a step for each output channel, and a float bias. Only
+the inputs of layers and the shortcuts of residual sums are rounded, so that a convolution is still
+fused with its sum and its activation.
+"""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from onnxscript import version_converter
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.errors import OnnxsmithError
+from onnxsmith.model.graph_files import save_model
+from onnxsmith.passes.counting import NO_LAYER
+from onnxsmith.passes.editing import Editor, other_operand, sole_reader
+from onnxsmith.passes.fp16.converting import write_fp16
+from onnxsmith.passes.int8.plans import RegionPlan, make_plan, read_plan
+from onnxsmith.passes.int8.quantizing import planned_regions
+from onnxsmith.passes.int8.regions import Region, Scope
+from onnxsmith.passes.int8.rounding import in_fp16
+from onnxsmith.passes.int8.writing import reshaped_input
+from onnxsmith.passes.layers import Layer, take_name
+from onnxsmith.passes.naming import KeptFloat
+
+_FIRST_OPSET_WITH_FP16_STEPS = 19
+_LARGEST_CODE = 127
+
+
+def quantize(
+    source: Path,
+    target: Path,
+    calibration: Samples,
+    kept: KeptFloat,
+    plan: Path | None,
+    scope: Scope,
+) -> None:
+    planned = read_plan(plan) if plan else make_plan(source, calibration, kept, symmetric=True)
+    editor = Editor(source, calibration)
+    if not (regions := planned_regions(editor, planned, kept, scope)):
+        raise OnnxsmithError(NO_LAYER)
+    shortcuts = _shortcuts(regions)
+    replacements: list[tuple[Layer, ir.Value]] = []
+    for region in regions:
+        sums, own = region.residual_sums, planned[region.name]
+        outputs, rounded = write_symmetric_region(editor, region, own)
+        for add in sums:
+            editor.set_input(add, add.inputs.index(region.input), rounded)
+        for layer, output in zip(region.layers, outputs, strict=True):
+            if layer.output in shortcuts and (reach := own.addend_reaches.get(layer.name)):
+                output = _round_trip(editor, output, float(in_fp16(reach / _LARGEST_CODE)))
+            replacements.append((layer, output))
+    for layer, output in replacements:
+        editor.replace(layer.output, output)
+    with tempfile.TemporaryDirectory() as folder:
+        editor.save(in_fp32 := Path(folder) / target.name)
+        if editor.opset < _FIRST_OPSET_WITH_FP16_STEPS:
+            model = ir.load(in_fp32)
+            version_converter.convert_version(model, _FIRST_OPSET_WITH_FP16_STEPS, fallback=True)
+            model.ir_version = max(model.ir_version, 9)  # which that opset came with
+            save_model(model, in_fp32 := in_fp32.with_name(f"newer-{target.name}"))
+        write_fp16(in_fp32, target, calibration)
+
+
+def write_symmetric_region(
+    editor: Editor, region: Region, plan: RegionPlan, float_weights: bool = False
+) -> tuple[list[ir.Value], ir.Value]:
+    """Each layer's new output, and the input as it is rounded. Nothing reads them yet.
+
+    `float_weights` have the same values. With them a CPU computes what a GPU would, where its own
+    8-bit kernels could overflow.
+    """
+    rounded = _round_trip(editor, reshaped_input(editor, region, plan.grid), plan.grid.step)
+    outputs = []
+    for layer in region.layers:
+        codes, steps, bias = plan.rounded[layer.name]
+        axis = 0 if layer.is_convolution else 1
+        if float_weights:
+            weights = editor.operand((codes * layer.along_outputs(steps)).swapaxes(0, axis))
+        else:
+            operands = (codes.swapaxes(0, axis), steps, np.zeros(len(steps), np.int8))
+            weights = editor.add("DequantizeLinear", *operands, axis=axis)
+        if layer.is_convolution:
+            output = heir = editor.add("Conv", rounded, weights, bias, **layer.geometry)
+        else:
+            output = editor.add("Add", heir := editor.add("MatMul", rounded, weights), bias)
+        take_name(editor, heir, layer)
+        outputs.append(output)
+    return outputs, rounded
+
+
+def _round_trip(editor: Editor, value: ir.Value, step: float) -> ir.Value:
+    grid = (np.float32(step), np.int8(0))
+    return editor.add("DequantizeLinear", editor.add("QuantizeLinear", value, *grid), *grid)
+
+
+def _shortcuts(regions: list[Region]) -> set[ir.Value]:
+    """Of two convolutions that are summed, the earlier: the later is fused with the sum."""
+    order = {addend: at for at, addend in enumerate(a for each in regions for a in each.addends)}
+    return {
+        addend
+        for addend, at in order.items()
+        if (add := sole_reader(addend)) and order.get(other_operand(add, addend), -1) > at
+    }
