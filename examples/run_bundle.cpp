@@ -122,6 +122,7 @@ int main(int count, char** arguments) try {
   const json &variant = manifest["variants"][0], &ports = manifest["signature"];
   if (variant["recipe"]["engine"] != ENGINE)
     throw std::runtime_error("this bundle runs on " + variant["recipe"]["engine"].get<std::string>());
+  if (variant["recipe"]["device"] != "cpu") throw std::runtime_error("this example runs on the CPU only");
 
   std::vector<Tensor> inputs;
   for (size_t at = 0; at < ports["inputs"].size(); ++at)
