@@ -30,7 +30,11 @@ def really_rounded(path):
         if tensor.data_type == HALF:
             array = numpy_helper.to_array(tensor).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    stored = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
+        if node.op_type == "DequantizeLinear" and node.input[0] in stored:
+            graph.initializer.append(_dequantized(node, stored, node.output[0] in halves))
+            continue
         nodes.append(node)
         if node.op_type == "Cast" and node.output[0] in halves:
             next(each for each in node.attribute if each.name == "to").i = FLOAT
@@ -47,6 +51,16 @@ def really_rounded(path):
     graph.ClearField("value_info")
     graph.node.extend(nodes)
     return model
+
+
+def _dequantized(node, stored, is_half):
+    """Once, where ONNX Runtime would do it in each call."""
+    codes, steps, zeros = (numpy_helper.to_array(stored[name]) for name in node.input)
+    axis = next((each.i for each in node.attribute if each.name == "axis"), 1)
+    shape = [-1 if at == axis else 1 for at in range(codes.ndim)]
+    values = (codes.astype(np.float32) - zeros.reshape(shape)) * steps.reshape(shape)
+    rounded = values.astype(np.float16).astype(np.float32) if is_half else values
+    return numpy_helper.from_array(rounded, node.output[0])
 
 
 def naive_fp16(model):

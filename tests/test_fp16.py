@@ -125,6 +125,29 @@ def test_a_long_softmax_stays_fp32(tmp_path, length, is_half):
     assert ("Softmax" in in_fp16(converted(tmp_path, model, {"x": toys.normal(2, 8)}))) == is_half
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = Softmax(a) b = Log(p)",
+        "p = Softmax(a) q = Add(p, tiny) b = Log(q)",
+        "s = Sigmoid(a) c = Clip(s, tiny, nearly) r = Sub(one, c) q = Div(c, r) b = Log(q)",
+        "t = Tanh(a) c = Clip(t, tiny, nearly) b = Atanh(c)",
+    ],
+)
+def test_what_feeds_a_pole_is_not_rounded_onto_it(tmp_path, body):
+    text = f"g (float[n, 8] x) => (float[n, 8] y) {{a = MatMul(x, w) {body} y = MatMul(b, w)}}"
+    model = toys.model(text, w=TURN, tiny=1e-4, nearly=0.9999, one=1.0)
+    path = converted(tmp_path, model, {"x": toys.normal(4, 8)})
+    assert error(model, path, {"x": toys.normal(16, 8, scale=6)}) < 0.005
+
+
+def test_a_timestep_keeps_its_phase(tmp_path):
+    text = "g (float[n, 1] t) => (float[n, 8] y) {a = MatMul(t, rates) s = Sin(a) y = MatMul(s, w)}"
+    model = toys.model(text, rates=np.geomspace(1, 0.01, 8)[None], w=TURN)
+    feed = {"t": np.linspace(1.3, 999.3, 8, dtype=np.float32)[:, None]}
+    assert error(model, converted(tmp_path, model, feed), feed) < 0.002
+
+
 def test_a_graph_without_a_layer_for_fp16_is_no_candidate(tmp_path):
     with pytest.raises(OnnxsmithError, match="no layer whose values fit"):
         applied(tmp_path, toys.classifier(), "fp16", feeds=[{"x": toys.normal(1, 64, scale=1e6)}])
@@ -210,6 +233,22 @@ def test_symmetric_int8_is_in_tensorrts_dialect(tmp_path):
     for name in ("second", "third"):  # straight into the sum, whose other side is 8-bit
         add = readers[layers[name].output[0]]
         assert [makers[each].op_type for each in add.input] == ["Conv", "DequantizeLinear"]
+
+
+def test_smoothing_does_not_come_between_a_convolution_and_its_rounding(tmp_path):
+    text = """g (float[n, 8, 6, 6] x) => (float[n, 8, 6, 6] y) {
+        a = Conv(x, w) r = Relu(a) y = Conv(r, v)
+    }"""
+    sizes = np.geomspace(1, 100, 8).reshape(8, 1, 1, 1)
+    w, v = toys.normal(8, 8, 1, 1) * sizes, toys.normal(8, 8, 1, 1, seed=1) / sizes.swapaxes(0, 1)
+    model, feeds = (
+        toys.model(text, w=w, v=v),
+        [{"x": toys.normal(1, 8, 6, 6, seed=n)} for n in range(17)],
+    )
+    path = applied(tmp_path, model, "int8-symmetric", feeds=feeds[1:])
+    operators = [node.op_type for node in onnx.load(path).graph.node]
+    assert "Mul" not in operators[operators.index("Conv") :]
+    assert error(model, path, feeds[0]) < 0.03  # as only smoothing can make it
 
 
 @pytest.mark.parametrize(

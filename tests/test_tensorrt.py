@@ -18,6 +18,8 @@ from onnxsmith.engines.catalogue import recipe_on
 from onnxsmith.measure.budget import Budget
 from onnxsmith.model.locate import locate_model
 from onnxsmith.model.shape_ranges import parse_ranges
+from onnxsmith.passes.fp16 import converting
+from onnxsmith.passes.fp16.choosing import choose_fp16
 from onnxsmith.progress import Progress
 from onnxsmith.search.clock import Clock
 from onnxsmith.search.job import Settings
@@ -133,20 +135,29 @@ def drop(source, graph, data, **options):
     return result["drop"]
 
 
+def with_squares(editor, peaks):
+    chosen = {*choose_fp16(editor, peaks), *editor.nodes("Pow")}
+    return [node for node in editor.graph if node in chosen]
+
+
 CHAINS = (("rewritten",), ("rewritten", "fp16"), ("rewritten", "int8-symmetric"))
 
 
-def test_the_detector_builds_in_each_precision_and_fp16_keeps_its_map(shared, tmp_path):
+def test_the_detector_builds_in_each_precision_and_fp16_keeps_its_map(
+    shared, tmp_path, monkeypatch
+):
     source, data = shared / "models/deimv2_femto.onnx", shared / "data/coco/instances.json"
     _, fp16, int8 = built_graphs(source, data, tmp_path, *CHAINS)
-    naive = toys.save(real_fp16.naive_fp16(onnx.load(source)), tmp_path / "naive/model.onnx")
+    # The same pass, but for the squares in the normalisations.
+    monkeypatch.setattr(converting, "choose_fp16", with_squares)
+    [naive] = built_graphs(source, data, tmp_path / "naive", CHAINS[1])
 
     def is_within_noise(found):
         return abs(found["candidate"] - found["source"]) < 0.005
 
     assert is_within_noise(drop(source, fp16, data))
     assert not is_within_noise(drop(source, naive, data))
-    assert drop(source, int8, data)["value"] < 0.25  # all INT8: a search would go on to mix it
+    assert drop(source, int8, data)["value"] < 0.1  # all INT8: a search would go on to mix it
 
 
 def test_minilm_builds_in_each_precision_and_keeps_its_score(shared, tmp_path):

@@ -83,6 +83,21 @@ print(session.run(None, {"x": numpy.load(sys.argv[3])})[0].tolist())
     assert errors[0] < 0.005 < 0.3 < errors[1]
 
 
+def test_threads_may_use_several_sessions_at_once(tmp_path):
+    script = """
+import sys, numpy, onnxsmith
+from concurrent.futures import ThreadPoolExecutor
+cpu = onnxsmith.load(sys.argv[1])
+gpu = onnxsmith.load(sys.argv[1], engine=sys.argv[2], shapes="x=1x64", strict=True)
+def is_right(n):
+    feed = {"x": numpy.random.default_rng(n).normal(size=(1 + n % 2, 64)).astype("f4")}
+    return numpy.allclose(gpu.run(None, feed), cpu.run(None, feed), atol=1e-3)
+assert all(ThreadPoolExecutor(4).map(is_right, range(400)))
+"""
+    model = toys.save(toys.classifier(), tmp_path / "model.onnx")
+    subprocess.run([sys.executable, "-c", script, model, WEBGPU], check=True)
+
+
 def test_gpu_check_runs_the_engine_suite_and_its_benchmark_without_openvino(tmp_path):
     (tmp_path / "openvino.py").write_text("raise ImportError('not installed')")
     command = [sys.executable, ROOT / "benchmarks/gpu_check.py", WEBGPU, "--tiny"]

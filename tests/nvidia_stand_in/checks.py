@@ -104,11 +104,37 @@ def test_each_caller_at_a_time_gets_a_context_and_a_stream_up_to_a_limit(model, 
     assert runtime.events["contexts"] == gpu.calls["cuStreamCreate"] == MOST_LANES
 
 
+def test_callers_wait_where_the_gpu_has_no_room_for_another_context(model, monkeypatch):
+    run, refused = runner_of(model, ONE_TO_EIGHT), threading.Event()
+    execute = runtime.IExecutionContext.execute_async_v3
+    monkeypatch.setattr(runtime.ICudaEngine, "create_execution_context", lambda *_: refused.set())
+    monkeypatch.setattr(
+        runtime.IExecutionContext,
+        "execute_async_v3",
+        lambda *both: refused.wait(60) and execute(*both),
+    )
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda n: is_right(run, 1 + n % 8, n), range(16)))
+
+
+def test_a_fault_of_the_device_is_not_blamed_on_the_input(model, monkeypatch):
+    session = onnxsmith.load(model, engine="tensorrt", shapes=ONE_TO_EIGHT, strict=True)
+    monkeypatch.setenv("STAND_IN_FAULT", "execute")
+    with pytest.raises(OnnxsmithError, match=r"has failed: .*illegal memory") as caught:
+        is_right(session.run, 1)
+    assert caught.type is not InputError
+    del caught
+
+
 @only_eleven
-@pytest.mark.parametrize(("fault", "launches"), [("", 4), ("capture", 0)])
+@pytest.mark.parametrize(
+    ("fault", "launches"), [("", 5), ("capture", 0), ("cuGraphInstantiate", 0)]
+)
 def test_fixed_shapes_run_as_a_cuda_graph_if_they_can(model, monkeypatch, fault, launches):
     monkeypatch.setenv("STAND_IN_FAULT", fault)
+    gpu.failing[fault] = gpu.RESULT.CUDA_ERROR_OUT_OF_MEMORY
     run = runner_of(model, "x=3x64")
+    assert gpu.calls["cuStreamBeginCapture"] == 1
     assert all(is_right(run, 3, seed) for seed in range(5))
     assert (gpu.calls["cuStreamBeginCapture"], gpu.calls["cuGraphLaunch"]) == (1, launches)
 
@@ -118,8 +144,9 @@ def test_rtx_captures_its_own_graphs_and_compiles_its_kernels_once(model):
     for cache in ("miss", "hit"):
         session = onnxsmith.load(model, engine="tensorrt", shapes="x=3x64", strict=True)
         assert is_right(session.run, 3) and session.info.cache == cache
+    assert runtime.events["specialised at once"] == 1
     assert (runtime.events["kernels compiled"], gpu.calls["cuStreamBeginCapture"]) == (1, 0)
-    strategy = runner_of(model, "x=3x64")._config.cuda_graph_strategy
+    strategy = runner_of(model, "x=3x64")._lanes._config.cuda_graph_strategy
     assert strategy == runtime.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
 
 

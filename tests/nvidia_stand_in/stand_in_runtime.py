@@ -137,6 +137,7 @@ class IRuntimeCache:
 
 class IRuntimeConfig:
     cuda_graph_strategy = real.CudaGraphStrategy.DISABLED
+    dynamic_shapes_kernel_specialization_strategy = None
 
     def create_runtime_cache(self):
         return IRuntimeCache()
@@ -230,7 +231,8 @@ class IExecutionContext:
                 gpu.spoil_capture(stream_handle)
                 return self._refuse("it synchronises")
         self._is_prepared = True
-        events["enqueued"] += 1
+        if self._config and self._config.dynamic_shapes_kernel_specialization_strategy is not None:
+            events["specialised at once"] += 1
         shapes, addresses = dict(self._shapes), dict(self._addresses)
         if not self._is_late:
             gpu.enqueue(stream_handle, lambda: self._run(shapes, addresses))

@@ -146,7 +146,7 @@ def _precision(written: str | None, facts: _Facts, engine: str, device: str) -> 
     if written is None or (wanted := written.strip().lower()) == facts.precision:
         return facts.precision
     offered = [facts.precision]
-    if facts.precision == "fp32":
+    if facts.precision == "fp32" and engine == "openvino":  # which lowers a float graph itself
         try:
             offered += ["bf16"] * ("bf16" in get_engine(engine).device(device).precisions)
         except OnnxsmithError as error:

@@ -10,8 +10,8 @@ from msgspec.structs import replace as replace_fields
 from onnxsmith.bundle.feeds import FeedChecker
 from onnxsmith.bundle.stages import Lineup, Stage, faults_of
 from onnxsmith.cache.supply import CacheUse, Opened
-from onnxsmith.engines.base import cpu_share
-from onnxsmith.errors import BundleError, InputError, one_line
+from onnxsmith.engines.base import DeviceError, cpu_share
+from onnxsmith.errors import BundleError, InputError, OnnxsmithError, one_line
 from onnxsmith.model.signature import Feed, Port
 
 
@@ -105,6 +105,8 @@ class Session:
         if not failures:
             raise self._failure or self._lineup.cannot_run()
         last, cause = failures[-1]
+        if isinstance(cause, DeviceError):
+            raise OnnxsmithError(f"{last.recipe} has failed: {cause}") from cause
         raise InputError(f"{last.recipe} cannot run this feed: {one_line(cause)}") from cause
 
     def _open(self, stage: Stage) -> Opened | None:

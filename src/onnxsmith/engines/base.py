@@ -17,6 +17,10 @@ from onnxsmith.model.signature import Feed, Runner, Shapes, Signature, format_sh
 Compatibility = Literal["unsupported", "not applicable", "prefers recompilation", "optimal"]
 
 
+class DeviceError(OnnxsmithError):
+    """The accelerator or its driver has failed, whatever the input was."""
+
+
 class NothingTakenError(OnnxsmithError):
     """The device works, but would leave the whole graph to the CPU."""
 

@@ -1,9 +1,10 @@
 """A session on an execution provider, which must really have taken some of the graph."""
 
 import io
+import threading
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from onnxsmith.model.signature import Feed, Outputs, format_shape
 
 CPU_PROVIDER = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
+_ALONE = threading.RLock()
 
 
 @dataclass
@@ -27,10 +29,16 @@ class ProviderRunner:
 
     session: Any
     cpu_share: float
+    turn: AbstractContextManager[object]
 
     def __call__(self, names: Sequence[str] | None, feed: Feed, /) -> Outputs:
-        outputs: Outputs = self.session.run(names, feed)
+        with self.turn:
+            outputs: Outputs = self.session.run(names, feed)
         return outputs
+
+    def __del__(self) -> None:
+        with self.turn:
+            self.session = None
 
 
 def provider_options(recipe: Recipe) -> dict[str, str]:
@@ -54,16 +62,21 @@ def open_on_provider(graph: Path, options: Any, recipe: Recipe) -> ProviderRunne
             chosen.append((_CUDA, KNOWN["cuda"].options))
     else:
         options.add_provider_for_devices([provider.device], provider_options(recipe))
-    session = ort.InferenceSession(graph, options, providers=chosen, enable_fallback=False)
+    turn: AbstractContextManager[object] = _ALONE if provider.known.runs_alone else nullcontext()
+    with turn:
+        runner = ProviderRunner(
+            ort.InferenceSession(graph, options, providers=chosen, enable_fallback=False), 0, turn
+        )
     # Even without its fallback, it leaves out a provider whose libraries are missing.
-    if provider.name not in session.get_providers():
+    if provider.name not in runner.session.get_providers():
         raise OnnxsmithError(f"{provider.name} does not start; it needs {provider.known.needs}")
     nodes: Counter[str] = Counter()
-    for part in session.get_provider_graph_assignment_info():
+    for part in runner.session.get_provider_graph_assignment_info():
         nodes[part.ep_name] += len(part.get_nodes())
     if not nodes[provider.name]:
         raise NothingTakenError(f"{provider.name} takes none of the graph's nodes")
-    return ProviderRunner(session, nodes[CPU_PROVIDER] / nodes.total())
+    runner.cpu_share = nodes[CPU_PROVIDER] / nodes.total()
+    return runner
 
 
 @cache

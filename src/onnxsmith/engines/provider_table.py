@@ -1,8 +1,10 @@
 """What is known of the common execution providers. One that is not listed gets FP32 and FP16."""
 
+import json
 from dataclasses import dataclass, field
 
 _NVIDIA, _AMD = 0x10DE, 0x1002
+_AS_THE_GRAPH_SAYS = {"EXECUTION_MODE_HINT": "ACCURACY"}
 _SYMMETRIC = ("int8-symmetric",)
 
 
@@ -18,6 +20,7 @@ class Known:
     int8: tuple[str, ...] = ()  # the families of quantizers whose graphs it has kernels for
     options: dict[str, str] = field(default_factory=dict)
     options_for: dict[str, dict[str, str]] = field(default_factory=dict)  # by precision
+    runs_alone: bool = False  # its sessions share one unguarded queue, and crash side by side
     profile_option: str | None = None  # without it, each new shape would be compiled in a call
 
 
@@ -61,6 +64,7 @@ KNOWN = {
         "an Intel CPU, GPU or NPU and its driver",
         plugin="onnxruntime-ep-openvino",
         int8=("int8-static", "int8-nncf"),
+        options={"load_config": json.dumps(dict.fromkeys(("CPU", "GPU"), _AS_THE_GRAPH_SAYS))},
     ),
     "vitisai": Known(
         "an AMD NPU, and the onnxruntime of AMD's Ryzen AI software", kind="NPU", int8=_SYMMETRIC
@@ -74,6 +78,9 @@ KNOWN = {
         int8=_SYMMETRIC,
     ),
     "webgpu": Known(
-        "a GPU with Vulkan, Direct3D 12 or Metal", plugin="onnxruntime-ep-webgpu", kind="GPU"
+        "a GPU with Vulkan, Direct3D 12 or Metal",
+        plugin="onnxruntime-ep-webgpu",
+        kind="GPU",
+        runs_alone=True,
     ),
 }

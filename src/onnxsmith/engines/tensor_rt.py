@@ -55,7 +55,7 @@ def compile(
     platform_name = hashlib.sha256(repr(platform(recipe)).encode()).hexdigest()[:16]
     plan = _built_here(graph, recipe, signature, timings and timings / f"{platform_name}.cache")
     if IS_RTX:  # which leaves half of the compiling to the first context
-        runner = EngineRunner(plan, open_gpu(recipe.device), recipe, signature)
+        runner = EngineRunner(plan, open_gpu(recipe.device), recipe, signature, kernels=None)
         (folder / _KERNELS).write_bytes(runner.compiled_kernels())
     return _written(plan, folder)
 

@@ -10,21 +10,17 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from onnxsmith.errors import OnnxsmithError
+from onnxsmith.engines.base import DeviceError
 from onnxsmith.model.signature import Array
 
 _NAME_BYTES = 256
-
-
-class CudaError(OnnxsmithError):
-    pass
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """Each function of the bindings returns a status, and then its result if it has one."""
     status, *results = function(*arguments)
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise CudaError(f"{function.__name__} failed with {status.name}")
+        raise DeviceError(f"{function.__name__} failed with {status.name}")
     return results[0] if results else None
 
 
@@ -33,16 +29,16 @@ def device_names() -> list[str]:
     try:
         call(driver.cuInit, 0)
     except RuntimeError as error:  # the bindings cannot load the driver's library
-        raise CudaError("there is no NVIDIA driver here; install one for CUDA 13") from error
-    except CudaError as error:
-        raise CudaError(f"the NVIDIA driver finds no usable GPU ({error})") from error
+        raise DeviceError("there is no NVIDIA driver here; install one for CUDA 13") from error
+    except DeviceError as error:
+        raise DeviceError(f"the NVIDIA driver finds no usable GPU ({error})") from error
     return [f"gpu.{at}" if at else "gpu" for at in range(call(driver.cuDeviceGetCount))]
 
 
 @cache
 def open_gpu(name: str) -> "Gpu":
     if (name := name.removesuffix(".0")) not in (names := device_names()):
-        raise CudaError(f"there is no device {name!r} here, only {', '.join(names) or 'the CPU'}")
+        raise DeviceError(f"there is no device {name!r} here, only {', '.join(names) or 'the CPU'}")
     return Gpu(call(driver.cuDeviceGet, names.index(name)))
 
 

@@ -1,12 +1,14 @@
 """One caller's way through an engine: a context, a stream and buffers, kept between calls."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
-from onnxsmith.engines.nvidia.gpu import Buffer, CudaError, call
+from onnxsmith.engines.base import DeviceError
+from onnxsmith.engines.nvidia.gpu import Buffer, call
 from onnxsmith.engines.nvidia.library import failure, trt
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.model.signature import Array, Feed, format_shape
@@ -19,14 +21,14 @@ class _LateOutput(trt.IOutputAllocator):  # type: ignore[misc]
         trt.IOutputAllocator.__init__(self)
         self._buffer = buffer
         self.shape: tuple[int, ...] | None = None
-        self.error: CudaError | None = None  # TensorRT would only print it
+        self.error: DeviceError | None = None  # TensorRT would only print it
 
     def reallocate_output_async(
         self, name: str, memory: int, size: int, alignment: int, stream: int
     ) -> int:
         try:
             self._buffer.reserve(size)
-        except CudaError as error:
+        except DeviceError as error:
             self.error = error
             return 0
         return self._buffer.device
@@ -68,7 +70,9 @@ class Lane:
         call(driver.cuStreamSynchronize, self._stream)
         # Only now: TensorRT's first call at a shape does work that cannot be captured.
         if self._may_capture and not self._late and not self._on_host:
-            self._may_capture, self._graph = False, self._captured()
+            self._may_capture = False
+            with suppress(OnnxsmithError):  # as with a loop in the engine; it runs without a graph
+                self._graph = self._captured()
         return [self._buffers[name].array for name in names]
 
     def close(self) -> None:
@@ -112,7 +116,7 @@ class Lane:
             late.shape = None
         if not self._context.execute_async_v3(int(self._stream)):
             errors = (late.error for late in self._late.values() if late.error)
-            raise next(errors, None) or failure("cannot run the engine")
+            raise next(errors, None) or failure("cannot run the engine", DeviceError)
         for name, late in self._late.items():
             if late.shape is None:
                 raise failure(f"has not told the shape of {name!r}")
@@ -122,23 +126,17 @@ class Lane:
                 self._buffers[name].download(self._stream)
 
     def _captured(self) -> Any:
-        """The copies and all the kernels as one launch. None if the engine has a loop, say."""
-        # In this mode other callers may allocate and synchronise meanwhile.
+        """The copies and all the kernels as one launch."""
+        # In this mode other callers may allocate, and wait for their own streams, meanwhile.
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         call(driver.cuStreamBeginCapture, self._stream, mode)
-        try:
-            self._enqueue()
-            is_whole = True
-        except OnnxsmithError:
-            is_whole = False
-        finally:
-            status, graph = driver.cuStreamEndCapture(self._stream)
-        if status != driver.CUresult.CUDA_SUCCESS:
-            return None
-        try:
-            return call(driver.cuGraphInstantiate, graph, 0) if is_whole else None
-        finally:
-            driver.cuGraphDestroy(graph)
+        with ExitStack() as cleanup:
+            try:
+                self._enqueue()
+            finally:
+                graph = call(driver.cuStreamEndCapture, self._stream)
+                cleanup.callback(driver.cuGraphDestroy, graph)
+            return call(driver.cuGraphInstantiate, graph, 0)
 
     def _drop_graph(self) -> None:
         if self._graph is not None:

@@ -41,10 +41,10 @@ if not IS_RTX:
     trt.init_libnvinfer_plugins(LOG, "")  # the parser makes some standard operators of them
 
 
-def failure(what: str) -> OnnxsmithError:
+def failure(what: str, kind: type[OnnxsmithError] = OnnxsmithError) -> OnnxsmithError:
     causes = [one_line(_WRAPPING.sub("", cause), 300) for cause in LOG.errors.copy()]
     LOG.errors.clear()
-    return OnnxsmithError(f"{NAME} {what}" + f" ({'; '.join(causes)})" * bool(causes))
+    return kind(f"{NAME} {what}" + f" ({'; '.join(causes)})" * bool(causes))
 
 
 @contextmanager

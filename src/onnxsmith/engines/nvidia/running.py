@@ -2,12 +2,14 @@
 
 import threading
 import weakref
-from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
-from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.nvidia.gpu import CudaError, Gpu
+import numpy as np
+
+from onnxsmith.engines.base import DeviceError, Recipe
+from onnxsmith.engines.nvidia.gpu import Gpu
 from onnxsmith.engines.nvidia.lanes import Lane
 from onnxsmith.engines.nvidia.library import IS_RTX, LOG, failure, trt
 from onnxsmith.errors import OnnxsmithError
@@ -17,70 +19,122 @@ MOST_LANES = 8  # each holds the engine's working memory; further callers wait
 
 
 class EngineRunner:
-    """`kernels` is what TensorRT-RTX has compiled for this engine on an earlier start."""
+    """`kernels` is what TensorRT-RTX has compiled for it before, or None to do that now."""
 
     def __init__(
-        self, plan: bytes, gpu: Gpu, recipe: Recipe, signature: Signature, kernels: bytes = b""
+        self,
+        plan: bytes,
+        gpu: Gpu,
+        recipe: Recipe,
+        signature: Signature,
+        kernels: bytes | None = b"",
     ) -> None:
         self._gpu, self._recipe = gpu, recipe
         self._all = [port.name for port in signature.outputs]
         self._types = {port.name: port.dtype for port in signature.outputs}
-        self._is_fixed = bool(recipe.shapes) or all(r.least == r.most for r in recipe.profile)
-        self._places = threading.Semaphore(MOST_LANES)
-        self._making = threading.Lock()
-        self._idle: deque[Lane] = deque()
-        self._config = self._kernels = None
-        weakref.finalize(self, _close, gpu, self._idle).atexit = False
+        # TensorRT-RTX compiles kernels as it goes, so only it can tell when to capture them.
+        is_fixed = bool(recipe.shapes) or all(each.least == each.most for each in recipe.profile)
+        self._lanes = lanes = _Lanes(may_capture=is_fixed and not IS_RTX)
+        weakref.finalize(self, lanes.close, gpu).atexit = False
         with gpu.current():
-            self._runtime = trt.Runtime(LOG)
-            self._engine = self._runtime.deserialize_cuda_engine(plan)
-            if self._engine is None:
-                raise failure(f"cannot load the engine on {gpu.name}")
-            if IS_RTX:
-                self._configure_rtx(kernels)
-            self._idle.append(self._new_lane())
+            lanes.open(plan, kernels)
+        if lanes.may_capture or (IS_RTX and kernels is None):
+            self._warm_up(signature)
 
     def __call__(self, names: Sequence[str] | None, feed: Feed, /) -> Outputs:
         if misfit := self._recipe.outside_profile(feed):
             raise OnnxsmithError(misfit)
         names = names or self._all
-        with self._places, self._gpu.current():
-            try:
-                lane = self._idle.pop()
-            except IndexError:
-                lane = self._new_lane()
+        with self._gpu.current():
+            lane = self._lanes.take()
             try:
                 views = zip(names, lane.run(names, feed), strict=True)
                 outputs = [view.astype(self._types[name]) for name, view in views]  # copies
             except BaseException:
-                lane.close()
+                self._lanes.discard(lane)
                 raise
-            self._idle.append(lane)
+            self._lanes.put_back(lane)
         return outputs
 
     def compiled_kernels(self) -> bytes:
         with self._gpu.current():
-            return b"" if self._kernels is None else bytes(self._kernels.serialize())
+            return bytes(self._lanes.kernels.serialize())
 
-    def _configure_rtx(self, kernels: bytes) -> None:
-        """It compiles kernels as it goes, so only it can tell when to capture them as a graph."""
-        config = self._engine.create_runtime_config()
-        cache = config.create_runtime_cache()
-        if kernels:
-            cache.deserialize(kernels)  # it stays empty if they are another GPU's
-        config.set_runtime_cache(cache)
-        config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-        self._config, self._kernels = config, cache
+    def _warm_up(self, signature: Signature) -> None:
+        """So that no caller's first call compiles or captures."""
+        usual = {each.name: each.usual for each in self._recipe.profile} | (
+            self._recipe.shapes or {}
+        )
+        shapes: dict[str, Any] = {port.name: port.shape for port in signature.inputs} | usual
+        with suppress(OnnxsmithError):  # zeros need not be a valid input
+            self(None, {p.name: np.zeros(shapes[p.name], p.dtype) for p in signature.inputs})
 
-    def _new_lane(self) -> Lane:
-        with self._making:
-            context = self._engine.create_execution_context(*[self._config] * IS_RTX)
+
+class _Lanes:
+    """Owns all that lives on the GPU, so that it is freed in order and with that GPU current."""
+
+    def __init__(self, may_capture: bool) -> None:
+        self.may_capture = may_capture
+        self._idle: list[Lane] = []
+        self._count, self._most = 0, MOST_LANES
+        self._change = threading.Condition()
+        self._config: Any = None
+        self.kernels: Any = None
+        self._engine: Any = None
+
+    def open(self, plan: bytes, kernels: bytes | None) -> None:
+        # The engine keeps its runtime alive.
+        if (engine := trt.Runtime(LOG).deserialize_cuda_engine(plan)) is None:
+            raise failure("cannot load the engine on this GPU")
+        self._engine = engine
+        if IS_RTX:
+            self._config = config = engine.create_runtime_config()
+            self.kernels = config.create_runtime_cache()
+            if kernels is None:  # else it would specialise them aside, some time later
+                strategies = trt.DynamicShapesKernelSpecializationStrategy
+                config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+            elif kernels:
+                self.kernels.deserialize(kernels)  # it stays empty if they are another GPU's
+            config.set_runtime_cache(self.kernels)
+            config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        self.put_back(self.take())
+
+    def take(self) -> Lane:
+        with self._change:
+            while not self._idle:
+                if self._count >= self._most:
+                    self._change.wait()
+                    continue
+                try:
+                    lane = self._new()
+                except DeviceError:
+                    if not self._count:
+                        raise
+                    self._most = self._count  # the GPU's memory holds no more
+                else:
+                    self._count += 1
+                    return lane
+            return self._idle.pop()
+
+    def put_back(self, lane: Lane) -> None:
+        with self._change:
+            self._idle.append(lane)
+            self._change.notify()
+
+    def discard(self, lane: Lane) -> None:
+        lane.close()
+        with self._change:
+            self._count -= 1
+            self._change.notify_all()
+
+    def close(self, gpu: Gpu) -> None:
+        with suppress(DeviceError), gpu.current():
+            while self._idle:
+                self._idle.pop().close()
+            self._config = self.kernels = self._engine = None
+
+    def _new(self) -> Lane:
+        context = self._engine.create_execution_context(*[self._config] * IS_RTX)
         if context is None:
-            raise failure("cannot make an execution context")
-        return Lane(self._engine, context, may_capture=self._is_fixed and not IS_RTX)
-
-
-def _close(gpu: Gpu, lanes: deque[Lane]) -> None:
-    with suppress(CudaError), gpu.current():
-        while lanes:
-            lanes.pop().close()
+            raise failure("cannot make an execution context", DeviceError)
+        return Lane(self._engine, context, self.may_capture)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxsmith.passes.editing import RUNTIME_DOMAIN, Editor, constant, is_op, producer
+from onnxsmith.passes.editing import RUNTIME_DOMAIN, Editor, constant, is_op, operand, producer
 from onnxsmith.passes.fp16.peaks import Peaks
 from onnxsmith.passes.layers import as_layer
 
@@ -31,6 +31,7 @@ _SUMS = (
     *("ReduceLogSum", "ReduceLogSumExp", "CumSum", "GlobalAveragePool", "GlobalLpPool"),
 )
 _STEEP = ("Pow", "Exp", "Log", "Sqrt", "Reciprocal", "Softplus", "LogSoftmax", "DFT", "STFT")
+_WITH_POLES = ("Log", "Reciprocal", "Atanh", "Acos", "Asin", "Acosh")
 _OWN_TYPE = ("Cast", "CastLike", "EyeLike", "RandomNormalLike", "RandomUniformLike", "Bernoulli")
 _BOUNDED = ("Softmax", "Sigmoid", "Tanh", "Sin", "Cos", "Log", "Div", *_NORMS)
 _ACTIVATIONS = ("Relu", "LeakyRelu", "PRelu", "Gelu", "FastGelu", "Erf", "HardSwish", "MaxPool")
@@ -47,7 +48,7 @@ def choose_fp16(editor: Editor, peaks: Peaks) -> list[ir.Node]:
     nodes = list(editor.graph)
     full = {node for node in nodes if _must_stay(node, editor, peaks)}
     full |= _reading_counts(nodes, peaks) | _reading_extremes(nodes, peaks)
-    full |= _making_positions(editor, peaks)
+    full |= _making_positions(editor, peaks) | _feeding_steep_curves(editor, peaks)
     _tie_quantized_layers(nodes, full)
     _save_casts(nodes, full, peaks)
     return [node for node in nodes if node not in full]
@@ -164,16 +165,34 @@ def _making_positions(editor: Editor, peaks: Peaks) -> set[ir.Node]:
         if places := (0,) if is_to_integer else _POSITIONS.get(node.op_type):
             found.add(node)
             waiting += peaks.floats(node.inputs[at] for at in places if at < len(node.inputs))
+    return found | _upstream(waiting, peaks)
+
+
+def _feeding_steep_curves(editor: Editor, peaks: Peaks) -> set[ir.Node]:
+    """A value that rounds to 0 or 1 is a pole of some, and a large angle loses its phase."""
+    near_poles = [node.inputs[0] for node in editor.nodes(*_WITH_POLES)]
+    near_poles += [node.inputs[1] for node in editor.nodes("Div")]
+    values = [value for value in peaks.floats(near_poles) if not producer(value, "Sqrt")]
+    waves = [n for n in editor.nodes("Sin", "Cos", "Tan") if peaks.floats(n.inputs)]
+    angles = [operand(node, 0) for node in waves if peaks.of(operand(node, 0)) > _SMALL_COUNT]
+    found = {*editor.nodes(*_WITH_POLES), *(node for node in waves if node.inputs[0] in angles)}
+    return found | _upstream(values, peaks) | _upstream(angles, peaks, layers_above=_SMALL_COUNT)
+
+
+def _upstream(waiting: list[ir.Value], peaks: Peaks, layers_above: float = np.inf) -> set[ir.Node]:
+    """What makes these values, back to a normalisation, an activation or a layer."""
     walked = set()
     while waiting:
-        maker = producer(waiting.pop())
-        if maker is None or maker in walked or is_heavy(maker) or maker.op_type in _ACTIVATIONS:
+        maker = producer(value := waiting.pop())
+        if maker is None or maker in walked or maker.op_type in _ACTIVATIONS:
+            continue
+        if is_heavy(maker) and not peaks.of(value) > layers_above:
             continue
         walked.add(maker)
-        is_spelled_norm = any(producer(value, "Sqrt", "Reciprocal") for value in maker.inputs)
+        is_spelled_norm = any(producer(each, "Sqrt", "Reciprocal") for each in maker.inputs)
         if not is_op(maker, *_NORMS) and not is_spelled_norm:
             waiting += peaks.floats(maker.inputs)
-    return found | walked
+    return walked
 
 
 def _tie_quantized_layers(nodes: list[ir.Node], full: set[ir.Node]) -> None:

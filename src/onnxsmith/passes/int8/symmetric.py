@@ -16,7 +16,7 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.model.graph_files import save_model
 from onnxsmith.passes.counting import NO_LAYER
-from onnxsmith.passes.editing import Editor, other_operand, sole_reader
+from onnxsmith.passes.editing import Editor, constant, operand, other_operand, producer, sole_reader
 from onnxsmith.passes.fp16.converting import write_fp16
 from onnxsmith.passes.int8.plans import RegionPlan, make_plan, read_plan
 from onnxsmith.passes.int8.quantizing import planned_regions
@@ -28,6 +28,7 @@ from onnxsmith.passes.naming import KeptFloat
 
 _FIRST_OPSET_WITH_FP16_STEPS = 19
 _LARGEST_CODE = 127
+_STEP_ERROR = 0.004  # FP16 holds the tiniest steps worse than that
 
 
 def quantize(
@@ -55,6 +56,8 @@ def quantize(
             replacements.append((layer, output))
     for layer, output in replacements:
         editor.replace(layer.output, output)
+    for gain in editor.nodes("Mul"):
+        _fold_smoothing(editor, gain)
     with tempfile.TemporaryDirectory() as folder:
         editor.save(in_fp32 := Path(folder) / target.name)
         if editor.opset < _FIRST_OPSET_WITH_FP16_STEPS:
@@ -95,6 +98,26 @@ def write_symmetric_region(
 def _round_trip(editor: Editor, value: ir.Value, step: float) -> ir.Value:
     grid = (np.float32(step), np.int8(0))
     return editor.add("DequantizeLinear", editor.add("QuantizeLinear", value, *grid), *grid)
+
+
+def _fold_smoothing(editor: Editor, mul: ir.Node) -> None:
+    """Into the convolution before. In between, it would part that from its QuantizeLinear."""
+    source, gain = operand(mul, 0), constant(mul.inputs[1])
+    relu = producer(source, "Relu")
+    conv = producer(relu.inputs[0] if relu else source, "Conv")
+    if gain is None or conv is None or (gain <= 0).any() or len(conv.inputs) < 3:
+        return
+    if not sole_reader(source) or not sole_reader(conv.outputs[0]):
+        return
+    weights, bias = producer(conv.inputs[1], "DequantizeLinear"), constant(conv.inputs[2])
+    if weights is None or bias is None or gain.shape != (len(bias), *[1] * (gain.ndim - 1)):
+        return
+    wanted = np.asarray(constant(weights.inputs[1])) * gain.ravel()
+    is_by_channel = gain.ndim == len(conv.attributes.get_ints("strides", ())) + 1
+    if is_by_channel and np.allclose(steps := in_fp16(wanted), wanted, rtol=_STEP_ERROR, atol=0):
+        editor.set_input(weights, 1, steps)
+        editor.set_input(conv, 2, bias * gain.ravel())
+        editor.replace(mul.outputs[0], source)
 
 
 def _shortcuts(regions: list[Region]) -> set[ir.Value]:
