@@ -1,0 +1,93 @@
+"""The stages of a bundle: its variants, each with the checks that it must pass."""
+
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from onnxsmith.bundle.checksums import file_record, verify_files
+from onnxsmith.bundle.manifest import Manifest, Variant, read_manifest
+from onnxsmith.bundle.plain_models import Wishes
+from onnxsmith.bundle.probes import replay_probes
+from onnxsmith.bundle.stages import Stage
+from onnxsmith.cache.digests import digest
+from onnxsmith.cache.sources import Source, SourceFiles
+from onnxsmith.cache.supply import Caching, Supply
+from onnxsmith.engines.catalogue import get_engine
+from onnxsmith.errors import InputError
+from onnxsmith.host import this_host
+from onnxsmith.model.signature import Runner, Signature
+
+
+def bundle_stages(
+    path: Path, caching: Caching, threads: int | None, wishes: Wishes
+) -> tuple[Signature, list[Stage]]:
+    manifest = read_manifest(path)
+    if wishes != Wishes():
+        raise InputError(
+            f"{path}: a bundle has its own engine, precision and shapes. Give them to `optimize`."
+        )
+    stages = _stages(path.resolve(), manifest, caching, threads)
+    if not stages[0].measured_here and len(stages) > 1:
+        best = manifest.variants[0]
+        made_on = best.hardware or f"{best.host.cpu}: {' '.join(best.host.features)}"
+        caching.warn(
+            f"was made on other hardware ({made_on}), so its "
+            "speed and drop count as not measured here. Run `onnxsmith optimize` here."
+        )
+    return manifest.signature, stages
+
+
+def _stages(folder: Path, manifest: Manifest, caching: Caching, threads: int | None) -> list[Stage]:
+    stages = []
+    shared: dict[tuple[str, ...], SourceFiles] = {}  # variants of one graph hash it once
+    for variant in manifest.variants:
+        files = shared.setdefault(variant.files, _source_files(folder, manifest, variant))
+        source = Source(
+            name=folder.name,
+            graph=folder / variant.graph,
+            signature=manifest.signature,
+            digests=_digests(manifest, variant),
+            files=files,
+            probe=partial(_probe, folder, manifest, variant),
+        )
+        recipe = replace(variant.recipe, threads=threads or variant.recipe.threads)
+        is_source = variant is manifest.variants[-1]
+        supply = Supply(source, recipe, caching)
+        stages.append(Stage(recipe, supply, is_source, _is_measured_here(variant)))
+    return stages
+
+
+def _is_measured_here(variant: Variant) -> bool:
+    if variant.hardware is None:
+        return variant.host.has_same_hardware(this_host())
+    try:
+        here = get_engine(variant.recipe.engine).device(variant.recipe.device)
+    except Exception:  # each engine raises its own types
+        return True  # it will not run at all, and the fallback says why
+    return here.hardware == variant.hardware and (
+        here.is_accelerator or variant.host.has_same_hardware(this_host())
+    )
+
+
+def _source_files(folder: Path, manifest: Manifest, variant: Variant) -> SourceFiles:
+    files = SourceFiles(lambda path: file_record(path).sha256, "does not match its checksum")
+    for name in (variant.graph, *variant.files):
+        files.expect(folder / name, manifest.files[name].sha256)
+    return files
+
+
+def _digests(manifest: Manifest, variant: Variant) -> dict[str, str]:
+    weights = {name: manifest.files[name] for name in variant.files if name != variant.graph}
+    probes = variant.probes and (manifest.files[variant.probes.file], variant.probes.tolerances)
+    return {
+        "graph": manifest.files[variant.graph].sha256,
+        "weights": digest(weights),
+        "probes": digest(probes),
+    }
+
+
+def _probe(folder: Path, manifest: Manifest, variant: Variant, runner: Runner) -> None:
+    if variant.probes:
+        verify_files(folder, manifest, [variant.probes.file])
+        replay_probes(folder, manifest, variant.probes, runner)
