@@ -38,7 +38,8 @@ $(VULKAN):
 		mesa-lavapipe libvulkan-loader
 
 test-full: $(TORCH_VENV)/installed $(HEADERS) $(VULKAN)
-	$(TORCH_BIN)/pytest -m full
+	$(TORCH_BIN)/pytest -m "full and not alone" --numprocesses 2 --dist worksteal
+	$(TORCH_BIN)/pytest -m alone
 
 # With the Python that has your GPU's packages. It installs and downloads nothing.
 gpu-check:

@@ -253,7 +253,7 @@ def test_smoothing_does_not_come_between_a_convolution_and_its_rounding(tmp_path
 
 @pytest.mark.parametrize(
     ("mode", "padding", "corners"),
-    itertools.product(("bilinear", "nearest"), ("zeros", "border"), (0, 1)),
+    list(itertools.product(("bilinear", "nearest"), ("zeros", "border"), (0, 1))),
 )
 def test_gathers_sample_as_grid_sample_does(tmp_path, mode, padding, corners):
     model = toys.model(

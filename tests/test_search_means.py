@@ -28,10 +28,11 @@ def optimize(tmp_path, transcript):
 
 
 @pytest.mark.full
-def test_only_the_layer_that_int8_ruins_stays_in_float(optimize, speeds, capsys, tmp_path):
-    speeds.update(
-        {f"openvino int8-static 4x32{mix}": 4 - n / 2 for n, mix in enumerate(("", " float=1"))}
-    )
+def test_only_the_layer_that_int8_ruins_stays_in_float(
+    optimize, speeds, capsys, tmp_path, monkeypatch
+):
+    # In so small a graph the repairs, which differ by CPU, can leave it far behind int8-storage.
+    monkeypatch.setattr("onnxsmith.search.search.CLOSE", 0.5)
     manifest = optimize(
         toys.fragile_chain(), ROWS, max_drop="12%", objective="size", **INT8_ON_OPENVINO
     )

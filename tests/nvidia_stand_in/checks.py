@@ -146,8 +146,8 @@ def test_rtx_captures_its_own_graphs_and_compiles_its_kernels_once(model):
         assert is_right(session.run, 3) and session.info.cache == cache
     assert runtime.events["specialised at once"] == 1
     assert (runtime.events["kernels compiled"], gpu.calls["cuStreamBeginCapture"]) == (1, 0)
-    strategy = runner_of(model, "x=3x64")._lanes._config.cuda_graph_strategy
-    assert strategy == runtime.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+    run = runner_of(model, "x=3x64")
+    assert run._lanes._config.cuda_graph_strategy == runtime.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
 
 
 def suppression(tmp_path):
