@@ -20,7 +20,7 @@ from onnxsmith import InputError, OnnxsmithWarning
 from onnxsmith.cache import keys
 from onnxsmith.cache.location import compiled_folder
 from onnxsmith.engines.catalogue import CPU_ENGINES, get_engine
-from onnxsmith.files import parse_size
+from onnxsmith.quantities import parse_size
 from onnxsmith.tasks.outputs import answer_error
 
 import cache_trials

@@ -3,7 +3,7 @@ import pytest
 
 from onnxsmith.errors import InputError
 from onnxsmith.measure.timing import speed_ratio, time_in_turn
-from onnxsmith.search.clock import parse_duration
+from onnxsmith.search.clock import parse_time_limit
 
 
 def test_blocks_take_turns_and_get_the_same_rounds():
@@ -32,10 +32,10 @@ def test_noise_is_rarely_taken_for_speed():
     ("written", "seconds"), [("90s", 90), ("10m", 600), ("1h 30min", 5400), (45, 45), ("1.5", 1.5)]
 )
 def test_durations(written, seconds):
-    assert parse_duration(written) == seconds
+    assert parse_time_limit(written) == seconds
 
 
 @pytest.mark.parametrize("written", ["", "soon", "-5s", "0", "10ms", float("nan")])
 def test_what_is_no_duration(written):
     with pytest.raises(InputError, match="90s, 10m"):
-        parse_duration(written)
+        parse_time_limit(written)

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from onnxsmith import telemetry
+from onnxsmith import release, telemetry
 from onnxsmith.errors import BundleError, InputError, OnnxsmithError, OnnxsmithWarning
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from onnxsmith.workflows.inspect import inspect
     from onnxsmith.workflows.optimize import optimize
 
-__version__ = "0.1.0"
+__version__ = release.VERSION
 __all__ = [
     "Bundle",
     "BundleError",

@@ -1,24 +1,11 @@
 """Small things to do with files, in a way that holds on every system."""
 
 import os
-import re
 import uuid
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
-from onnxsmith.errors import InputError
-
 PARTIAL_SUFFIX = ".partial"
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?) ?([kmgt]?)(i?)(b?)", re.ASCII | re.IGNORECASE)
-
-
-def parse_size(written: str, what: str) -> int:
-    """Bytes. A bare number is refused: whoever types 10 does not mean ten bytes."""
-    match = _SIZE.fullmatch(written.strip())
-    if not match or not (match[2] or match[4] or float(match[1]) == 0):
-        raise InputError(f"{what} is {written!r}. Give a size with its unit, such as 500MB or 2GB.")
-    base = 1024 if match[3] else 1000
-    return int(float(match[1]) * base ** " kmgt".index(match[2].lower()))
 
 
 def folder_bytes(folder: Path) -> int:

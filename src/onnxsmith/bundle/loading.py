@@ -2,10 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import get_args
+
+from msgspec.structs import replace
 
 from onnxsmith.bundle.plain_models import Wishes, plain_stages
 from onnxsmith.bundle.session import Session
@@ -13,7 +15,7 @@ from onnxsmith.bundle.stages import Lineup
 from onnxsmith.cache.location import compiled_folder, size_limit
 from onnxsmith.cache.remote import Remote
 from onnxsmith.cache.store import Store
-from onnxsmith.cache.supply import Caching, Policy
+from onnxsmith.cache.supply import Caching, Policy, Supply
 from onnxsmith.errors import InputError, OnnxsmithWarning
 
 
@@ -51,6 +53,18 @@ def load(
 
 def warn(path: str | os.PathLike[str], message: str) -> None:
     warnings.warn(f"{os.fspath(path)}: {message}", OnnxsmithWarning, stacklevel=2)
+
+
+def usual_lineup(
+    path: Path, warn: Callable[[str], None], threads: int | None = None, streams: int | None = None
+) -> Lineup:
+    """As `load` has it by default. `streams` shares the cores out among so many calls."""
+    caching = Caching(Store(compiled_folder(), size_limit()), warn)
+    lineup = line_up(path, caching, False, threads, Wishes())
+    for stage in lineup.stages if streams else ():
+        stage.recipe = replace(stage.recipe, streams=streams, threads=None)
+        stage.supply = Supply(stage.supply.source, stage.recipe, caching)
+    return lineup
 
 
 def line_up(

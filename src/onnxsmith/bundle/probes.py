@@ -4,11 +4,13 @@ They catch what no checksum can: a CPU on which INT8 saturates, or an engine tha
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from onnxsmith.bundle.checksums import verify_files
 from onnxsmith.bundle.manifest import Manifest, Probes
 from onnxsmith.errors import BundleError
 from onnxsmith.model.signature import Array, Feed, Outputs, Runner, Signature
@@ -18,7 +20,7 @@ from onnxsmith.tasks.outputs import as_array
 
 # Another CPU rounds differently, and so moves a variant about as far as it is from the source.
 _ERROR_FACTOR = 2
-_LEAST_TOLERANCE = 1e-3
+LEAST_TOLERANCE = 1e-3
 
 
 def write_probes(
@@ -38,24 +40,41 @@ def write_probes(
             arrays[f"{number}_output_{position}"] = _plain(as_array(output))
     np.savez_compressed(path, allow_pickle=False, **arrays)
     errors = map(partial(disagreement, task), feeds, source_answers, answers)
-    return tuple(max(_ERROR_FACTOR * error, _LEAST_TOLERANCE) for error in errors)
+    return tuple(max(_ERROR_FACTOR * error, LEAST_TOLERANCE) for error in errors)
+
+
+def read_probes(folder: Path, signature: Signature, probes: Probes) -> list[tuple[Feed, Outputs]]:
+    with np.load(folder / probes.file) as arrays:
+        return [
+            (
+                {
+                    port.name: arrays[f"{number}_input_{position}"].astype(port.dtype)
+                    for position, port in enumerate(signature.inputs)
+                },
+                [arrays[f"{number}_output_{p}"] for p in range(len(signature.outputs))],
+            )
+            for number in range(len(probes.tolerances))
+        ]
 
 
 def replay_probes(folder: Path, manifest: Manifest, probes: Probes, runner: Runner) -> None:
-    signature = manifest.signature
-    with np.load(folder / probes.file) as arrays:
-        for number, tolerance in enumerate(probes.tolerances):
-            feed = {
-                port.name: arrays[f"{number}_input_{position}"].astype(port.dtype)
-                for position, port in enumerate(signature.inputs)
-            }
-            expected = [arrays[f"{number}_output_{p}"] for p in range(len(signature.outputs))]
-            error = disagreement(manifest.task, feed, expected, runner(None, feed))
-            if error > tolerance:
-                raise BundleError(
-                    f"it answers a probe wrongly on this machine "
-                    f"(relative error {error:.2g}, at most {tolerance:.2g} expected)"
-                )
+    recorded = read_probes(folder, manifest.signature, probes)
+    for (feed, expected), tolerance in zip(recorded, probes.tolerances, strict=True):
+        error = disagreement(manifest.task, feed, expected, runner(None, feed))
+        if error > tolerance:
+            raise BundleError(
+                f"it answers a probe wrongly on this machine "
+                f"(relative error {error:.2g}, at most {tolerance:.2g} expected)"
+            )
+
+
+def probe_feeds(folder: Path, manifest: Manifest) -> list[Feed]:
+    """Inputs that the model is known to take; none if the bundle has no whole probes."""
+    for probes in (variant.probes for variant in manifest.variants if variant.probes):
+        with suppress(BundleError):
+            verify_files(folder, manifest, [probes.file])
+            return [feed for feed, _ in read_probes(folder, manifest.signature, probes)]
+    return []
 
 
 def _plain(array: Array) -> Array:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from onnxsmith.files import parse_size
+from onnxsmith.quantities import parse_size
 
 
 def cache_root() -> Path:

@@ -20,7 +20,7 @@ def add_engine_options(group: _ArgumentGroup) -> None:
         "--engine-option",
         dest="engine_options",
         action="append",
-        type=_name_and_value,
+        type=partial(name_and_value, "workspace=2GB"),
         default=SUPPRESS,
         metavar="NAME=VALUE",
         help="for tensorrt: workspace=2GB, optimization_level=0 to 5, timing_iterations=N",
@@ -49,10 +49,10 @@ def add_pytorch_flags(parser: ArgumentParser) -> None:
     add("--allow-pickle", action="store_true", help="load pickled files, which can run code")
 
 
-def _name_and_value(written: str) -> tuple[str, str]:
+def name_and_value(example: str, written: str) -> tuple[str, str]:
     name, sign, value = written.partition("=")
     if not sign:
-        raise ArgumentTypeError(f"{written!r} is not like workspace=2GB")
+        raise ArgumentTypeError(f"{written!r} is not like {example}")
     return name, value
 
 

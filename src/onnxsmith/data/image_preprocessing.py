@@ -1,14 +1,13 @@
 """From a photo to a model's input."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, get_args
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
-from onnxsmith.data.photo_files import read_photo
+from onnxsmith.data.photo_files import PhotoFile, read_photo
 from onnxsmith.errors import InputError
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Array, Feed, Port, Signature
@@ -62,7 +61,7 @@ class ImagePreprocessing(Struct, frozen=True, tag="image", tag_field="kind"):
             f"mean {mean}, std {std}, {self.layout} {self.dtype}"
         ) + (f"; width and height into {self.sizes_input.name}" if self.sizes_input else "")
 
-    def feed(self, path: Path) -> Feed:
+    def feed(self, path: PhotoFile) -> Feed:
         photo = read_photo(path, "L" if self.colour == "L" else "RGB")
         pixels = np.atleast_3d(np.asarray(self._resized(photo), np.float32))
         if self.colour == "BGR":

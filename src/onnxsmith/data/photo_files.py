@@ -4,18 +4,19 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from onnxsmith.errors import InputError, one_line
 
+PhotoFile = Path | BinaryIO
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "AVIF")
 _EXIF_ORIENTATION, _ON_ITS_SIDE = 0x0112, (5, 6, 7, 8)
 
 
-def read_photo(path: Path, mode: str) -> Any:
+def read_photo(path: PhotoFile, mode: str) -> Any:
     from PIL import Image, ImageOps
 
     with _opened(path) as photo:
@@ -25,7 +26,7 @@ def read_photo(path: Path, mode: str) -> Any:
         return upright.convert(mode)
 
 
-def photo_size(path: Path) -> tuple[int, int]:
+def photo_size(path: PhotoFile) -> tuple[int, int]:
     """The upright width and height."""
     with _opened(path) as photo:
         width, height = photo.size
@@ -34,7 +35,7 @@ def photo_size(path: Path) -> tuple[int, int]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: PhotoFile) -> Iterator[Any]:
     from PIL import Image
 
     Image.init()

@@ -48,7 +48,7 @@ class SomeRows:
         return self.whole.feeds()
 
 
-def counted_rows(values: list[Any], sample: Sample, repeats: int) -> list[Any]:
+def counted_rows(values: list[Any], sample: Sample | None, repeats: int) -> list[Any]:
     """A feed's inputs or outputs, without the rows that only fill its batch or repeat others."""
     if isinstance(sample, SomeRows):
         return _only_rows(values, sample.size, sample.rows)

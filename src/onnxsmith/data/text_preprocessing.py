@@ -68,7 +68,7 @@ def _read_tokenizer(path: str | Path) -> Any:
         ) from error
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=32)  # a server has one for each version
 def _tokenizer(path: str, max_tokens: int, pad_to_max: bool, pad_id: int) -> Any:
     tokenizer = _read_tokenizer(path)
     tokenizer.enable_truncation(max_tokens)

@@ -49,6 +49,17 @@ def padded(feed: Feed, shapes: Shapes) -> Feed:
     return filled
 
 
+def grown_axes(names: list[str], alone: Outputs, filled: Outputs) -> dict[str, tuple[int, ...]]:
+    """By output, from the answers to a feed and to its padded copy."""
+    grown = {
+        name: tuple(
+            axis for axis, (a, b) in enumerate(zip(x.shape, y.shape, strict=False)) if a != b
+        )
+        for name, x, y in zip(names, alone, filled, strict=True)
+    }
+    return {name: axes for name, axes in grown.items() if axes}
+
+
 def in_buckets(
     buckets: Buckets, runners: Sequence[Runner], general: Runner, signature: Signature
 ) -> Runner:

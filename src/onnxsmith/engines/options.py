@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from onnxsmith.errors import InputError
-from onnxsmith.files import parse_size
+from onnxsmith.quantities import parse_size
 
 _COUNTS = {"optimization_level": (0, 5), "timing_iterations": (1, 1000)}
 

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from onnxsmith.errors import InputError
+from onnxsmith.quantities import parse_duration
 
 _USUAL_LIMIT, _LIMIT_IF_SLOW, _SLOW_CALL = 600, 1200, 0.1  # seconds
-_SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
-_PART = r"(\d+(?:\.\d+)?)\s*(s|m|h)(?:ec|in)?\s*"
 
 
 class OutOfTimeError(Exception):
@@ -55,14 +54,10 @@ class Clock:
         return self.enforced(keeping_back=-math.inf)
 
 
-def parse_duration(written: str | float) -> float:
+def parse_time_limit(written: str | float) -> float:
     """Seconds, from a number of them or from a text such as 90s, 10m or 1h30m."""
-    text = str(written).strip().lower()
-    seconds = 0.0
-    if re.fullmatch(r"\d+(\.\d+)?", text):
-        seconds = float(text)
-    elif re.fullmatch(f"({_PART})+", text):
-        seconds = sum(float(count) * _SECONDS_IN[unit] for count, unit in re.findall(_PART, text))
-    if seconds <= 0:
-        raise InputError(f"The time limit {written!r} is not a duration. Write 90s, 10m or 1h.")
-    return seconds
+    text = str(written).strip()
+    if "ms" in text.lower():  # a slip for minutes: no search is done that soon
+        raise InputError(f"The time limit {written!r} is too short. Write 90s, 10m or 1h.")
+    is_bare = re.fullmatch(r"\d+(\.\d+)?", text)
+    return parse_duration(f"{text}s" if is_bare else text, "The time limit")

@@ -6,8 +6,8 @@ from itertools import islice
 import numpy as np
 
 from onnxsmith.data.samples import Samples
-from onnxsmith.engines.buckets import Padding, padded
-from onnxsmith.model.signature import Feed, Outputs, Shapes, shapes_of
+from onnxsmith.engines.buckets import Padding, grown_axes, padded
+from onnxsmith.model.signature import Feed, Shapes, shapes_of
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.workbench import Workbench
 from onnxsmith.tasks.outputs import answer_error
@@ -39,7 +39,7 @@ def find_padding(source: Candidate, shapes: Sequence[Shapes], samples: Samples) 
     if not answers or not all(isinstance(each, np.ndarray) for each in answers[0]):
         return None
     names = [port.name for port in source.signature.outputs]
-    padding = Padding(axes, _grown_axes(names, *answers[:2]))
+    padding = Padding(axes, grown_axes(names, *answers[:2]))
     for (length, _), alone, filled in zip(pairs, answers[::2], answers[1::2], strict=True):
         cut = [padding.cut(name, each, length) for name, each in zip(names, filled, strict=True)]
         is_alike = [each.shape for each in cut] == [each.shape for each in alone]
@@ -59,13 +59,3 @@ def _axes_of_one_length(shapes: Sequence[Shapes]) -> dict[str, tuple[int, ...]]:
             axes[name] = varying
             courses |= {sizes[axis] for axis in varying}
     return axes if len(courses) == 1 and all(0 not in each for each in axes.values()) else {}
-
-
-def _grown_axes(names: list[str], alone: Outputs, filled: Outputs) -> dict[str, tuple[int, ...]]:
-    grown = {
-        name: tuple(
-            axis for axis, (a, b) in enumerate(zip(x.shape, y.shape, strict=False)) if a != b
-        )
-        for name, x, y in zip(names, alone, filled, strict=True)
-    }
-    return {name: axes for name, axes in grown.items() if axes}

@@ -4,10 +4,23 @@ import numpy as np
 
 from onnxsmith.model.signature import Feed, Outputs
 from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.classification import Classification
 from onnxsmith.tasks.detection import Detection
+from onnxsmith.tasks.embedding import Embedding
 from onnxsmith.tasks.outputs import answer_error
 
 _NOTHING_IN_COMMON = 1.0
+
+
+def likeness(task: Task, first: Outputs, second: Outputs) -> float:
+    """Of two models' readings of one input, from 0 to 1. Neither is taken to be right."""
+    if len(first) != len(second):
+        return 0
+    if isinstance(task, Classification | Embedding) and first[0].shape != second[0].shape:
+        return 0
+    if isinstance(task, Classification):
+        return float(np.mean(first[0].argmax(axis=1) == second[0].argmax(axis=1)))
+    return float(np.clip(np.nan_to_num(1 - task.distance([[first]], [[second]])), 0, 1))
 
 
 def disagreement(task: Task, feed: Feed, expected: Outputs, actual: Outputs) -> float:

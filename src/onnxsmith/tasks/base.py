@@ -46,6 +46,8 @@ class Score(Protocol):
     def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Evidence: ...
 
 
-def read_answer(task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int) -> Outputs:
+def read_answer(
+    task: Task, feed: Feed, outputs: Outputs, sample: Sample | None, repeats: int
+) -> Outputs:
     inputs = dict(zip(feed, counted_rows(list(feed.values()), sample, repeats), strict=True))
     return task.read(inputs, counted_rows(outputs, sample, repeats))

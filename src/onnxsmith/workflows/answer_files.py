@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import msgspec
 import numpy as np
 
+from onnxsmith.bundle.answering import ANSWER_ENCODER
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.embedding import Embedding
@@ -17,7 +17,6 @@ from onnxsmith.tasks.outputs import as_array
 from onnxsmith.workflows.run import Answer, Running
 
 _SUFFIXES = (".json", ".jsonl", ".npz")
-_ENCODER = msgspec.json.Encoder(enc_hook=lambda array: array.tolist())
 
 
 def check_answer_file(path: Path, inputs: Sequence[str], bundle: Path) -> None:
@@ -35,7 +34,7 @@ def as_json(running: Running, answers: Iterable[Answer]) -> Iterator[bytes]:
     yield b'{"answers":['
     for index, answer in enumerate(answers):
         yield b",\n" * (index > 0) + _encode(running, answer)
-    yield b'],"session":' + _ENCODER.encode(running.session.info) + b"}\n"
+    yield b'],"session":' + ANSWER_ENCODER.encode(running.session.info) + b"}\n"
 
 
 def write_answers(path: Path, running: Running, answers: Iterable[Answer]) -> None:
@@ -57,7 +56,7 @@ def write_answers(path: Path, running: Running, answers: Iterable[Answer]) -> No
 def _encode(running: Running, answer: Answer) -> bytes:
     fields: dict[str, Any] = running.task.answer(answer.reading, running.signature)
     name = answer.input.encode(errors="replace").decode()  # a file's name may be any bytes
-    return _ENCODER.encode({"input": name, **fields})
+    return ANSWER_ENCODER.encode({"input": name, **fields})
 
 
 def _write_arrays(file: BinaryIO, running: Running, answers: Iterable[Answer]) -> None:

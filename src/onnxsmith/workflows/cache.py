@@ -13,7 +13,8 @@ from onnxsmith.cache.location import (
 from onnxsmith.cache.locks import Lease, in_use
 from onnxsmith.cache.records import DamagedError, record_names
 from onnxsmith.cache.store import Store
-from onnxsmith.files import folder_bytes, parse_size
+from onnxsmith.files import folder_bytes
+from onnxsmith.quantities import parse_size
 from onnxsmith.search.cache import evict_measurements
 
 

@@ -16,7 +16,7 @@ from onnxsmith.measure.budget import Budget
 from onnxsmith.model.shape_ranges import check_ranges, parse_ranges
 from onnxsmith.progress import current_progress
 from onnxsmith.search.candidate import CandidateError
-from onnxsmith.search.clock import Clock, parse_duration
+from onnxsmith.search.clock import Clock, parse_time_limit
 from onnxsmith.search.job import Job, Settings
 from onnxsmith.search.lab import open_lab
 from onnxsmith.search.proposals import propose
@@ -79,7 +79,7 @@ def optimize(
     """
     if not isinstance(seed, int):
         raise InputError(f"The seed is {seed!r}. Give a whole number.")
-    clock = Clock(None if time_limit is None else parse_duration(time_limit))
+    clock = Clock(None if time_limit is None else parse_time_limit(time_limit))
     settings = Settings(
         budget=Budget.parse(max_drop),
         objective=one_of(get_args(Objective), "objective", objective),

@@ -6,22 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from onnxsmith.bundle.checksums import verify_files
+from onnxsmith.bundle.answering import bundled_preprocessing, sure_boxes
 from onnxsmith.bundle.loading import load
-from onnxsmith.bundle.manifest import Manifest, read_manifest
-from onnxsmith.data.photo_files import photo_size
+from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.data.photos import Photo
-from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.reading import data_files, is_data_name, stream_samples
 from onnxsmith.data.samples import Sample, counted_rows
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.data.texts import Text, joined
 from onnxsmith.errors import BundleError, InputError
-from onnxsmith.model.signature import Array, Outputs, Signature
+from onnxsmith.model.signature import Outputs, Signature
 from onnxsmith.tasks.base import read_answer
-from onnxsmith.tasks.boxes import CORNERS, SCORE
 from onnxsmith.tasks.catalogue import AnyTask
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.embedding import Embedding
@@ -96,29 +91,8 @@ class Running:
             except InputError as error:
                 raise InputError(f"{sample.name}: {error}") from error
             reading = read_answer(self.task, feed, outputs, sample, repeats)
-            if isinstance(self.task, Detection):
-                sure = (boxes[boxes[:, SCORE] >= self._min_score] for boxes in reading)
-                reading = [_in_pixels(boxes, sample) for boxes in sure]
             photo = sample.path if isinstance(sample, Photo) else None
+            if isinstance(self.task, Detection):
+                reading = sure_boxes(reading, self._min_score, self._steps, photo)
             outputs = counted_rows(outputs, sample, repeats)
             yield Answer(name, isinstance(sample, Text), outputs, reading, photo)
-
-
-def _in_pixels(boxes: Array, sample: Sample) -> Array:
-    """Of the upright photo. Arrays come without one, so their boxes stay shares of the input."""
-    if isinstance(sample, Photo):
-        size = photo_size(sample.path)
-        shares = sample.preprocessing.to_photo(boxes[:, CORNERS], size)
-        boxes[:, CORNERS] = shares.clip(0, 1) * (*size, *size)
-    return boxes
-
-
-def bundled_preprocessing(folder: Path, manifest: Manifest) -> Preprocessing | None:
-    steps = manifest.preprocessing
-    if not isinstance(steps, TextPreprocessing):
-        return steps
-    try:
-        verify_files(folder, manifest, [steps.tokenizer])
-    except BundleError as error:
-        raise BundleError(f"{error}. Copy the bundle again.") from error
-    return replace(steps, tokenizer=str(folder / steps.tokenizer))

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.loading import load
 from onnxsmith.bundle.manifest import Manifest, holds_bundle, read_manifest
 from onnxsmith.data.samples import Sample, Samples, counted_rows
@@ -28,7 +29,6 @@ from onnxsmith.model.traits import read_traits
 from onnxsmith.pytorch.entry import ExportOptions, open_torch_model
 from onnxsmith.search.lab import Lab
 from onnxsmith.workflows.export import as_onnx, find_model, model_name
-from onnxsmith.workflows.run import bundled_preprocessing
 from onnxsmith.workflows.understanding import Subject
 
 
