@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # With the heavy extras. The first stays without them, as most installs are.
 TORCH_VENV := .venv-torch
 TORCH_BIN := $(TORCH_VENV)/bin
-ALL_EXTRAS := dev,torch,tensorrt-rtx,webgpu
+ALL_EXTRAS := dev,serve,torch,tensorrt-rtx,webgpu
 HEADERS := build/headers
 VULKAN := build/vulkan
 
@@ -12,7 +12,7 @@ VULKAN := build/vulkan
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,serve]'
 	touch $@
 
 $(TORCH_VENV)/installed: pyproject.toml constraints.txt

@@ -9,7 +9,18 @@ import warnings
 from collections.abc import Sequence
 
 from onnxsmith import __version__
-from onnxsmith.cli import cache, compare, compile, engines, export, inspect, optimize, run
+from onnxsmith.cli import (
+    cache,
+    compare,
+    compile,
+    engines,
+    export,
+    inspect,
+    optimize,
+    registry,
+    run,
+    serve,
+)
 from onnxsmith.cli.terminal import show_error, show_warning
 from onnxsmith.errors import InputError, OnnxsmithError, OnnxsmithWarning
 
@@ -22,6 +33,8 @@ _COMMANDS = {
     "compile": compile,
     "cache": cache,
     "engines": engines,
+    "registry": registry,
+    "serve": serve,
 }
 _INTERRUPTED = 128 + signal.SIGINT
 

@@ -1,0 +1,65 @@
+"""Whether one model can answer the requests that were written for another."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from onnxsmith.bundle.manifest import Manifest
+from onnxsmith.data.text_preprocessing import TextPreprocessing
+from onnxsmith.model.signature import Port, Signature
+
+
+def input_misfits(old: Signature, new: Signature) -> Iterator[str]:
+    """The new one may take more shapes."""
+    yield from _misfits("input", old.inputs, new.inputs, _covers)
+    known = {port.name for port in old.inputs}
+    yield from (f"it needs a further input, {p}" for p in new.inputs if p.name not in known)
+
+
+def output_misfits(old: Signature, new: Signature) -> Iterator[str]:
+    """The new one may have further outputs."""
+    return _misfits("output", old.outputs, new.outputs, _may_give)
+
+
+def misfits(old: Manifest, new: Manifest) -> list[str]:
+    """For tensors, and for photos or text."""
+    signatures = (old.signature, new.signature)
+    found = [*input_misfits(*signatures), *output_misfits(*signatures)]
+    if old.preprocessing and type(new.preprocessing) is not type(old.preprocessing):
+        is_text = isinstance(old.preprocessing, TextPreprocessing)
+        found.append(f"it has no preprocessing for {'text' if is_text else 'photos'}")
+    elif old.preprocessing and type(new.task) is not type(old.task):
+        found.append(f"its task is {new.task.describe(new.signature)}")
+    return found
+
+
+def prepares_differently(old: Manifest, new: Manifest) -> bool:
+    """A client that sends tensors would then feed it wrongly, with no error."""
+    # A tokenizer's path holds the digest of its content.
+    return bool(old.preprocessing and new.preprocessing != old.preprocessing)
+
+
+def _misfits(
+    kind: str, old: Sequence[Port], new: Sequence[Port], fits: Callable[[Port, Port], bool]
+) -> Iterator[str]:
+    ports = {port.name: port for port in new}
+    for port in old:
+        if (other := ports.get(port.name)) is None:
+            yield f"it lacks the {kind} {port}"
+        elif not fits(other, port):
+            yield f"its {kind} is {other}, not {port}"
+
+
+def _covers(wide: Port, narrow: Port) -> bool:
+    if wide.type != narrow.type or (wide.shape and len(wide.shape) != len(narrow.shape)):
+        return False
+    axes = range(len(wide.shape))
+    return all(wide.fixed_size(axis) in (None, narrow.fixed_size(axis)) for axis in axes)
+
+
+def _may_give(new: Port, old: Port) -> bool:
+    """An output's free axis usually follows an input's, so only two fixed sizes can clash."""
+    if new.type != old.type or not new.shape or not old.shape:
+        return new.type == old.type
+    return len(new.shape) == len(old.shape) and all(
+        a == b or not (isinstance(a, int) and isinstance(b, int))
+        for a, b in zip(new.shape, old.shape, strict=True)
+    )

@@ -1,0 +1,67 @@
+"""Who may call, and how many bytes all callers together may have in the server."""
+
+import base64
+import hmac
+import ipaddress
+from contextlib import suppress
+from functools import lru_cache
+from urllib.parse import urlsplit
+
+from onnxsmith.serve.failures import ForbiddenError, NoTokenError, UnavailableError
+
+_BODIES_AT_ONCE = 4  # of the largest size
+_LEAST_INTAKE = 64_000_000
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host.lower() == "localhost"
+
+
+def require_token(token: str | None, authorization: bytes) -> None:
+    """As a bearer token or, so that a browser can ask for it, as any user's password."""
+    if token is None:
+        return
+    scheme, _, given = authorization.partition(b" ")
+    if scheme.lower() == b"basic":
+        with suppress(ValueError):
+            given = base64.b64decode(given).partition(b":")[2]
+    if not hmac.compare_digest(given.strip(), token.encode()):
+        raise NoTokenError("Send the server's token, as `Authorization: Bearer TOKEN`.")
+
+
+@lru_cache(64)
+def require_local_name(host: bytes) -> None:
+    """A web page can point its own name at 127.0.0.1, and would then be let in by the browser."""
+    with suppress(ValueError):
+        if not host or is_loopback(urlsplit(f"//{host.decode()}").hostname or ""):
+            return
+    raise ForbiddenError(
+        "Without a token, the server answers only as localhost or 127.0.0.1. "
+        "Behind a proxy, give it a token or --no-auth."
+    )
+
+
+class Intake:
+    def __init__(self, max_body: int) -> None:
+        self.room = max(_BODIES_AT_ONCE * max_body, _LEAST_INTAKE)
+
+
+class Claim:
+    """The bytes of one request, which are given back when it ends."""
+
+    def __init__(self, intake: Intake) -> None:
+        self._intake, self._bytes = intake, 0
+
+    def add(self, count: int) -> None:
+        if count > self._intake.room:
+            raise UnavailableError("The server holds all the requests that it has room for.")
+        self._intake.room -= count
+        self._bytes += count
+
+    def __enter__(self) -> "Claim":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._intake.room += self._bytes

@@ -1,0 +1,158 @@
+"""The gRPC methods.
+
+Each is registered as one that takes a stream, which is the same on the wire. So the server decides
+when a message is read: after the token has been checked, and only so many at once.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.json_format import ParseDict
+
+from onnxsmith.serve.failures import (
+    ForbiddenError,
+    LateError,
+    NotFoundError,
+    RequestError,
+    UnavailableError,
+)
+from onnxsmith.serve.front.access import Claim, Intake, require_token
+from onnxsmith.serve.protocol import rpc
+from onnxsmith.serve.protocol.documents import Document, server_metadata
+from onnxsmith.serve.protocol.messages import MESSAGES, SERVICE
+from onnxsmith.serve.service import Service
+
+_READ_AT_ONCE = 32
+_FOR_PROBES = ("ServerLive", "ServerReady")  # they need no token
+_log = logging.getLogger("onnxsmith.serve")
+
+
+class Methods:
+    def __init__(self, service: Service, intake: Intake) -> None:
+        self._service, self._intake, self._settings = service, intake, service.settings
+        self._reading = asyncio.Semaphore(_READ_AT_ONCE)
+        self._unread = 0
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        service = self._service
+        documents: dict[str, tuple[str, Callable[[str, str], Document]]] = {
+            "ServerLive": ("Live", lambda *_: {"live": True}),
+            "ServerReady": ("Ready", lambda *_: {"ready": service.is_ready}),
+            "ServerMetadata": ("ServerMetadata", lambda *_: server_metadata()),
+            "ModelReady": ("Ready", self._model_ready),
+            "ModelMetadata": ("ModelMetadata", service.metadata),
+            "ModelConfig": ("ModelConfig", lambda *named: {"config": service.config(*named)}),
+            "ModelStatistics": ("Statistics", service.statistics),
+            "RepositoryIndex": ("Index", lambda *_: {"models": service.index()}),
+            **dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload"), ("", _no_loading)),
+        }
+        unary: dict[str, Callable[[Any], Awaitable[bytes]]] = {
+            "ModelInfer": self._infer_once,
+            **{name: partial(self._document, name, *each) for name, each in documents.items()},
+        }
+        handlers: dict[str, Any] = {
+            name: grpc.stream_unary_rpc_method_handler(self._guarded(name, method))
+            for name, method in unary.items()
+        }
+        stream = self._guarded("ModelStreamInfer", self._infer_stream)
+        handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(stream)
+        return grpc.method_handlers_generic_handler(SERVICE, handlers)
+
+    def _guarded(self, name: str, method: Callable[[Any], Awaitable[Any]]) -> Any:
+        token = None if name in _FOR_PROBES else self._settings.token
+
+        async def call(_: object, context: Any) -> Any:
+            try:
+                if token:
+                    require_token(token, _metadata(context, "authorization") or b"")
+                return await method(context)
+            except RequestError as error:
+                self._service.refusals[error.status] += 1
+                code, details = grpc.StatusCode[error.grpc_code], str(error)
+            except Exception:
+                if context.done():  # the client has gone
+                    raise
+                _log.exception("A request has failed in the server itself.")
+                self._service.refusals[500] += 1
+                code, details = grpc.StatusCode.INTERNAL, "The server has failed; its log says why."
+            # Not `abort`, whose exception keeps the call and its message alive until a GC.
+            context.set_code(code)
+            context.set_details(details)
+            return None if name == "ModelStreamInfer" else b""
+
+        return call
+
+    async def _read(self, context: Any) -> bytes:
+        if self._unread >= _READ_AT_ONCE + self._settings.max_queue:
+            raise UnavailableError("The server is overloaded. Try again shortly.")
+        self._unread += 1
+        try:
+            async with asyncio.timeout(self._settings.timeout), self._reading:
+                message = await context.read()
+        except TimeoutError as error:
+            raise LateError("The message did not arrive in the time allowed.") from error
+        finally:
+            self._unread -= 1
+        if not isinstance(message, bytes):
+            raise RequestError("The call has no message.")
+        return message
+
+    async def _document(
+        self, method: str, form: str, make: Callable[[str, str], Document], context: Any
+    ) -> bytes:
+        named = MESSAGES["Named"]()
+        if method.startswith("Model"):  # the other requests hold nothing that matters here
+            named = rpc.parse("Named", await self._read(context))
+        document = make(named.name, named.version)
+        return bytes(ParseDict(document, MESSAGES[form]()).SerializeToString())
+
+    def _model_ready(self, name: str, pinned: str) -> Document:
+        try:
+            return {"ready": self._service.is_model_ready(name, pinned)}
+        except NotFoundError:
+            return {"ready": False}
+
+    async def _infer_once(self, context: Any) -> bytes:
+        request = self._parsed(await self._read(context))
+        return bytes((await self._infer(*request, context)).SerializeToString())
+
+    async def _infer_stream(self, context: Any) -> None:
+        """In order. A request that fails gets its message, and the stream goes on."""
+        while isinstance(message := await context.read(), bytes):
+            reply = MESSAGES["StreamResponse"]()
+            try:
+                request, size = self._parsed(message)
+                reply.infer_response.id = request.id
+                reply.infer_response.CopyFrom(await self._infer(request, size, context))
+            except RequestError as error:
+                self._service.refusals[error.status] += 1
+                reply.error_message = str(error)
+            await context.write(reply.SerializeToString())
+
+    def _parsed(self, message: bytes) -> tuple[Any, int]:
+        return rpc.parse_inference(message, self._settings.max_body), len(message)
+
+    async def _infer(self, request: Any, size: int, context: Any) -> Any:
+        service, pinned = self._service, request.model_version
+        service.router.shed_if_full(endpoint := service.router.endpoint(request.model_name), pinned)
+        if (timeout := context.time_remaining()) is not None and timeout <= 0:
+            raise LateError("The deadline had passed when the request was read.")
+        with Claim(self._intake) as claim:
+            claim.add(size)
+            inference = rpc.read_inference(request, self._settings.max_body)
+            key = _metadata(context, "x-routing-key")
+            answer = await service.infer(endpoint, pinned, inference, key, timeout)
+            return rpc.write_answer(answer, inference.id)
+
+
+def _metadata(context: Any, name: str) -> bytes | None:
+    values = (value for key, value in context.invocation_metadata() if key == name)
+    return next((str(value).encode(errors="replace") for value in values), None)
+
+
+def _no_loading(*_: str) -> Document:
+    raise ForbiddenError("No method loads or unloads a model. Use `onnxsmith registry`.")

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol: bytes to feeds, and answers to bytes."""

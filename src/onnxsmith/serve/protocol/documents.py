@@ -1,0 +1,70 @@
+"""What the protocol's other calls answer. The same fields serve JSON and protobuf."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from onnxsmith.model.signature import Port, Signature
+from onnxsmith.release import VERSION
+from onnxsmith.serve.protocol.tensors import DATATYPES
+
+Document = dict[str, Any]
+_PLATFORM = "onnxsmith"
+
+
+def served_outputs(signature: Signature) -> list[Port]:
+    """The protocol has only tensors. scikit-learn's list of maps becomes a row for each map."""
+    return [
+        port if port.dtype is not None else Port(port.name, "tensor(float)", [None, None])
+        for port in signature.outputs
+        if port.dtype is not None or port.type.startswith("seq(map(")
+    ]
+
+
+def server_metadata() -> Document:
+    extensions = ["binary_tensor_data", "model_configuration", "parameters", "statistics"]
+    return {"name": _PLATFORM, "version": VERSION, "extensions": extensions}
+
+
+def model_metadata(name: str, versions: Iterable[int], signature: Signature) -> Document:
+    return {
+        "name": name,
+        "versions": list(map(str, sorted(versions))),
+        "platform": _PLATFORM,
+        "inputs": _tensors(signature.inputs),
+        "outputs": _tensors(served_outputs(signature)),
+    }
+
+
+def model_config(name: str, signature: Signature) -> Document:
+    """A largest batch of 0 tells Triton's tools that each shape is whole, batch axis included."""
+
+    def ports(given: Iterable[Port]) -> list[Document]:
+        return [
+            {
+                "name": tensor["name"],
+                "data_type": f"TYPE_{tensor['datatype']}".replace("BYTES", "STRING"),
+                "dims": tensor["shape"],
+            }
+            for tensor in _tensors(given)
+        ]
+
+    return {
+        "name": name,
+        "platform": _PLATFORM,
+        "backend": _PLATFORM,
+        "max_batch_size": 0,
+        "input": ports(signature.inputs),
+        "output": ports(served_outputs(signature)),
+    }
+
+
+def _tensors(ports: Iterable[Port]) -> list[Document]:
+    return [
+        {
+            "name": port.name,
+            "datatype": DATATYPES[port.dtype],
+            "shape": [size if isinstance(size, int) else -1 for size in port.shape],
+        }
+        for port in ports
+        if port.dtype is not None
+    ]

@@ -1,0 +1,95 @@
+"""The bodies of the server's own routes: a photo or texts to answer, and an outcome."""
+
+import base64
+import codecs
+import math
+from typing import Annotated
+from urllib.parse import parse_qsl
+
+from msgspec import Meta, Struct
+
+from onnxsmith.serve.failures import RequestError, TooLargeError, quoted
+from onnxsmith.serve.protocol.rest import read_json
+
+_MOST_TEXTS, _LONGEST_TEXT = 256, 100_000  # characters
+_MOST_TEXT_BYTES = 2_000_000
+_USUAL_MIN_SCORE = 0.4
+_Text = str | tuple[str, str]
+
+
+class _Prediction(Struct, forbid_unknown_fields=True):
+    text: _Text | None = None
+    texts: list[_Text] | None = None
+    image: str | None = None
+
+
+class _Feedback(Struct, forbid_unknown_fields=True):
+    version: Annotated[str, Meta(min_length=1)] | int
+    outcome: bool | Annotated[float, Meta(ge=0, le=1)]
+
+
+def read_prediction(
+    body: bytes, content_type: bytes, takes_text: bool, max_body: int
+) -> tuple[bytes | None, list[tuple[str, ...]]]:
+    """A photo or texts. Few clients say what they send, so only `text/plain` is believed."""
+    if content_type.startswith(b"multipart/"):
+        raise RequestError("Send the file itself as the body, as `curl --data-binary @FILE` does.")
+    if takes_text and len(body) > _MOST_TEXT_BYTES:
+        raise TooLargeError(f"The texts have over {_MOST_TEXT_BYTES:,} bytes. Send fewer at once.")
+    start = body[:256].removeprefix(codecs.BOM_UTF8).lstrip()
+    is_json = b"json" in content_type or start.startswith(b"{")
+    if is_json and not content_type.startswith(b"text/plain"):
+        return _from_json(read_json(body, _Prediction, max_body))
+    if not takes_text:
+        return body, []
+    try:
+        return None, _checked([body.decode("utf-8-sig")])
+    except UnicodeDecodeError as error:
+        raise RequestError("The body is not UTF-8, and this model takes text.") from error
+
+
+def read_min_score(query: bytes) -> float:
+    score = _USUAL_MIN_SCORE
+    for name, written in parse_qsl(query.decode("latin-1"), keep_blank_values=True):
+        if name != "min_score":
+            raise RequestError(f"Unknown parameter {quoted(name)}. There is only min_score.")
+        score = as_number(written)
+    if not 0 <= score <= 1:
+        raise RequestError("Give min_score as a share from 0 to 1, such as 0.4.")
+    return score
+
+
+def read_feedback(body: bytes, max_body: int) -> tuple[str, float]:
+    feedback = read_json(body, _Feedback, max_body)
+    return str(feedback.version), float(feedback.outcome)
+
+
+def as_number(written: str | bytes) -> float:
+    """NaN, which lies within no limits, for anything else."""
+    try:
+        return float(written)
+    except ValueError:
+        return math.nan
+
+
+def _from_json(request: _Prediction) -> tuple[bytes | None, list[tuple[str, ...]]]:
+    if [request.text, request.texts, request.image].count(None) != 2:
+        raise RequestError('Give one of "text", "texts" and "image".')
+    if request.image is None:
+        if isinstance(request.text, tuple):  # two texts, or a pair? Neither is guessed.
+            raise RequestError('"text" is one text. Give "texts" several, or a pair as [[A, B]].')
+        return None, _checked(request.texts or [request.text or ""])
+    try:
+        return base64.b64decode(request.image.rpartition("base64,")[2]), []
+    except ValueError as error:
+        raise RequestError('"image" is not base64.') from error
+
+
+def _checked(given: list[_Text]) -> list[tuple[str, ...]]:
+    texts = [(each,) if isinstance(each, str) else each for each in given]
+    if len(texts) > _MOST_TEXTS or any(len(t) > _LONGEST_TEXT for each in texts for t in each):
+        raise TooLargeError(f"Send up to {_MOST_TEXTS} texts of {_LONGEST_TEXT:,} characters.")
+    if not all(text.strip() and "\0" not in text for each in texts for text in each):
+        raise RequestError("A text is empty, or is not UTF-8.")
+    # A file ends in a newline that is no part of its text, and some tokenizers would read it.
+    return [tuple(text.rstrip("\r\n") for text in each) for each in texts]

@@ -1,0 +1,165 @@
+"""What a request asks of a version: tensors as they are, or a photo or texts to prepare."""
+
+import asyncio
+import io
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from onnxsmith.bundle.answering import sure_boxes
+from onnxsmith.data.image_preprocessing import ImagePreprocessing
+from onnxsmith.data.text_preprocessing import TextPreprocessing
+from onnxsmith.errors import InputError, one_line
+from onnxsmith.model.signature import Array, Feed, Outputs
+from onnxsmith.registry.ports import output_misfits
+from onnxsmith.serve.failures import RequestError, quoted
+from onnxsmith.serve.protocol.documents import served_outputs
+from onnxsmith.serve.protocol.inference import Inference
+from onnxsmith.serve.scheduler import Run
+from onnxsmith.serve.version import Version
+from onnxsmith.tasks.base import read_answer
+from onnxsmith.tasks.classification import as_tensor
+from onnxsmith.tasks.detection import Detection
+from onnxsmith.tasks.embedding import Embedding
+
+Result = TypeVar("Result")
+_SHORT_TEXT = 2000  # characters; quicker to read than to hand to a thread
+_TEXTS_AT_ONCE = 8
+# Few threads, since each may hold a decoded photo.
+_READERS = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "onnxsmith-read")
+
+
+class Question(Protocol):
+    def check(self, version: Version) -> None:
+        """Raises `RequestError` if that version takes no such request."""
+
+    def may_go_to(self, other: Version, intended: Version) -> bool:
+        """Whether another model's answer would have the form that the caller expects."""
+
+    async def put(self, version: Version, deadline: float, can_wait: bool) -> list[Run]: ...
+
+    def readings(self, version: Version, runs: list[Run]) -> list[Outputs]:
+        """The answers in the task's terms."""
+
+
+async def aside(work: Callable[..., Result], *arguments: Any) -> Result:
+    return await asyncio.get_running_loop().run_in_executor(_READERS, work, *arguments)
+
+
+@dataclass(slots=True)
+class Tensors:
+    inference: Inference
+
+    def check(self, version: Version) -> None:
+        feed, signature = self.inference.feed, version.description.signature
+        if wanted := self.inference.outputs:
+            known = [port.name for port in served_outputs(signature)]
+            if unknown := [name for name in wanted if name not in known]:
+                raise RequestError(f"There is no output {quoted(unknown[0])}. Choose from {known}.")
+        for port in signature.inputs:
+            if (array := feed.get(port.name)) is not None and array.dtype != port.dtype:
+                raise RequestError(f"The input {port} was given {array.dtype}.")
+        try:
+            version.checker.check(None, feed)
+        except InputError as error:
+            raise RequestError(one_line(error)) from error
+
+    def may_go_to(self, other: Version, intended: Version) -> bool:
+        return not any(output_misfits(intended.description.signature, other.description.signature))
+
+    async def put(self, version: Version, deadline: float, can_wait: bool) -> list[Run]:
+        return [await version.scheduler.run(self.inference.feed, deadline, can_wait)]
+
+    def readings(self, version: Version, runs: list[Run]) -> list[Outputs]:
+        return [version.description.task.read(run.feed, run.outputs) for run in runs]
+
+    def outputs(self, version: Version, run: Run) -> dict[str, Array]:
+        signature = version.description.signature
+        given = {port.name: each for port, each in zip(signature.outputs, run.outputs, strict=True)}
+        ports = {port.name: port for port in served_outputs(signature)}
+        return {
+            name: np.asarray(as_tensor(given[name]), ports[name].dtype)
+            for name in self.inference.outputs or ports
+        }
+
+
+class _Upload(io.BytesIO):
+    def __repr__(self) -> str:
+        return "The body"
+
+
+@dataclass(slots=True)
+class Prediction:
+    """Of one photo, or of texts, each of which may be a pair."""
+
+    photo: bytes | None
+    texts: list[tuple[str, ...]]
+    min_score: float
+
+    def check(self, version: Version) -> None:
+        steps, task = version.description.preprocessing, version.description.task
+        if steps is None:
+            raise RequestError(
+                f"{version} has no preprocessing for photos or text. Send tensors to its /infer."
+            )
+        if isinstance(steps, TextPreprocessing) != (self.photo is None):
+            raise RequestError(f"{version} takes {'a photo' if self.photo is None else 'text'}.")
+        if isinstance(task, Embedding) and any(len(each) > 1 for each in self.texts):
+            raise RequestError(f"{version} embeds each text alone, and takes no pairs.")
+
+    def may_go_to(self, other: Version, intended: Version) -> bool:
+        return type(other.description.task) is type(intended.description.task)
+
+    async def put(self, version: Version, deadline: float, can_wait: bool) -> list[Run]:
+        scheduler = version.scheduler
+        scheduler.admit(deadline, can_wait)
+        scheduler.preparing += 1
+        try:
+            is_short = self.texts and sum(len(t) for each in self.texts for t in each) < _SHORT_TEXT
+            feeds = self._feeds(version) if is_short else await aside(self._feeds, version)
+        finally:
+            scheduler.preparing -= 1
+        if len(feeds) == 1:
+            return [await scheduler.run(feeds[0], deadline, can_wait)]
+        runs: list[Run] = []
+        while rest := feeds[len(runs) :]:
+            some = rest[: max(1, min(_TEXTS_AT_ONCE, scheduler.room // 2))]
+            jobs = (scheduler.run(feed, deadline, can_wait) for feed in some)
+            for result in await asyncio.gather(*jobs, return_exceptions=True):
+                if isinstance(result, BaseException):
+                    raise result
+                runs.append(result)
+        return runs
+
+    def readings(self, version: Version, runs: list[Run]) -> list[Outputs]:
+        task, steps = version.description.task, version.description.preprocessing
+        assert steps is not None
+        return [read_answer(task, run.feed, run.outputs, None, steps.batch) for run in runs]
+
+    async def answers(self, version: Version, runs: list[Run]) -> list[dict[str, Any]]:
+        if isinstance(version.description.task, Detection):  # NMS takes a while
+            return await aside(self._answers, version, runs)
+        return self._answers(version, runs)
+
+    def _answers(self, version: Version, runs: list[Run]) -> list[dict[str, Any]]:
+        model, readings = version.description, self.readings(version, runs)
+        if isinstance(model.task, Detection) and self.photo:
+            photo = _Upload(self.photo)
+            readings = [sure_boxes(readings[0], self.min_score, model.preprocessing, photo)]
+        return [model.task.answer(reading, model.signature) for reading in readings]
+
+    def _feeds(self, version: Version) -> list[Feed]:
+        steps = version.description.preprocessing
+        try:
+            if isinstance(steps, ImagePreprocessing):
+                return [steps.feed(_Upload(self.photo or b""))]
+            assert steps is not None
+            return [steps.feed(*each) for each in self.texts]
+        except InputError as error:
+            raise RequestError(str(error)) from error
+        except Exception as error:  # decoders and tokenizers raise types of their own
+            raise RequestError(f"The body cannot be read: {one_line(error, 160)}") from error

@@ -1,0 +1,1 @@
+"""Figures for each version, and what follows from them."""

@@ -1,0 +1,96 @@
+"""A canary or a shadow at one share, with both sides' figures over that same time."""
+
+import asyncio
+import hashlib
+import random
+import time
+from contextlib import suppress
+
+from onnxsmith.model.signature import Outputs
+from onnxsmith.registry.records import Rollout
+from onnxsmith.serve.failures import RequestError, UnavailableError
+from onnxsmith.serve.questions import Question, aside
+from onnxsmith.serve.rollout.decision import Decision, decide
+from onnxsmith.serve.rollout.figures import Record
+from onnxsmith.serve.scheduler import Run
+from onnxsmith.serve.version import Version
+from onnxsmith.tasks.agreement import likeness
+from onnxsmith.tasks.outputs import AnyOutputs
+
+_MOST_COPIES = 16  # under way; further requests are not copied
+_COMPARED_SHARE = 0.1  # of the live version's answers, for a canary that must agree with them
+
+
+def place_of(key: bytes, model: str, version: int) -> float:
+    """From 0 to 1, the same on every server. So a growing share keeps the callers that it had."""
+    digest = hashlib.sha256(f"{model}/{version}/".encode() + key).digest()
+    return int.from_bytes(digest[:6]) / 2**48
+
+
+class Trial:
+    def __init__(self, rollout: Rollout, live: Version, rival: Version, timeout: float) -> None:
+        self.rollout, self.live, self.rival = rollout, live, rival
+        self.records = {live: Record(), rival: Record()}
+        self.decision = Decision("hold", "no request has come yet")
+        self.started = time.monotonic()
+        self._timeout = timeout
+        self._copies: set[asyncio.Task[None]] = set()
+
+    @property
+    def share(self) -> float:
+        """That the rival answers. A rollback holds at once, before the registry knows of it."""
+        is_serving = self.rollout.mode == "canary" and self.decision.action != "rollback"
+        return self.rollout.share if is_serving else 0
+
+    def picks(self, key: bytes | None) -> bool:
+        rival = self.rival
+        return (place_of(key, rival.model, rival.number) if key else random.random()) < self.share
+
+    def tick(self, now: float) -> None:
+        for record in self.records.values():
+            record.tick(now)
+        if self.rollout.mode != "canary" or self.decision.action == "rollback":
+            return
+        (live, canary), policy = self.records.values(), self.rollout.policy
+        self.decision = decide(live.total, canary.total, policy, now - self.started)
+        # Or hours of good service would hide that it has begun to fail.
+        if self.decision.action != "rollback":
+            of_late = decide(live.recent, canary.recent, policy, 0)
+            self.decision = of_late if of_late.action == "rollback" else self.decision
+
+    def copy(self, question: Question, runs: list[Run]) -> None:
+        """Of a request that the live version has answered."""
+        is_wanted = self.rollout.mode == "shadow" or (
+            self.rollout.policy.min_agreement is not None and random.random() < _COMPARED_SHARE
+        )
+        if is_wanted and len(self._copies) < _MOST_COPIES and self.rival.state == "ready":
+            self._copies.add(task := asyncio.create_task(self._compare(question, runs)))
+            task.add_done_callback(self._copies.discard)
+
+    async def _compare(self, question: Question, runs: list[Run]) -> None:
+        figures, is_shadow = self.records[self.rival].total, self.rollout.mode == "shadow"
+        began = time.monotonic()
+        try:
+            own = await question.put(self.rival, began + self._timeout, can_wait=False)
+        except RequestError as error:
+            if is_shadow and not isinstance(error, UnavailableError):
+                figures.add_failure()
+            return
+        if is_shadow:
+            figures.add_answer(time.monotonic() - began, any(run.has_nan for run in own))
+        with suppress(ValueError, LookupError):  # tensors of a shape that the task cannot read
+            figures.agreement.add(await aside(self._agreement, question, runs, own))
+
+    def _agreement(self, question: Question, runs: list[Run], own: list[Run]) -> float:
+        task = self.live.description.task
+        if isinstance(task, AnyOutputs) or type(self.rival.description.task) is not type(task):
+            task = AnyOutputs()
+            sides = [run.outputs for run in runs], list(map(self._in_live_order, own))
+        else:
+            sides = question.readings(self.live, runs), question.readings(self.rival, own)
+        return sum(likeness(task, *pair) for pair in zip(*sides, strict=True)) / len(runs)
+
+    def _in_live_order(self, run: Run) -> Outputs:
+        wanted, given = (each.description.signature.outputs for each in (self.live, self.rival))
+        by_name = {port.name: output for port, output in zip(given, run.outputs, strict=True)}
+        return [by_name[port.name] for port in wanted]

@@ -1,0 +1,174 @@
+"""One version's queue: bounded, with deadlines, and emptied into batches.
+
+Nothing waits for a batch to fill. A request goes to the worker at once if that has room, and a
+batch is whatever has come in while it had none.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from onnxsmith.model.signature import Feed, Outputs
+from onnxsmith.serve.failures import FaultError, LateError, NoAnswerError, UnavailableError
+from onnxsmith.serve.worker.batching import Batching, rows_of
+from onnxsmith.serve.worker.process import Process
+from onnxsmith.serve.worker.running import Description, Done
+
+_SMOOTHING = 0.1
+
+
+class Run(NamedTuple):
+    feed: Feed
+    outputs: Outputs
+    has_nan: bool
+
+
+@dataclass(slots=True, eq=False)
+class _Job:
+    feed: Feed
+    kind: Hashable | None
+    deadline: float
+    can_wait: bool  # for a restart, since no other version would answer it
+    answer: asyncio.Future[Run]
+    queued: float = field(default_factory=time.monotonic)
+    saw_a_crash: bool = False
+
+    def fail(self, error: NoAnswerError) -> None:
+        if not self.answer.done():
+            self.answer.set_exception(error)
+
+
+@dataclass(slots=True)
+class Work:
+    rows: int = 0
+    executions: int = 0
+    queue_seconds: float = 0
+    compute_seconds: float = 0
+
+
+class Scheduler:
+    def __init__(self, max_queue: int, on_done: Callable[[Done], None]) -> None:
+        self.work = Work()
+        self.call_seconds = 0.0  # of late
+        self.preparing = 0  # requests that hold a place while their photo or text is read
+        self._job_seconds = 0.0
+        self._max_queue, self._on_done = max_queue, on_done
+        self._waiting: dict[_Job, None] = {}  # in order, and quick to leave
+        self._running: dict[tuple[_Job, ...], float] = {}  # and since when
+        self._process: Process | None = None
+        self._batching, self._lanes = Batching(), 1
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting) + self.preparing
+
+    @property
+    def room(self) -> int:
+        return self._max_queue - self.waiting
+
+    @property
+    def is_full(self) -> bool:
+        return self.room <= 0
+
+    @property
+    def busy_since(self) -> float | None:
+        return next(iter(self._running.values()), None)
+
+    def admit(self, deadline: float, can_wait: bool) -> None:
+        if self._process is None and not can_wait:
+            raise UnavailableError("it is restarting")
+        if self.is_full:
+            raise UnavailableError(f"it is overloaded, with {self.waiting} requests waiting")
+        ahead = len(self._waiting) * self._job_seconds / self._lanes
+        if ahead and time.monotonic() + ahead > deadline:
+            raise UnavailableError("it is overloaded, and could not answer in the time allowed")
+
+    async def run(self, feed: Feed, deadline: float, can_wait: bool) -> Run:
+        self.admit(deadline, can_wait)
+        loop = asyncio.get_running_loop()
+        job = _Job(feed, self._batching.kind(feed), deadline, can_wait, loop.create_future())
+        timer = loop.call_later(deadline - job.queued, _expire, job)
+        self._waiting[job] = None
+        self._dispatch()
+        try:
+            return await job.answer
+        finally:
+            timer.cancel()
+            self._waiting.pop(job, None)
+            del (
+                job
+            )  # or a failure's traceback and the job hold each other, and the feed, until a GC
+
+    def attach(self, process: Process, description: Description) -> None:
+        self._process, self._batching = process, description.batching
+        self._lanes = description.lanes
+        self.call_seconds = self._job_seconds = description.seconds
+        for job in self._waiting:
+            job.kind = self._batching.kind(job.feed)
+        self._dispatch()
+
+    def detach(self, cause: str) -> None:
+        """Those in the worker get one more try, each alone, so that only the culprit fails."""
+        again: dict[_Job, None] = {}
+        for job in (job for batch in self._running for job in batch):
+            if job.saw_a_crash or not job.can_wait:
+                job.fail(FaultError(cause))
+            elif not job.answer.done():
+                job.saw_a_crash, again[job] = True, None
+        for job in self._waiting:
+            if not job.can_wait:
+                job.fail(UnavailableError("it is restarting"))
+        self._process, self._running, self._waiting = None, {}, again | self._waiting
+
+    def give_up(self, cause: str) -> None:
+        for job in self._waiting:
+            job.fail(UnavailableError(cause))
+
+    def _dispatch(self) -> None:
+        # One batch more than lanes, so that the engine does not wait for this process.
+        while self._process and self._waiting and len(self._running) <= self._lanes:
+            first = next(iter(self._waiting))
+            if first.answer.done():
+                del self._waiting[first]
+                continue
+            if self._running and (first.saw_a_crash or next(iter(self._running))[0].saw_a_crash):
+                return
+            batch = self._take_batch(first)
+            self._running[batch] = time.monotonic()
+            call = ([job.feed for job in batch], max(job.deadline for job in batch))
+            self._process.send(call, partial(self._finish, batch))
+
+    def _take_batch(self, first: _Job) -> tuple[_Job, ...]:
+        batch, room = [first], self._batching.max_rows - rows_of(first.feed)
+        for job in self._waiting if first.kind is not None and not first.saw_a_crash else ():
+            if job is not first and job.kind == first.kind and (rows := rows_of(job.feed)) <= room:
+                batch.append(job)
+                if not (room := room - rows):
+                    break
+        for job in batch:
+            del self._waiting[job]
+        return tuple(batch)
+
+    def _finish(self, batch: tuple[_Job, ...], done: Done) -> None:
+        del self._running[batch]
+        self._dispatch()
+        self.call_seconds += _SMOOTHING * (done.seconds - self.call_seconds)
+        self._job_seconds += _SMOOTHING * (done.seconds / len(batch) - self._job_seconds)
+        work = self.work
+        work.executions += done.executions
+        for job, answer, has_nan in zip(batch, done.answers, done.have_nan, strict=True):
+            if isinstance(answer, NoAnswerError):
+                job.fail(answer)
+            elif not job.answer.done():
+                job.answer.set_result(Run(job.feed, answer, has_nan))
+                work.rows += rows_of(job.feed)
+                work.queue_seconds += done.started - job.queued
+                work.compute_seconds += done.seconds
+        self._on_done(done)
+
+
+def _expire(job: _Job) -> None:
+    job.fail(LateError("it gave no answer in the time allowed"))

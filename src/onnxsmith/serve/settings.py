@@ -1,0 +1,39 @@
+"""How a server is set up. `workflows.serve` makes it from what the user has typed."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Tls:
+    certificate: Path
+    key: Path
+    client_authority: Path | None
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    errors: float = 0.05  # of a version's recent requests
+    latency: float | None = None  # seconds, of their 95th percentile
+    memory: int | None = None  # bytes, of all the server's processes
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int = 8001
+    token: str | None = field(default=None, repr=False)
+    is_open: bool = False  # the user wants no check of who calls
+    tls: Tls | None = None
+    max_body: int = 64_000_000
+    max_queue: int = 128
+    max_batch: int = 32
+    timeout: float = 30
+    drain_delay: float = 0
+    streams: int | None = None
+    standby: int = 1
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    replay: float = 0.01  # the share of requests
+    thresholds: Thresholds = Thresholds()
+    webhook: str | None = field(default=None, repr=False)

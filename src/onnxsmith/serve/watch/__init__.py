@@ -1,0 +1,1 @@
+"""What the server tells about itself: metrics, alerts and the status page."""

@@ -1,0 +1,71 @@
+"""What is wrong at this moment."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import psutil
+from rich.filesize import decimal
+
+from onnxsmith.quantities import format_share
+from onnxsmith.serve.following import Follower
+from onnxsmith.serve.service import Service
+from onnxsmith.serve.settings import Thresholds
+from onnxsmith.serve.version import Version
+
+_FEWEST_REQUESTS = 20  # of the last minute, for a threshold to be judged
+_REMEMBERED_SECONDS = 300  # a crash or a rollback is over at once, and must still be seen
+
+
+class Subject(NamedTuple):
+    alert: str
+    model: str | None = None
+    version: int | None = None
+
+
+def own_memory() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def conditions(
+    service: Service, follower: Follower | None, now: float
+) -> Iterator[tuple[Subject, str]]:
+    thresholds = service.settings.thresholds
+    for version in service.versions():
+        for alert, finding in _of_version(version, thresholds, now):
+            yield Subject(alert, version.model, version.number), f"{version} {finding}"
+    for name, endpoint in service.router.endpoints.items():
+        if cause := endpoint.breaker.cause:
+            lighter = service.router.fallbacks[name]
+            yield Subject("fallback", name), f"{lighter!r} answers for {name!r}, since {cause}"
+    if thresholds.memory is not None:
+        used = own_memory() + sum(version.memory for version in service.versions())
+        if used > thresholds.memory:
+            finding = f"The server takes {decimal(used)}, over {decimal(thresholds.memory)}"
+            yield Subject("memory"), finding
+    if follower and follower.problem:
+        yield Subject("registry"), f"The registry cannot be read or changed: {follower.problem}"
+    for name, (when, number, reason) in follower.rollbacks.items() if follower else ():
+        if now - when < _REMEMBERED_SECONDS:
+            finding = f"{name!r} version {number} was rolled back, since {reason}"
+            yield Subject("rollback", name, number), finding
+
+
+def _of_version(version: Version, thresholds: Thresholds, now: float) -> Iterator[tuple[str, str]]:
+    if version.state == "failed":
+        yield "load", f"cannot load: {version.problem}"
+    when, cause = version.last_crash
+    if now - when < _REMEMBERED_SECONDS:
+        yield "crash", f"was restarted, since {cause}"
+    if version.has_started and version.info.fallback:
+        yield "variant", f"does not always run its best variant: {version.info.fallback}"
+    if (drift := version.replay.drift) and drift.is_alarming:
+        yield "drift", str(drift)
+    if (recent := version.record.recent).requests < _FEWEST_REQUESTS:
+        return
+    if (share := recent.errors.total / recent.requests) > thresholds.errors:
+        yield "errors", f"fails {share:.1%} of its requests, over {format_share(thresholds.errors)}"
+    if (limit := thresholds.latency) and (slow := recent.latency(0.95)) and slow.value > limit:
+        finding = (
+            f"takes {slow.value * 1e3:,.1f} ms at the 95th percentile, over {limit * 1e3:g} ms"
+        )
+        yield "latency", finding

@@ -1,0 +1,146 @@
+"""Find out, on this machine and before the first request, whether batches are right and pay."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from onnxsmith.bundle.stages import Lineup
+from onnxsmith.data.text_preprocessing import TextPreprocessing
+from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.buckets import Padding, grown_axes, padded
+from onnxsmith.measure.timing import time_in_turn
+from onnxsmith.model.signature import Array, Feed, Outputs, shapes_of
+from onnxsmith.serve.worker.batching import Batching, rows_of
+from onnxsmith.tasks.agreement import disagreement
+from onnxsmith.tasks.base import Task
+
+_INDEPENDENT = 1e-5  # the same kernels on the same row: only other rows can make a difference
+_LONGEST_BATCH_SECONDS = 0.25
+_TIMED_SECONDS, _TIMED_ROUNDS = 0.05, 3
+_WORTH_IT, _AS_GOOD = 0.9, 1.1  # of the time for a row
+_PADDED_BY = (1, 13)
+
+
+@dataclass(frozen=True)
+class BatchTrial:
+    run: Callable[[Feed], Outputs]
+    lineup: Lineup
+    task: Task
+    feed: Feed
+    tolerance: float  # a batch may run on other kernels, which round differently
+
+    def decide(self, most_rows: int, text: TextPreprocessing | None) -> Batching:
+        if reason := self._objection(most_rows):
+            return Batching(why_not=reason)
+        try:
+            sizes = list(self._sizes(most_rows))
+            if not all(map(self._keeps_rows_apart, sizes)):
+                return Batching(why_not="a row's answer depends on its batch mates")
+        except Exception:  # each engine raises its own types
+            return Batching(why_not="it does not answer a batch row by row")
+        if not sizes:
+            return Batching(why_not="a batch would take too long, or run on a lesser variant")
+        if (size := self._paying_size(sizes)) == 1:
+            return Batching(why_not="they are no faster here")
+        batching = Batching(size * rows_of(self.feed))
+        if text and text.mask_input and (padding := self._padding()):
+            return replace(batching, padding=padding, mask=text.mask_input)
+        return batching
+
+    @property
+    def _names(self) -> list[str]:
+        return [port.name for port in self.lineup.signature.outputs]
+
+    def _objection(self, most_rows: int) -> str | None:
+        if most_rows < 2 * rows_of(self.feed):
+            return "--max-batch allows none"
+        ports = self.lineup.signature.inputs
+        is_fixed = not ports or any(not port.shape or port.fixed_size(0) for port in ports)
+        if is_fixed or len({len(array) for array in self.feed.values()}) > 1:
+            return "its inputs have no free first axis in common"
+        if self._recipe_for(self.feed).max_rows:
+            return "dynamic INT8 would let a row's answer depend on its batch mates"
+        return None
+
+    def _recipe_for(self, feed: Feed) -> Recipe:
+        stages = (stage for stage in self.lineup.stages if not stage.fault and stage.takes(feed))
+        return next(stages).recipe.for_shapes(None)
+
+    def _sizes(self, most_rows: int) -> Iterator[int]:
+        """In copies of the feed."""
+        largest, size, seconds = most_rows // rows_of(self.feed), 1, self._seconds(self.feed)
+        while size < largest and 2 * seconds < _LONGEST_BATCH_SECONDS:
+            size = min(2 * size, largest)
+            batch = Batching().join([self.feed] * size)
+            if self._recipe_for(batch) != self._recipe_for(self.feed):
+                return
+            seconds = self._seconds(batch)
+            yield size
+
+    def _keeps_rows_apart(self, size: int) -> bool:
+        mates = [_unlike(self.feed)] * (size - 1)
+        among_equals = self._together([self.feed] * size)[0]
+        first = self._together([self.feed, *mates])[0]
+        last = self._together([*mates, self.feed])[-1]
+        alone, error = self.run(self.feed), partial(disagreement, self.task, self.feed)
+        return error(among_equals, first) <= _INDEPENDENT and all(
+            _same_shapes(alone, answer) and error(alone, answer) <= self.tolerance
+            for answer in (first, last)
+        )
+
+    def _together(self, feeds: list[Feed]) -> list[Outputs]:
+        return Batching().part(feeds, self._names, self.run(Batching().join(feeds)))
+
+    def _paying_size(self, sizes: list[int]) -> int:
+        batches = {size: Batching().join([self.feed] * size) for size in (1, *sizes)}
+        blocks = [partial(self._seconds, batch) for batch in batches.values()]
+        times = time_in_turn(blocks, _TIMED_SECONDS, _TIMED_ROUNDS)
+        # The quickest of each, since other versions may be serving on the same cores.
+        costs = {size: min(own) / size for size, own in zip(batches, times, strict=True)}
+        good = min(_WORTH_IT * costs[1], _AS_GOOD * min(costs.values()))
+        return max((size for size in sizes if costs[size] <= good), default=1)
+
+    def _seconds(self, feed: Feed, _round: int = 0) -> float:
+        started = time.perf_counter()
+        self.run(feed)
+        return time.perf_counter() - started
+
+    def _padding(self) -> Padding | None:
+        padding = Padding(dict.fromkeys(self.feed, (1,)), {})
+        length, alone = padding.length(shapes_of(self.feed)), self.run(self.feed)
+        try:
+            answers = [
+                self.run(padded(self.feed, padding.at_length(shapes_of(self.feed), length + more)))
+                for more in _PADDED_BY
+            ]
+        except Exception:  # each engine raises its own types
+            return None
+        padding = Padding(padding.inputs, grown_axes(self._names, alone, answers[0]))
+        for answer in answers:
+            cut = [padding.cut(*each, length) for each in zip(self._names, answer, strict=True)]
+            error = disagreement(self.task, self.feed, alone, cut)
+            if not _same_shapes(alone, cut) or not error <= self.tolerance:
+                return None
+        return padding
+
+
+def _same_shapes(first: Outputs, second: Outputs) -> bool:
+    return list(map(np.shape, first)) == list(map(np.shape, second))
+
+
+def _unlike(feed: Feed) -> Feed:
+    """As valid as the feed, with other values and, where they are floats, another range."""
+
+    def changed(array: Array) -> Array:
+        if array.dtype.kind == "O":
+            return np.full_like(array, "another text")
+        turned = np.flip(array).copy()
+        return (3 * turned + 1).astype(array.dtype) if array.dtype.kind == "f" else turned
+
+    other = {name: changed(array) for name, array in feed.items()}
+    if all(np.array_equal(other[name], feed[name]) for name in feed):
+        return {name: (array == 0).astype(array.dtype) for name, array in feed.items()}
+    return other

@@ -1,0 +1,65 @@
+"""Which requests may share a call to the engine, and how they are joined and parted again."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxsmith.engines.batches import join_feeds
+from onnxsmith.engines.buckets import Padding, padded
+from onnxsmith.model.signature import Feed, Outputs, shapes_of
+
+_SHORT = 8  # tokens
+_LENGTH_SPREAD = 1.3  # within a batch: padding is work for nothing
+
+
+def rows_of(feed: Feed) -> int:
+    shape = next((array.shape for array in feed.values()), ())
+    return shape[0] if shape else 1
+
+
+@dataclass(frozen=True)
+class Batching:
+    max_rows: int = 1
+    why_not: str | None = None
+    padding: Padding | None = None
+    mask: str = ""  # the input that hides the padding
+
+    def kind(self, feed: Feed) -> Hashable | None:
+        """Equal for feeds that may be joined; None for one that must run alone."""
+        if not 0 < (rows := rows_of(feed)) < self.max_rows:
+            return None
+        shapes = [feed[name].shape for name in sorted(feed)]
+        if any(shape[0] != rows for shape in shapes):  # it would shift the rows of its mates
+            return None
+        if self.padding and len(set(shapes)) == 1 and feed[self.mask].any(axis=1).all():
+            return math.ceil(math.log(max(shapes[0][1] / _SHORT, 1), _LENGTH_SPREAD))
+        return tuple(shape[1:] for shape in shapes)
+
+    def join(self, feeds: Sequence[Feed]) -> Feed:
+        if (padding := self.padding) and len(lengths := set(self._lengths(feeds))) > 1:
+            feeds = [padded(f, padding.at_length(shapes_of(f), max(lengths))) for f in feeds]
+        return join_feeds(feeds)
+
+    def part(self, feeds: Sequence[Feed], names: list[str], outputs: Outputs) -> list[Outputs]:
+        """Raises `ValueError` unless every output has a row for each row of the feeds."""
+        ends = np.cumsum([rows_of(feed) for feed in feeds]).tolist()
+        if not all(isinstance(o, np.ndarray) and o.shape[:1] == (ends[-1],) for o in outputs):
+            raise ValueError("an output has no row for each row of the inputs")
+        starts = [0, *ends[:-1]]
+        answers = [[o[start:end] for o in outputs] for start, end in zip(starts, ends, strict=True)]
+        if (padding := self.padding) and len(set(lengths := self._lengths(feeds))) > 1:
+            return [
+                [padding.cut(name, part, length) for name, part in zip(names, parts, strict=True)]
+                for parts, length in zip(answers, lengths, strict=True)
+            ]
+        return answers
+
+    def _lengths(self, feeds: Sequence[Feed]) -> list[int]:
+        return [feed[self.mask].shape[1] for feed in feeds]
+
+    def __str__(self) -> str:
+        if self.why_not:
+            return f"no batches: {self.why_not}"
+        return f"batches of up to {self.max_rows} rows" + ", padded" * bool(self.padding)

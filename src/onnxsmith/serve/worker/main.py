@@ -1,0 +1,81 @@
+"""The program that a worker runs: it makes one service, and calls it until the server is gone."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+from onnxsmith.errors import OnnxsmithError, one_line
+from onnxsmith.serve.worker.frames import framed, receive
+
+
+class Service(Protocol):
+    @property
+    def description(self) -> Any: ...
+
+    @property
+    def lanes(self) -> int:
+        """How many calls may run side by side."""
+
+    def __call__(self, *arguments: Any) -> Any: ...
+
+
+def main() -> None:
+    # A supervisor may signal every process of the service, while the server still drains.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    with suppress(OSError):  # on Linux: when memory runs out, end this process, not the server
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    threading.Thread(target=_end_with_the_server, daemon=True).start()
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    ticket, (make, arguments) = receive(connection)
+    try:
+        service: Service = make(*arguments)
+    except Exception as error:  # each engine raises its own types
+        reason = str(error) if isinstance(error, OnnxsmithError) else one_line(repr(error))
+        connection.sendall(b"".join(framed((ticket, OnnxsmithError(reason)))))
+        os._exit(1)
+    connection.sendall(b"".join(framed((ticket, service.description))))
+    _serve(service, connection)
+
+
+def _serve(service: Service, connection: socket.socket) -> None:
+    reading, writing = threading.Lock(), threading.Lock()
+    lanes = threading.Semaphore(service.lanes)
+
+    def work() -> None:
+        try:
+            while True:
+                with reading:
+                    ticket, arguments = receive(connection)
+                    lanes.acquire()  # before the next is read, which keeps their order
+                result = service(*arguments)
+                lanes.release()
+                reply = b"".join(framed((ticket, result)))
+                with writing:
+                    connection.sendall(reply)
+        except (EOFError, ConnectionError):
+            pass
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+
+    # One thread more than lanes: it holds the next call ready, so that the engine never waits.
+    for _ in range(service.lanes):
+        threading.Thread(target=work, daemon=True).start()
+    work()
+
+
+def _end_with_the_server() -> None:
+    """Nothing is ever written to this pipe. It ends even while an engine hangs."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""The server's end of one worker process."""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import Any, Self, cast
+
+import psutil
+
+from onnxsmith.errors import OnnxsmithError
+from onnxsmith.serve.worker.frames import LENGTH, framed
+
+
+class Process(asyncio.Protocol):
+    def __init__(self, child: subprocess.Popen[bytes]) -> None:
+        self.pid = child.pid
+        self._child = child
+        self._tickets = count()
+        self._callbacks: dict[int, Callable[[Any], None]] = {}
+        self._received = bytearray()
+        self._is_gone = asyncio.Event()
+        self._killed_for: str | None = None
+
+    @classmethod
+    async def spawn(cls) -> Self:
+        own, theirs = socket.socketpair()
+        with theirs:
+            for end in (own, theirs):  # room for a photo's tensor, if the system allows it
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "onnxsmith.serve.worker.main", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=sys.__stderr__,  # libraries print, and stdout is for the one JSON document
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                start_new_session=True,
+            )
+        loop = asyncio.get_running_loop()
+        return (await loop.create_unix_connection(lambda: cls(child), sock=own))[1]
+
+    def send(self, arguments: tuple[Any, ...], on_reply: Callable[[Any], None]) -> None:
+        """`on_reply` is never called if the process ends first."""
+        if not self._transport.is_closing():
+            self._callbacks[ticket := next(self._tickets)] = on_reply
+            self._transport.writelines(framed((ticket, arguments)))
+
+    async def call(self, *arguments: Any) -> Any:
+        """The first call is a `Service`'s class and its arguments, and returns its description."""
+        reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self.send(arguments, reply.set_result)
+        gone = asyncio.ensure_future(self._is_gone.wait())
+        try:
+            await asyncio.wait((reply, gone), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            gone.cancel()
+        if not reply.done():
+            raise OnnxsmithError(await self.end())
+        if isinstance(result := reply.result(), OnnxsmithError):
+            raise result
+        return result
+
+    async def end(self) -> str:
+        """Waits for it, and says what happened."""
+        await self._is_gone.wait()
+        status = await asyncio.to_thread(self._child.wait)
+        how = next((s.name for s in signal.Signals if s == -status), f"exit status {status}")
+        if how == "SIGKILL":
+            return self._killed_for or "it was killed, perhaps for running out of memory"
+        return f"it crashed ({how})"
+
+    def kill(self, reason: str = "it was stopped") -> None:
+        self._killed_for = self._killed_for or reason
+        self._child.kill()
+
+    @property
+    def memory(self) -> int:
+        with suppress(psutil.Error):
+            return int(psutil.Process(self.pid).memory_info().rss)
+        return 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        received = self._received
+        received += data
+        while len(received) >= LENGTH.size:
+            end = LENGTH.size + LENGTH.unpack_from(received)[0]
+            if len(received) < end:
+                return
+            ticket, reply = pickle.loads(memoryview(received)[LENGTH.size : end])
+            del received[:end]
+            self._callbacks.pop(ticket)(reply)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        assert self._child.stdin is not None
+        self._child.stdin.close()  # which ends it, should it have outlived its socket
+        self._callbacks.clear()
+        self._is_gone.set()

@@ -1,0 +1,150 @@
+"""The service that answers a version's requests."""
+
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxsmith.bundle.answering import bundled_preprocessing
+from onnxsmith.bundle.loading import usual_lineup
+from onnxsmith.bundle.manifest import Manifest, read_manifest
+from onnxsmith.bundle.probes import LEAST_TOLERANCE, probe_feeds
+from onnxsmith.bundle.session import Session, SessionInfo
+from onnxsmith.data.generated import generated_samples
+from onnxsmith.data.preprocessing import Preprocessing
+from onnxsmith.data.text_preprocessing import TextPreprocessing
+from onnxsmith.errors import BundleError, InputError, OnnxsmithError, one_line
+from onnxsmith.model.signature import Feed, Outputs, Signature
+from onnxsmith.registry.shelf import check_digest
+from onnxsmith.serve.failures import FaultError, FeedRefusedError, LateError, NoAnswerError
+from onnxsmith.serve.worker.batch_trial import BatchTrial
+from onnxsmith.serve.worker.batching import Batching
+from onnxsmith.tasks.catalogue import AnyTask
+from onnxsmith.tasks.outputs import AnyOutputs
+
+
+@dataclass(frozen=True)
+class Description:
+    signature: Signature
+    task: AnyTask
+    preprocessing: Preprocessing | None
+    batching: Batching
+    lanes: int
+    has_source: bool  # beside what answers, so that there is something to replay on
+    seconds: float  # for a call
+    info: SessionInfo
+    warnings: list[str]
+
+
+class Done(NamedTuple):
+    answers: list[Outputs | NoAnswerError]
+    have_nan: list[bool]
+    started: float
+    seconds: float
+    executions: int
+    news: tuple[SessionInfo, list[str]] | None  # after a step down to another variant
+
+
+class Running:
+    def __init__(self, path: Path, digest: str | None, streams: int | None, max_batch: int) -> None:
+        manifest = read_manifest(path) if not path.is_file() else None
+        if digest:
+            check_digest(path, digest)
+        self._warnings: deque[str] = deque()
+        lineup = usual_lineup(path, self._warnings.append, streams=streams)
+        self._session = Session(lineup, background=False)
+        self._session.wait()
+        self._names = [port.name for port in lineup.signature.outputs]
+        self._known_good, seconds = self._warm_up(path, manifest, lineup.signature)
+        task = manifest.task if manifest else AnyOutputs()
+        steps = bundled_preprocessing(path, manifest) if manifest else None
+        self._batching = Batching(why_not="there is no input to try them with")
+        if self._known_good:
+            trial = BatchTrial(self._run, lineup, task, self._known_good, _tolerance(manifest))
+            text = steps if isinstance(steps, TextPreprocessing) else None
+            self._batching = trial.decide(max_batch, text)
+        best = next(stage for stage in lineup.stages if not stage.fault)
+        self.lanes = best.recipe.streams
+        self.description = Description(
+            signature=lineup.signature,
+            task=task,
+            preprocessing=steps,
+            batching=self._batching,
+            lanes=self.lanes,
+            has_source=bool(manifest) and not best.is_source,
+            seconds=seconds,
+            info=self._session.info,
+            warnings=self._new_warnings(),
+        )
+
+    def __call__(self, feeds: list[Feed], deadline: float) -> Done:
+        started = time.monotonic()
+        answers: list[Outputs | NoAnswerError] = []
+        if len(feeds) > 1 and started < deadline:
+            with suppress(Exception):  # then each runs alone, and fails alone
+                outputs = self._run(self._batching.join(feeds))
+                answers += self._batching.part(feeds, self._names, outputs)
+        executions = 1 if answers else len(feeds)
+        answers = answers or [self._alone(feed, deadline) for feed in feeds]
+        seconds = time.monotonic() - started
+        news = (self._session.info, self._new_warnings()) if self._warnings else None
+        return Done(answers, list(map(_has_nan, answers)), started, seconds, executions, news)
+
+    def _run(self, feed: Feed) -> Outputs:
+        return self._session.run(None, feed)
+
+    def _alone(self, feed: Feed, deadline: float) -> Outputs | NoAnswerError:
+        if time.monotonic() > deadline:
+            return LateError("it gave no answer in the time allowed")
+        try:
+            return self._run(feed)
+        except OnnxsmithError as error:
+            may_be_the_feed = isinstance(error, InputError) and not isinstance(error, BundleError)
+            is_the_feed = may_be_the_feed and self._still_works()
+            return (FeedRefusedError if is_the_feed else FaultError)(one_line(error))
+
+    def _still_works(self) -> bool:
+        try:
+            return not self._known_good or bool(self._run(self._known_good))
+        except OnnxsmithError:
+            return False
+
+    def _warm_up(
+        self, path: Path, manifest: Manifest | None, signature: Signature
+    ) -> tuple[Feed | None, float]:
+        """A feed that it answers, and the seconds that this takes once it is warm."""
+        probes = probe_feeds(path, manifest) if manifest else []
+        try:
+            feed = probes[0] if probes else next(generated_samples(signature, 1).feeds())
+            self._run(feed)
+            started = time.monotonic()
+            self._run(feed)
+        except InputError:
+            if probes:
+                raise
+            self._warnings.append("It does not run on generated inputs, so it starts cold.")
+            return None, 0
+        return feed, time.monotonic() - started
+
+    def _new_warnings(self) -> list[str]:
+        taken = []
+        with suppress(IndexError):  # other lanes add and take meanwhile
+            while True:
+                taken.append(self._warnings.popleft())
+        return taken
+
+
+def _tolerance(manifest: Manifest | None) -> float:
+    probes = manifest.variants[0].probes if manifest else None
+    return probes.tolerances[0] if probes else LEAST_TOLERANCE
+
+
+def _has_nan(answer: Outputs | NoAnswerError) -> bool:
+    return isinstance(answer, list) and any(
+        isinstance(output, np.ndarray) and output.dtype.kind == "f" and bool(np.isnan(output).any())
+        for output in answer
+    )

@@ -1,0 +1,126 @@
+"""What a bundle must pass to be published."""
+
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from onnxsmith.bundle.loading import load
+from onnxsmith.bundle.manifest import Manifest, read_manifest
+from onnxsmith.bundle.probes import probe_feeds
+from onnxsmith.bundle.session import SessionInfo
+from onnxsmith.errors import InputError
+from onnxsmith.measure.budget import Budget
+from onnxsmith.registry.ports import misfits
+from onnxsmith.search.clock import Clock
+from onnxsmith.search.footprint import watching
+from onnxsmith.search.worker import Worker, WorkerError
+
+_PATIENCE = 30 * 60  # seconds; it may have to be compiled
+_TIMED_SECONDS, _FEWEST_CALLS = 1, 9
+
+
+@dataclass(frozen=True)
+class Limits:
+    drop: Budget | None
+    latency: float | None  # seconds
+    memory: int | None  # bytes
+
+
+@dataclass(frozen=True)
+class Gate:
+    name: str
+    passed: bool
+    finding: str
+
+
+@dataclass(frozen=True)
+class _Run:
+    info: SessionInfo
+    seconds: float | None  # the median call
+
+
+def apply_gates(bundle: Path, live: Manifest | None, limits: Limits) -> Iterator[Gate]:
+    """Of a bundle whose checksums hold."""
+    manifest = read_manifest(bundle)
+    yield Gate("files", True, f"all {len(manifest.files)} match their checksums")
+    if live:
+        found = misfits(live, manifest)
+        remedy = ". Give --new-ports if that is meant"
+        finding = "; ".join(found) + remedy if found else "they suit the live version's clients"
+        yield Gate("ports", not found, finding)
+    try:
+        run, _ = _try_out(bundle, limits.latency is not None)
+        # A second start, as a server's will be: compiling takes memory that serving does not.
+        peak = _try_out(bundle, False)[1] if limits.memory is not None else 0
+    except (WorkerError, InputError) as error:
+        yield Gate("runs", False, str(error).removeprefix(f"{bundle}: ").removesuffix("."))
+        return
+    info = run.info
+    fallback = f", as a fallback: {info.fallback}" if info.fallback else ""
+    yield Gate("runs", True, f"on {info.engine} in {info.precision}{fallback}".removesuffix("."))
+    if limits.drop:
+        yield _drop_gate(manifest, info, limits.drop)
+    if limits.latency is not None:
+        yield _latency_gate(run.seconds, limits.latency)
+    if limits.memory is not None:
+        finding = f"{decimal(peak)} at its peak; the limit is {decimal(limits.memory)}"
+        yield Gate("memory", peak <= limits.memory, finding)
+
+
+def _drop_gate(manifest: Manifest, info: SessionInfo, limit: Budget) -> Gate:
+    *optimized, _ = manifest.variants
+    if not optimized:
+        return Gate("drop", True, "none: it is the source model")
+    drops = [variant.drop for variant in optimized if variant.drop]
+    if len(drops) < len(optimized) or not info.measured_here:
+        cause = "on other hardware" if drops else "without data"
+        return Gate("drop", False, f"not measured here, since it was optimized {cause}")
+    # The worst, since any variant may answer. The limit's unit need not be the search's.
+    worst = max(
+        (drop.source - drop.candidate) / ((abs(drop.source) or 1) if limit.relative else 1)
+        for drop in drops
+    )
+    finding = f"{limit.format(worst)} of {drops[0].score}; the limit is {limit}"
+    return Gate("drop", round(worst, 12) <= limit.amount, finding)
+
+
+def _latency_gate(seconds: float | None, limit: float) -> Gate:
+    if seconds is None:
+        return Gate("latency", False, "not measured, since the bundle has no probes to time")
+    finding = f"{seconds * 1e3:.3g} ms a call; the limit is {limit * 1e3:g} ms"
+    return Gate("latency", seconds <= limit, finding)
+
+
+def _try_out(bundle: Path, is_timed: bool) -> tuple[_Run, int]:
+    """In a process of its own, which an engine may crash. Also returns that one's peak memory."""
+    with tempfile.TemporaryDirectory(prefix="onnxsmith-") as scratch:
+        worker: Worker[None] = Worker(Path(scratch), Clock(None))
+        try:
+            with watching(worker.process_id) as peak:
+                run = worker.call(_PATIENCE, _run, bundle, is_timed)
+            return run, peak.bytes
+        finally:
+            worker.close()
+
+
+def _run(bundle: Path, is_timed: bool) -> _Run:
+    with warnings.catch_warnings(action="ignore"):  # its info says the same
+        (session := load(bundle)).wait()
+        feeds = probe_feeds(bundle, read_manifest(bundle))
+        for feed in feeds:
+            session.run(None, feed)
+        times: list[float] = []
+        for feed in cycle(feeds if is_timed else ()):
+            started = time.perf_counter()
+            session.run(None, feed)
+            times.append(time.perf_counter() - started)
+            if len(times) >= _FEWEST_CALLS and (len(times) > 1000 or sum(times) > _TIMED_SECONDS):
+                break
+    return _Run(session.info, statistics.median(times) if times else None)
