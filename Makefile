@@ -7,8 +7,10 @@ TORCH_BIN := $(TORCH_VENV)/bin
 ALL_EXTRAS := dev,serve,torch,tensorrt-rtx,webgpu
 HEADERS := build/headers
 VULKAN := build/vulkan
+PROMETHEUS := build/prometheus
+MLSERVER := build/mlserver
 
-.PHONY: demo test test-full gpu-check lint bench bench-holdout bench-costs bench-start bench-label-free backend-cases constraints
+.PHONY: demo test test-full gpu-check lint bench bench-holdout bench-costs bench-start bench-serve bench-label-free backend-cases constraints
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -37,7 +39,12 @@ $(VULKAN):
 	-micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge \
 		mesa-lavapipe libvulkan-loader
 
-test-full: $(TORCH_VENV)/installed $(HEADERS) $(VULKAN)
+# For promtool, which conda-forge's package lacks. Unpacked, since installing it starts a server.
+$(PROMETHEUS):
+	-mkdir -p build && cd build && apt-get download prometheus && dpkg --extract prometheus_*.deb prometheus
+	rm -f build/prometheus_*.deb
+
+test-full: $(TORCH_VENV)/installed $(HEADERS) $(VULKAN) $(PROMETHEUS)
 	$(TORCH_BIN)/pytest -m "full and not alone" --numprocesses 2 --dist worksteal
 	$(TORCH_BIN)/pytest -m alone
 
@@ -64,6 +71,16 @@ bench-costs: $(TORCH_VENV)/installed
 
 bench-start: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/starts.py $(MODELS)
+
+# Apart, since it needs an older protobuf than onnxsmith's tests do.
+$(MLSERVER)/installed: constraints.txt
+	$(PYTHON) -m venv --upgrade-deps $(MLSERVER)
+	$(MLSERVER)/bin/pip install --quiet mlserver==1.7.1 \
+		$$(grep -E '^(archspec|blake3|filelock|msgspec|onnxruntime|openvino|platformdirs|psutil|rich)[-=]' constraints.txt)
+	touch $@
+
+bench-serve: $(TORCH_VENV)/installed $(MLSERVER)/installed
+	$(TORCH_BIN)/python benchmarks/serving.py
 
 bench-label-free: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/label_free.py

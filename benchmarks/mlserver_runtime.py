@@ -1,0 +1,31 @@
+"""A bundle as an MLServer model. It runs in MLServer's own environment.
+
+It calls the same session as our server does, so the two differ in nothing but the server.
+"""
+
+import asyncio
+
+from mlserver import MLModel
+from mlserver.codecs import NumpyCodec
+from mlserver.types import InferenceResponse
+
+import onnxsmith
+
+
+class BundleModel(MLModel):
+    async def load(self):
+        parameters = self.settings.parameters
+        self.session = onnxsmith.load(parameters.uri, threads=parameters.extra["threads"])
+        self.session.wait()
+        self.names = [port.name for port in self.session.get_outputs()]
+        self.in_a_thread = parameters.extra["in_a_thread"]
+        return True
+
+    async def predict(self, payload):
+        feed = {each.name: NumpyCodec.decode_input(each) for each in payload.inputs}
+        if self.in_a_thread:
+            arrays = await asyncio.to_thread(self.session.run, None, feed)
+        else:
+            arrays = self.session.run(None, feed)
+        outputs = list(map(NumpyCodec.encode_output, self.names, arrays))
+        return InferenceResponse(model_name=self.name, outputs=outputs)

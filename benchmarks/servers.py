@@ -1,0 +1,147 @@
+"""Start our server or MLServer on loopback, and load either with the same tritonclient."""
+
+import asyncio
+import json
+import os
+import socket
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import cycle, takewhile
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
+
+import psutil
+import tritonclient.grpc
+import tritonclient.grpc.aio
+import tritonclient.http.aio
+from cases import ROOT
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+MODEL = "model"
+CLIENTS = {"grpc": tritonclient.grpc.aio, "http": tritonclient.http.aio}
+MLSERVER = ROOT / "build/mlserver/bin/mlserver"
+
+
+@dataclass
+class Server:
+    process: psutil.Popen
+    addresses: dict[str, str]
+
+    def family(self):
+        return [self.process, *self.process.children(recursive=True)]
+
+    def memory(self):
+        return sum(each.memory_info().rss for each in self.family())
+
+    def client(self, protocol):
+        options = {"conn_limit": 0} if protocol == "http" else {}
+        return CLIENTS[protocol].InferenceServerClient(self.addresses[protocol], **options)
+
+
+@contextmanager
+def running(command, **options):
+    process = psutil.Popen(list(map(str, command)), **options)
+    try:
+        yield process
+    finally:
+        with suppress(psutil.Error):
+            for each in (*process.children(recursive=True), process):
+                each.kill()
+        process.wait()
+
+
+@contextmanager
+def ours(bundle, *flags):
+    with tempfile.TemporaryDirectory() as folder:
+        (link := Path(folder, MODEL)).symlink_to(bundle)
+        command = [sys.executable, "-m", "onnxsmith", "serve", link, "--port=0", "--json", *flags]
+        with running(command, stdout=PIPE) as process:
+            ready = json.loads(b"".join(takewhile(b"}\n".__ne__, process.stdout)) + b"}")
+            yield Server(process, {"grpc": ready["grpc"], "http": ready["http"].partition("//")[2]})
+
+
+@dataclass(frozen=True)
+class MLServerSetup:
+    workers: int
+    threads: int | None
+    in_a_thread: bool = False
+    batch: int = 0
+    wait: float = 0
+
+    def __str__(self):
+        place = "a thread" if self.in_a_thread else f"{self.workers} workers"
+        batches = f"batches of {self.batch} within {self.wait * 1e3:g} ms" if self.batch else None
+        return f"{place}, threads {self.threads or 'as bundled'}, {batches or 'no batches'}"
+
+
+@contextmanager
+def mlserver(bundle, setup):
+    with ExitStack() as stack:
+        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
+        http, grpc = (each.getsockname()[1] for each in ports)
+    extra = {"threads": setup.threads, "in_a_thread": setup.in_a_thread}
+    files = {
+        "settings.json": {
+            "host": "127.0.0.1",
+            "http_port": http,
+            "grpc_port": grpc,
+            "debug": False,  # which logs every request
+            "metrics_endpoint": None,
+            "parallel_workers": setup.workers,
+        },
+        "model-settings.json": {
+            "name": MODEL,
+            "implementation": "mlserver_runtime.BundleModel",
+            "max_batch_size": setup.batch,
+            "max_batch_time": setup.wait,
+            "parameters": {"uri": str(bundle), "extra": extra},
+        },
+    }
+    paths = os.pathsep.join(str(ROOT / name) for name in ("src", "benchmarks"))
+    environment = os.environ | {"PYTHONPATH": paths, "OTEL_SDK_DISABLED": "true"}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            Path(folder, name).write_text(json.dumps(content))
+        quiet = {"stdout": DEVNULL, "stderr": DEVNULL}
+        with running([MLSERVER, "start", "."], cwd=folder, env=environment, **quiet) as process:
+            while not is_ready(address := f"127.0.0.1:{grpc}"):
+                if process.poll() is not None:
+                    raise RuntimeError(f"MLServer has not started with {setup}")
+                time.sleep(0.2)
+            yield Server(process, {"grpc": address})
+
+
+def is_ready(address):
+    with (
+        suppress(InferenceServerException),
+        tritonclient.grpc.InferenceServerClient(address) as client,
+    ):
+        return client.is_model_ready(MODEL)
+    return False
+
+
+def as_inputs(feed, protocol):
+    inputs = []
+    for name, array in feed.items():
+        tensor = CLIENTS[protocol].InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
+        tensor.set_data_from_numpy(array)
+        inputs.append(tensor)
+    return inputs
+
+
+async def closed_loop(server, protocol, feeds, clients, seconds):
+    """Each client sends its next request once it has an answer. Their rate, and the latencies."""
+    requests, latencies = cycle([as_inputs(feed, protocol) for feed in feeds]), []
+
+    async def work():
+        async with server.client(protocol) as client:
+            while (sent := time.perf_counter()) < started + seconds:
+                await client.infer(MODEL, next(requests))
+                latencies.append(time.perf_counter() - sent)
+
+    started = time.perf_counter()
+    await asyncio.gather(*(work() for _ in range(clients)))
+    return len(latencies) / (time.perf_counter() - started), latencies

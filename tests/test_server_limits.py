@@ -1,0 +1,206 @@
+"""Overload, deadlines, crashes, draining, and who may call."""
+
+import signal
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import numpy as np
+import psutil
+import pytest
+import tritonclient.grpc
+import tritonclient.http
+from tritonclient.utils import InferenceServerException
+
+from onnxsmith.bundle.loading import usual_lineup
+from onnxsmith.serve.worker.running import Running
+
+import toys
+from serving import PATIENCE, bundle, constant_load, scaler, serving, until
+
+
+@pytest.fixture
+def model(tmp_path):
+    return toys.save(scaler(2), tmp_path / "m.onnx")
+
+
+def over_grpc(client, **options):
+    tensor = tritonclient.grpc.InferInput("x", [1, 2], "FP32")
+    tensor.set_data_from_numpy(np.ones((1, 2), np.float32))
+    return client.infer("m", [tensor], **options).as_numpy("y").tolist()
+
+
+def test_deadlines_a_full_queue_and_draining(tmp_path, model):
+    with (
+        serving(tmp_path, model, "--max-queue=4", "--drain-delay=1s") as server,
+        tritonclient.grpc.InferenceServerClient(server.grpc) as client,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        with server.frozen("m"):
+            assert server.infer("m", headers={"x-timeout-ms": "50"}).status_code == 504
+            with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
+                over_grpc(client, timeout=50_000)
+            waiting = [pool.submit(server.infer, "m") for _ in range(3)]
+            over_stream = pool.submit(over_grpc, client)
+            until(lambda: server.version("m")["waiting"] == 4)
+            refusal = server.infer("m")
+            assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+            with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*overloaded"):
+                over_grpc(client)
+            failures = server.metric("nv_inference_request_failure", reason="REJECTED")
+            assert failures == 4
+
+            server.process.send_signal(signal.SIGTERM)
+            until(lambda: "Draining" in server.log)
+            until(lambda: not is_listening(server))
+        assert [each.result().status_code for each in waiting] == [200] * 3
+        assert over_stream.result() == [[2, 2]]
+        assert server.process.wait(PATIENCE) == 0
+
+
+def is_listening(server):
+    try:
+        assert server.http.get("/v2/health/ready").status_code == 400
+    except httpx2.TransportError:
+        return False
+    return True
+
+
+def test_a_crash_loses_no_request_and_no_worker_outlives_the_server(tmp_path, model):
+    with pytest.raises(AssertionError, match="-9"), serving(tmp_path, model) as server:
+        with constant_load(lambda: server.infer("m").status_code) as results:
+            until(lambda: len(results) > 20)
+            psutil.Process(server.version("m")["pid"]).send_signal(signal.SIGSEGV)
+            until(
+                lambda: server.version("m")["crashes"] and server.version("m")["state"] == "ready"
+            )
+        worker = psutil.Process(server.version("m")["pid"])
+        server.process.kill()
+    assert set(results) == {200}
+    until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_request_that_crashes_the_engine_fails_alone(tmp_path):
+    divider = toys.model(
+        """g (float[n, 2] x) => (float[n, 2] y) {
+            is_fatal = Equal(x, fatal)
+            divisors = Where(is_fatal, minus_one, one)
+            wholes = Div(least, divisors)
+            floats = Cast<to=1>(wholes)
+            y = Max(x, floats)
+        }""",
+        fatal=666.0,
+        minus_one=-1,
+        one=1,
+        least=np.full((1, 2), -(2**63)),  # whose negative the CPU traps on
+    )
+    values = [1, 2, 3, 666, 5, 6]
+    with (
+        serving(tmp_path, toys.save(divider, tmp_path / "m.onnx"), "--timeout=90s") as server,
+        ThreadPoolExecutor(len(values)) as pool,
+    ):
+        with server.frozen("m"):
+            sent = [pool.submit(server.infer, "m", value) for value in values]
+            until(lambda: server.version("m")["waiting"] == len(values) - 2)
+        assert [each.result().status_code for each in sent] == [200, 200, 200, 500, 200, 200]
+        assert "SIGFPE" in sent[3].result().json()["error"]
+        assert server.infer("m").status_code == 200
+
+
+@pytest.mark.full
+def test_an_engine_that_hangs_is_replaced(tmp_path, model):
+    with serving(tmp_path, model, "--timeout=1s") as server, server.frozen("m"):
+        assert server.infer("m").status_code == 504
+        until(lambda: server.infer("m").status_code == 200)
+        assert "hung" in until(lambda: server.alerts().get("crash"))["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "why_not"),
+    [
+        ("y = Relu(x)", None),
+        ("y = Softmax<axis=0>(x)", "depends on its batch mates"),
+        ("most = ReduceMax<axes=[0]>(x) y = Div(x, most)", "depends on its batch mates"),
+        ("y = ReduceSum(x)", "row by row"),
+        ("y = Transpose(x)", "row by row"),
+    ],
+)
+def test_only_a_model_that_keeps_rows_apart_gets_batches(tmp_path, body, why_not):
+    built = toys.model(f"g (float[n, 4] x) => (float[a, b] y) {{ {body} }}")
+    batching = Running(toys.save(built, tmp_path / "m.onnx"), None, None, 32).description.batching
+    assert batching.max_rows > 1 if why_not is None else why_not in batching.why_not
+
+
+def test_streams_reach_every_variant(tmp_path):
+    lineup = usual_lineup(bundle(tmp_path / "b", scaler(2), scaler(3)), print, streams=2)
+    assert [stage.recipe.streams for stage in lineup.stages] == [2, 2]
+
+
+def test_a_token_guards_all_but_the_health_checks(tmp_path, model):
+    (tmp_path / "token").write_text("s3cret\r\n", encoding="utf-8-sig")
+    right, wrong = ({"authorization": f"Bearer {each}"} for each in ("s3cret", "s3cre"))
+    with (
+        serving(tmp_path, model, "--token-file", tmp_path / "token") as server,
+        tritonclient.grpc.InferenceServerClient(server.grpc) as client,
+    ):
+        for path in ("/", "/metrics", "/v1/status", "/v2/models/m", "/v2/models/absent"):
+            assert server.http.get(path).status_code == 401
+        assert server.infer("m", headers=wrong).status_code == 401
+        assert server.infer("m", headers=right).status_code == 200
+        assert server.http.get("/", auth=("anyone", "s3cret")).status_code == 200
+        assert server.http.get("/v2/health/ready").status_code == 200 and client.is_server_ready()
+        for headers in (None, wrong):
+            with pytest.raises(InferenceServerException, match="UNAUTHENTICATED"):
+                over_grpc(client, headers=headers)
+        assert over_grpc(client, headers=right) == [[2, 2]]
+        assert "s3cret" not in server.log
+
+
+def test_tls_on_both_ports_with_client_certificates(tmp_path, model):
+    key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test", "-addext"]
+    command += ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    known, anonymous = (ssl.create_default_context(cafile=certificate) for _ in range(2))
+    known.load_cert_chain(certificate, key)
+    flags = ("--tls-cert", certificate, "--tls-key", key, "--tls-client-ca", certificate)
+    with serving(tmp_path, model, *flags, verify=known) as server:
+        assert server.url.startswith("https") and server.infer("m").status_code == 200
+        with pytest.raises(httpx2.TransportError):
+            httpx2.get(f"{server.url}/v2", verify=anonymous, trust_env=False)
+        connect = tritonclient.grpc.InferenceServerClient
+        trusting = {"ssl": True, "root_certificates": certificate}
+        own = {"private_key": key, "certificate_chain": certificate}
+        with connect(server.grpc, **trusting, **own) as client:
+            assert over_grpc(client) == [[2, 2]]
+        for options in ({}, trusting):
+            with connect(server.grpc, **options) as client, pytest.raises(InferenceServerException):
+                over_grpc(client)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--host", "0.0.0.0"], "ONNXSMITH_TOKEN"),
+        (["--host", ""], "ONNXSMITH_TOKEN"),
+        (["--host", "localhost.example"], "ONNXSMITH_TOKEN"),
+        (["--token-file", "m.onnx"], "one token"),
+        (["--token-file", "absent"], "absent"),
+        (["--tls-cert", "m.onnx"], "both"),
+        (["--tls-cert", "m.onnx", "--tls-key", "m.onnx"], "PEM"),
+        (["--port", "70000"], "65535"),
+        (["--max-body", "lots"], "--max-body"),
+        (["--fallback", "m=absent"], "two of the models"),
+        (["--alert", "heat=1"], "latency"),
+        (["--webhook", "file:///tmp/x"], "http"),
+        (["m.onnx"], "Rename"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_anything_listens(cli, model, flags, message):
+    assert message in cli("serve", model, *flags, status=2).err
+
+
+def test_a_bundle_that_cannot_load_ends_the_server(cli, tmp_path):
+    (tmp_path / "m.onnx").write_text("no model")
+    assert "'m' cannot be served" in cli("serve", "m.onnx", "--port=0", status=2).err
