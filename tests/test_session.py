@@ -180,3 +180,11 @@ def test_loading_imports_no_quantizer_and_no_unused_engine(int8_bundle):
         "scipy",
         "onnxsmith.search",
     }
+
+
+def test_an_invalid_index_is_not_passed_to_an_engine_that_overlooks_it(tmp_path):
+    lookup = toys.model("g (int64[n] x) => (float[n] y) { y = Gather(t, x) }", t=np.ones(3))
+    session = onnxsmith.load(toys.save(lookup, tmp_path / "m.onnx"))
+    with pytest.raises(onnxsmith.InputError, match="out of data bounds"):
+        session.run(None, {"x": np.array([7])})
+    assert session.info.fallback is None

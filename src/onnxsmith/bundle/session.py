@@ -86,7 +86,7 @@ class Session:
         stages = self._stages  # a switch replaces the list, and this call ends on the old one
         failures: list[tuple[Stage, Exception]] = []
         for stage in stages:
-            if not stage.takes(feed):
+            if not stage.takes(feed) or (failures and _would_hide(failures, stage)):
                 continue
             if self._lineup.strict and stages[0].recipe.profile and not stage.recipe.profile:
                 raise _outside_profile(stages[0], feed)
@@ -193,6 +193,14 @@ class Session:
     def _update(self, **fields: Any) -> None:
         with self._lock:
             self._info = replace(self._info, **fields)
+
+
+def _would_hide(failures: list[tuple[Stage, Exception]], stage: Stage) -> bool:
+    """ONNX Runtime checks an index that other engines answer with zeros, so its refusal stands."""
+    return stage.recipe.engine != "onnxruntime" and any(
+        failed.recipe.engine == "onnxruntime" and type(error).__name__ == "InvalidArgument"
+        for failed, error in failures
+    )
 
 
 def _outside_profile(best: Stage, feed: Feed) -> InputError:
