@@ -131,10 +131,13 @@ class Server:
         [value] = (each.value for each in samples if labels.items() <= each.labels.items())
         return value
 
+    def worker(self, name, number=1):
+        return psutil.Process(until(lambda: self.version(name, number).get("pid")))
+
     @contextmanager
     def frozen(self, name, number=1):
         """An engine that takes just as long as the test needs."""
-        worker = psutil.Process(self.version(name, number)["pid"])
+        worker = self.worker(name, number)
         worker.suspend()
         try:
             yield worker
@@ -157,7 +160,7 @@ def serving(folder, *arguments, environment=(), **client_options):
             with server.http:
                 yield server
             process.send_signal(signal.SIGTERM)
-            assert process.wait(PATIENCE) == 0
+            assert process.wait(PATIENCE) == 0, f"exit status {process.returncode}"
             assert "Traceback" not in server.log
         finally:
             process.kill()
@@ -166,7 +169,7 @@ def serving(folder, *arguments, environment=(), **client_options):
 
 @contextmanager
 def constant_load(send, clients=3):
-    """Yields the growing list of what `send` returns, or raises."""
+    """Yields the growing list of what `send` returns, and of its errors' texts."""
     results, is_over = [], threading.Event()
 
     def work():
@@ -174,7 +177,8 @@ def constant_load(send, clients=3):
             try:
                 results.append(send())
             except Exception as error:
-                results.append(error)
+                results.append(repr(error))
+                time.sleep(0.01)
 
     threads = [threading.Thread(target=work) for _ in range(clients)]
     for thread in threads:

@@ -145,7 +145,7 @@ def test_a_failing_model_falls_back_to_the_light_one_and_recovers(tmp_path):
     ):
         await_only(results, 1)
         shutil.move(stored, tmp_path / "away")  # so that it cannot start again
-        psutil.Process(server.version("m")["pid"]).send_signal(signal.SIGSEGV)
+        server.worker("m").send_signal(signal.SIGSEGV)
         await_only(results, "light")
         response = server.infer("m")
         assert response.headers["x-fallback-from"] == "m"
@@ -163,8 +163,9 @@ def test_a_failing_model_falls_back_to_the_light_one_and_recovers(tmp_path):
 def test_an_overloaded_model_falls_back_too(tmp_path):
     registry_of(tmp_path, m=[scaler(1)], light=[scaler(100)])
     with (
-        serving(tmp_path, "--fallback=m=light", "--max-queue=4") as server,
-        constant_load(lambda: answered_by(server, "m"), 7) as results,server.frozen("m")
+        serving(tmp_path, "--fallback=m=light", "--max-queue=4", "--max-batch=1") as server,
+        constant_load(lambda: answered_by(server, "m"), 7) as results,
+        server.frozen("m"),
     ):
         until(lambda: server.version("m")["waiting"] == 4)
         assert "overloaded" in server.infer("m").json()["parameters"]["fallback_reason"]

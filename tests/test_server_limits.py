@@ -68,14 +68,14 @@ def is_listening(server):
 
 
 def test_a_crash_loses_no_request_and_no_worker_outlives_the_server(tmp_path, model):
-    with pytest.raises(AssertionError, match="-9"), serving(tmp_path, model) as server:
+    with pytest.raises(AssertionError, match="exit status -9"), serving(tmp_path, model) as server:
         with constant_load(lambda: server.infer("m").status_code) as results:
             until(lambda: len(results) > 20)
-            psutil.Process(server.version("m")["pid"]).send_signal(signal.SIGSEGV)
+            server.worker("m").send_signal(signal.SIGSEGV)
             until(
                 lambda: server.version("m")["crashes"] and server.version("m")["state"] == "ready"
             )
-        worker = psutil.Process(server.version("m")["pid"])
+        worker = server.worker("m")
         server.process.kill()
     assert set(results) == {200}
     until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
@@ -159,8 +159,8 @@ def test_a_token_guards_all_but_the_health_checks(tmp_path, model):
 
 def test_tls_on_both_ports_with_client_certificates(tmp_path, model):
     key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
-    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test", "-addext"]
-    command += ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
     subprocess.run(command, check=True, capture_output=True)
     known, anonymous = (ssl.create_default_context(cafile=certificate) for _ in range(2))
     known.load_cert_chain(certificate, key)

@@ -98,9 +98,8 @@ class Scheduler:
         finally:
             timer.cancel()
             self._waiting.pop(job, None)
-            del (
-                job
-            )  # or a failure's traceback and the job hold each other, and the feed, until a GC
+            # Or a failure's traceback and the job hold each other, and the feed, until a GC.
+            del job
 
     def attach(self, process: Process, description: Description) -> None:
         self._process, self._batching = process, description.batching
