@@ -55,9 +55,9 @@ def model_of(ports):
 def test_from_a_bundle_to_a_live_version(ask, cli, tmp_path):
     assert ask("list")["models"] == [] and not (tmp_path / "registry").exists()
     source = bundle(tmp_path / "b", scaler(1))
-    limits = ("--max-drop=0.1%", "--max-latency=1m", "--max-memory=100GB")
+    limits = ("--max-drop=0.1%", "--max-memory=100GB")
     result = ask("publish", "m", source, *limits, "--reason", "a first try")
-    assert [g["name"] for g in result["gates"]] == ["files", "runs", "drop", "latency", "memory"]
+    assert [g["name"] for g in result["gates"]] == ["files", "runs", "drop", "memory"]
     assert (result["version"], result["new"]) == (1, True)
     assert "version 1 of m already" in cli("registry", "publish", "m", source).out
     shutil.rmtree(source)
@@ -95,6 +95,9 @@ def test_each_gate_can_refuse(ask, registry, tmp_path):
     assert "--new-ports" in ask("promote", "m", 4, status=1)
     assert "same requests" in ask("promote", "m", 4, "--canary=5%", status=1)
     assert ask("promote", "m", 4, "--new-ports")["live"] == 4
+    assert (
+        ask("publish", "n", STORED / "text", "--max-latency=1m")["gates"][-1]["name"] == "latency"
+    )
 
 
 @pytest.mark.parametrize(

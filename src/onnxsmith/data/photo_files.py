@@ -48,6 +48,6 @@ def _opened(path: PhotoFile) -> Iterator[Any]:
     except Image.DecompressionBombError as error:
         raise InputError(f"{path}: has over {MAX_PIXELS:,} pixels. Scale it down.") from error
     except (OSError, ValueError, SyntaxError) as error:
-        raise InputError(
-            f"{path}: is not a readable photo ({one_line(error, 120)}). Replace or remove it."
-        ) from error
+        advice = " Replace or remove it." if isinstance(path, Path) else ""
+        cause = one_line(error, 120)
+        raise InputError(f"{path}: is not a readable photo ({cause}).{advice}") from error

@@ -1,17 +1,20 @@
 """One version of a model, kept running in a worker process."""
 
 import asyncio
+import io
 import logging
 import math
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from onnxsmith.bundle.feeds import FeedChecker
 from onnxsmith.bundle.session import SessionInfo
+from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.text_preprocessing import TextPreprocessing
-from onnxsmith.errors import OnnxsmithError, one_line
+from onnxsmith.errors import one_line
 from onnxsmith.serve.failures import NoAnswerError, UnavailableError
 from onnxsmith.serve.replay import Replay
 from onnxsmith.serve.rollout.figures import Record
@@ -102,7 +105,7 @@ class Version:
             try:
                 await self._run_a_worker()
                 pause = _FIRST_PAUSE
-            except (OnnxsmithError, OSError) as error:
+            except Exception as error:  # whatever it is, it must not stay "loading" for ever
                 self.state, self.problem = "failed", one_line(error, 1000)
                 self.scheduler.give_up("it cannot load")
                 await asyncio.sleep(pause)
@@ -115,8 +118,7 @@ class Version:
         try:
             async with asyncio.timeout(_LONGEST_START):
                 description: Description = await process.call(Running, self._order)
-            if isinstance(steps := description.preprocessing, TextPreprocessing):
-                await asyncio.to_thread(steps.feed, "warm")
+            await asyncio.to_thread(_warm_preprocessing, description.preprocessing)
             self.load_seconds = time.monotonic() - began
             self._welcome(process, description)
             cause = await process.end()
@@ -148,3 +150,15 @@ class Version:
     def _warn(self, warnings: list[str]) -> None:
         for warning in warnings:
             _log.warning("%s: %s", self, warning)
+
+
+def _warm_preprocessing(steps: Preprocessing | None) -> None:
+    """Or the first caller would wait for the tokenizer, or for the imports of Pillow."""
+    with suppress(ImportError):  # without them, it still answers tensors
+        if isinstance(steps, TextPreprocessing):
+            steps.feed("warm")
+        elif steps:
+            from PIL import Image
+
+            Image.new("RGB", (8, 8)).save(photo := io.BytesIO(), "JPEG")
+            steps.feed(photo)

@@ -120,7 +120,8 @@ class Running:
         probes = probe_feeds(path, manifest) if manifest else []
         try:
             feed = probes[0] if probes else next(generated_samples(signature, 1).feeds())
-            self._run(feed)
+            for each in probes or [feed]:  # each length of text may have its own compiled graph
+                self._run(each)
             started = time.monotonic()
             self._run(feed)
         except InputError:
