@@ -55,7 +55,7 @@ def bundle(folder, *models, task=None, drop=None):
             own = {"graph": graph, "files": (graph,), "host": this_host(), "probes": None}
             own["drop"] = None if model is models[-1] else drop
             variants.append(replace(stored.variants[-1], **own))
-        own = {"signature": signature_of(models[-1]), "task": task or AnyOutputs(), "trials": ()}
+        own = {"signature": signature_of(models[-1]), "task": task or AnyOutputs()}
         staged.commit(replace(stored, **own, variants=tuple(variants), files=staged.files))
     return folder
 

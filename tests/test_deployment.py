@@ -16,6 +16,7 @@ import pytest
 import onnxsmith
 
 import toys
+from serving import serving
 
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests/bundles/format-1"
@@ -56,11 +57,11 @@ def test_the_cpp_example_matches_the_probes(example, int8_bundle, tmp_path, name
 def test_the_runtime_install_asks_for_the_projects_own_versions():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = {line for line in RUNTIME.read_text().splitlines() if line[:1].isalpha()}
-    assert lines < set(project["dependencies"])
+    assert lines < {*project["dependencies"], *project["optional-dependencies"]["serve"]}
 
 
 @pytest.mark.full
-def test_the_runtime_install_loads_compiles_and_runs(tmp_path):
+def test_the_runtime_install_loads_compiles_runs_and_serves(tmp_path, monkeypatch):
     def run(program, *arguments, status=0):
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         command = [tmp_path / "environment/bin" / program, *arguments]
@@ -83,4 +84,12 @@ def test_the_runtime_install_loads_compiles_and_runs(tmp_path):
     assert "downloaded from fleet" in out
     assert "blue" in run("onnxsmith", "run", STORED / "boxes", STORED / "scene.png", "--strict")
     assert "2 whole" in run("onnxsmith", "cache", "verify")
+
+    monkeypatch.setenv("ONNXSMITH_REGISTRY", str(tmp_path / "registry"))
+    run("onnxsmith", "registry", "publish", "m", STORED / "text", "--max-memory=10GB")
+    run("onnxsmith", "registry", "promote", "m", "1")
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "environment/bin/python"))
+    with serving(tmp_path, environment={"PYTHONPATH": ""}) as server:
+        assert server.http.post("/v1/models/m:predict", content="w1").json()["answers"]
+        assert "<h2" in server.http.get("/").text
     shutil.rmtree(tmp_path / "environment")
