@@ -73,9 +73,10 @@ bench-start: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/starts.py $(MODELS)
 
 # Apart, since it needs an older protobuf than onnxsmith's tests do.
+# MLServer's parallel workers do not start on a newer uvloop.
 $(MLSERVER)/installed: constraints.txt
 	$(PYTHON) -m venv --upgrade-deps $(MLSERVER)
-	$(MLSERVER)/bin/pip install --quiet mlserver==1.7.1 \
+	$(MLSERVER)/bin/pip install --quiet mlserver==1.7.1 'uvloop<0.22' \
 		$$(grep -E '^(archspec|blake3|filelock|msgspec|onnxruntime|openvino|platformdirs|psutil|rich)[-=]' constraints.txt)
 	touch $@
 

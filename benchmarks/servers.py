@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import cycle, takewhile
 from pathlib import Path
-from subprocess import DEVNULL, PIPE
+from subprocess import PIPE
 
 import psutil
 import tritonclient.grpc
@@ -105,11 +105,14 @@ def mlserver(bundle, setup):
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, name).write_text(json.dumps(content))
-        quiet = {"stdout": DEVNULL, "stderr": DEVNULL}
-        with running([MLSERVER, "start", "."], cwd=folder, env=environment, **quiet) as process:
+        log, command = Path(folder, "log"), [MLSERVER, "start", "."]
+        with (
+            log.open("w") as output,
+            running(command, cwd=folder, env=environment, stdout=output, stderr=output) as process,
+        ):
             while not is_ready(address := f"127.0.0.1:{grpc}"):
                 if process.poll() is not None:
-                    raise RuntimeError(f"MLServer has not started with {setup}")
+                    raise RuntimeError(f"MLServer has not started with {setup}:\n{log.read_text()}")
                 time.sleep(0.2)
             yield Server(process, {"grpc": address})
 
