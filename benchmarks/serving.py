@@ -8,6 +8,7 @@ import asyncio
 import statistics
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from itertools import cycle, islice, product
@@ -22,16 +23,15 @@ from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.engines.buckets import padded
 from onnxsmith.host import usable_cores
-from onnxsmith.measure.timing import speed_ratio
 
 CLIENTS, ROUNDS, SECONDS = 16, 7, 4
 OVERLOAD, OVERLOAD_SECONDS = 10, 60
 
 
-def bundle_and_feeds(name):
+def bundle_and_feeds(name, precision=None):
     case = CASES[name]
-    if not (bundle := case.folder / "bundle").exists():
-        optimize(case.onnx, case.data, bundle)
+    if not (bundle := case.folder / (f"{precision}.bundle" if precision else "bundle")).exists():
+        optimize(case.onnx, case.data, bundle, *([f"--precision={precision}"] if precision else []))
     manifest = read_manifest(bundle)
     print(f"\n{name}: {manifest.variants[0].recipe}\n")
     if case.data == PHOTOS:
@@ -52,11 +52,11 @@ def race(runners):
     print_header("", "Requests a second", "Of the first", "Median", "99th percentile")
     for name, results in zip(runners, zip(*rounds, strict=True), strict=True):
         rates, latencies = zip(*results, strict=True)
-        ratio = speed_ratio([each[0][0] for each in rounds], rates)
+        ratios = np.divide(rates, [each[0][0] for each in rounds])
         print_row(
             name,
             f"{statistics.median(rates):.1f}",
-            f"{ratio.value:.2f}x ({ratio.low:.2f} to {ratio.high:.2f})",
+            f"{np.median(ratios):.2f}x ({ratios.min():.2f} to {ratios.max():.2f})",
             *(f"{each * 1e3:.0f} ms" for each in np.percentile(np.hstack(latencies), (50, 99))),
         )
 
@@ -78,13 +78,17 @@ def tuned_mlserver(bundle, natural, equal):
 
 
 def against_mlserver():
-    bundle, natural = bundle_and_feeds("minilm")
+    for precision in (None, "fp32"):  # dynamic INT8 gets no batches
+        race_mlserver(*bundle_and_feeds("minilm", precision))
+
+
+def race_mlserver(bundle, natural):
     longest = max(next(iter(feed.values())).shape for feed in natural)
     equal = [padded(feed, dict.fromkeys(feed, longest)) for feed in natural]
     plain, batching = tuned_mlserver(bundle, natural, equal)
     with ExitStack() as stack:
         peer, batcher = (stack.enter_context(mlserver(bundle, s)) for s in (plain, batching))
-        server = stack.enter_context(ours(bundle))
+        server, narrow = stack.enter_context(ours(bundle)), onnxsmith.load(bundle, threads=1)
         print(f"Padded texts have {longest[1]} tokens.\n")
         race(
             {
@@ -93,6 +97,7 @@ def against_mlserver():
                 "onnxsmith": partial(served, server, "grpc", natural),
                 "onnxsmith, padded": partial(served, server, "grpc", equal),
                 "onnxsmith over HTTP": partial(served, server, "http", natural),
+                "The engine alone, a call on each core": partial(on_each_core, narrow, natural),
             }
         )
 
@@ -107,13 +112,22 @@ def in_process(session, feeds):
     raise ValueError("no feeds")
 
 
+def on_each_core(session, feeds):
+    with ThreadPoolExecutor(cores := usable_cores()) as pool:
+        rates, latencies = zip(
+            *pool.map(in_process, [session] * cores, [feeds] * cores), strict=True
+        )
+    return sum(rates), np.hstack(latencies)
+
+
 def against_a_loop():
     bundle, feeds = bundle_and_feeds("resnet-50")
-    with ours(bundle) as server:
+    with ours(bundle) as server, ours(bundle, "--streams=1") as in_line:
         race(
             {
                 "session.run in a loop": partial(in_process, onnxsmith.load(bundle), feeds),
                 **{p: partial(served, server, p, feeds) for p in ("grpc", "http")},
+                "grpc, --streams 1": partial(served, in_line, "grpc", feeds),
             }
         )
 

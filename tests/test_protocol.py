@@ -57,7 +57,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("protocol")
     models = [toys.save(echo(), folder / "echo.onnx"), toys.save(scaler(2), folder / "twice.onnx")]
     models += [shutil.copytree(STORED / name, folder / name) for name in ("text", "boxes")]
-    with serving(folder, *models, "--max-body=1MB", "--replay=0%") as running:
+    with serving(folder, *models, "--max-body=1MB", "--replay=0%", "--streams=1") as running:
         yield running
 
 

@@ -162,8 +162,9 @@ def test_a_failing_model_falls_back_to_the_light_one_and_recovers(tmp_path):
 
 def test_an_overloaded_model_falls_back_too(tmp_path):
     registry_of(tmp_path, m=[scaler(1)], light=[scaler(100)])
+    flags = "--fallback=m=light", "--max-queue=4", "--max-batch=1", "--streams=1"
     with (
-        serving(tmp_path, "--fallback=m=light", "--max-queue=4", "--max-batch=1") as server,
+        serving(tmp_path, *flags) as server,
         constant_load(lambda: answered_by(server, "m"), 7) as results,
         server.frozen("m"),
     ):

@@ -1,9 +1,12 @@
 """Overload, deadlines, crashes, draining, and who may call."""
 
+import asyncio
 import signal
 import ssl
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx2
 import numpy as np
@@ -14,7 +17,10 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 from onnxsmith.bundle.loading import usual_lineup
+from onnxsmith.serve.scheduler import Scheduler
+from onnxsmith.serve.worker.batching import Batching
 from onnxsmith.serve.worker.running import Running
+from onnxsmith.serve.worker.sessions import Sessions
 
 import toys
 from serving import PATIENCE, bundle, constant_load, scaler, serving, until
@@ -33,7 +39,7 @@ def over_grpc(client, **options):
 
 def test_deadlines_a_full_queue_and_draining(tmp_path, model):
     with (
-        serving(tmp_path, model, "--max-queue=4", "--drain-delay=1s") as server,
+        serving(tmp_path, model, "--max-queue=4", "--streams=1", "--drain-delay=1s") as server,
         tritonclient.grpc.InferenceServerClient(server.grpc) as client,
         ThreadPoolExecutor(4) as pool,
     ):
@@ -95,9 +101,9 @@ def test_a_request_that_crashes_the_engine_fails_alone(tmp_path):
         one=1,
         least=np.full((1, 2), -(2**63)),  # whose negative the CPU traps on
     )
-    values = [1, 2, 3, 666, 5, 6]
+    path, values = toys.save(divider, tmp_path / "m.onnx"), [1, 2, 3, 666, 5, 6]
     with (
-        serving(tmp_path, toys.save(divider, tmp_path / "m.onnx"), "--timeout=90s") as server,
+        serving(tmp_path, path, "--timeout=90s", "--streams=1") as server,
         ThreadPoolExecutor(len(values)) as pool,
     ):
         with server.frozen("m"):
@@ -135,6 +141,43 @@ def test_only_a_model_that_keeps_rows_apart_gets_batches(tmp_path, body, why_not
 def test_streams_reach_every_variant(tmp_path):
     lineup = usual_lineup(bundle(tmp_path / "b", scaler(2), scaler(3)), print, streams=2)
     assert [stage.recipe.streams for stage in lineup.stages] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("cores", "streams", "lanes", "threads"),
+    [
+        (1, None, 1, 1),
+        (2, None, 2, 1),
+        (6, None, 3, 2),
+        (32, None, 4, 8),
+        (8, 1, 1, 8),
+        (8, 2, 2, 4),
+    ],
+)
+def test_a_crowd_shares_out_the_cores(tmp_path, monkeypatch, cores, streams, lanes, threads):
+    for module in ("engines.base", "serve.worker.sessions"):
+        monkeypatch.setattr(f"onnxsmith.{module}.usable_cores", lambda: cores)
+    sessions = Sessions(bundle(tmp_path / "b", scaler(2)), print, streams)
+    sessions.prepare_for_crowds([])
+    assert (sessions.lanes, sessions.crowd_lanes) == (streams or 1, lanes)
+    with sessions.take(is_crowded=True) as shared, sessions.take(is_crowded=False) as alone:
+        assert alone is sessions.own
+        assert shared._stages[0].recipe.threads_a_call == threads
+        assert shared.run(None, {"x": np.ones((1, 2), np.float32)})[0].tolist() == [[2, 2]]
+
+
+def test_only_more_requests_than_lanes_are_a_crowd():
+    async def send(count):
+        scheduler, calls = Scheduler(9, print), []
+        process = SimpleNamespace(send=lambda call, _: calls.append(call))
+        lanes = SimpleNamespace(batching=Batching(), lanes=1, crowd_lanes=3, seconds=0)
+        scheduler.attach(process, lanes)
+        jobs = [scheduler.run({}, time.monotonic() + 0.05, True) for _ in range(count)]
+        await asyncio.gather(*jobs, return_exceptions=True)
+        return [is_crowded for *_, is_crowded in calls]
+
+    assert asyncio.run(send(3)) == [False, False]
+    assert asyncio.run(send(6)) == [False, False, True, True]
 
 
 def test_a_token_guards_all_but_the_health_checks(tmp_path, model):

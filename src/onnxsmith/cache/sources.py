@@ -28,6 +28,10 @@ class SourceFiles:
         self._digests[path] = self._hash_file(path)
         return self._digests[path]
 
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self._digests)
+
     def check(self) -> None:
         for path, digest in self._digests.items():
             if not path.is_file():

@@ -40,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--standby", type=int, metavar="N", help="former live versions kept warm (default: 1)")
     pairs = partial(add, action="append", type=partial(name_and_value, "large=small"))
     pairs("--fallback", dest="fallbacks", metavar="NAME=LIGHTER", help="answers when NAME cannot")
-    add("--streams", type=int, metavar="N", help="calls side by side (default: the bundle's)")
+    add("--streams", type=int, metavar="N", help="calls side by side (default: by the load)")
 
     add = group("limits")
     add("--max-batch", type=int, metavar="ROWS", help="default: 32; 1 joins no requests")

@@ -59,7 +59,7 @@ class Scheduler:
         self._waiting: dict[_Job, None] = {}  # in order, and quick to leave
         self._running: dict[tuple[_Job, ...], float] = {}  # and since when
         self._process: Process | None = None
-        self._batching, self._lanes = Batching(), 1
+        self._batching, self._lanes, self._crowd_lanes = Batching(), 1, 1
 
     @property
     def waiting(self) -> int:
@@ -82,7 +82,7 @@ class Scheduler:
             raise UnavailableError("it is restarting")
         if self.is_full:
             raise UnavailableError(f"it is overloaded, with {self.waiting} requests waiting")
-        ahead = len(self._waiting) * self._job_seconds / self._lanes
+        ahead = len(self._waiting) * self._job_seconds / self._crowd_lanes
         if ahead and time.monotonic() + ahead > deadline:
             raise UnavailableError("it is overloaded, and could not answer in the time allowed")
 
@@ -103,7 +103,7 @@ class Scheduler:
 
     def attach(self, process: Process, description: Description) -> None:
         self._process, self._batching = process, description.batching
-        self._lanes = description.lanes
+        self._lanes, self._crowd_lanes = description.lanes, description.crowd_lanes
         self.call_seconds = self._job_seconds = description.seconds
         for job in self._waiting:
             job.kind = self._batching.kind(job.feed)
@@ -127,8 +127,10 @@ class Scheduler:
             job.fail(UnavailableError(cause))
 
     def _dispatch(self) -> None:
+        is_crowded = len(self._waiting) + sum(map(len, self._running)) > self._crowd_lanes
+        lanes = self._crowd_lanes if is_crowded else self._lanes
         # One batch more than lanes, so that the engine does not wait for this process.
-        while self._process and self._waiting and len(self._running) <= self._lanes:
+        while self._process and self._waiting and len(self._running) <= lanes:
             first = next(iter(self._waiting))
             if first.answer.done():
                 del self._waiting[first]
@@ -137,7 +139,7 @@ class Scheduler:
                 return
             batch = self._take_batch(first)
             self._running[batch] = time.monotonic()
-            call = ([job.feed for job in batch], max(job.deadline for job in batch))
+            call = ([job.feed for job in batch], max(job.deadline for job in batch), is_crowded)
             self._process.send(call, partial(self._finish, batch))
 
     def _take_batch(self, first: _Job) -> tuple[_Job, ...]:

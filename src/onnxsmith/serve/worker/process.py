@@ -40,7 +40,8 @@ class Process(asyncio.Protocol):
                 stdout=sys.__stderr__,  # libraries print, and stdout is for the one JSON document
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                start_new_session=True,
+                # Out of Ctrl-C's reach. In a session of its own, Linux would ignore its `nice`.
+                process_group=0,
             )
         loop = asyncio.get_running_loop()
         return (await loop.create_unix_connection(lambda: cls(child), sock=own))[1]

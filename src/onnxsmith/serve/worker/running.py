@@ -4,13 +4,13 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from onnxsmith.bundle.answering import bundled_preprocessing
-from onnxsmith.bundle.loading import usual_lineup
 from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.bundle.probes import LEAST_TOLERANCE, probe_feeds
 from onnxsmith.bundle.session import Session, SessionInfo
@@ -23,6 +23,7 @@ from onnxsmith.registry.shelf import check_digest
 from onnxsmith.serve.failures import FaultError, FeedRefusedError, LateError, NoAnswerError
 from onnxsmith.serve.worker.batch_trial import BatchTrial
 from onnxsmith.serve.worker.batching import Batching
+from onnxsmith.serve.worker.sessions import Sessions
 from onnxsmith.tasks.catalogue import AnyTask
 from onnxsmith.tasks.outputs import AnyOutputs
 
@@ -33,7 +34,8 @@ class Description:
     task: AnyTask
     preprocessing: Preprocessing | None
     batching: Batching
-    lanes: int
+    lanes: int  # calls side by side
+    crowd_lanes: int  # once there are more requests than this
     has_source: bool  # beside what answers, so that there is something to replay on
     seconds: float  # for a call
     info: SessionInfo
@@ -55,81 +57,79 @@ class Running:
         if digest:
             check_digest(path, digest)
         self._warnings: deque[str] = deque()
-        lineup = usual_lineup(path, self._warnings.append, streams=streams)
-        self._session = Session(lineup, background=False)
-        self._session.wait()
-        self._names = [port.name for port in lineup.signature.outputs]
-        self._known_good, seconds = self._warm_up(path, manifest, lineup.signature)
+        self._sessions = sessions = Sessions(path, self._warnings.append, streams)
+        signature = sessions.lineup.signature
+        self._names = [port.name for port in signature.outputs]
+        feeds, seconds = self._warm_up(probe_feeds(path, manifest) if manifest else [], signature)
+        self._known_good = feeds[0] if feeds else None
         task = manifest.task if manifest else AnyOutputs()
         steps = bundled_preprocessing(path, manifest) if manifest else None
         self._batching = Batching(why_not="there is no input to try them with")
         if self._known_good:
-            trial = BatchTrial(self._run, lineup, task, self._known_good, _tolerance(manifest))
+            run = partial(sessions.own.run, None)
+            trial = BatchTrial(run, sessions.lineup, task, self._known_good, _tolerance(manifest))
             text = steps if isinstance(steps, TextPreprocessing) else None
             self._batching = trial.decide(max_batch, text)
-        best = next(stage for stage in lineup.stages if not stage.fault)
-        self.lanes = best.recipe.streams
+        sessions.prepare_for_crowds(feeds)
+        self.lanes = sessions.crowd_lanes
         self.description = Description(
-            signature=lineup.signature,
+            signature=signature,
             task=task,
             preprocessing=steps,
             batching=self._batching,
-            lanes=self.lanes,
-            has_source=bool(manifest) and not best.is_source,
+            lanes=sessions.lanes,
+            crowd_lanes=sessions.crowd_lanes,
+            has_source=bool(manifest) and not sessions.best.is_source,
             seconds=seconds,
-            info=self._session.info,
+            info=sessions.own.info,
             warnings=self._new_warnings(),
         )
 
-    def __call__(self, feeds: list[Feed], deadline: float) -> Done:
-        started = time.monotonic()
-        answers: list[Outputs | NoAnswerError] = []
-        if len(feeds) > 1 and started < deadline:
-            with suppress(Exception):  # then each runs alone, and fails alone
-                outputs = self._run(self._batching.join(feeds))
-                answers += self._batching.part(feeds, self._names, outputs)
-        executions = 1 if answers else len(feeds)
-        answers = answers or [self._alone(feed, deadline) for feed in feeds]
-        seconds = time.monotonic() - started
-        news = (self._session.info, self._new_warnings()) if self._warnings else None
+    def __call__(self, feeds: list[Feed], deadline: float, is_crowded: bool) -> Done:
+        with self._sessions.take(is_crowded) as session:
+            started = time.monotonic()
+            answers: list[Outputs | NoAnswerError] = []
+            if len(feeds) > 1 and started < deadline:
+                with suppress(Exception):  # then each runs alone, and fails alone
+                    outputs = session.run(None, self._batching.join(feeds))
+                    answers += self._batching.part(feeds, self._names, outputs)
+            executions = 1 if answers else len(feeds)
+            answers = answers or [self._alone(session, feed, deadline) for feed in feeds]
+            seconds = time.monotonic() - started
+        news = (session.info, self._new_warnings()) if self._warnings else None
         return Done(answers, list(map(_has_nan, answers)), started, seconds, executions, news)
 
-    def _run(self, feed: Feed) -> Outputs:
-        return self._session.run(None, feed)
-
-    def _alone(self, feed: Feed, deadline: float) -> Outputs | NoAnswerError:
+    def _alone(self, session: Session, feed: Feed, deadline: float) -> Outputs | NoAnswerError:
         if time.monotonic() > deadline:
             return LateError("it gave no answer in the time allowed")
         try:
-            return self._run(feed)
+            return session.run(None, feed)
         except OnnxsmithError as error:
             may_be_the_feed = isinstance(error, InputError) and not isinstance(error, BundleError)
-            is_the_feed = may_be_the_feed and self._still_works()
+            is_the_feed = may_be_the_feed and self._still_works(session)
             return (FeedRefusedError if is_the_feed else FaultError)(one_line(error))
 
-    def _still_works(self) -> bool:
+    def _still_works(self, session: Session) -> bool:
         try:
-            return not self._known_good or bool(self._run(self._known_good))
+            return not self._known_good or bool(session.run(None, self._known_good))
         except OnnxsmithError:
             return False
 
-    def _warm_up(
-        self, path: Path, manifest: Manifest | None, signature: Signature
-    ) -> tuple[Feed | None, float]:
-        """A feed that it answers, and the seconds that this takes once it is warm."""
-        probes = probe_feeds(path, manifest) if manifest else []
+    def _warm_up(self, probes: list[Feed], signature: Signature) -> tuple[list[Feed], float]:
+        """Feeds that it answers, and the seconds that the first takes once it is warm."""
+        session = self._sessions.own
         try:
-            feed = probes[0] if probes else next(generated_samples(signature, 1).feeds())
-            for each in probes or [feed]:  # each length of text may have its own compiled graph
-                self._run(each)
+            feeds = probes or [next(generated_samples(signature, 1).feeds())]
+            for each in feeds:  # each length of text may have its own compiled graph
+                session.run(None, each)
             started = time.monotonic()
-            self._run(feed)
+            session.run(None, feeds[0])
         except InputError:
             if probes:
                 raise
             self._warnings.append("It does not run on generated inputs, so it starts cold.")
-            return None, 0
-        return feed, time.monotonic() - started
+            return [], 0
+        return feeds, time.monotonic() - started
 
     def _new_warnings(self) -> list[str]:
         taken = []
