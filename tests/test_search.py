@@ -213,6 +213,7 @@ def test_a_crash_and_a_hang_are_rejected_trials(optimize, speeds, transcript, mo
         return ask(worker, *arguments)
 
     monkeypatch.setattr(Worker, "ask", doomed)
+    others = set(psutil.Process().children())  # other tests' fork server
     tried = trials(
         optimize(toys.classifier(), ragged(toys.classifier_data()), engines="onnxruntime")
     )
@@ -222,7 +223,7 @@ def test_a_crash_and_a_hang_are_rejected_trials(optimize, speeds, transcript, mo
     )
     assert tried[DYNAMIC].reason == "it gave no answer within 6 s"
     assert tried[WEIGHTS].outcome == "winner"
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= others
 
 
 @pytest.mark.usefixtures("quick_round_only")
