@@ -128,8 +128,18 @@ def test_rollback_retraces_the_promotions(ask, registry):
         ask("promote", "m", number)
     assert ask("promote", "m", 1, "--canary=10%")["rollout"]["share"] == 0.1
     assert "roll it back first" in ask("promote", "m", 2, "--shadow", status=1)
-    assert [ask("rollback", "m")["live"] for _ in range(3)] == [3, 2, 1]
+    assert ask("rollback", "m")["live"] == 3
+    assert "give --from 3" in ask("rollback", "m", status=1)  # as if the server had been quicker
+    assert ask("rollback", "m", "--from=1")["change"] is None
+    assert [ask("rollback", "m", "--from=3")["live"] for _ in range(2)] == [2, 2]
+    assert ask("rollback", "m")["live"] == 1
     assert "no earlier" in ask("rollback", "m", status=1)
+
+
+def test_another_share_keeps_the_policy(ask, registry):
+    ask("promote", "m", 2, "--canary=10%", "--manual", "--min-agreement=95%")
+    policy = ask("promote", "m", 2, "--canary=50%", "--min-requests=7")["rollout"]["policy"]
+    assert (policy["manual"], policy["min_agreement"], policy["min_requests"]) == (True, 0.95, 7)
 
 
 def test_retiring_and_reclaiming(ask, registry, tmp_path):
@@ -282,7 +292,7 @@ def test_format_1_opens_whole(ask, tmp_path, monkeypatch, later):
     policy = Policy((0.4,), True, 7, 8, 0.02, 0.3, 0.04, 0.9)
     assert registry.model("café").rollout.policy == policy
     assert [each.reason for each in registry.history("café")] == ["why not"] * 9
-    assert [ask("rollback", "café")["live"] for _ in range(2)] == [3, 2]
+    assert [ask("rollback", "café", f"--from={n}")["live"] for n in (4, 3)] == [3, 2]
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-memory", metavar="SIZE", help="of a process that runs it, such as 500MB")
     add("--new-ports", action="store_true", help="it need not suit the live version's clients")
     _add_promotion(action("promote", "Make a version live, or try it beside the live one."))
-    action("rollback", "End a canary or a shadow, or else return to the former live version.")
+    purpose = "End a canary or a shadow, or else return to the former live version."
+    action("rollback", purpose).add_argument(
+        "--from", dest="leaving", type=_version, metavar="VERSION", help="only if this one serves"
+    )
     add = action("retire", "Take a version out of use.").add_argument
     add("version", type=_version, metavar="VERSION")
     add("--successor", type=_version, metavar="VERSION", help="default: whichever is live")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Literal
 
@@ -25,6 +26,8 @@ from onnxsmith.registry.records import (
     check_name,
 )
 from onnxsmith.registry.shelf import Shelf, digest_of
+
+_JUST_NOW = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -115,18 +118,28 @@ class Registry:
             self._require_fit(model, number, f"A {mode} must take the same requests.")
             return _set_share(ledger, name, Rollout(number, mode, share, policy, 0), why)
 
-    def rollback(self, name: str, why: Why) -> Event:
-        """Ends a canary or a shadow; without one, returns to the version that was live before."""
+    def rollback(self, name: str, why: Why, leaving: int | None = None) -> Event | None:
+        """Ends a canary or a shadow; without one, returns to the version that was live before.
+
+        With `leaving`, only that version is taken out of service.
+        """
         with self._changing(name) as (ledger, model):
-            if model.rollout:
+            if model.rollout and leaving in (None, model.rollout.version):
                 return _end_rollout(ledger, name, model.rollout, why)
+            if leaving is not None and model.version(leaving).state != "live":
+                return None
             if not (live := model.live) or not model.former:
                 raise RefusedError(f"{name!r} has no earlier live version to return to.")
+            if leaving is None:
+                _refuse_a_second_rollback(ledger.history(name)[-1], live)
             earlier = model.former[0]
             self._manifest(model, earlier)  # its files are checked by whoever loads it: be quick
             ledger.set_state(name, live.number, "candidate")
             ledger.set_state(name, earlier, "live")
+            ledger.set_rollout(name, None)
             change = f"Version {earlier} is live again, in place of {live.number}"
+            if model.rollout:
+                change += f"; version {model.rollout.version} is no {model.rollout.mode} any more"
             ledger.record(name, event := why.event("rollback", earlier, change))
             return event
 
@@ -212,6 +225,16 @@ def _damaged(name: str, number: int, fault: str) -> RefusedError:
     return RefusedError(
         f"Version {number} of {name!r} is damaged ({fault}). Publishing its bundle again mends it."
     )
+
+
+def _refuse_a_second_rollback(last: Event, live: Version) -> None:
+    """Whoever means to end a canary may come a moment after the server, or after a colleague."""
+    is_recent = datetime.now(UTC) - datetime.fromisoformat(last.at) < _JUST_NOW
+    if last.action == "rollback" and last.version != live.number and is_recent:
+        raise RefusedError(
+            f"Version {last.version} has just been rolled back, by {last.by}. To leave the live "
+            f"version too, give --from {live.number}."
+        )
 
 
 def _go_live(ledger: Ledger, model: Model, number: int, why: Why) -> Event:

@@ -47,11 +47,8 @@ def publish(
         manifest, gates = read_manifest(copy), list(apply_gates(copy, live, limits))
         if all(gate.passed for gate in gates):
             number, is_new = registry.publish(name, copy, _describe(manifest), _why(reason))
-    if number and live and prepares_differently(live, manifest):
-        progress.warn(
-            "Its preprocessing differs from the live version's. Clients that send photos or text "
-            "need no change; those that prepare tensors themselves may."
-        )
+    if number and live:
+        _warn_of_other_preprocessing(live, manifest)
     return {"model": name, "version": number, "new": is_new, "gates": list(map(asdict, gates))}
 
 
@@ -68,23 +65,30 @@ def promote(
     registry, why = _registry(), _why(reason)
     if policy and canary is None:
         raise InputError(f"--{next(iter(policy)).replace('_', '-')} is for a --canary.")
+    model = registry.model(name)
+    event: Event | None
     if canary is not None:
         share = parse_share(canary, "--canary")
         if not 0 < share < 1:
             raise InputError(
                 f"--canary is {canary}. Leave both versions a share to be compared by."
             )
-        event = registry.roll_out(name, version, "canary", share, _policy(**policy), why)
+        so_far = model.rollout.policy if model.rollout else Policy()
+        event = registry.roll_out(name, version, "canary", share, _policy(so_far, **policy), why)
     elif shadow:
         event = registry.roll_out(name, version, "shadow", 1, Policy(), why)
     else:
-        return _changed(registry, name, registry.promote(name, version, why, new_ports=new_ports))
+        event = registry.promote(name, version, why, new_ports=new_ports)
+    with suppress(BundleError):  # a damaged live version may be what is being replaced
+        if model.live:
+            digests = (model.live.digest, model.version(version).digest)
+            _warn_of_other_preprocessing(*map(registry.shelf.manifest, digests))
     return _changed(registry, name, event)
 
 
-def rollback(name: str, *, reason: str = "") -> Document:
+def rollback(name: str, *, leaving: int | None = None, reason: str = "") -> Document:
     registry = _registry()
-    return _changed(registry, name, registry.rollback(name, _why(reason)))
+    return _changed(registry, name, registry.rollback(name, _why(reason), leaving))
 
 
 def retire(name: str, version: int, *, successor: int | None = None, reason: str = "") -> Document:
@@ -124,6 +128,14 @@ def _live_manifest(registry: Registry, model: Model) -> Manifest | None:
         return None
 
 
+def _warn_of_other_preprocessing(live: Manifest, new: Manifest) -> None:
+    if prepares_differently(live, new):
+        current_progress().warn(
+            "Its preprocessing differs from the live version's. Clients that send photos or text "
+            "need no change; those that prepare tensors themselves may."
+        )
+
+
 def _describe(manifest: Manifest) -> str:
     best = manifest.variants[0]
     words = [f"{best.recipe.place} {best.recipe.precision}", f"{best.speedup or 1:.2f}x"]
@@ -133,6 +145,7 @@ def _describe(manifest: Manifest) -> str:
 
 
 def _policy(
+    so_far: Policy,
     *,
     steps: str | None = None,
     min_time: str | None = None,
@@ -140,7 +153,7 @@ def _policy(
     min_requests: int | None = None,
     **shares: str,
 ) -> Policy:
-    fields: dict[str, Any] = {"manual": manual}
+    fields: dict[str, Any] = {"manual": manual or so_far.manual}
     for name, written in shares.items():
         most = _MOST_SLOWDOWN if name == "max_slowdown" else 1
         fields[name] = parse_share(written, f"--{name.replace('_', '-')}", most)
@@ -153,7 +166,7 @@ def _policy(
         if not 1 <= min_requests <= 10**12:
             raise InputError(f"--min-requests is {min_requests}. Give 1 or more, such as 200.")
         fields["min_requests"] = min_requests
-    return Policy(**fields)
+    return msgspec.structs.replace(so_far, **fields)
 
 
 def _changed(registry: Registry, name: str, event: Event | None) -> Document:
