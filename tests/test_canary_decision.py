@@ -50,6 +50,14 @@ def test_the_decision(live, canary, policy, action, reason):
     assert decision.action == action and reason in decision.reason
 
 
+@pytest.mark.parametrize(
+    ("ever", "reported", "action"), [(500, 1, "hold"), (500, 30, "advance"), (1, 0, "advance")]
+)
+def test_it_waits_for_outcomes_if_clients_report_them(ever, reported, action):
+    live, canary = (figures(300, outcomes=(n, n)) for n in (min(ever, 90), reported))
+    assert decide(live, canary, Policy(), 60, ever).action == action
+
+
 def test_a_canary_as_good_as_the_live_version_is_hardly_ever_rolled_back():
     rng, rolled_back = np.random.default_rng(0), 0
     for _ in range(60):

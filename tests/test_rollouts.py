@@ -119,6 +119,20 @@ def test_a_shadow_is_compared_and_a_canary_is_sticky_and_judged_by_outcomes(tmp_
         assert "mean outcome is 0.100" in registry.history("m")[-1].reason
 
 
+def test_the_live_version_answers_for_a_canary_that_gives_nan_or_hangs(tmp_path):
+    registry = registry_of(tmp_path, m=[scaler(1), scaler(np.nan), scaler(3)])
+    with serving(tmp_path) as server:
+        registry.roll_out("m", 2, "canary", 0.5, Policy(), WHY)
+        with constant_load(lambda: answered_by(server, "m"), 1) as results:
+            until(lambda: not registry.model("m").rollout)
+        assert set(results) == {1} and "it failed" in registry.history("m")[-1].reason
+
+        registry.roll_out("m", 3, "canary", 0.99, Policy(), WHY)
+        until(lambda: answered_by(server, "m") == 3)
+        with server.frozen("m", 3):
+            assert answered_by(server, "m", headers={"x-timeout-ms": "2000"}) == 1
+
+
 def test_what_cannot_load_never_takes_over(tmp_path):
     registry = registry_of(tmp_path, m=[scaler(1)])
     broken = scaler(2)
@@ -132,6 +146,8 @@ def test_what_cannot_load_never_takes_over(tmp_path):
         assert "NoSuchOperator" in until(lambda: server.alerts().get("load"))["message"]
         (registry.folder / "registry.sqlite").write_bytes(b"damaged" * 1000)
         until(lambda: server.alerts().get("registry"))
+        (registry.folder / "registry.sqlite").unlink()
+        until(lambda: "no longer holds 'm'" in server.alerts()["registry"]["message"])
         await_only(results, 1)
     assert set(results) == {1}
 

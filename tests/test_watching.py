@@ -113,6 +113,13 @@ def test_an_alert_is_told_once_and_does_not_flap(caplog):
     assert caplog.messages == ["Alert errors firing: It fails.", "Alert errors resolved: It fails."]
 
 
+def test_no_fault_of_the_webhook_ends_the_server(monkeypatch, webhook):
+    for name in ("NO_PROXY", "no_proxy", "http_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HTTP_PROXY", f"unknown://127.0.0.1:{webhook.server_port}")
+    assert Alerts(f"http://127.0.0.1:{webhook.server_port}")._try_to_post({}) == "ValueError"
+
+
 def test_the_rules_ask_only_for_metrics_that_exist(server, drifted):
     asked = set(re.findall(r"\b(?:onnxsmith|nv)_\w+", RULES.read_text()))
     assert len(asked) > 10 and asked <= {sample.name for sample in server.samples()}

@@ -44,9 +44,13 @@ class FaultError(NoAnswerError):
 
 
 class UnavailableError(NoAnswerError):
-    """Overloaded, or not running at the moment."""
+    """Not running at the moment, or overloaded."""
 
     status, grpc_code, triton_reason = 503, "UNAVAILABLE", "REJECTED"
+
+
+class OverloadedError(UnavailableError):
+    """A version's queue is full, or too long for the request's deadline."""
 
 
 class LateError(NoAnswerError):

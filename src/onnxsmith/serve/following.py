@@ -10,9 +10,11 @@ from onnxsmith.cache.locks import Lease
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.registry.records import Model, Rollout
 from onnxsmith.registry.registry import Registry, Why
+from onnxsmith.serve.endpoint import Endpoint
+from onnxsmith.serve.rollout.breaker import Breaker
 from onnxsmith.serve.rollout.decision import Decision
 from onnxsmith.serve.rollout.trial import Trial
-from onnxsmith.serve.routing import Endpoint, Router
+from onnxsmith.serve.routing import Router
 from onnxsmith.serve.settings import Settings
 from onnxsmith.serve.version import Version
 
@@ -42,7 +44,8 @@ class Follower:
             for model in models:
                 if model.rollout and (decision := self._verdict(model.name, model.rollout)):
                     await self._conclude(model.name, model.rollout, decision)
-            self.problem = None
+            gone = self._router.endpoints.keys() - {model.name for model in models}
+            self.problem = f"it no longer holds {min(gone)!r}" if gone else None
         except (OnnxsmithError, OSError) as error:
             self.problem = one_line(error)
 
@@ -83,7 +86,7 @@ class Follower:
         else:  # whatever still works, rather than nothing
             chosen = next((each for each in (current, *former) if each.can_answer), wanted)
         if chosen is not current:
-            endpoint.live = chosen
+            endpoint.live, endpoint.breaker = chosen, Breaker()
             _log.info("%s takes over from version %d.", chosen, current.number)
 
     def _choose_trial(

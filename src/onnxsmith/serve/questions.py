@@ -3,6 +3,7 @@
 import asyncio
 import io
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Array, Feed, Outputs
 from onnxsmith.registry.ports import output_misfits
-from onnxsmith.serve.failures import RequestError, quoted
+from onnxsmith.serve.failures import FeedRefusedError, LateError, RequestError, quoted
 from onnxsmith.serve.protocol.documents import served_outputs
 from onnxsmith.serve.protocol.inference import Inference
 from onnxsmith.serve.scheduler import Run
@@ -38,7 +39,7 @@ class Question(Protocol):
         """Raises `RequestError` if that version takes no such request."""
 
     def may_go_to(self, other: Version, intended: Version) -> bool:
-        """Whether another model's answer would have the form that the caller expects."""
+        """Whether another model would read it alike, and answer in the form that is expected."""
 
     async def put(self, version: Version, deadline: float, can_wait: bool) -> list[Run]: ...
 
@@ -69,7 +70,9 @@ class Tensors:
             raise RequestError(one_line(error)) from error
 
     def may_go_to(self, other: Version, intended: Version) -> bool:
-        return not any(output_misfits(intended.description.signature, other.description.signature))
+        own, wanted = other.description, intended.description
+        are_alike = None in (own.encoding, wanted.encoding) or own.encoding == wanted.encoding
+        return are_alike and not any(output_misfits(wanted.signature, own.signature))
 
     async def put(self, version: Version, deadline: float, can_wait: bool) -> list[Run]:
         return [await version.scheduler.run(self.inference.feed, deadline, can_wait)]
@@ -120,7 +123,10 @@ class Prediction:
         scheduler.preparing += 1
         try:
             is_short = self.texts and sum(len(t) for each in self.texts for t in each) < _SHORT_TEXT
-            feeds = self._feeds(version) if is_short else await aside(self._feeds, version)
+            async with asyncio.timeout(deadline - time.monotonic()):
+                feeds = self._feeds(version) if is_short else await aside(self._feeds, version)
+        except TimeoutError as error:
+            raise LateError("it gave no answer in the time allowed") from error
         finally:
             scheduler.preparing -= 1
         if len(feeds) == 1:
@@ -160,6 +166,6 @@ class Prediction:
             assert steps is not None
             return [steps.feed(*each) for each in self.texts]
         except InputError as error:
-            raise RequestError(str(error)) from error
+            raise FeedRefusedError(str(error)) from error
         except Exception as error:  # decoders and tokenizers raise types of their own
-            raise RequestError(f"The body cannot be read: {one_line(error, 160)}") from error
+            raise FeedRefusedError(f"The body cannot be read: {one_line(error, 160)}") from error

@@ -22,12 +22,28 @@ class Replay:
         self.process: Process | None = None
         self._title, self._path, self._share = title, path, share
         self._samples: asyncio.Queue[Run] = asyncio.Queue(_BACKLOG)
+        self._is_on = True
+        self._task: asyncio.Task[None] | None = None
 
     def offer(self, run: Run) -> None:
-        if random.random() < self._share and not self._samples.full():
+        if self._is_on and random.random() < self._share and not self._samples.full():
             self._samples.put_nowait(run)
+            if not self._task or self._task.done():
+                self._task = asyncio.create_task(self._work())
 
-    async def work(self) -> None:
+    def switch(self, is_on: bool) -> None:
+        """A version that has lost its traffic keeps neither its alarm nor the source's memory."""
+        if self._is_on and not is_on and self._task:
+            self._task.cancel()
+            self.drift = None
+        self._is_on = is_on
+
+    async def stop(self) -> None:
+        self.switch(False)
+        if self._task:
+            await asyncio.wait([self._task])
+
+    async def _work(self) -> None:
         while True:
             try:
                 await self._replay(await self._samples.get())

@@ -12,7 +12,13 @@ from functools import partial
 from typing import NamedTuple
 
 from onnxsmith.model.signature import Feed, Outputs
-from onnxsmith.serve.failures import FaultError, LateError, NoAnswerError, UnavailableError
+from onnxsmith.serve.failures import (
+    FaultError,
+    LateError,
+    NoAnswerError,
+    OverloadedError,
+    UnavailableError,
+)
 from onnxsmith.serve.worker.batching import Batching, rows_of
 from onnxsmith.serve.worker.process import Process
 from onnxsmith.serve.worker.running import Description, Done
@@ -74,6 +80,11 @@ class Scheduler:
         return self.room <= 0
 
     @property
+    def queue_seconds(self) -> float:
+        """How long a new request would wait."""
+        return self.waiting * self._job_seconds / self._crowd_lanes
+
+    @property
     def busy_since(self) -> float | None:
         return next(iter(self._running.values()), None)
 
@@ -81,10 +92,9 @@ class Scheduler:
         if self._process is None and not can_wait:
             raise UnavailableError("it is restarting")
         if self.is_full:
-            raise UnavailableError(f"it is overloaded, with {self.waiting} requests waiting")
-        ahead = len(self._waiting) * self._job_seconds / self._crowd_lanes
-        if ahead and time.monotonic() + ahead > deadline:
-            raise UnavailableError("it is overloaded, and could not answer in the time allowed")
+            raise OverloadedError(f"it is overloaded, with {self.waiting} requests waiting")
+        if (ahead := self.queue_seconds) and time.monotonic() + ahead > deadline:
+            raise OverloadedError("it is overloaded, and could not answer in the time allowed")
 
     async def run(self, feed: Feed, deadline: float, can_wait: bool) -> Run:
         self.admit(deadline, can_wait)

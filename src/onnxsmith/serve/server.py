@@ -10,13 +10,13 @@ from pathlib import Path
 
 from onnxsmith.errors import BundleError
 from onnxsmith.registry.registry import Registry
+from onnxsmith.serve.endpoint import Endpoint
 from onnxsmith.serve.following import Follower
 from onnxsmith.serve.front.access import Intake
 from onnxsmith.serve.front.listening import Listeners
 from onnxsmith.serve.front.methods import Methods
 from onnxsmith.serve.front.routes import Application
 from onnxsmith.serve.protocol.documents import Document
-from onnxsmith.serve.routing import Endpoint
 from onnxsmith.serve.service import Service
 from onnxsmith.serve.settings import Settings
 from onnxsmith.serve.version import Version
@@ -49,11 +49,12 @@ async def run_server(
         await _warm_up(service, must_all_load=follower is None)
         models = sorted(service.router.endpoints)
         on_ready({"http": listeners.http_url, "grpc": listeners.grpc_address, "models": models})
-        await _watch(service, follower, alerts)
+        await asyncio.Future()  # a task that ends, ends the server
 
     stopping = _on_a_signal()
     await listeners.start()
-    works = [announce(), alerts.deliver(), *([_follow(follower)] if follower else [])]
+    works = [announce(), alerts.deliver(), _watch(service, follower, alerts)]
+    works += [_follow(follower)] if follower else []
     tasks = list(map(asyncio.create_task, works))
     try:
         ended, _ = await asyncio.wait([stopping, *tasks], return_when=asyncio.FIRST_COMPLETED)
@@ -111,9 +112,10 @@ async def _follow(follower: Follower) -> None:
 async def _watch(service: Service, follower: Follower | None, alerts: Alerts) -> None:
     while True:
         now = time.monotonic()
-        for version in service.versions():
-            version.tick(now)
         for endpoint in service.router.endpoints.values():
+            for version in endpoint.versions.values():
+                version.tick(now)
+                version.replay.switch(endpoint.share(version) > 0)
             if endpoint.trial:
                 endpoint.trial.tick(now)
         alerts.update(conditions(service, follower, now), now)

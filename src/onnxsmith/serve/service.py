@@ -4,12 +4,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
+from onnxsmith.serve.endpoint import Endpoint
 from onnxsmith.serve.failures import UnavailableError
 from onnxsmith.serve.protocol import documents
 from onnxsmith.serve.protocol.documents import Document
 from onnxsmith.serve.protocol.inference import Answer, Inference
-from onnxsmith.serve.questions import Tensors
-from onnxsmith.serve.routing import Endpoint, Router
+from onnxsmith.serve.questions import Prediction, Tensors
+from onnxsmith.serve.routing import Router
 from onnxsmith.serve.settings import Settings
 from onnxsmith.serve.version import Version
 
@@ -60,6 +61,22 @@ class Service:
         key = inference.routing_key or key
         version, runs, remarks = await self.router.ask(endpoint, pinned, question, key, soonest)
         return Answer(version.model, str(version.number), remarks, question.outputs(version, *runs))
+
+    async def predict(
+        self,
+        endpoint: Endpoint,
+        pinned: str,
+        question: Prediction,
+        key: bytes | None,
+        timeout: float | None,
+    ) -> Document:
+        version, runs, remarks = await self.router.ask(endpoint, pinned, question, key, timeout)
+        return {
+            "model_name": version.model,
+            "model_version": str(version.number),
+            **({"parameters": remarks} if remarks else {}),
+            "answers": await question.answers(version, runs),
+        }
 
     def take_feedback(self, endpoint: Endpoint, version: str, outcome: float) -> bool:
         """Whether it was counted. Outcomes come late, and their version may have gone."""

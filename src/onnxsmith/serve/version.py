@@ -51,9 +51,7 @@ class Version:
         self.process: Process | None = None
         self._order = (path, digest, settings.streams, settings.max_batch)
         self._hang_seconds = max(_SHORTEST_HANG, 2 * settings.timeout)
-        self._tasks = [
-            asyncio.create_task(work) for work in (self._supervise(), self.replay.work())
-        ]
+        self._supervisor = asyncio.create_task(self._supervise())
 
     def __str__(self) -> str:
         return f"{self.model!r} version {self.number}"
@@ -95,9 +93,9 @@ class Version:
             while self.users:
                 await asyncio.sleep(0.02)
         finally:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.wait(self._tasks)
+            self._supervisor.cancel()
+            await self.replay.stop()
+            await asyncio.wait([self._supervisor])
 
     async def _supervise(self) -> None:
         pause = _FIRST_PAUSE

@@ -35,7 +35,7 @@ class Methods:
     def __init__(self, service: Service, intake: Intake) -> None:
         self._service, self._intake, self._settings = service, intake, service.settings
         self._reading = asyncio.Semaphore(_READ_AT_ONCE)
-        self._unread = 0
+        self._unread = self._streams = 0
 
     def handler(self) -> grpc.GenericRpcHandler:
         service = self._service
@@ -121,6 +121,15 @@ class Methods:
         return bytes((await self._infer(*request, context)).SerializeToString())
 
     async def _infer_stream(self, context: Any) -> None:
+        if self._streams >= self._settings.max_queue:  # each may hold a message
+            raise UnavailableError("The server has as many streams open as its --max-queue.")
+        self._streams += 1
+        try:
+            await self._answer_stream(context)
+        finally:
+            self._streams -= 1
+
+    async def _answer_stream(self, context: Any) -> None:
         """In order. A request that fails gets its message, and the stream goes on."""
         while isinstance(message := await context.read(), bytes):
             reply = MESSAGES["StreamResponse"]()

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any
 from urllib.parse import quote
 
 from onnxsmith.data.text_preprocessing import TextPreprocessing
@@ -121,15 +120,9 @@ class Application:
         )
         question = Prediction(photo, texts, min_score)
         key, timeout = request.routing_key, request.timeout
-        version, runs, remarks = await router.ask(endpoint, pinned, question, key, timeout)
-        document: dict[str, Any] = {
-            "model_name": version.model,
-            "model_version": str(version.number),
-            **({"parameters": remarks} if remarks else {}),
-            "answers": await question.answers(version, runs),
-        }
-        response = Response.of(document)
-        response.headers = _naming(version.model, str(version.number), remarks)
+        answer = await self._service.predict(endpoint, pinned, question, key, timeout)
+        response, remarks = Response.of(answer), answer.get("parameters", {})
+        response.headers = _naming(answer["model_name"], answer["model_version"], remarks)
         return response
 
     async def _feedback(self, request: Request, name: str) -> Response:

@@ -7,7 +7,7 @@ import math
 import struct
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -23,7 +23,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BYTES": np.dtype(object),
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
-_VALUE_LISTS = {"b": list[bool], "i": list[int], "u": list[int], "f": list[float], "O": list[str]}
+_FLOATS = list[float | Literal["NaN", "Infinity", "-Infinity"]]
+_VALUE_LISTS = {"b": list[bool], "i": list[int], "u": list[int], "f": _FLOATS, "O": list[str]}
 _LENGTH = struct.Struct("<I")
 _MOST_AXES = 32
 _BYTES_A_VALUE = 16  # of the body limit: a value that becomes a Python object takes far more room

@@ -14,6 +14,7 @@ from onnxsmith.serve.rollout.figures import Figures, difference
 # One chance in 2,000 for each look, since the same figures are looked at every second.
 _Z = 3.3
 _FEWEST_EVENTS = 5  # with fewer, Wilson's interval is too bold
+_FEWEST_OUTCOMES = 30
 _LATENCY_SLACK = 0.002  # seconds; a process that is seldom woken is that much slower anyway
 _QUANTILES = {"median latency": 0.5, "95th percentile of latency": 0.95}
 
@@ -28,8 +29,10 @@ class _Breach(NamedTuple):
     finding: str
 
 
-def decide(live: Figures, canary: Figures, policy: Policy, seconds: float) -> Decision:
-    """`seconds` have passed at this share."""
+def decide(
+    live: Figures, canary: Figures, policy: Policy, seconds: float, outcomes_ever: int = 0
+) -> Decision:
+    """`seconds` have passed at this share. `outcomes_ever` are the live version's, at any share."""
     breaches = [
         *_errors(live, canary, policy),
         *_slowness(live, canary, policy),
@@ -43,6 +46,9 @@ def decide(live: Figures, canary: Figures, policy: Policy, seconds: float) -> De
     if policy.min_agreement is not None and canary.agreement.count < policy.min_requests:
         compared = f"{canary.agreement.count:,} of {policy.min_requests:,}"
         return Decision("hold", f"too few answers compared: {compared}")
+    reported = min(canary.outcomes.count, live.outcomes.count)
+    if reported < _FEWEST_OUTCOMES <= outcomes_ever:  # clients do report, and outcomes come late
+        return Decision("hold", f"too few outcomes: {reported} of {_FEWEST_OUTCOMES} on each side")
     if breaches:
         return Decision("hold", f"{breaches[0].finding}, which may be chance")
     if policy.manual:

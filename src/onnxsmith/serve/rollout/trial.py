@@ -52,7 +52,8 @@ class Trial:
         if self.rollout.mode != "canary" or self.decision.action == "rollback":
             return
         (live, canary), policy = self.records.values(), self.rollout.policy
-        self.decision = decide(live.total, canary.total, policy, now - self.started)
+        outcomes = self.live.record.total.outcomes.count
+        self.decision = decide(live.total, canary.total, policy, now - self.started, outcomes)
         # Or hours of good service would hide that it has begun to fail.
         if self.decision.action != "rollback":
             of_late = decide(live.recent, canary.recent, policy, 0)

@@ -73,5 +73,5 @@ class Alerts:
         try:
             with httpx2.stream("POST", self._webhook, json=document, timeout=_PATIENCE) as response:
                 return None if response.is_success else f"it answers {response.status_code}"
-        except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
+        except Exception as error:  # such as a proxy's setting; no alert may end the server
             return type(error).__name__

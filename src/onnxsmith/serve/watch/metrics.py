@@ -7,8 +7,8 @@ import numpy as np
 import psutil
 from prometheus_client import Metric, generate_latest
 
+from onnxsmith.serve.endpoint import Endpoint
 from onnxsmith.serve.rollout.figures import BUCKETS_A_DOUBLING, LATENCY_EDGES
-from onnxsmith.serve.routing import Endpoint
 from onnxsmith.serve.service import Service
 from onnxsmith.serve.version import Version
 from onnxsmith.serve.watch.alerts import Alerts

@@ -7,10 +7,10 @@ from typing import Any
 import jinja2
 
 from onnxsmith.release import VERSION
+from onnxsmith.serve.endpoint import Endpoint
 from onnxsmith.serve.protocol.documents import Document
 from onnxsmith.serve.rollout.figures import Estimate, Figures, difference
 from onnxsmith.serve.rollout.trial import Trial
-from onnxsmith.serve.routing import Endpoint
 from onnxsmith.serve.service import Service
 from onnxsmith.serve.version import Version
 from onnxsmith.serve.watch.alerts import Alerts
@@ -66,9 +66,8 @@ def _version(endpoint: Endpoint, version: Version) -> Document:
         role = endpoint.trial.rollout.mode
     runs = dict.fromkeys(("engine", "precision", "cache", "batching"), "")
     if version.has_started:
-        runs = {
-            name: str(getattr(version.info, name, version.description.batching)) for name in runs
-        }
+        info, batching = version.info, str(version.description.batching)
+        runs = dict(zip(runs, (info.engine, info.precision, info.cache, batching), strict=True))
     return {
         "version": version.number,
         "role": role,

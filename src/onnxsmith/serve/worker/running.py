@@ -8,12 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.bundle.probes import LEAST_TOLERANCE, probe_feeds
 from onnxsmith.bundle.session import Session, SessionInfo
+from onnxsmith.cache.digests import digest
 from onnxsmith.data.generated import generated_samples
 from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.text_preprocessing import TextPreprocessing
@@ -33,6 +35,7 @@ class Description:
     signature: Signature
     task: AnyTask
     preprocessing: Preprocessing | None
+    encoding: str | None  # equal for models that read the same meaning into a tensor
     batching: Batching
     lanes: int  # calls side by side
     crowd_lanes: int  # once there are more requests than this
@@ -52,10 +55,12 @@ class Done(NamedTuple):
 
 
 class Running:
-    def __init__(self, path: Path, digest: str | None, streams: int | None, max_batch: int) -> None:
+    def __init__(
+        self, path: Path, expected: str | None, streams: int | None, max_batch: int
+    ) -> None:
         manifest = read_manifest(path) if not path.is_file() else None
-        if digest:
-            check_digest(path, digest)
+        if expected:
+            check_digest(path, expected)
         self._warnings: deque[str] = deque()
         self._sessions = sessions = Sessions(path, self._warnings.append, streams)
         signature = sessions.lineup.signature
@@ -76,6 +81,7 @@ class Running:
             signature=signature,
             task=task,
             preprocessing=steps,
+            encoding=_encoding(steps),
             batching=self._batching,
             lanes=sessions.lanes,
             crowd_lanes=sessions.crowd_lanes,
@@ -137,6 +143,12 @@ class Running:
             while True:
                 taken.append(self._warnings.popleft())
         return taken
+
+
+def _encoding(steps: Preprocessing | None) -> str | None:
+    if isinstance(steps, TextPreprocessing):
+        return digest(msgspec.json.decode(Path(steps.tokenizer).read_bytes())["model"].get("vocab"))
+    return digest((steps.colour, steps.scale, steps.mean, steps.std)) if steps else None
 
 
 def _tolerance(manifest: Manifest | None) -> float:
