@@ -7,12 +7,14 @@ import socket
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, takewhile
 from pathlib import Path
 from subprocess import PIPE
 
+import grpc
 import psutil
 import tritonclient.grpc
 import tritonclient.grpc.aio
@@ -81,13 +83,13 @@ class MLServerSetup:
 def mlserver(bundle, setup):
     with ExitStack() as stack:
         ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
-        http, grpc = (each.getsockname()[1] for each in ports)
+        http_port, grpc_port = (each.getsockname()[1] for each in ports)
     extra = {"threads": setup.threads, "in_a_thread": setup.in_a_thread}
     files = {
         "settings.json": {
             "host": "127.0.0.1",
-            "http_port": http,
-            "grpc_port": grpc,
+            "http_port": http_port,
+            "grpc_port": grpc_port,
             "debug": False,  # which logs every request
             "metrics_endpoint": None,
             "parallel_workers": setup.workers,
@@ -110,7 +112,7 @@ def mlserver(bundle, setup):
             log.open("w") as output,
             running(command, cwd=folder, env=environment, stdout=output, stderr=output) as process,
         ):
-            while not is_ready(address := f"127.0.0.1:{grpc}"):
+            while not is_ready(address := f"127.0.0.1:{grpc_port}"):
                 if process.poll() is not None:
                     raise RuntimeError(f"MLServer has not started with {setup}:\n{log.read_text()}")
                 time.sleep(0.2)
@@ -148,3 +150,39 @@ async def closed_loop(server, protocol, feeds, clients, seconds):
     started = time.perf_counter()
     await asyncio.gather(*(work() for _ in range(clients)))
     return len(latencies) / (time.perf_counter() - started), latencies
+
+
+@asynccontextmanager
+async def sender(server, protocol, feeds):
+    """Yields a call that sends the next feed, and says what came of it.
+
+    Over gRPC the messages are made beforehand: tritonclient cannot make them fast enough.
+    """
+    if protocol == "http":
+        requests = cycle([as_inputs(feed, protocol) for feed in feeds])
+        client = server.client(protocol)
+        call = partial(client.infer, MODEL)
+    else:
+        requests = cycle(list(map(as_message, feeds)))
+        client = grpc.aio.insecure_channel(server.addresses[protocol])
+        call = client.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+
+    async def send():
+        try:
+            await call(next(requests))
+        except InferenceServerException as error:
+            return "refused" if error.status() == "503" else error.status()
+        except grpc.RpcError as error:
+            return "refused" if error.code().name == "UNAVAILABLE" else error.code().name
+        return "answered"
+
+    async with client:
+        yield send
+
+
+def as_message(feed):
+    request = tritonclient.grpc.service_pb2.ModelInferRequest(model_name=MODEL)
+    for name, array in feed.items():
+        request.inputs.add(name=name, shape=array.shape, datatype=np_to_triton_dtype(array.dtype))
+        request.raw_input_contents.append(array.tobytes())
+    return request.SerializeToString()

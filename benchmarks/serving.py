@@ -15,8 +15,7 @@ from itertools import cycle, islice, product
 
 import numpy as np
 from cases import CASES, PHOTOS, optimize, print_header, print_row
-from servers import MODEL, MLServerSetup, as_inputs, closed_loop, mlserver, ours
-from tritonclient.utils import InferenceServerException
+from servers import MLServerSetup, closed_loop, mlserver, ours, sender
 
 import onnxsmith
 from onnxsmith.bundle.answering import bundled_preprocessing
@@ -134,21 +133,16 @@ def against_a_loop():
 
 async def open_loop(server, protocol, feeds, rate):
     """Requests come by the clock, answered or not. Their outcomes, and the memory each second."""
-    requests = cycle([as_inputs(feed, protocol) for feed in feeds])
     outcomes, memory, sent = Counter(), [], 0
 
-    async def send(client):
-        try:
-            await client.infer(MODEL, next(requests))
-            outcomes["answered"] += 1
-        except InferenceServerException as error:
-            outcomes["refused" if error.status()[-3:] in ("503", "BLE") else error.status()] += 1
+    async def count(send):
+        outcomes[await send()] += 1
 
-    async with server.client(protocol) as client, asyncio.TaskGroup() as tasks:
+    async with sender(server, protocol, feeds) as send, asyncio.TaskGroup() as tasks:
         started = time.perf_counter()
         while (elapsed := time.perf_counter() - started) < OVERLOAD_SECONDS:
             while sent < elapsed * rate:
-                tasks.create_task(send(client))
+                tasks.create_task(count(send))
                 sent += 1
             if len(memory) < elapsed:
                 memory.append(server.memory())
@@ -164,8 +158,9 @@ def under_overload():
         with ours(bundle, "--replay=0%") as server:  # or the source model loads at some point
             served(server, protocol, feeds, 1)
             capacity, before = served(server, protocol, feeds)[0], server.memory()
-            offered = OVERLOAD * capacity
-            outcomes, memory, backlog = asyncio.run(open_loop(server, protocol, feeds, offered))
+            load = open_loop(server, protocol, feeds, OVERLOAD * capacity)
+            outcomes, memory, backlog = asyncio.run(load)
+            offered = outcomes.total() / OVERLOAD_SECONDS
             answered = outcomes["answered"] / (OVERLOAD_SECONDS + backlog)
             afterwards = served(server, protocol, feeds)[0]
         print_row(
