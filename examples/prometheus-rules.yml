@@ -65,7 +65,7 @@ groups:
           summary: "{{ $labels.instance }} has {{ $value | humanizePercentage }} of its memory in use."
 
       - alert: OnnxsmithNeedsAttention
-        expr: onnxsmith_alert{alert=~"load|rollback|registry|variant"}
+        expr: onnxsmith_alert{alert=~"load|rollback|registry|unfit|variant"}
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has raised its alert {{ $labels.alert }}. Its status page says why."

@@ -16,6 +16,8 @@ import tritonclient.http
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
+from onnxsmith.serve.protocol.tensors import Declared
+
 import toys
 from serving import STORED, request_for, scaler, serving, until
 
@@ -57,7 +59,8 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("protocol")
     models = [toys.save(echo(), folder / "echo.onnx"), toys.save(scaler(2), folder / "twice.onnx")]
     models += [shutil.copytree(STORED / name, folder / name) for name in ("text", "boxes")]
-    with serving(folder, *models, "--max-body=1MB", "--replay=0%", "--streams=1") as running:
+    flags = "--max-body=1MB", "--replay=0%", "--streams=1", "--fallback=text=boxes"
+    with serving(folder, *models, *flags) as running:
         yield running
 
 
@@ -217,6 +220,15 @@ def test_every_refusal_has_the_protocols_form(server):
     assert server.infer("twice", headers={"sec-fetch-site": "cross-site"}).status_code == 403
 
 
+def test_a_fallback_that_can_never_answer_is_an_alert(server):
+    assert "lacks the input" in until(lambda: server.alerts().get("unfit"))["message"]
+
+
+def test_json_spells_what_is_not_finite():
+    found = Declared("x", "FP16", [4], 1000).from_values([1, "NaN", "Infinity", "-Infinity"])
+    np.testing.assert_equal(found, [1, np.nan, np.inf, -np.inf])
+
+
 def test_waiting_requests_share_a_call_and_a_bad_one_fails_alone(server):
     def calls_for(values):
         before = server.metric("nv_inference_exec_count", model="twice")
@@ -265,8 +277,8 @@ def test_a_photo_gets_its_boxes(server):
 @pytest.mark.parametrize(
     ("model", "body", "message"),
     [
-        ("boxes", b"no photo", "The body"),
-        ("boxes", (STORED / "scene.png").read_bytes()[:70], "The body"),
+        ("boxes", b"no photo", "not a readable photo"),
+        ("boxes", (STORED / "scene.png").read_bytes()[:70], "not a readable photo"),
         ("boxes", b'{"text": "w1"}', "takes a photo"),
         ("boxes", b'{"image": "/etc/passwd"}', "base64"),
         ("text", "w1".encode("utf-16"), "UTF-8"),

@@ -128,6 +128,7 @@ def test_rollback_retraces_the_promotions(ask, registry):
         ask("promote", "m", number)
     assert ask("promote", "m", 1, "--canary=10%")["rollout"]["share"] == 0.1
     assert "roll it back first" in ask("promote", "m", 2, "--shadow", status=1)
+    assert "use `rollback`" in ask("promote", "m", 3, status=1)
     assert ask("rollback", "m")["live"] == 3
     assert "give --from 3" in ask("rollback", "m", status=1)  # as if the server had been quicker
     assert ask("rollback", "m", "--from=1")["change"] is None

@@ -80,6 +80,9 @@ def test_a_bad_canary_is_rolled_back_and_a_good_one_goes_live(tmp_path):
         assert (verdict.action, verdict.version) == ("rollback", 2)
         assert "it failed" in verdict.reason and "server" in verdict.by
         assert until(lambda: server.alerts().get("rollback"))["version"] == 2
+        registry.roll_out("m", 2, "canary", 0.3, Policy(**QUICK), WHY)
+        until(lambda: server.log.count("Alert rollback firing") == 2)
+        until(lambda: not registry.model("m").rollout)
         registry.roll_out("m", 3, "canary", 0.2, Policy(steps=(0.5,), **QUICK), WHY)
         until(lambda: registry.model("m").live.number == 3)
         await_only(results, 3)
@@ -103,6 +106,7 @@ def test_a_shadow_is_compared_and_a_canary_is_sticky_and_judged_by_outcomes(tmp_
         assert {answered_by(server, "m") for _ in range(20)} == {1}
         until(lambda: server.status("m")["rollout"]["candidate"]["compared"] >= 16)
         assert server.status("m")["rollout"]["candidate"]["agreement"]["high"] < 0.5
+        assert server.metric("nv_inference_request_success", version="2") >= 16
 
         registry.roll_out("m", 2, "canary", 0.2, policy := Policy(manual=True, **QUICK), WHY)
         rollout_at(0.2)

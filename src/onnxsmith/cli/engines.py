@@ -2,6 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
+import msgspec
+
 from onnxsmith.cli.terminal import live_progress, plain, show, show_json, show_table
 
 
@@ -16,7 +18,10 @@ def execute(arguments: Namespace) -> None:
     with live_progress():
         host, engines = this_host(), list_engines()
     if arguments.json:
-        show_json({"host": host, "engines": engines})
+        listed = msgspec.to_builtins(engines)
+        for engine in listed:
+            del engine["kernels"]  # the search's own words, which may change
+        show_json({"host": host, "engines": listed})
         return
     show(f"{host.cpu}, {host.cores} cores: {' '.join(host.features) or 'no known vector units'}")
     show()

@@ -111,7 +111,8 @@ def _show_published(result: Document) -> None:
 
 
 def _show_change(result: Document) -> None:
-    change = result["change"]["change"] if result["change"] else "It was so already"
+    live = f"version {result['live']}" if result["live"] else "no version"
+    change = result["change"]["change"] if result["change"] else f"Nothing to do; {live} is live"
     show(f"{result['model']}: {change}.")
 
 

@@ -89,6 +89,11 @@ class Registry:
         self._require_whole(name, number)
         with self._changing(name) as (ledger, model):
             if _usable(model, number).state == "live":
+                if other := model.rollout:
+                    raise RefusedError(
+                        f"Version {number} of {name!r} is live already. To end the {other.mode}, "
+                        f"version {other.version}, use `rollback`."
+                    )
                 return None
             if not new_ports:
                 self._require_fit(model, number, "Give --new-ports if its clients are ready.")
@@ -128,10 +133,10 @@ class Registry:
                 return _end_rollout(ledger, name, model.rollout, why)
             if leaving is not None and model.version(leaving).state != "live":
                 return None
+            if leaving is None and model.live:
+                _refuse_a_second_rollback(ledger.history(name)[-1], model.live)
             if not (live := model.live) or not model.former:
                 raise RefusedError(f"{name!r} has no earlier live version to return to.")
-            if leaving is None:
-                _refuse_a_second_rollback(ledger.history(name)[-1], live)
             earlier = model.former[0]
             self._manifest(model, earlier)  # its files are checked by whoever loads it: be quick
             ledger.set_state(name, live.number, "candidate")

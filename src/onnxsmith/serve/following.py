@@ -5,9 +5,11 @@ import logging
 import socket
 import time
 from collections.abc import Collection
+from typing import NamedTuple
 
 from onnxsmith.cache.locks import Lease
 from onnxsmith.errors import OnnxsmithError, one_line
+from onnxsmith.registry.ledger import now
 from onnxsmith.registry.records import Model, Rollout
 from onnxsmith.registry.registry import Registry, Why
 from onnxsmith.serve.endpoint import Endpoint
@@ -22,6 +24,12 @@ _log = logging.getLogger("onnxsmith.serve")
 _Key = tuple[str, int, str]  # with the digest, since a registry may be made anew
 
 
+class Rollback(NamedTuple):
+    step: int
+    when: float
+    finding: str
+
+
 class Follower:
     """A version takes traffic only once it is warm, and is stopped only once it is idle."""
 
@@ -29,7 +37,7 @@ class Follower:
         self, registry: Registry, names: Collection[str], router: Router, settings: Settings
     ) -> None:
         self.problem: str | None = None  # with the registry; serving goes on as it was
-        self.rollbacks: dict[str, tuple[float, int, str]] = {}  # by model: when, which and why
+        self.rollbacks: dict[tuple[str, int], Rollback] = {}  # the last of each model's version
         self._registry, self._names = registry, names
         self._router, self._settings = router, settings
         self._loaded: dict[_Key, tuple[Version, Lease]] = {}
@@ -110,8 +118,10 @@ class Follower:
     async def _conclude(self, name: str, rollout: Rollout, decision: Decision) -> None:
         why = Why(f"the server on {socket.gethostname()}", decision.reason)
         advance = decision.action == "advance"
-        if not advance:
-            self.rollbacks[name] = (time.monotonic(), rollout.version, decision.reason)
+        last = self.rollbacks.get(key := (name, rollout.version))
+        if not advance and (last is None or last.step != rollout.step):  # or it is tried again
+            finding = f"was rolled back at {now()}, since {decision.reason}"
+            self.rollbacks[key] = Rollback(rollout.step, time.monotonic(), finding)
         conclude = self._registry.conclude
         if event := await asyncio.to_thread(conclude, name, rollout.step, advance=advance, why=why):
             _log.info("%r: %s: %s.", name, event.change, event.reason)

@@ -4,7 +4,7 @@ import asyncio
 import io
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -22,6 +22,7 @@ from onnxsmith.serve.protocol.documents import served_outputs
 from onnxsmith.serve.protocol.inference import Inference
 from onnxsmith.serve.scheduler import Run
 from onnxsmith.serve.version import Version
+from onnxsmith.serve.worker.running import Description
 from onnxsmith.tasks.base import read_answer
 from onnxsmith.tasks.classification import as_tensor
 from onnxsmith.tasks.detection import Detection
@@ -30,6 +31,7 @@ from onnxsmith.tasks.embedding import Embedding
 Result = TypeVar("Result")
 _SHORT_TEXT = 2000  # characters; quicker to read than to hand to a thread
 _TEXTS_AT_ONCE = 8
+_NO_PHOTO = "the body is not a readable photo. With curl, send it by `--data-binary @FILE`"
 # Few threads, since each may hold a decoded photo.
 _READERS = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "onnxsmith-read")
 
@@ -51,6 +53,12 @@ async def aside(work: Callable[..., Result], *arguments: Any) -> Result:
     return await asyncio.get_running_loop().run_in_executor(_READERS, work, *arguments)
 
 
+def tensor_misfits(own: Description, wanted: Description) -> Iterator[str]:
+    if own.encoding and wanted.encoding and own.encoding != wanted.encoding:
+        yield "it takes another vocabulary, or other colours"
+    yield from output_misfits(wanted.signature, own.signature)
+
+
 @dataclass(slots=True)
 class Tensors:
     inference: Inference
@@ -70,9 +78,7 @@ class Tensors:
             raise RequestError(one_line(error)) from error
 
     def may_go_to(self, other: Version, intended: Version) -> bool:
-        own, wanted = other.description, intended.description
-        are_alike = None in (own.encoding, wanted.encoding) or own.encoding == wanted.encoding
-        return are_alike and not any(output_misfits(wanted.signature, own.signature))
+        return not any(tensor_misfits(other.description, intended.description))
 
     async def put(self, version: Version, deadline: float, can_wait: bool) -> list[Run]:
         return [await version.scheduler.run(self.inference.feed, deadline, can_wait)]
@@ -107,7 +113,8 @@ class Prediction:
         steps, task = version.description.preprocessing, version.description.task
         if steps is None:
             raise RequestError(
-                f"{version} has no preprocessing for photos or text. Send tensors to its /infer."
+                f"{version} has no preprocessing for photos or text. "
+                "Send tensors to /v2/models/NAME/infer."
             )
         if isinstance(steps, TextPreprocessing) != (self.photo is None):
             raise RequestError(f"{version} takes {'a photo' if self.photo is None else 'text'}.")
@@ -166,6 +173,8 @@ class Prediction:
             assert steps is not None
             return [steps.feed(*each) for each in self.texts]
         except InputError as error:
+            if isinstance(error.__cause__, OSError):  # as curl's -d leaves a photo
+                raise FeedRefusedError(_NO_PHOTO) from error
             raise FeedRefusedError(str(error)) from error
         except Exception as error:  # decoders and tokenizers raise types of their own
             raise FeedRefusedError(f"The body cannot be read: {one_line(error, 160)}") from error

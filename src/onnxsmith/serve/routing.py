@@ -27,7 +27,8 @@ class Router:
 
     def endpoint(self, name: str) -> Endpoint:
         if (endpoint := self.endpoints.get(name)) is None:
-            raise NotFoundError(f"No model {quoted(name)} is live here.")
+            served = quoted(sorted(self.endpoints), 400)
+            raise NotFoundError(f"No model {quoted(name)} is live here. These are: {served}.")
         return endpoint
 
     def lighter(self, endpoint: Endpoint) -> Version | None:

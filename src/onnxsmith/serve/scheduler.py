@@ -92,7 +92,7 @@ class Scheduler:
         if self._process is None and not can_wait:
             raise UnavailableError("it is restarting")
         if self.is_full:
-            raise OverloadedError(f"it is overloaded, with {self.waiting} requests waiting")
+            raise OverloadedError("it is overloaded" if self._process else "it is restarting")
         if (ahead := self.queue_seconds) and time.monotonic() + ahead > deadline:
             raise OverloadedError("it is overloaded, and could not answer in the time allowed")
 

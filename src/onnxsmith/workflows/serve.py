@@ -50,6 +50,10 @@ def _named(bundles: Sequence[Path]) -> dict[str, Path]:
     named: dict[str, Path] = {}
     for given in bundles:
         path = Path(os.path.abspath(given.expanduser()))  # noqa: PTH100 (a link keeps its name)
+        if not path.exists() and any(
+            m.name == str(given) for m in Registry(registry_folder()).models()
+        ):
+            raise InputError(f"{given} is in the registry. Serve it with --model {given}.")
         if not path.is_file():
             read_manifest(path)
         if named.setdefault(name := check_name(path.stem), path) is not path:

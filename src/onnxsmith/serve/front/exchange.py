@@ -56,7 +56,9 @@ class Request:
         if (written := self.headers.get(b"x-timeout-ms")) is None:
             return None
         if not (milliseconds := as_number(written)) > 0:
-            raise RequestError(f"X-Timeout-Ms is {quoted(written)}. Give milliseconds.")
+            raise RequestError(
+                f"X-Timeout-Ms is {quoted(written.decode('latin-1'))}. Give milliseconds."
+            )
         return milliseconds / 1e3
 
     async def body(self) -> bytes:

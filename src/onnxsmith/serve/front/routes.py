@@ -92,7 +92,10 @@ class Application:
                 if method != verb and (method, verb) != ("HEAD", "GET"):
                     raise WrongMethodError(f"This route takes {verb}.")
                 return handler(request, *match.groups(""))
-        raise NotFoundError(f"There is no route {quoted(path)}.")
+        raise NotFoundError(
+            f"There is no route {quoted(path)}. A model takes POST /v1/models/NAME:predict and "
+            "/v2/models/NAME/infer, and /v1/status lists the models."
+        )
 
     async def _infer(self, request: Request, name: str, pinned: str) -> Response:
         service = self._service

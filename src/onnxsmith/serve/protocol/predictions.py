@@ -14,6 +14,8 @@ from onnxsmith.serve.protocol.rest import read_json
 _MOST_TEXTS, _LONGEST_TEXT = 256, 100_000  # characters
 _MOST_TEXT_BYTES = 2_000_000
 _USUAL_MIN_SCORE = 0.4
+_PREDICTION_FORM = """Send {"text": "..."}, {"texts": ["...", "..."]} or {"image": "BASE64"}."""
+_FEEDBACK_FORM = """Send {"version": 2, "outcome": true}, or an outcome from 0 to 1."""
 _Text = str | tuple[str, str]
 
 
@@ -39,7 +41,7 @@ def read_prediction(
     start = body[:256].removeprefix(codecs.BOM_UTF8).lstrip()
     is_json = b"json" in content_type or start.startswith(b"{")
     if is_json and not content_type.startswith(b"text/plain"):
-        return _from_json(read_json(body, _Prediction, max_body))
+        return _from_json(read_json(body, _Prediction, max_body, _PREDICTION_FORM))
     if not takes_text:
         return body, []
     try:
@@ -60,7 +62,7 @@ def read_min_score(query: bytes) -> float:
 
 
 def read_feedback(body: bytes, max_body: int) -> tuple[str, float]:
-    feedback = read_json(body, _Feedback, max_body)
+    feedback = read_json(body, _Feedback, max_body, _FEEDBACK_FORM)
     return str(feedback.version), float(feedback.outcome)
 
 
@@ -78,6 +80,8 @@ def _from_json(request: _Prediction) -> tuple[bytes | None, list[tuple[str, ...]
     if request.image is None:
         if isinstance(request.text, tuple):  # two texts, or a pair? Neither is guessed.
             raise RequestError('"text" is one text. Give "texts" several, or a pair as [[A, B]].')
+        if request.texts == []:
+            raise RequestError('"texts" is an empty list.')
         return None, _checked(request.texts or [request.text or ""])
     try:
         return base64.b64decode(request.image.rpartition("base64,")[2]), []

@@ -47,7 +47,7 @@ class Wanted:
     others: bool
 
 
-def read_json(text: bytes, form: type[Document], max_body: int) -> Document:
+def read_json(text: bytes, form: type[Document], max_body: int, advice: str = "") -> Document:
     most = most_values(max_body)
     if len(text) > most and sum(map(text.count, (b",", b"[", b"{"))) > most:
         raise TooLargeError(
@@ -61,7 +61,8 @@ def read_json(text: bytes, form: type[Document], max_body: int) -> Document:
         return msgspec.convert(parse(text.removeprefix(codecs.BOM_UTF8)), form)
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         cause = one_line(error, 200).encode(errors="replace").decode()
-        raise RequestError(f"The body is not the JSON that this route takes: {cause}.") from error
+        message = f"The body is not the JSON that this route takes: {cause}. {advice}"
+        raise RequestError(message.rstrip()) from error
 
 
 def read_inference(

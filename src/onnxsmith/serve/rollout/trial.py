@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from onnxsmith.model.signature import Outputs
 from onnxsmith.registry.records import Rollout
-from onnxsmith.serve.failures import RequestError, UnavailableError
+from onnxsmith.serve.failures import NoAnswerError, UnavailableError
 from onnxsmith.serve.questions import Question, aside
 from onnxsmith.serve.rollout.decision import Decision, decide
 from onnxsmith.serve.rollout.figures import Record
@@ -73,12 +73,15 @@ class Trial:
         began = time.monotonic()
         try:
             own = await question.put(self.rival, began + self._timeout, can_wait=False)
-        except RequestError as error:
-            if is_shadow and not isinstance(error, UnavailableError):
+        except NoAnswerError as error:
+            self.rival.note_failure(error, is_its_own := not isinstance(error, UnavailableError))
+            if is_shadow and is_its_own:
                 figures.add_failure()
             return
+        seconds, has_nan = time.monotonic() - began, any(run.has_nan for run in own)
+        self.rival.note_answer(seconds, own, has_nan)
         if is_shadow:
-            figures.add_answer(time.monotonic() - began, any(run.has_nan for run in own))
+            figures.add_answer(seconds, has_nan)
         with suppress(ValueError, LookupError):  # tensors of a shape that the task cannot read
             figures.agreement.add(await aside(self._agreement, question, runs, own))
 

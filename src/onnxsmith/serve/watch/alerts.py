@@ -32,7 +32,8 @@ class Alerts:
     def update(self, conditions: Iterable[tuple[Subject, str]], now: float) -> None:
         for subject, finding in conditions:
             message = f"{finding.removesuffix('.')}."
-            if alert := self.firing.get(subject):
+            alert = self.firing.get(subject)
+            if alert and (subject.alert != "rollback" or alert.message == message):  # or another
                 alert.message, alert.last_seen = message, now
             else:
                 self.firing[subject] = _Alert(message, timestamp(), now)

@@ -1,13 +1,16 @@
 """What is wrong at this moment."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import psutil
 from rich.filesize import decimal
 
 from onnxsmith.quantities import format_share
+from onnxsmith.registry.ports import input_misfits
 from onnxsmith.serve.following import Follower
+from onnxsmith.serve.questions import tensor_misfits
 from onnxsmith.serve.service import Service
 from onnxsmith.serve.settings import Thresholds
 from onnxsmith.serve.version import Version
@@ -37,6 +40,9 @@ def conditions(
         if cause := endpoint.breaker.cause:
             lighter = service.router.fallbacks[name]
             yield Subject("fallback", name), f"{lighter!r} answers for {name!r}, since {cause}"
+        stand_in, live = service.router.lighter(endpoint), endpoint.live
+        if stand_in and live.has_started and (misfit := _never_stands_in(stand_in, live)):
+            yield Subject("unfit", name), f"{stand_in} cannot be the fallback of {live}: {misfit}"
     if thresholds.memory is not None:
         used = own_memory() + sum(version.memory for version in service.versions())
         if used > thresholds.memory:
@@ -44,10 +50,22 @@ def conditions(
             yield Subject("memory"), finding
     if follower and follower.problem:
         yield Subject("registry"), f"The registry cannot be read or changed: {follower.problem}"
-    for name, (when, number, reason) in follower.rollbacks.items() if follower else ():
-        if now - when < _REMEMBERED_SECONDS:
-            finding = f"{name!r} version {number} was rolled back, since {reason}"
-            yield Subject("rollback", name, number), finding
+    for (name, number), rollback in follower.rollbacks.items() if follower else ():
+        if now - rollback.when < _REMEMBERED_SECONDS:
+            yield Subject("rollback", name, number), f"{name!r} version {number} {rollback.finding}"
+
+
+def _never_stands_in(lighter: Version, live: Version) -> str | None:
+    """Why it can answer neither tensors nor photos or text."""
+    own, wanted = lighter.description, live.description
+    is_prepared_alike = wanted.preprocessing and type(own.preprocessing) is type(
+        wanted.preprocessing
+    )
+    if is_prepared_alike and type(own.task) is type(wanted.task):
+        return None
+    return next(
+        chain(input_misfits(wanted.signature, own.signature), tensor_misfits(own, wanted)), None
+    )
 
 
 def _of_version(version: Version, thresholds: Thresholds, now: float) -> Iterator[tuple[str, str]]:
