@@ -144,7 +144,7 @@ class Registry:
             ledger.set_rollout(name, None)
             change = f"Version {earlier} is live again, in place of {live.number}"
             if model.rollout:
-                change += f"; version {model.rollout.version} is no {model.rollout.mode} any more"
+                change += f"; version {_ended(model.rollout)}"
             ledger.record(name, event := why.event("rollback", earlier, change))
             return event
 
@@ -249,7 +249,7 @@ def _go_live(ledger: Ledger, model: Model, number: int, why: Why) -> Event:
         ledger.add_former(model.name, live.number)
         change += f", in place of {live.number}"
     if model.rollout and model.rollout.version != number:
-        change += f"; version {model.rollout.version} is no {model.rollout.mode} any more"
+        change += f"; version {_ended(model.rollout)}"
     ledger.set_state(model.name, number, "live")
     ledger.set_rollout(model.name, None)
     ledger.record(model.name, event := why.event("promote", number, change))
@@ -266,6 +266,10 @@ def _set_share(ledger: Ledger, name: str, rollout: Rollout, why: Why) -> Event:
 
 def _end_rollout(ledger: Ledger, name: str, rollout: Rollout, why: Why) -> Event:
     ledger.set_rollout(name, None)
-    change = f"Version {rollout.version} is no {rollout.mode} any more"
+    change = f"Version {_ended(rollout)}"
     ledger.record(name, event := why.event("rollback", rollout.version, change))
     return event
+
+
+def _ended(rollout: Rollout) -> str:
+    return f"{rollout.version} is no {rollout.mode} any more"

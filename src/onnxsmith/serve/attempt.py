@@ -84,7 +84,7 @@ class Attempt:
             end([], type(error)(str(error)))
         except asyncio.CancelledError:
             if time.monotonic() - began >= _NEARLY * allowed:
-                end([], LateError("it gave no answer in the time allowed"))
+                end([], LateError())
             raise
         else:
             end(runs, FeedRefusedError(_HAS_NAN) if any(run.has_nan for run in runs) else None)

@@ -56,6 +56,9 @@ class OverloadedError(UnavailableError):
 class LateError(NoAnswerError):
     status, grpc_code, triton_reason = 504, "DEADLINE_EXCEEDED", "REJECTED"
 
+    def __init__(self, message: str = "it gave no answer in the time allowed") -> None:
+        super().__init__(message)
+
 
 def quoted(text: object, limit: int = 80) -> str:
     """Something that a client sent, short and printable enough to stand in a message."""

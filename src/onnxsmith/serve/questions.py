@@ -127,15 +127,10 @@ class Prediction:
     async def put(self, version: Version, deadline: float, can_wait: bool) -> list[Run]:
         scheduler = version.scheduler
         scheduler.admit(deadline, can_wait)
-        scheduler.preparing += 1
-        try:
-            is_short = self.texts and sum(len(t) for each in self.texts for t in each) < _SHORT_TEXT
-            async with asyncio.timeout(deadline - time.monotonic()):
-                feeds = self._feeds(version) if is_short else await aside(self._feeds, version)
-        except TimeoutError as error:
-            raise LateError("it gave no answer in the time allowed") from error
-        finally:
-            scheduler.preparing -= 1
+        if self.texts and sum(len(t) for each in self.texts for t in each) < _SHORT_TEXT:
+            feeds = self._feeds(version)
+        else:
+            feeds = await self._feeds_aside(version, deadline)
         if len(feeds) == 1:
             return [await scheduler.run(feeds[0], deadline, can_wait)]
         runs: list[Run] = []
@@ -164,6 +159,16 @@ class Prediction:
             photo = _Upload(self.photo)
             readings = [sure_boxes(readings[0], self.min_score, model.preprocessing, photo)]
         return [model.task.answer(reading, model.signature) for reading in readings]
+
+    async def _feeds_aside(self, version: Version, deadline: float) -> list[Feed]:
+        version.scheduler.preparing += 1
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()):
+                return await aside(self._feeds, version)
+        except TimeoutError as error:
+            raise LateError from error
+        finally:
+            version.scheduler.preparing -= 1
 
     def _feeds(self, version: Version) -> list[Feed]:
         steps = version.description.preprocessing

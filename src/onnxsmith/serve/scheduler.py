@@ -182,4 +182,4 @@ class Scheduler:
 
 
 def _expire(job: _Job) -> None:
-    job.fail(LateError("it gave no answer in the time allowed"))
+    job.fail(LateError())

@@ -33,7 +33,8 @@ class Alerts:
         for subject, finding in conditions:
             message = f"{finding.removesuffix('.')}."
             alert = self.firing.get(subject)
-            if alert and (subject.alert != "rollback" or alert.message == message):  # or another
+            # A rollback's message holds its time, so another message is another rollback.
+            if alert and (subject.alert != "rollback" or alert.message == message):
                 alert.message, alert.last_seen = message, now
             else:
                 self.firing[subject] = _Alert(message, timestamp(), now)

@@ -58,14 +58,11 @@ def conditions(
 def _never_stands_in(lighter: Version, live: Version) -> str | None:
     """Why it can answer neither tensors nor photos or text."""
     own, wanted = lighter.description, live.description
-    is_prepared_alike = wanted.preprocessing and type(own.preprocessing) is type(
-        wanted.preprocessing
-    )
-    if is_prepared_alike and type(own.task) is type(wanted.task):
+    own_kind, wanted_kind = ((type(each.preprocessing), type(each.task)) for each in (own, wanted))
+    if wanted.preprocessing and own_kind == wanted_kind:
         return None
-    return next(
-        chain(input_misfits(wanted.signature, own.signature), tensor_misfits(own, wanted)), None
-    )
+    misfits = chain(input_misfits(wanted.signature, own.signature), tensor_misfits(own, wanted))
+    return next(misfits, None)
 
 
 def _of_version(version: Version, thresholds: Thresholds, now: float) -> Iterator[tuple[str, str]]:

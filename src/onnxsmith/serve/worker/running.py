@@ -107,7 +107,7 @@ class Running:
 
     def _alone(self, session: Session, feed: Feed, deadline: float) -> Outputs | NoAnswerError:
         if time.monotonic() > deadline:
-            return LateError("it gave no answer in the time allowed")
+            return LateError()
         try:
             return session.run(None, feed)
         except OnnxsmithError as error:
