@@ -140,6 +140,8 @@ class Server:
         worker = self.worker(name, number)
         worker.suspend()
         try:
+            # Its other threads go on answering until the main one has been woken for the signal.
+            until(lambda: worker.status() == psutil.STATUS_STOPPED)
             yield worker
         finally:
             if worker.is_running():
