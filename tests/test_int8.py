@@ -5,13 +5,13 @@ import onnx
 import pytest
 
 from onnxsmith.bundle.manifest import RegionResult
-from onnxsmith.cli.modules import module_names
 from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import CPU_ENGINES, load_runner
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.passes.int8.plans import make_plan, write_plan
 from onnxsmith.passes.int8.rounding import round_rows, round_together
 from onnxsmith.passes.naming import KeptFloat, layer_names
+from onnxsmith.report.modules import module_names
 from onnxsmith.search.mixing import choose_float
 from onnxsmith.search.sensitivity import measure_harms, measure_seconds
 from onnxsmith.tasks.classification import Classification

@@ -1,4 +1,8 @@
-"""The error family."""
+"""The error family, and quoting other people's text in a message."""
+
+import re
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class OnnxsmithError(Exception):
@@ -24,3 +28,8 @@ def one_line(error: BaseException | str, limit: int = 400) -> str:
         return text
     # Engines wrap the cause in layers of context, so the end matters most.
     return f"{text[: limit // 4]} ... {text[-3 * limit // 4 :]}"
+
+
+def visible(text: str) -> str:
+    """With its control characters spelled out, so that it cannot rearrange what is around it."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -1,5 +1,6 @@
 """Sizes, durations and shares as people type them. `what` names the setting in a message."""
 
+import math
 import re
 
 from onnxsmith.errors import InputError
@@ -40,3 +41,10 @@ def parse_share(written: str, what: str, most: float = 1) -> float:
 
 def format_share(share: float) -> str:
     return f"{share * 100:g}%"
+
+
+def format_figure(value: float) -> str:
+    """Three significant digits, and no exponent."""
+    rounded = float(f"{value:.3g}")
+    places = 2 - math.floor(math.log10(abs(rounded))) if rounded else 0
+    return f"{rounded:,.{max(0, places)}f}"

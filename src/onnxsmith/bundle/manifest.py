@@ -18,6 +18,7 @@ from onnxsmith.model.signature import Signature
 from onnxsmith.tasks.catalogue import AnyTask
 
 MANIFEST_NAME = "manifest.json"
+REPORT_NAME = "report.html"  # for people: nothing reads it, and it has no checksum
 FORMAT = "onnxsmith-bundle"
 FORMAT_VERSION = 1
 

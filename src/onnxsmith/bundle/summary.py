@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from onnxsmith.bundle.manifest import Manifest, Trial, read_manifest
+from onnxsmith.bundle.manifest import REPORT_NAME, Manifest, Trial, read_manifest
 
 _REJECTED = ("over budget", "not proven")
 _SAME_SPEED = 0.97
@@ -45,12 +45,18 @@ class Bundle:
     def verdict(self) -> str:
         return verdict_sentence(self._manifest)
 
+    @property
+    def report(self) -> Path | None:
+        """The page with the evidence."""
+        return path if (path := self.path / REPORT_NAME).is_file() else None
+
     def summary(self) -> dict[str, Any]:
         """Plain data: the document that `onnxsmith optimize --json` prints."""
         manifest = self._manifest
         rejected = fastest_rejected(manifest)
         summary = {
             "bundle": str(self.path),
+            "report": self.report and str(self.report),
             "model": manifest.model,
             "engine": self.engine,
             "precision": self.precision,
@@ -91,6 +97,10 @@ def holds_samples(manifest: Manifest) -> bool:
     return any(variant.probes and variant.probes.from_samples for variant in manifest.variants)
 
 
+def winning_trial(manifest: Manifest) -> Trial:
+    return next(trial for trial in manifest.trials if trial.outcome == "winner")
+
+
 def cost(trial: Trial, manifest: Manifest) -> float:
     """By the search's objective; infinite where it was not measured."""
     slowness = trial.speedup and 1 / trial.speedup
@@ -105,7 +115,7 @@ def gain(trial: Trial, manifest: Manifest) -> float:
 
 def fastest_rejected(manifest: Manifest) -> Trial | None:
     """The best candidate that would have won, but for the budget."""
-    winner = next(cost(trial, manifest) for trial in manifest.trials if trial.outcome == "winner")
+    winner = cost(winning_trial(manifest), manifest)
     rejected = [t for t in manifest.trials if t.outcome in _REJECTED and cost(t, manifest) < winner]
     best = min((cost(trial, manifest) for trial in rejected), default=0)
     ties = (trial for trial in rejected if _SAME_SPEED * cost(trial, manifest) <= best)

@@ -19,7 +19,7 @@ import psutil
 from filelock import FileLock
 
 from onnxsmith.bundle.checksums import file_record
-from onnxsmith.bundle.manifest import MANIFEST_NAME, FileRecord, Manifest, holds_bundle
+from onnxsmith.bundle.manifest import MANIFEST_NAME, REPORT_NAME, FileRecord, Manifest, holds_bundle
 from onnxsmith.errors import InputError
 from onnxsmith.files import sync_file
 
@@ -75,15 +75,21 @@ class Staging:
                 self.files[f"{part}/{name}"] = record
         return part
 
-    def commit(self, manifest: Manifest) -> None:
-        (self._folder / MANIFEST_NAME).write_bytes(manifest.encode())
-        sync_file(self._folder / MANIFEST_NAME)
+    def commit(self, manifest: Manifest, report: str | None = None) -> None:
+        written = {MANIFEST_NAME: manifest.encode()}
+        if report:
+            written[REPORT_NAME] = report.encode(errors="replace")
+        for name, content in written.items():
+            (self._folder / name).write_bytes(content)
+            sync_file(self._folder / name)
         check_destination(self._destination)  # it has been a while
         if not self._destination.exists():
             self._folder.rename(self._destination)
             return
         with FileLock(self._destination / _LOCK_NAME):
-            for name in (*manifest.files, MANIFEST_NAME):
+            # For a moment there is no report, rather than one of the other bundle.
+            (self._destination / REPORT_NAME).unlink(missing_ok=True)
+            for name in (*manifest.files, *written):
                 (self._destination / name).parent.mkdir(parents=True, exist_ok=True)
                 (self._folder / name).replace(self._destination / name)
             in_use = {name.partition("/")[0] for name in manifest.files}

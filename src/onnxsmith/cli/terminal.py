@@ -1,7 +1,6 @@
 """Everything that is printed. Users' text stays text: no markup, and no control characters."""
 
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +12,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from onnxsmith.errors import visible
 from onnxsmith.progress import Progress, reporting_to
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPE_WIDTH = 160
 
 _stdout = Console(highlight=False)
@@ -23,7 +22,7 @@ _stderr = Console(stderr=True, highlight=False)
 
 
 def plain(text: str, style: str = "") -> Text:
-    escaped = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    escaped = visible(text)
     encoding = _stdout.encoding
     return Text(escaped.encode(encoding, "backslashreplace").decode(encoding), style)
 

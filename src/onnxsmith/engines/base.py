@@ -1,7 +1,7 @@
 """What every engine provides. An engine is a module; it neither times nor judges itself."""
 
 from pathlib import Path
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -34,6 +34,12 @@ class Device(Struct, frozen=True):
     kernels: tuple[str, ...] = ()
     is_accelerator: bool = True
     problem: str | None = None  # why it cannot be used, and what to install
+
+
+class Kernel(NamedTuple):
+    name: str  # holds one from the graph
+    operator: str  # in the engine's own terms
+    seconds: float  # the median
 
 
 def default_device(engine: str) -> str:
@@ -153,10 +159,8 @@ class Engine(Protocol):
     def compatibility_strings(self, graph: Path, recipe: Recipe) -> list[str]:
         """Those of an ONNX file that is compiled already."""
 
-    def profile(
-        self, graph: Path, recipe: Recipe, feed: Feed, runs: int
-    ) -> list[tuple[str, float]]:
-        """The kernels in the order in which they run: a name from the graph, and median seconds.
+    def profile(self, graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[Kernel]:
+        """The kernels in the order in which they run.
 
         On the CPU only: an accelerator fuses whole blocks, under names of its own.
         """

@@ -10,7 +10,7 @@ from typing import Any
 import onnxruntime as ort
 
 from onnxsmith.engines import providers
-from onnxsmith.engines.base import Compatibility, Device, Recipe
+from onnxsmith.engines.base import Compatibility, Device, Kernel, Recipe
 from onnxsmith.engines.provider_sessions import (
     CPU_PROVIDER,
     ProviderRunner,
@@ -118,7 +118,7 @@ def compatibility_strings(graph: Path, recipe: Recipe) -> list[str]:
     return providers.compatibility_strings(graph, recipe.device)
 
 
-def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[tuple[str, float]]:
+def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[Kernel]:
     with tempfile.TemporaryDirectory() as folder:
         options = _options(recipe)
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder) / "profile")
@@ -129,8 +129,9 @@ def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[tuple[st
     microseconds = defaultdict(list)
     for event in events:
         if event["name"].endswith(_KERNEL_EVENT):
-            microseconds[event["name"].removesuffix(_KERNEL_EVENT)].append(event["dur"])
-    return [(name, statistics.median(times) / 1e6) for name, times in microseconds.items()]
+            name = event["name"].removesuffix(_KERNEL_EVENT)
+            microseconds[name, event["args"]["op_name"]].append(event["dur"])
+    return [Kernel(*key, statistics.median(times) / 1e6) for key, times in microseconds.items()]
 
 
 def settings(recipe: Recipe) -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from onnxsmith.engines.base import Compatibility, Device, Recipe
+from onnxsmith.engines.base import Compatibility, Device, Kernel, Recipe
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.host import system_release
 from onnxsmith.model.signature import Feed, Outputs, Runner, Shapes, Signature, shapes_of
@@ -123,7 +123,7 @@ def compatibility_strings(graph: Path, recipe: Recipe) -> list[str]:
     return []
 
 
-def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[tuple[str, float]]:
+def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[Kernel]:
     model = _core().read_model(graph)
     inputs = _input_names(model, set(feed))
     request = _compiled(
@@ -135,7 +135,10 @@ def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[tuple[st
         kernels = request.get_profiling_info()  # each one's mean over the runs so far
         totals.append([count * kernel.real_time.total_seconds() for kernel in kernels])
     medians = np.median(np.diff(totals, axis=0), axis=0).clip(0)
-    return [(kernel.node_name, float(time)) for kernel, time in zip(kernels, medians, strict=True)]
+    return [
+        Kernel(kernel.node_name, kernel.node_type, float(time))
+        for kernel, time in zip(kernels, medians, strict=True)
+    ]
 
 
 @cache

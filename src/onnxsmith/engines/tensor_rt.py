@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from onnxsmith.engines.base import Compatibility, Device, Recipe
+from onnxsmith.engines.base import Compatibility, Device, Kernel, Recipe
 from onnxsmith.engines.nvidia.building import build, parse, targets
 from onnxsmith.engines.nvidia.gpu import device_names, open_gpu
 from onnxsmith.engines.nvidia.library import IS_RTX, LOG, NAME, failure, trt
@@ -107,7 +107,7 @@ def compatibility_strings(graph: Path, recipe: Recipe) -> list[str]:
     return []
 
 
-def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[tuple[str, float]]:
+def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[Kernel]:
     return []
 
 

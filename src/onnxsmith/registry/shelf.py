@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from onnxsmith.bundle.checksums import file_record, verify_files
-from onnxsmith.bundle.manifest import MANIFEST_NAME, Manifest, read_manifest
+from onnxsmith.bundle.manifest import MANIFEST_NAME, REPORT_NAME, Manifest, read_manifest
 from onnxsmith.cache.locks import Lease, in_use
 from onnxsmith.errors import BundleError
 from onnxsmith.files import folder_bytes, sync_file, sync_folder
@@ -59,7 +59,7 @@ class Shelf:
     @contextmanager
     def arriving(self, bundle: Path) -> Iterator[Path]:
         """A verified copy. The gates judge that, since the original may change meanwhile."""
-        names = (MANIFEST_NAME, *read_manifest(bundle).files)
+        names = (MANIFEST_NAME, REPORT_NAME, *read_manifest(bundle).files)
         copy = self._folder / f"arriving-{uuid.uuid4().hex}"
         with Lease(self._registry, copy.name):
             try:

@@ -17,6 +17,7 @@ from onnxsmith.search.footprint import watching
 from onnxsmith.search.lab import Lab
 from onnxsmith.search.workbench import Workbench, compile_if_possible, largest_feeds, resident_bytes
 from onnxsmith.search.worker import Worker, WorkerError
+from onnxsmith.tasks.readings import Readings
 
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
@@ -45,6 +46,7 @@ class Candidate:
     tuning_samples: int = 0  # that those two, and the next, come from
     tuning_drop: Drop | None = None
     drop: Drop | None = None
+    readings: Readings | None = None  # of the checking samples
     memory: int | None = None  # bytes
     largest_batch: int | None = None
     verified: bool = False

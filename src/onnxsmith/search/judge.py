@@ -139,7 +139,7 @@ class Judge:
             except InputError as error:  # the metric took the source's answers, so these are bad
                 raise CandidateError(candidate, str(error)) from error
             remarks = self._job.reader.remarks(self._on_checking.readings, run.readings)
-            candidate.drop = replace(drop, remarks=remarks)
+            candidate.drop, candidate.readings = replace(drop, remarks=remarks), run.readings
             if drop.verdict == "over budget":
                 candidate.reject("over budget", "")
             elif drop.verdict == "not proven" and self._job.settings.require_proof:
@@ -156,7 +156,7 @@ class Judge:
         progress.working_on(f"Scoring the source model on {len(self.checking):,} samples")
         run = self._read(job.source.candidate, self.checking, self._lab.most_patience)
         self.score = settle_score(self.score, job.task, run.readings, self.checking, progress)
-        self._on_checking = run
+        self._on_checking, job.source.candidate.readings = run, run.readings
         own = self._drop(run)  # also shows now whether the labels and a user's metric work
         self._source_score = abs(own.source)
         progress.say(

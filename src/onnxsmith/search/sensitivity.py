@@ -11,13 +11,13 @@ import numpy as np
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import get_engine
 from onnxsmith.model.graph_files import GRAPH_NAME, read_nodes
 from onnxsmith.passes.int8.plans import Plan, read_plan
 from onnxsmith.passes.int8.regions import Scope
 from onnxsmith.passes.int8.switching import write_switchable
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.tracing import open_session
+from onnxsmith.search.workbench import profile_kernels
 from onnxsmith.tasks.base import Task, read_answer
 from onnxsmith.tasks.forecast import harm
 from onnxsmith.tasks.readings import Reading
@@ -89,14 +89,12 @@ def measure_seconds(
     graph: Path, recipe: Recipe, plan: Path, samples: Samples, runs: int
 ) -> dict[str, float]:
     """By region, from the engine's own profile: its layers, and what runs up to the next."""
-    feeds = list(islice(samples.feeds(), _FEWEST_SAMPLES))
-    typical = sorted(feeds, key=lambda feed: sum(a.size for a in feed.values()))[len(feeds) // 2]
-    kernels = get_engine(recipe.engine).profile(graph, recipe, typical, runs)
+    kernels = profile_kernels(graph, recipe, samples, runs)
     owners = _owners(graph, planned := read_plan(plan))
     # Engines name a fused kernel after one of its nodes, with something before or after it.
     known = re.compile("|".join(map(re.escape, sorted(owners, key=len, reverse=True))))
     seconds, owner = dict.fromkeys(planned, 0.0), next(iter(planned))
-    for name, spent in kernels:
+    for name, _, spent in kernels:
         owner = owners[found[0]] if (found := known.search(name)) else owner
         seconds[owner] += spent
     return seconds

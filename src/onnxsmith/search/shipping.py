@@ -1,5 +1,6 @@
 """Turn a search's findings into a bundle."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -18,7 +19,9 @@ from onnxsmith.search.selection import speed
 from onnxsmith.tasks.scores import with_names_from_data
 
 
-def write_bundle(job: Job, findings: Findings, destination: Path) -> None:
+def write_bundle(
+    job: Job, findings: Findings, destination: Path, report: Callable[[Manifest], str | None]
+) -> None:
     lab, settings = job.source.candidate.lab, job.settings
     lab.progress.working_on("Writing the bundle")
     shipped = _shipped(findings)
@@ -45,14 +48,14 @@ def write_bundle(job: Job, findings: Findings, destination: Path) -> None:
                 max_finalists=MAX_FINALISTS,
                 seconds=round(lab.clock.spent, 1),
                 stopped_by=findings.stopped_by,
-                warnings=tuple(_without_paths(text, job) for text in lab.progress.warnings),
+                warnings=tuple(without_paths(text, job) for text in lab.progress.warnings),
             ),
             trials=tuple(_trial(each, shipped, findings, job) for each in findings.candidates),
             regions=tuple(findings.regions),
             variants=variants,
             files=stage.files,
         )
-        stage.commit(manifest)
+        stage.commit(manifest, report(manifest))
 
 
 def _shipped(findings: Findings) -> list[Candidate]:
@@ -99,7 +102,7 @@ def _portable(preprocessing: Preprocessing | None, stage: Staging) -> Preprocess
 
 def _trial(candidate: Candidate, shipped: list[Candidate], findings: Findings, job: Job) -> Trial:
     outcome: Outcome
-    reason = _without_paths(candidate.reason, job)
+    reason = without_paths(candidate.reason, job)
     if candidate in shipped:
         outcome, reason = "winner" if candidate is shipped[0] else "fallback", ""
     elif candidate.outcome:
@@ -128,7 +131,7 @@ def _trial(candidate: Candidate, shipped: list[Candidate], findings: Findings, j
     )
 
 
-def _without_paths(message: str, job: Job) -> str:
+def without_paths(message: str, job: Job) -> str:
     """Engines' errors and samples' names hold paths, and a bundle is made to be passed on."""
     folders = {job.source.candidate.lab.scratch, Path(job.split.tuning.origin).parent, Path.home()}
     for folder in sorted(folders, key=lambda path: -len(path.parts)):

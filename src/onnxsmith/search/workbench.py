@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 from onnxsmith.data.samples import Sample, Samples, counted_rows
-from onnxsmith.engines.base import Recipe, cpu_share
+from onnxsmith.engines.base import Kernel, Recipe, cpu_share
 from onnxsmith.engines.batches import join_feeds
 from onnxsmith.engines.catalogue import get_engine, load_compiled_runner, load_runner
 from onnxsmith.errors import OnnxsmithError, one_line
@@ -25,6 +25,7 @@ from onnxsmith.tasks.outputs import AnyOutputs, as_array
 from onnxsmith.tasks.readings import Reading, Readings
 
 _TIMING_FEEDS, _TIMING_BYTES = 64, 200_000_000
+_PROFILED_AMONG = 8
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,15 @@ def compile_if_possible(
     except Exception:  # each engine raises its own types
         shutil.rmtree(folder)
         folder.mkdir()
+
+
+def profile_kernels(graph: Path, recipe: Recipe, samples: Samples, runs: int) -> list[Kernel]:
+    """On a feed of typical size."""
+    feeds = list(islice(samples.feeds(), _PROFILED_AMONG))
+    typical = sorted(feeds, key=lambda feed: sum(a.size for a in feed.values()))[len(feeds) // 2]
+    kernels = get_engine(recipe.engine).profile(graph, recipe, typical, runs)
+    wait_until_quiet()
+    return kernels
 
 
 def resident_bytes() -> int:

@@ -49,14 +49,18 @@ class Classification(Task, frozen=True, tag="classification"):
     def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
         ranked = [
             [
-                {"index": int(index), "label": self._name(index), "probability": float(row[index])}
+                {
+                    "index": int(index),
+                    "label": self.class_name(index),
+                    "probability": float(row[index]),
+                }
                 for index in np.argsort(-row, kind="stable")[:_SHOWN_CLASSES]
             ]
             for row in reading[0]
         ]
         return {"classes": ranked[0] if len(ranked) == 1 else ranked}
 
-    def _name(self, index: int) -> str:
+    def class_name(self, index: int) -> str:
         return self.class_names[index] if self.class_names else str(index)
 
 

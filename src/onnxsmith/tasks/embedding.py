@@ -115,8 +115,13 @@ def pair_score(sample: Sample) -> float:
     return float(sample.label.replace(",", "."))
 
 
+def cosines(first: Array, second: Array) -> Array:
+    """Of each row with the other's."""
+    return 1 - _turn(first, second)
+
+
 def _similarities(readings: Readings) -> Array:
-    return np.array([1 - _turn(first, second)[0] for [first], [second] in readings])
+    return np.array([cosines(first, second)[0] for [first], [second] in readings])
 
 
 def _unit(vectors: Array) -> Array:
@@ -126,8 +131,8 @@ def _unit(vectors: Array) -> Array:
 
 def _turn(first: Array, second: Array) -> Array:
     """1 - cosine of each row; 0 for two zero vectors, and 1 for only one."""
-    cosines = (_unit(first) * _unit(second)).sum(axis=1)
-    return np.where(first.any(axis=1) | second.any(axis=1), np.maximum(1 - cosines, 0), 0)
+    products = (_unit(first) * _unit(second)).sum(axis=1)
+    return np.where(first.any(axis=1) | second.any(axis=1), np.maximum(1 - products, 0), 0)
 
 
 def _neighbours(vectors: Array, count: int) -> Array:

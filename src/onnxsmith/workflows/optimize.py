@@ -1,6 +1,7 @@
 """`optimize`: from a model, samples and a budget to a bundle."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -13,17 +14,19 @@ from onnxsmith.engines.catalogue import PRECISIONS, parse_place
 from onnxsmith.engines.options import parse_options
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.measure.budget import Budget
+from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.shape_ranges import check_ranges, parse_ranges
 from onnxsmith.progress import current_progress
 from onnxsmith.search.candidate import CandidateError
 from onnxsmith.search.clock import Clock, parse_time_limit
 from onnxsmith.search.job import Job, Settings
-from onnxsmith.search.lab import open_lab
+from onnxsmith.search.lab import Lab, open_lab
 from onnxsmith.search.proposals import propose
 from onnxsmith.search.search import Findings, search
 from onnxsmith.search.shipping import write_bundle
 from onnxsmith.search.source import Source, open_source
 from onnxsmith.tasks.user_metric import Metric
+from onnxsmith.workflows.commands import command_line, search_flags
 from onnxsmith.workflows.export import as_onnx, export_options, find_model, model_name
 from onnxsmith.workflows.options import (
     DataOptions,
@@ -36,6 +39,7 @@ from onnxsmith.workflows.options import (
     several,
 )
 from onnxsmith.workflows.preparation import job_without_samples, prepare_job
+from onnxsmith.workflows.reporting import report_of
 
 _MAX_THREADS = 1024
 
@@ -99,33 +103,52 @@ def optimize(
     if data is None and (metric or require_proof):
         raise InputError("A metric or a proof needs samples. Give --data.")
     with open_lab(clock, current_progress()) as lab:
-        lab.timings = timings_folder() if use_cache else lab.timings
         path = data_path(data, lab)
         if output is not None:
             check_destination(Path(output).expanduser())  # before any download
         found = find_model(model, exporting, lab)
         destination = Path(output or f"{model_name(found)}.bundle").expanduser()
         check_destination(destination)
-        source = open_source(as_onnx(found, exporting, lab), settings.threads, lab)
-        check_ranges(settings.shapes, source.signature)
-        if settings.shapes and not settings.wants_speed:
-            lab.progress.warn(f"For {settings.objective}, no graph is compiled for --shape.")
-        try:
-            job, findings = _search(source, path, settings, options)
-        except CandidateError as error:
-            raise InputError(
-                f"{source.model.graph}: the model does not run: {error}. "
-                "Check that the data suits it."
-            ) from error
-        found_nothing = findings.leader is source.candidate
-        if findings.stopped_by and found_nothing and holds_bundle(destination):
-            kept = f"No candidate was verified yet, so {destination} stays as it was."
-            if findings.stopped_by == "time limit":
-                raise OnnxsmithError(f"The time is up. {kept} Give a longer --time-limit.")
-            lab.progress.say(kept)
-            raise KeyboardInterrupt
-        write_bundle(job, findings, destination)
+        files = as_onnx(found, exporting, lab)
+        flags = {"data": path, **search_flags(settings, options, exporting)}
+        flags |= {"time-limit": time_limit, "output": destination}
+        command = command_line("optimize", [files.origin], flags)
+        make_bundle(files, path, settings, options, destination, command, lab)
     return Bundle(destination)
+
+
+def make_bundle(
+    model: ModelFiles,
+    data: Path | None,
+    settings: Settings,
+    options: DataOptions,
+    destination: Path,
+    command: str,
+    lab: Lab,
+) -> Job:
+    """`command` is what the report gives to reproduce it."""
+    lab.timings = timings_folder() if settings.use_cache else lab.timings
+    source = open_source(model, settings.threads, lab)
+    check_ranges(settings.shapes, source.signature)
+    if settings.shapes and not settings.wants_speed:
+        lab.progress.warn(f"For {settings.objective}, no graph is compiled for --shape.")
+    try:
+        job, findings = _search(source, data, settings, options)
+    except CandidateError as error:
+        raise InputError(
+            f"{source.model.graph}: the model does not run: {error}. Check that the data suits it."
+        ) from error
+    found_nothing = findings.leader is source.candidate
+    if findings.stopped_by and found_nothing and holds_bundle(destination):
+        kept = f"No candidate was verified yet, so {destination} stays as it was."
+        if findings.stopped_by == "time limit":
+            raise OnnxsmithError(f"The time is up. {kept} Give a longer --time-limit.")
+        lab.progress.say(kept)
+        raise KeyboardInterrupt
+    write_bundle(
+        job, findings, destination, partial(report_of, job, findings, destination, command)
+    )
+    return job
 
 
 def _patterns(written: str | Iterable[str]) -> tuple[str, ...]:

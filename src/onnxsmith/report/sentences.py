@@ -1,0 +1,137 @@
+"""What a search found, in the words that the terminal and the report share."""
+
+from collections.abc import Iterator
+
+from rich.filesize import decimal
+
+from onnxsmith.bundle.manifest import Manifest, Trial
+from onnxsmith.bundle.summary import (
+    budget_needed,
+    fastest_rejected,
+    gain,
+    holds_samples,
+    winning_trial,
+)
+
+
+def _gain(manifest: Manifest) -> str:
+    winner = winning_trial(manifest)
+    speed, recipe = f"{winner.speedup:.2f}x as fast as the source here", winner.recipe
+    match manifest.search.objective:
+        case "throughput":
+            load = f"{recipe.streams} calls at a time, of {recipe.batch} samples each"
+            rate = f"{1000 / (winner.milliseconds or 1):,.0f} samples a second ({load})"
+            return f"{rate}, {speed} with one call at a time, of {manifest.trials[0].recipe.batch}"
+        case "memory" | "size" as objective:
+            return f"{1 / gain(winner, manifest):.0%} of the source's {objective}, and {speed}"
+    return speed
+
+
+def stop_sentence(manifest: Manifest) -> str | None:
+    cause = manifest.search.stopped_by
+    return cause and f"Stopped by the {cause}: this is the best that was verified by then."
+
+
+def conclusions(manifest: Manifest) -> Iterator[str]:
+    search, winner = manifest.search, manifest.variants[0]
+    budget, wants_speed = search.budget, search.objective in ("latency", "throughput")
+    if len(manifest.variants) == 1 and search.stopped_by:
+        yield f"Winner: {winner.recipe}. No other was verified yet; let the search run longer."
+    elif len(manifest.variants) == 1:
+        better = "clearly faster" if wants_speed else "smaller"
+        yield f"Winner: {winner.recipe}. No candidate was both {better} and within budget."
+    else:
+        yield f"Winner: {winner.recipe}, {_gain(manifest)}."
+    if drop := winner.drop:
+        remarks = "".join(f"; {name} {value:.4f}" for name, value in drop.remarks.items())
+        yield (
+            f"Drop: {budget.format(drop.value)} of a {budget} budget "
+            f"({drop.score} {drop.source:.4f} to {drop.candidate:.4f}{remarks})."
+        )
+        yield (
+            f"95% interval: {budget.format(drop.low)} to {budget.format(drop.high)}, on "
+            f"{drop.samples:,} checking samples; finalists checked: {search.finalists} "
+            f"(the interval allows for {search.max_finalists})."
+        )
+
+
+def remarks(manifest: Manifest) -> Iterator[str]:
+    search, winner = manifest.search, manifest.variants[0]
+    wants_speed = search.objective in ("latency", "throughput")
+    lower = [t for t in manifest.trials if t.recipe.precision == "int8" and t.speedup]
+    if (
+        search.objective == "latency"
+        and winner.recipe.precision == "fp32"
+        and lower
+        and all((t.speedup or 0) < (winner.speedup or 1) for t in lower)
+    ):
+        yield "INT8 is slower than FP32 for this model here."
+    if rejected := fastest_rejected(manifest):
+        certainty = "would have let it in" if rejected.drop else "or so might have let it in"
+        times = gain(rejected, manifest)
+        amount = f"{times:.2f}x" if wants_speed else f"{1 / times:.0%} of the source"
+        yield (
+            f"{'Fastest' if wants_speed else 'Smallest'} rejected: {rejected.recipe}, {amount}. "
+            f"A budget of {budget_needed(rejected, manifest)} {certainty}."
+        )
+    yield from _on_a_device(manifest)
+    if most := winner.recipe.largest_batch:
+        yield (
+            f"It does not pay on batches of over {most}, which run on "
+            f"{manifest.variants[1].recipe}. If you serve those, give batches as samples."
+        )
+    if winner.drop and winner.recipe.batch > 1:
+        yield "The drop is that of single samples; only one batch was compared with them."
+    if search.objective == "size" and len(manifest.variants) > 1:
+        yield f"That size is of {winner.graph}. The bundle also holds the source, to fall back on."
+    if holds_samples(manifest):
+        yield (
+            "The bundle holds two of your samples as probes, and its report shows any that "
+            "changed most. --no-samples keeps them out."
+        )
+
+
+def _on_a_device(manifest: Manifest) -> Iterator[str]:
+    winner = manifest.variants[0]
+    if winner.hardware:
+        share = winning_trial(manifest).cpu_share
+        left = "" if share is None else f"; {share:.0%} of its nodes fall back to the CPU"
+        yield f"It runs on {winner.hardware}, and its time includes the transfers{left}."
+    if profiled := next(
+        (v for v in manifest.variants if v.recipe.profile and not v.recipe.shapes), None
+    ):
+        general = next(each for each in manifest.variants if each.recipe.takes_every_shape)
+        yield (
+            f"{profiled.recipe.place} takes {', '.join(map(str, profiled.recipe.profile))}. Other "
+            f"shapes run on {general.recipe}; --shape widens the range."
+        )
+
+
+def fate(trial: Trial, manifest: Manifest) -> str:
+    """Why it lost, or what it does in the bundle."""
+    budget, winner = manifest.search.budget, winning_trial(manifest)
+    drop = trial.drop or trial.tuning_drop
+    match trial.outcome:
+        case "winner":
+            return "The best that stayed within the budget."
+        case "fallback" if trial is manifest.trials[0]:
+            return "The source model. It stays in the bundle, to fall back on."
+        case "fallback":
+            return "It stays in the bundle, for the calls that the winner does not take."
+        case "over budget" if drop:
+            where = "checking samples" if trial.drop else "tuning samples already"
+            return (
+                f"It lost {budget.format(drop.value)} on the {drop.samples:,} {where}; "
+                f"the budget is {budget}."
+            )
+        case "not proven" if drop:
+            return f"It may lose up to {budget.format(drop.high)}, and a proof was asked for."
+        case "slower" if not trial.reason and trial.speedup and winner.speedup:
+            if (share := trial.speedup / winner.speedup) < 1:
+                return f"It ran at {share:.0%} of the winner's speed."
+            return "Timed in turn with the best so far, it was not clearly faster."
+        case "larger" if not trial.reason:
+            own, best = (decimal(each.memory or each.size or 0) for each in (trial, winner))
+            return f"It takes {own}, and the winner {best}."
+    reason = (trial.reason or trial.outcome).removesuffix(".")
+    return f"{reason[0].upper()}{reason[1:]}."

@@ -1,0 +1,82 @@
+"""Gather what a bundle's report shows, while the search's files are still there."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnxsmith.bundle.manifest import Manifest
+from onnxsmith.engines.base import Kernel
+from onnxsmith.errors import InputError, one_line
+from onnxsmith.model.layer_weights import layer_weights
+from onnxsmith.report.bundle_page import Material, bundle_page
+from onnxsmith.report.changes import Changes
+from onnxsmith.search.candidate import Candidate
+from onnxsmith.search.job import Job
+from onnxsmith.search.search import Findings
+from onnxsmith.search.shipping import without_paths
+from onnxsmith.search.workbench import profile_kernels
+from onnxsmith.search.worker import WorkerError
+
+_PROFILE_MILLISECONDS, _FEWEST_RUNS, _MOST_RUNS = 1000, 4, 21
+
+Profile = Sequence[Kernel] | str  # or why there is none
+
+
+def report_of(
+    job: Job, findings: Findings, destination: Path, command: str, manifest: Manifest
+) -> str | None:
+    """Whatever goes wrong here, the search's result is still written."""
+    progress, build = job.source.candidate.lab.progress, findings.leader.build
+    progress.working_on("Writing the report")
+    assert build is not None
+    try:
+        material = Material(
+            destination.resolve().name,
+            command,
+            layer_weights(build.graph),
+            *profiles(job, findings),
+            _changes(job, findings),
+        )
+        return bundle_page(manifest, material)
+    except KeyboardInterrupt:
+        progress.warn("Interrupted: the bundle is written without its report.")
+    except Exception as error:
+        progress.warn(f"The bundle has no report: {type(error).__name__}: {one_line(error)}")
+    return None
+
+
+def profiles(job: Job, findings: Findings) -> tuple[Profile, Profile]:
+    """The source's and the winner's."""
+    if findings.stopped_by in ("interrupt", "error") or not findings.source_milliseconds:
+        reason = "the search was stopped" if findings.stopped_by else "the model was never run"
+        return (f"Not measured, since {reason}.",) * 2
+    source, lab = job.source.candidate, job.source.candidate.lab
+    affordable = round(_PROFILE_MILLISECONDS / findings.source_milliseconds)
+    runs = max(_FEWEST_RUNS, min(_MOST_RUNS, affordable))
+
+    def profile(candidate: Candidate, whose: str) -> Profile:
+        assert candidate.build is not None
+        if candidate.recipe.device != "cpu":
+            return f"Not measured for the {whose}: an accelerator fuses whole blocks."
+        subject = (candidate.build.graph, candidate.recipe, job.split.tuning, runs)
+        try:
+            return worker.call(lab.most_patience, profile_kernels, *subject)
+        except (WorkerError, InputError) as error:
+            return f"Not measured for the {whose}: {without_paths(str(error), job)}."
+
+    with lab.brief_worker() as worker:
+        before = profile(source, "source")
+        if findings.leader is source:
+            return before, "The bundle runs the source model as it is."
+        return before, profile(findings.leader, "bundle")
+
+
+def _changes(job: Job, findings: Findings) -> Changes | str:
+    source, winner = job.source.candidate, findings.leader
+    if winner is source:
+        return "None has changed: the bundle runs the source model."
+    if not source.readings or not winner.readings:
+        return "There was no data to compare the answers on."
+    if not job.settings.keep_samples:
+        return "Left out, by --no-samples."
+    samples = job.split.checking.head(len(winner.readings))
+    return Changes(job.reader, job.source.signature, samples, source.readings, winner.readings)
