@@ -307,7 +307,7 @@ def test_a_size_that_is_not_clear_is_refused(written):
         ({"engine": "tvm"}, "Unknown engine"),
         ({"shapes": "x=1x3"}, "cannot take it"),
         ({"policy": "any"}, "Unknown policy"),
-        ({"remote": "ftp://127.0.0.1/x"}, "neither a folder nor"),
+        ({"remote": "ftp://127.0.0.1/x"}, "neither a path nor"),
         ({"remote": "folder", "use_cache": False}, "Leave out one"),
     ],
 )

@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from onnxsmith.bundle.loading import load
     from onnxsmith.bundle.session import Session
     from onnxsmith.bundle.summary import Bundle
+    from onnxsmith.workflows.bench import bench
     from onnxsmith.workflows.compare import compare
     from onnxsmith.workflows.compile import compile
     from onnxsmith.workflows.export import export
     from onnxsmith.workflows.inspect import inspect
     from onnxsmith.workflows.optimize import optimize
+    from onnxsmith.workflows.recommend import recommend
 
 __version__ = release.VERSION
 __all__ = [
@@ -24,12 +26,14 @@ __all__ = [
     "OnnxsmithError",
     "OnnxsmithWarning",
     "Session",
+    "bench",
     "compare",
     "compile",
     "export",
     "inspect",
     "load",
     "optimize",
+    "recommend",
 ]
 
 telemetry.switch_off()
@@ -38,12 +42,14 @@ telemetry.switch_off()
 _LAZY = {
     "Bundle": "onnxsmith.bundle.summary",
     "Session": "onnxsmith.bundle.session",
+    "bench": "onnxsmith.workflows.bench",
     "compare": "onnxsmith.workflows.compare",
     "compile": "onnxsmith.workflows.compile",
     "export": "onnxsmith.workflows.export",
     "inspect": "onnxsmith.workflows.inspect",
     "load": "onnxsmith.bundle.loading",
     "optimize": "onnxsmith.workflows.optimize",
+    "recommend": "onnxsmith.workflows.recommend",
 }
 
 

@@ -47,3 +47,22 @@ def reporting_to(progress: Progress) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+class Prefixed(Progress):
+    """For one part of a larger job. It keeps its own list of warnings."""
+
+    def __init__(self, whole: Progress, name: str, *, is_quiet: bool = False) -> None:
+        super().__init__()
+        self._whole, self._name, self._is_quiet = whole, name, is_quiet
+
+    def working_on(self, activity: str) -> None:
+        self._whole.working_on(f"{self._name}: {activity}")
+
+    def say(self, message: str) -> None:
+        if not self._is_quiet:
+            self._whole.say(f"{self._name}: {message}")
+
+    def show_warning(self, message: str) -> None:
+        if not self._is_quiet:
+            self._whole.warn(f"{self._name}: {message}")

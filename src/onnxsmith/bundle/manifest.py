@@ -44,6 +44,7 @@ class Trial(Struct, frozen=True):
     tuning_drop: Drop | None = None  # on samples that it was calibrated on: no evidence
     drop: Drop | None = None  # on the checking samples; finalists only
     cpu_share: float | None = None  # of the nodes, which an execution provider left to the CPU
+    expected_drop: float | None = None  # the forecast, for the score and in the budget's unit
 
 
 class RegionResult(Struct, frozen=True):

@@ -36,6 +36,10 @@ def check_destination(folder: Path) -> None:
         raise InputError(
             f"{folder}: holds files that are not a bundle. Choose a new or empty output folder."
         )
+    check_writable(folder)
+
+
+def check_writable(folder: Path) -> None:
     nearest = next(
         path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
     )

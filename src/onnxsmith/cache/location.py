@@ -27,5 +27,9 @@ def search_folder() -> Path:
     return cache_root() / "search"
 
 
+def zoo_folder() -> Path:
+    return cache_root() / "zoo"
+
+
 def size_limit() -> int:
     return parse_size(os.environ.get("ONNXSMITH_CACHE_LIMIT") or "10GB", "ONNXSMITH_CACHE_LIMIT")

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import quote, urlsplit
 
 import msgspec
 
@@ -20,8 +19,9 @@ from onnxsmith.cache.records import (
     record_names,
     sync_files,
 )
-from onnxsmith.errors import InputError, OnnxsmithError, one_line
+from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.files import write_whole
+from onnxsmith.places import below, parse_address, shown
 
 PATIENCE = 10.0  # seconds of silence; also the start that a slow answer is given
 _LEAST_RATE = 100_000  # bytes a second
@@ -63,19 +63,10 @@ def _has_its_equal(path: Path, record: Record) -> bool:
 
 class Remote:
     def __init__(self, place: str | os.PathLike[str]) -> None:
-        written = os.fspath(place).strip()
+        self._address = parse_address(place, "The remote")
+        self._folder = self._address if isinstance(self._address, Path) else None
+        self.name = os.fspath(place).strip() if self._folder else shown(self._address)
         self.has_failed = False
-        self._url = self._folder = None
-        if "://" not in written:
-            self._folder = Path(written).expanduser().absolute()
-            self.name = written
-            return
-        with suppress(ValueError):
-            self._url = urlsplit(written)
-        if not self._url or self._url.scheme not in ("http", "https") or not self._url.hostname:
-            raise InputError("The remote is neither a folder nor an http:// or https:// URL.")
-        # Without the password or the token that the URL may hold.
-        self.name = f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}{self._url.path}"
 
     def offers(self, key: Key) -> Iterator[Record]:
         """The metadata for this subject, that of this very platform first. Nothing else is read."""
@@ -132,8 +123,7 @@ class Remote:
     def _http_pieces(self, name: str) -> Iterator[bytes]:
         import httpx2
 
-        assert self._url is not None
-        url = self._url._replace(path=f"{self._url.path.rstrip('/')}/{quote(name)}").geturl()
+        url = str(below(self._address, name))
         try:
             with httpx2.stream("GET", url, timeout=PATIENCE, follow_redirects=True) as response:
                 if (status := response.status_code) != 200:

@@ -8,7 +8,9 @@ from onnxsmith.cli.terminal import live_progress, show, show_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a .pt2 file, a folder, or hf:ORG/NAME")
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a .pt2 file, a folder, hf:ORG/NAME or zoo:NAME"
+    )
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE.onnx")
     parser.add_argument(
         "--image-size", type=int, default=SUPPRESS, metavar="N", help="default: the model's own"

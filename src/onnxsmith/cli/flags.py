@@ -7,6 +7,8 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace, _Ar
 from functools import partial
 from typing import Any
 
+_TASKS = "classification, detection, embedding or outputs"
+
 
 def given_options(arguments: Namespace) -> dict[str, Any]:
     given = {key: value for key, value in vars(arguments).items() if key not in ("command", "json")}
@@ -27,13 +29,16 @@ def add_engine_options(group: _ArgumentGroup) -> None:
     )
 
 
-def add_data_flags(parser: ArgumentParser) -> None:
+def add_data_flags(parser: ArgumentParser, task_help: str = _TASKS) -> None:
     add = partial(parser.add_argument_group("samples and scoring").add_argument, default=SUPPRESS)
     add("--data", metavar="PATH", help=".npz, photos, COCO JSON, or TXT, CSV, TSV or JSONL")
-    add("--task", metavar="NAME", help="classification, detection, embedding or outputs")
+    add("--task", metavar="NAME", help=task_help)
     add("--pooling", metavar="NAME", help="of an embedding's tokens: mean, cls, last or max")
     add("--metric", metavar="FILE.py:FUNCTION", help="f(outputs, labels); higher is better")
+    add_preprocessing_flags(parser)
 
+
+def add_preprocessing_flags(parser: ArgumentParser) -> None:
     add = partial(parser.add_argument_group("preprocessing").add_argument, default=SUPPRESS)
     add("--image-size", type=int, metavar="N", help="the side of the square that the model takes")
     add("--resize", metavar="HOW", help="stretch, crop or letterbox")
@@ -43,8 +48,14 @@ def add_data_flags(parser: ArgumentParser) -> None:
 
 
 def add_pytorch_flags(parser: ArgumentParser) -> None:
-    add = partial(parser.add_argument_group("PyTorch models").add_argument, default=SUPPRESS)
+    group = parser.add_argument_group("PyTorch models")
+    add = partial(group.add_argument, default=SUPPRESS)
     add("--example", dest="example_inputs", metavar="FILE.npz", help="inputs to trace it with")
+    add_trust_flags(group)
+
+
+def add_trust_flags(group: _ArgumentGroup) -> None:
+    add = partial(group.add_argument, default=SUPPRESS)
     add("--trust-remote-code", action="store_true", help="run the code that the model brings")
     add("--allow-pickle", action="store_true", help="load pickled files, which can run code")
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from onnxsmith import __version__
 from onnxsmith.cli import (
+    bench,
     cache,
     compare,
     compile,
@@ -17,9 +18,11 @@ from onnxsmith.cli import (
     export,
     inspect,
     optimize,
+    recommend,
     registry,
     run,
     serve,
+    zoo,
 )
 from onnxsmith.cli.terminal import show_error, show_warning
 from onnxsmith.errors import InputError, OnnxsmithError, OnnxsmithWarning
@@ -30,11 +33,14 @@ _COMMANDS = {
     "export": export,
     "inspect": inspect,
     "compare": compare,
+    "bench": bench,
     "compile": compile,
     "cache": cache,
     "engines": engines,
     "registry": registry,
     "serve": serve,
+    "zoo": zoo,
+    "recommend": recommend,
 }
 _INTERRUPTED = 128 + signal.SIGINT
 

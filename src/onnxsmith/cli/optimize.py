@@ -9,7 +9,7 @@ from onnxsmith.cli.terminal import live_progress, show_json
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="an .onnx or .pt2 file, a folder, or hf:ORG/NAME"
+        "model", metavar="MODEL", help="an .onnx or .pt2 file, a folder, hf:ORG/NAME or zoo:NAME"
     )
     add = partial(parser.add_argument, default=SUPPRESS)
     add("-o", "--output", metavar="BUNDLE", help="the folder to write (default: NAME.bundle)")

@@ -77,5 +77,5 @@ def _show_modules(manifest: Manifest) -> None:
         rows.append([plain(cell) for cell in cells])
     header = ("Module", "Share of INT8's loss", "ms saved", "Layers in float", "Repairs")
     show_table(header, rows, right=(1, 2, 3))
-    for remark in module_remarks(manifest):
+    for remark in module_remarks(manifest.regions, manifest):
         show(remark, "dim")

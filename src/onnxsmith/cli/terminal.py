@@ -59,9 +59,9 @@ def show_table(
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for index, title in enumerate(header):
         if index in right:
-            table.add_column(title, justify="right", no_wrap=True)
+            table.add_column(plain(title), justify="right", no_wrap=True)
         else:
-            table.add_column(title, overflow="fold")
+            table.add_column(plain(title), overflow="fold")
     for row in rows:
         table.add_row(*row)
     # A log or a pipe has no width to keep to.

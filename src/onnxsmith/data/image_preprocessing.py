@@ -1,5 +1,6 @@
 """From a photo to a model's input."""
 
+import io
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -78,6 +79,12 @@ class ImagePreprocessing(Struct, frozen=True, tag="image", tag_field="kind"):
             sides = (mask.fixed_size(1) or self.height, mask.fixed_size(2) or self.width)
             feed[mask.name] = np.ones((self.batch, *sides), mask.dtype)
         return feed
+
+    def blank_feed(self) -> Feed:
+        from PIL import Image
+
+        Image.new("RGB", (8, 8)).save(photo := io.BytesIO(), "JPEG")
+        return self.feed(photo)
 
     def to_photo(self, corners: Array, photo_size: tuple[int, int]) -> Array:
         """From shares of the model's input picture to shares of the photo that it was made of."""

@@ -59,6 +59,15 @@ def needs_preprocessing(path: Path) -> bool:
     return first.is_file() and not _is_npz(first)
 
 
+def holds_photos(path: Path) -> bool:
+    """Itself, or as a table of their names."""
+    first = data_files(path)[0]
+    if first.suffix.lower() not in TABLE_SUFFIXES:
+        return photos.is_photo(first) or first.suffix.lower() == ".json"
+    row = next(read_rows(first), None)
+    return row is not None and photos.is_photo(Path(row.values[0][-20:]))
+
+
 def open_samples(
     path: Path, signature: Signature, steps: Preprocessing | None, scratch: Path, seed: int
 ) -> Samples:

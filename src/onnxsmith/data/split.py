@@ -4,6 +4,7 @@ import hashlib
 import random
 import time
 from collections import Counter, defaultdict
+from collections.abc import Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,7 +36,9 @@ class Split:
         return self.shapes[0][0] if len(self.shapes) == 1 else None
 
 
-def split_samples(samples: Samples, seed: int, seconds: float, progress: Progress) -> Split:
+def split_samples(
+    samples: Samples, seed: int, seconds: float, progress: Progress, tune_on: Set[str] = frozenset()
+) -> Split:
     """Reads each sample once, which also finds the unreadable ones before the search starts."""
     distinct, rows, shapes = _survey(samples, seed, seconds, progress)
     unit = "batches" if any(map(len, rows.values())) else "samples"
@@ -43,6 +46,7 @@ def split_samples(samples: Samples, seed: int, seconds: float, progress: Progres
         raise _too_few(samples, f"{len(distinct)} distinct {unit}")
     # Ordered by content, so that the split does not depend on how the file was sorted.
     order = sorted(distinct, key=lambda key: hashlib.sha256(b"%d:" % seed + b"".join(key)).digest())
+    order.sort(key=lambda key: distinct[key].name not in tune_on)
     wanted = min(_MAX_TUNING, max(_MIN_TUNING, round(len(order) * _TUNING_SHARE)))
     tuning: set[_Identity] = set()
     for group in _groups_sharing_a_feed(order):

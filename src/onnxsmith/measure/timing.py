@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 _MAX_ROUNDS = 60
-_LEAST_DIFFERENCE = 0.03  # smaller ones do not survive a restart of the process
+LEAST_DIFFERENCE = 0.03  # smaller ones do not survive a restart of the process
 _MEDIAN_ERROR_PER_DEVIATION = 1.2533 * 1.4826  # of a median, from the median absolute deviation
 _QUIET_STEP, _QUIET_LIMIT = 0.005, 0.3
 
@@ -21,7 +21,7 @@ class Ratio:
 
     @property
     def is_clearly_faster(self) -> bool:
-        return math.log(self.value) > max(2 * self.error, math.log1p(_LEAST_DIFFERENCE))
+        return math.log(self.value) > max(2 * self.error, math.log1p(LEAST_DIFFERENCE))
 
     def may_be(self, value: float) -> bool:
         return abs(math.log(self.value / value)) < 2 * self.error

@@ -80,7 +80,7 @@ def locate_model(
     if not path.is_file():
         raise InputError(
             f"{model}: no such file or folder. "
-            "Give an .onnx or .pt2 file, a Hugging Face folder, or hf:ORG/NAME."
+            "Give an .onnx or .pt2 file, a Hugging Face folder, hf:ORG/NAME or zoo:NAME."
         )
     if path.suffix.lower() in _TORCH_SUFFIXES:
         return Checkpoint(path.stem, path.name, path)

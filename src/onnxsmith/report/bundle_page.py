@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxsmith.bundle.manifest import Manifest, Trial
+from onnxsmith.bundle.manifest import Manifest, RegionResult, Trial
 from onnxsmith.bundle.summary import cost, gain, verdict_sentence, winning_trial
 from onnxsmith.engines.base import Kernel
 from onnxsmith.model.layer_weights import LayerWeights
@@ -31,6 +31,7 @@ class Material:
     folder: str
     command: str
     layers: Sequence[LayerWeights]
+    regions: Sequence[RegionResult] | str
     before: Sequence[Kernel] | str
     after: Sequence[Kernel] | str
     changes: Changes | str
@@ -42,6 +43,7 @@ def bundle_page(manifest: Manifest, material: Material) -> str:
     sides = {"source": material.before, "bundle": material.after}
     profiled = {name: side for name, side in sides.items() if not isinstance(side, str)}
     operators = families(*(profiled.get(name, ()) for name in sides))
+    regions = () if isinstance(material.regions, str) else material.regions
     return render(
         "bundle.html",
         manifest=manifest,
@@ -54,8 +56,8 @@ def bundle_page(manifest: Manifest, material: Material) -> str:
         conclusions=[*sentences.conclusions(manifest), *sentences.remarks(manifest)],
         trials=[(trial, sentences.fate(trial, manifest)) for trial in trials],
         trials_chart=_trials_chart(trials, manifest),
-        modules=modules_of(manifest.regions, material.layers),
-        module_remarks=list(module_remarks(manifest)),
+        modules=modules_of(regions, material.layers),
+        module_remarks=list(module_remarks(regions, manifest)),
         operators=operators,
         profiled=list(profiled),
         operators_chart=_operators_chart(operators, list(profiled)),
@@ -75,8 +77,12 @@ def _trials_chart(trials: Sequence[Trial], manifest: Manifest) -> charts.Chart |
             marks.append(charts.Mark(f"{number} source", times, 0, None, colour))
             continue
         name = f"{number} winner" if trial.outcome == "winner" else str(number)
-        value, span = (100 * drop.value, (100 * drop.low, 100 * drop.high)) if drop else (None,) * 2
-        marks.append(charts.Mark(name, times, value, span, colour, is_hollow=not trial.drop))
+        if drop:
+            span = (100 * drop.low, 100 * drop.high)
+            marks.append(charts.Mark(name, times, 100 * drop.value, span, colour, not trial.drop))
+        else:
+            expected = None if trial.expected_drop is None else 100 * trial.expected_drop
+            marks.append(charts.Mark(name, times, expected, None, colour, True, shape="d"))
     if len(marks) < 2:
         return None
     budget = manifest.search.budget

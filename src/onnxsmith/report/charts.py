@@ -46,6 +46,7 @@ class Mark:
     span: tuple[float, float] | None
     colour: str
     is_hollow: bool = False
+    shape: str = "o"
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,7 @@ def _plot(axes: Axes, marks: Sequence[Mark]) -> None:
             style: dict[str, Any] = {"alpha": 0.3 if is_faint else 1, "zorder": layer - 1}
             axes.plot([mark.x] * 2, mark.span, "_-", color=mark.colour, linewidth=1.3, **style)
         face = "white" if mark.is_hollow else mark.colour
-        axes.plot(mark.x, mark.y or 0, "o", color=mark.colour, markerfacecolor=face, zorder=layer)
+        axes.plot(mark.x, mark.y or 0, mark.shape, color=mark.colour, mfc=face, zorder=layer)
 
 
 def _limit_across(axes: Axes, limit: Limit) -> None:

@@ -60,10 +60,10 @@ def modules_of(
     return list(modules.values())
 
 
-def module_remarks(manifest: Manifest) -> Iterator[str]:
-    if manifest.regions and manifest.regions[0].is_estimated:
+def module_remarks(regions: Sequence[RegionResult], manifest: Manifest) -> Iterator[str]:
+    if regions and regions[0].is_estimated:
         yield "The saving is that of the whole model, shared out by multiplications."
-    if manifest.regions and manifest.search.keep_float:
+    if regions and manifest.search.keep_float:
         yield "Layers that --keep-float pins are in float too; their loss was not measured."
 
 

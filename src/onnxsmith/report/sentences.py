@@ -13,6 +13,8 @@ from onnxsmith.bundle.summary import (
     winning_trial,
 )
 
+_TIE = 0.97  # of the winner's speed
+
 
 def _gain(manifest: Manifest) -> str:
     winner = winning_trial(manifest)
@@ -107,8 +109,18 @@ def _on_a_device(manifest: Manifest) -> Iterator[str]:
         )
 
 
-def fate(trial: Trial, manifest: Manifest) -> str:
-    """Why it lost, or what it does in the bundle."""
+def fate(trial: Trial, manifest: Manifest) -> tuple[str, str]:
+    """A word for what became of it, and why."""
+    winner = winning_trial(manifest)
+    if trial.outcome == "slower" and (trial.speedup or 0) >= _TIE * (winner.speedup or 1):
+        return (
+            "a tie",
+            "It was not clearly faster, and a tie goes to the more accurate or the earlier.",
+        )
+    return trial.outcome, _reason(trial, manifest)
+
+
+def _reason(trial: Trial, manifest: Manifest) -> str:
     budget, winner = manifest.search.budget, winning_trial(manifest)
     drop = trial.drop or trial.tuning_drop
     match trial.outcome:
@@ -127,9 +139,7 @@ def fate(trial: Trial, manifest: Manifest) -> str:
         case "not proven" if drop:
             return f"It may lose up to {budget.format(drop.high)}, and a proof was asked for."
         case "slower" if not trial.reason and trial.speedup and winner.speedup:
-            if (share := trial.speedup / winner.speedup) < 1:
-                return f"It ran at {share:.0%} of the winner's speed."
-            return "Timed in turn with the best so far, it was not clearly faster."
+            return f"It ran at {trial.speedup / winner.speedup:.0%} of the winner's speed."
         case "larger" if not trial.reason:
             own, best = (decimal(each.memory or each.size or 0) for each in (trial, winner))
             return f"It takes {own}, and the winner {best}."

@@ -43,7 +43,8 @@ class Candidate:
     speedup: float | None = None
     distance: float | None = None
     forecast: float | None = None
-    tuning_samples: int = 0  # that those two, and the next, come from
+    expected_drop: float | None = None
+    tuning_samples: int = 0  # that those three, and the next, come from
     tuning_drop: Drop | None = None
     drop: Drop | None = None
     readings: Readings | None = None  # of the checking samples

@@ -30,6 +30,7 @@ class Settings:
     keep_samples: bool = True
     seed: int = 0
     use_cache: bool = True
+    tune_on: frozenset[str] = frozenset()  # samples' names, so that several models share a split
 
     @property
     def wants_speed(self) -> bool:

@@ -122,6 +122,8 @@ class Judge:
                 raise CandidateError(candidate, reason)
             return
         candidate.forecast = forecast(reader, expected, run.readings)
+        if not isinstance(self.score, UserMetric):
+            candidate.expected_drop = self._expected_drop(candidate)
         if len(samples) < min(len(self.tuning), _FEWEST_FOR_A_DROP):
             return
         with suppress(InputError):  # a metric may need more samples than these

@@ -13,7 +13,7 @@ from onnxsmith.search.sensitivity import measure_harms, measure_seconds
 from onnxsmith.search.trials import Trials
 from onnxsmith.search.worker import WorkerError
 
-_HARM_SHARE = 0.12  # of the time limit
+_HARM_SHARE, _SURVEY_SHARE = 0.12, 0.02  # of the time limit
 _PROFILE_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 4, 7, 41
 _AIM = 0.8  # of the budget: the checking samples will not agree with the forecast exactly
 _LEAST_STEP, _STEP_AFTER_A_VERDICT = 0.7, 0.35  # of the harm that the last mix had
@@ -59,9 +59,18 @@ class Mixer:
                 break
         return None
 
+    def survey(self) -> list[RegionResult]:
+        """A brief look at the regions, where no mix needs them."""
+        return self._measure(_SURVEY_SHARE, with_profiles=False)
+
     def _add_gentler(self, step: float) -> bool:
         if len(self.mixes) == 1:
-            self.regions = self._measure()
+            try:
+                self.regions = self._measure(_HARM_SHARE, with_profiles=True)
+            except (WorkerError, InputError) as error:
+                self._trials.lab.progress.warn(
+                    f"No mix of INT8 and float is tried, since measuring failed: {error}."
+                )
         if len(self.mixes) > _MOST_MIXES or not self.regions:
             return False
         wants_speed = self._trials.job.settings.wants_speed
@@ -75,7 +84,7 @@ class Mixer:
             self.mixes.append(mix)
         return mix is not None
 
-    def _measure(self) -> list[RegionResult]:
+    def _measure(self, share: float, with_profiles: bool) -> list[RegionResult]:
         trials, lab, recipe = self._trials, self._trials.lab, self._recipe
         whole = self.mixes[0]
         before = trials.builds.get(recipe.passes[:-1])
@@ -90,9 +99,9 @@ class Mixer:
             lab.progress.working_on("Measuring what each region loses in INT8")
             with lab.brief_worker() as worker:
                 subject = (before.graph, plan, kept, scope)
-                means = (trials.job.reader, judge.calibration, _HARM_SHARE * lab.clock.limit)
+                means = (trials.job.reader, judge.calibration, share * lab.clock.limit)
                 found = [worker.call(lab.most_patience, measure_harms, *subject, *means)]
-            if recipe.device != "cpu":
+            if recipe.device != "cpu" or not with_profiles:
                 return [*found, {}, {}]
             lab.progress.working_on("Measuring what each region saves in INT8")
             for graph in (before.graph, whole.build.graph):
@@ -101,15 +110,9 @@ class Mixer:
                     found.append(worker.call(lab.most_patience, measure_seconds, *arguments))
             return found
 
-        try:
-            plan = trials.builds.plan(recipe.passes)
-            key = ("regions", whole.identity, recipe)
-            harms, full, low = trials.cache.remember(key, lab.new_folder(), measure)
-        except (WorkerError, InputError) as error:
-            lab.progress.warn(
-                f"No mix of INT8 and float is tried, since measuring failed: {error}."
-            )
-            return []
+        plan = trials.builds.plan(recipe.passes)
+        key = ("regions", whole.identity, recipe, with_profiles)
+        harms, full, low = trials.cache.remember(key, lab.new_folder(), measure)
         planned, total = read_plan(plan), sum(harms.values()) or 1
         saved = {name: 1000 * (full[name] - low[name]) for name in low} or self._shared_out(planned)
         return [
@@ -125,7 +128,7 @@ class Mixer:
         ]
 
     def _shared_out(self, plan: Plan) -> dict[str, float]:
-        """For a device that cannot time its layers: what INT8 saves in all, by multiplications."""
+        """Where the layers are not timed: what INT8 saves in all, by multiplications."""
         trials, whole = self._trials, self.mixes[0]
         own = (each for each in trials.candidates if each.recipe.place == whole.recipe.place)
         speeds = [each.speedup for each in own if each.speedup and each.recipe.precision != "int8"]

@@ -1,6 +1,6 @@
 """The search: try each round's recipes, improve the best of them, and verify it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -41,6 +41,7 @@ class Findings:
     source_milliseconds: float | None = None
     score: Score | None = None
     regions: list[RegionResult] = field(default_factory=list)
+    survey: Callable[[], list[RegionResult]] | None = None  # if the leader is calibrated INT8
     merits: dict[Candidate, float] = field(default_factory=dict)
     stopped_by: Stop | None = None
 
@@ -89,16 +90,17 @@ class _Search:
         self.mixer: Mixer | None = None
 
     def findings(self) -> Findings:
-        candidates = self.trials.candidates
+        candidates, leader = self.trials.candidates, self.selection.leader
         return Findings(
             candidates,
-            self.selection.leader,
+            leader,
             tuning_samples=len(self.judge.calibration),
             checking_samples=len(self.judge.checking),
             finalists=len(self.selection.finalists),
             source_milliseconds=self.trials.track.source_milliseconds,
             score=self.judge.score,
             regions=self.mixer.regions if self.mixer else [],
+            survey=Mixer(leader, None, self.trials).survey if is_mixable(leader.recipe) else None,
             merits={each: self.trials.merit(each) for each in candidates},
         )
 

@@ -128,6 +128,7 @@ def _trial(candidate: Candidate, shipped: list[Candidate], findings: Findings, j
         tuning_drop=candidate.tuning_drop,
         drop=candidate.drop,
         cpu_share=candidate.cpu_share,
+        expected_drop=candidate.expected_drop,
     )
 
 

@@ -19,7 +19,7 @@ from onnxsmith.engines.batches import join_feeds
 from onnxsmith.engines.catalogue import get_engine, load_compiled_runner, load_runner
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.measure.timing import time_in_turn, wait_until_quiet
-from onnxsmith.model.signature import Feed, Outputs, Signature
+from onnxsmith.model.signature import Feed, Outputs, Runner, Signature
 from onnxsmith.tasks.base import Task, read_answer
 from onnxsmith.tasks.outputs import AnyOutputs, as_array
 from onnxsmith.tasks.readings import Reading, Readings
@@ -72,22 +72,10 @@ def largest_feeds(samples: Samples) -> list[Feed]:
     return heapq.nlargest(2, feeds, key=lambda feed: sum(each.nbytes for each in feed.values()))
 
 
-class Workbench:
-    def __init__(
-        self, graph: Path, recipe: Recipe, signature: Signature, artifact: Path | None = None
-    ) -> None:
-        if artifact and any(artifact.iterdir()):
-            self._runner = load_compiled_runner(artifact, recipe, signature)
-        else:
-            self._runner = load_runner(graph, recipe, signature)
-        self._recipe = recipe
-        self._callers = ThreadPoolExecutor(recipe.streams)
+class Answerer:
+    def __init__(self, runner: Runner, signature: Signature) -> None:
+        self._runner = runner
         self._output_names = [port.name for port in signature.outputs]
-        self._timing_feeds: list[Feed] = []
-
-    def facts(self) -> tuple[dict[str, str], float | None]:
-        """The engine's settings, and the share of the nodes that a provider left to the CPU."""
-        return get_engine(self._recipe.engine).settings(self._recipe), cpu_share(self._runner)
 
     def answer(self, feeds: list[Feed]) -> list[Outputs]:
         return [self._runner(None, feed) for feed in feeds]
@@ -122,6 +110,30 @@ class Workbench:
         written = Readings.write(path, readings())
         seconds, per_call = time.perf_counter() - started, float(np.median(call_seconds))
         return Run(written, frozenset(not_finite), frozenset(forms), seconds, per_call)
+
+    def _answer(self, feed: Feed, sample: Sample) -> Outputs:
+        try:
+            return self._runner(None, feed)
+        except Exception as error:  # each engine raises its own types
+            raise OnnxsmithError(f"it fails on {sample.name} ({one_line(error)})") from error
+
+
+class Workbench(Answerer):
+    def __init__(
+        self, graph: Path, recipe: Recipe, signature: Signature, artifact: Path | None = None
+    ) -> None:
+        if artifact and any(artifact.iterdir()):
+            runner = load_compiled_runner(artifact, recipe, signature)
+        else:
+            runner = load_runner(graph, recipe, signature)
+        super().__init__(runner, signature)
+        self._recipe = recipe
+        self._callers = ThreadPoolExecutor(recipe.streams)
+        self._timing_feeds: list[Feed] = []
+
+    def facts(self) -> tuple[dict[str, str], float | None]:
+        """The engine's settings, and the share of the nodes that a provider left to the CPU."""
+        return get_engine(self._recipe.engine).settings(self._recipe), cpu_share(self._runner)
 
     def warm_up(self, samples: Samples) -> None:
         """Hold feeds for `time_calls`, and run each once: engines prepare for every new shape."""
@@ -165,12 +177,6 @@ class Workbench:
         started = time.perf_counter()
         self._runner(None, feed)
         return time.perf_counter() - started
-
-    def _answer(self, feed: Feed, sample: Sample) -> Outputs:
-        try:
-            return self._runner(None, feed)
-        except Exception as error:  # each engine raises its own types
-            raise OnnxsmithError(f"it fails on {sample.name} ({one_line(error)})") from error
 
 
 def _scorable(task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int) -> Outputs:

@@ -56,6 +56,10 @@ class Worker(Generic[Held]):
     def process_id(self) -> int:
         return self._process.pid
 
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
     def call(
         self,
         seconds: float,

@@ -1,7 +1,6 @@
 """One version of a model, kept running in a worker process."""
 
 import asyncio
-import io
 import logging
 import math
 import time
@@ -156,7 +155,4 @@ def _warm_preprocessing(steps: Preprocessing | None) -> None:
         if isinstance(steps, TextPreprocessing):
             steps.feed("warm")
         elif steps:
-            from PIL import Image
-
-            Image.new("RGB", (8, 8)).save(photo := io.BytesIO(), "JPEG")
-            steps.feed(photo)
+            steps.blank_feed()

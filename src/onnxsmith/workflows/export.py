@@ -19,6 +19,7 @@ from onnxsmith.pytorch.entry import Exported, ExportOptions, export_to, is_modul
 from onnxsmith.search.clock import Clock
 from onnxsmith.search.lab import Lab, open_lab
 from onnxsmith.search.worker import WorkerError
+from onnxsmith.workflows import zoo
 from onnxsmith.workflows.options import PathLike, image_side
 
 _EXPORT_SECONDS = 3600
@@ -84,13 +85,15 @@ def find_model(model: Any, options: ExportOptions, lab: Lab, prefer_torch: bool 
         return with_embedded_settings(ModelFiles("model", "a ModelProto", graph), lab.new_folder())
     if not isinstance(model, str | os.PathLike):
         raise InputError(
-            f"The model is a {type(model).__name__}. Give a path, hf:ORG/NAME, an "
+            f"The model is a {type(model).__name__}. Give a path, hf:ORG/NAME, zoo:NAME, an "
             "onnx.ModelProto or a torch.nn.Module."
         )
     lab.progress.working_on("Fetching the model")
-    found = locate_model(
-        model if isinstance(model, str) else Path(model), prefer_torch, options.allow_pickle
-    )
+    if isinstance(model, str) and model.startswith(zoo.PREFIX):
+        found = zoo.zoo_model(model, prefer_torch, lab)
+    else:
+        written = model if isinstance(model, str) else Path(model)
+        found = locate_model(written, prefer_torch, options.allow_pickle)
     return (
         with_embedded_settings(found, lab.new_folder()) if isinstance(found, ModelFiles) else found
     )

@@ -10,7 +10,6 @@ from onnxsmith.bundle.summary import Bundle
 from onnxsmith.bundle.writing import check_destination
 from onnxsmith.cache.location import timings_folder
 from onnxsmith.data.reading import InMemory
-from onnxsmith.engines.catalogue import PRECISIONS, parse_place
 from onnxsmith.engines.options import parse_options
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.measure.budget import Budget
@@ -32,16 +31,17 @@ from onnxsmith.workflows.options import (
     DataOptions,
     Numbers,
     PathLike,
-    count,
+    checked_seed,
     data_options,
     data_path,
     one_of,
+    places,
+    precisions_named,
     several,
+    thread_count,
 )
 from onnxsmith.workflows.preparation import job_without_samples, prepare_job
 from onnxsmith.workflows.reporting import report_of
-
-_MAX_THREADS = 1024
 
 
 def optimize(
@@ -76,13 +76,11 @@ def optimize(
 ) -> Bundle:
     """Write a bundle of the fastest candidate that is measured to stay within `max_drop`.
 
-    `model` is a path, "hf:ORG/NAME", an `onnx.ModelProto` or a `torch.nn.Module`.
+    `model` is a path, "hf:ORG/NAME", "zoo:NAME", an `onnx.ModelProto` or a `torch.nn.Module`.
     `data` is a path, a dict of arrays with the samples along their first axis, or an iterable
     of feeds. The other arguments are the flags of `onnxsmith optimize`. Progress is logged to the
     "onnxsmith" logger. Raises `InputError` for anything that the caller has to correct.
     """
-    if not isinstance(seed, int):
-        raise InputError(f"The seed is {seed!r}. Give a whole number.")
     clock = Clock(None if time_limit is None else parse_time_limit(time_limit))
     settings = Settings(
         budget=Budget.parse(max_drop),
@@ -91,12 +89,12 @@ def optimize(
         keep_float=_patterns(keep_float),
         shapes=parse_ranges([shapes] if isinstance(shapes, str) else shapes or ()),
         use_cache=use_cache,
-        engines=tuple(dict.fromkeys(map(parse_place, several(engines)))),
-        precisions=tuple({one_of(PRECISIONS, "precision", p): 0 for p in several(precisions)}),
-        threads=count("thread count", threads, _MAX_THREADS),
+        engines=places(engines),
+        precisions=precisions_named(precisions),
+        threads=thread_count(threads),
         engine_options=parse_options(engine_options),
         keep_samples=keep_samples,
-        seed=seed,
+        seed=checked_seed(seed),
     )
     options = data_options(task, pooling, metric, image_size, resize, mean, std, tokenizer)
     exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)

@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxsmith.data.image_preprocessing import RESIZES, ImageOptions
 from onnxsmith.data.reading import InMemory, data_files, spool
+from onnxsmith.engines.catalogue import PRECISIONS, parse_place
 from onnxsmith.errors import InputError
 from onnxsmith.search.lab import Lab
 from onnxsmith.tasks.catalogue import TASK_NAMES
@@ -19,7 +20,7 @@ from onnxsmith.tasks.user_metric import Metric, load_metric
 PathLike = str | os.PathLike[str]
 Numbers = float | Sequence[float]
 Choice = TypeVar("Choice", bound=str)
-_MAX_IMAGE_SIZE = 8192
+_MAX_IMAGE_SIZE, _MAX_THREADS = 8192, 1024
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,28 @@ def one_of(choices: Sequence[Choice], what: str, written: str) -> Choice:
     return cast(Choice, name)
 
 
-def count(what: str, value: int | None, most: int) -> int | None:
-    if value is not None and (not isinstance(value, int) or not 1 <= value <= most):
-        raise InputError(f"The {what} is {value!r}. Give a whole number from 1 to {most}.")
+def places(engines: str | Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(parse_place, several(engines))))
+
+
+def precisions_named(written: str | Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(one_of(PRECISIONS, "precision", each) for each in several(written)))
+
+
+def checked_seed(seed: int) -> int:
+    if not isinstance(seed, int):
+        raise InputError(f"The seed is {seed!r}. Give a whole number.")
+    return seed
+
+
+def count(what: str, value: int | None, most: int, least: int = 1) -> int | None:
+    if value is not None and (not isinstance(value, int) or not least <= value <= most):
+        raise InputError(f"The {what} is {value!r}. Give a whole number from {least} to {most}.")
     return value
+
+
+def thread_count(value: int | None) -> int | None:
+    return count("thread count", value, _MAX_THREADS)
 
 
 def image_side(value: int | None) -> int | None:

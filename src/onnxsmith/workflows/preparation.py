@@ -13,7 +13,7 @@ from onnxsmith.tasks.outputs import AnyOutputs
 from onnxsmith.workflows.options import DataOptions
 from onnxsmith.workflows.understanding import Subject, understand
 
-_READING_SHARE = 0.1  # of the time limit
+READING_SHARE = 0.1  # of the time limit
 
 
 def prepare_job(source: Source, data: Path | None, settings: Settings, options: DataOptions) -> Job:
@@ -37,9 +37,8 @@ def prepare_job(source: Source, data: Path | None, settings: Settings, options: 
                 f"The input {states[0].name!r} looks like a state. The drop is that of single "
                 "steps from your samples' states; over a long stream, errors may add up."
             )
-        split = split_samples(
-            samples, settings.seed, _READING_SHARE * lab.clock.limit, lab.progress
-        )
+        seconds = READING_SHARE * lab.clock.limit
+        split = split_samples(samples, settings.seed, seconds, lab.progress, settings.tune_on)
     return Job(source, settings, known.preprocessing, known.task, known.score, split)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxsmith.bundle.manifest import Manifest
+from onnxsmith.bundle.manifest import Manifest, RegionResult
 from onnxsmith.engines.base import Kernel
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.layer_weights import layer_weights
@@ -33,7 +33,8 @@ def report_of(
             destination.resolve().name,
             command,
             layer_weights(build.graph),
-            *profiles(job, findings),
+            _regions(job, findings),
+            *_profiles(job, findings),
             _changes(job, findings),
         )
         return bundle_page(manifest, material)
@@ -44,7 +45,20 @@ def report_of(
     return None
 
 
-def profiles(job: Job, findings: Findings) -> tuple[Profile, Profile]:
+def _regions(job: Job, findings: Findings) -> Sequence[RegionResult] | str:
+    if findings.regions:
+        return findings.regions
+    if not findings.survey:
+        return "Sensitivity is not measured: it is that to calibrated INT8, which did not win."
+    if findings.stopped_by:
+        return f"Sensitivity is not measured: the search was stopped by the {findings.stopped_by}."
+    try:
+        return findings.survey()
+    except (WorkerError, InputError) as error:
+        return f"Sensitivity is not measured: {without_paths(str(error), job)}."
+
+
+def _profiles(job: Job, findings: Findings) -> tuple[Profile, Profile]:
     """The source's and the winner's."""
     if findings.stopped_by in ("interrupt", "error") or not findings.source_milliseconds:
         reason = "the search was stopped" if findings.stopped_by else "the model was never run"

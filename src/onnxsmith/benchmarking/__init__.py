@@ -1,0 +1,1 @@
+"""Measure models and bundles side by side, as `load` gives them to a user."""

@@ -1,0 +1,106 @@
+"""A model under measurement: its process, and what has been seen of it so far."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from onnxsmith.benchmarking.loaded import Loaded, Start
+from onnxsmith.errors import InputError, OnnxsmithError
+from onnxsmith.model.signature import Feed
+from onnxsmith.search.footprint import watching
+from onnxsmith.search.lab import Lab
+from onnxsmith.search.worker import Worker, WorkerError
+
+_START_SECONDS, _CALL_SECONDS = 3600, 600  # a cold start may compile for an accelerator
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Cell = tuple[int, int]  # a batch size, and a number of callers
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    path: Path
+    options: dict[str, Any]  # for `load`
+    size: int
+    feeds: list[Feed]
+    inputs: str  # what the feeds are, for people
+
+
+@dataclass(eq=False)
+class Entrant:
+    subject: Subject
+    lab: Lab
+    starts: list[Start] = field(default_factory=list)  # the first is the cold one
+    peaks: list[int] = field(default_factory=list)
+    call_seconds: float = 0  # roughly
+    rounds: list[list[list[float]]] = field(default_factory=list)  # by start, round and call
+    rates: dict[Cell, list[float]] = field(default_factory=dict)
+    notes: dict[Cell, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._cache = self.lab.new_folder()  # empty, so that the first start compiles
+        self._worker: Worker[Loaded] | None = None
+
+    def start(self, is_weighed: bool) -> None:
+        """In a new process. Watching its memory takes a little CPU, so not every start does."""
+        subject, feeds = self.subject, self.subject.feeds
+        # Only two, or the memory of the feeds would count as the model's.
+        two = [feeds[0], max(feeds, key=lambda feed: sum(a.nbytes for a in feed.values()))]
+        self._worker = worker = self.lab.new_worker()
+        arguments = (subject.path, subject.options, self._cache, two)
+        try:
+            with watching(worker.process_id) if is_weighed else nullcontext() as peak:
+                worker.hold(_START_SECONDS, Loaded, *arguments)
+        except (WorkerError, InputError) as error:
+            raise self._failure(error) from error
+        self.peaks += [peak.bytes] if peak else []
+        self.starts.append(self.ask(Loaded.start))
+
+    def warm_up(self) -> None:
+        self.call_seconds = self.ask(Loaded.hold, self.subject.feeds)
+        self.rounds.append([])
+
+    def time_round(self, numbers: Sequence[int], unmeasured: int) -> float:
+        self.rounds[-1].append(seconds := self.ask(Loaded.time_calls, numbers, unmeasured))
+        return statistics.median(seconds)
+
+    def time_cell(self, cell: Cell, seconds: float) -> None:
+        """A batch that it refuses is noted, and not tried again."""
+        assert self._worker is not None
+        try:
+            rate, warnings = self._worker.ask(_CALL_SECONDS, Loaded.rate, *cell, seconds)
+        except (WorkerError, InputError) as error:
+            self.notes[cell] = f"not measured: {error}".removesuffix(".")
+            del self.rates[cell]
+            if not self._worker.is_running:
+                raise self._failure(error) from error
+            return
+        self.rates[cell].append(rate)
+        if warnings:
+            self.notes[cell] = warnings[0].removesuffix(".")
+
+    def ask(
+        self,
+        method: Callable[Concatenate[Loaded, Arguments], Result],
+        /,
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        assert self._worker is not None
+        try:
+            return self._worker.ask(_CALL_SECONDS, method, *arguments, **keywords)
+        except (WorkerError, InputError) as error:
+            raise self._failure(error) from error
+
+    def stop(self) -> None:
+        if self._worker:
+            self._worker.close()
+
+    def _failure(self, error: Exception) -> OnnxsmithError:
+        cause = str(error).removeprefix(f"{self.subject.path}: ").removesuffix(".")
+        kind = InputError if isinstance(error, InputError) else OnnxsmithError
+        return kind(f"{self.subject.name}, on {self.subject.inputs}: {cause}.")

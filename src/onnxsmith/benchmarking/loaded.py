@@ -1,0 +1,122 @@
+"""One model in a worker process. It imports little, so that the start that it times is whole."""
+
+import os
+import threading
+import time
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxsmith.engines.batches import join_feeds
+from onnxsmith.errors import OnnxsmithWarning
+from onnxsmith.measure.energy import Counter, joules_since, read_all
+from onnxsmith.measure.timing import wait_until_quiet
+from onnxsmith.model.signature import Feed
+
+_BATCHES_HELD, _BATCH_BYTES = 16, 50_000_000
+_WARM_UP_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Start:
+    seconds: float  # from `load` to the first answer, with the engine's import
+    engine: str
+    precision: str
+    fallback: str | None
+    warnings: tuple[str, ...]
+
+
+class Loaded:
+    def __init__(self, path: Path, options: dict[str, Any], cache: Path, feeds: list[Feed]) -> None:
+        os.environ["ONNXSMITH_CACHE"] = str(cache)
+        self._warnings: list[str] = []
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", OnnxsmithWarning)
+        warnings.showwarning = lambda message, *_, **__: self._warnings.append(
+            str(message).removeprefix(f"{path}: ")
+        )
+        started = time.perf_counter()
+        from onnxsmith.bundle.loading import load
+
+        self._session = load(path, **options)
+        self._session.run(None, feeds[0])
+        self._seconds = time.perf_counter() - started
+        self._session.wait()
+        self.hold(feeds)
+
+    def start(self) -> Start:
+        info = self._session.info
+        return Start(self._seconds, info.engine, info.precision, info.fallback, self._news())
+
+    def hold(self, feeds: list[Feed]) -> float:
+        """Runs one of each shape, since engines prepare for it. Returns the seconds of a call."""
+        self._feeds = feeds
+        for feed in _one_of_each_shape(feeds):
+            self._call(feed)
+        seconds = min(self._call(feeds[0]) for _ in range(2))
+        wait_until_quiet()
+        return seconds
+
+    def time_calls(self, numbers: Sequence[int], unmeasured: int) -> list[float]:
+        """The unmeasured calls wake the threads and refill the CPU's caches."""
+        feeds = [self._feeds[number % len(self._feeds)] for number in numbers]
+        for feed in feeds[-1:] * unmeasured:
+            self._call(feed)
+        seconds = list(map(self._call, feeds))
+        wait_until_quiet()
+        return seconds
+
+    def rate(self, batch: int, callers: int, seconds: float) -> tuple[float, tuple[str, ...]]:
+        """Samples a second, and any warnings. A batch is made of copies of one feed."""
+        size = batch * sum(array.nbytes for array in self._feeds[0].values())
+        held = self._feeds[: max(1, min(_BATCHES_HELD, _BATCH_BYTES // max(1, size)))]
+        feeds = [join_feeds([feed] * batch) if batch > 1 else feed for feed in held]
+        spent = 0.0
+        for feed in _one_of_each_shape(feeds):
+            if (spent := spent + self._call(feed)) > _WARM_UP_SECONDS:
+                feeds = feeds[: next(at for at, each in enumerate(feeds) if each is feed) + 1]
+                break
+        together = threading.Barrier(callers)
+
+        def call_for_a_while(first: int) -> tuple[float, float, int]:
+            together.wait()
+            started, calls = time.perf_counter(), 0
+            while not calls or time.perf_counter() - started < seconds:
+                self._call(feeds[(first + calls) % len(feeds)])
+                calls += 1
+            return started, time.perf_counter(), calls
+
+        with ThreadPoolExecutor(callers) as pool:
+            starts, ends, counts = zip(*pool.map(call_for_a_while, range(callers)), strict=True)
+        wait_until_quiet()
+        return batch * sum(counts) / (max(ends) - min(starts)), self._news()
+
+    def energy(self, counters: Sequence[Counter], seconds: float) -> tuple[float, float]:
+        """The joules of a call, and those that the machine uses in the same time at rest."""
+        before, started = read_all(counters), time.perf_counter()
+        time.sleep(seconds)
+        idle_watts = joules_since(counters, before) / (time.perf_counter() - started)
+        before, started, calls = read_all(counters), time.perf_counter(), 0
+        while (spent := time.perf_counter() - started) < seconds:
+            self._call(self._feeds[calls % len(self._feeds)])
+            calls += 1
+        joules = joules_since(counters, before)
+        wait_until_quiet()
+        return joules / calls, idle_watts * spent / calls
+
+    def _call(self, feed: Feed) -> float:
+        started = time.perf_counter()
+        self._session.run(None, feed)
+        return time.perf_counter() - started
+
+    def _news(self) -> tuple[str, ...]:
+        news, self._warnings = tuple(self._warnings), []
+        return news
+
+
+def _one_of_each_shape(feeds: list[Feed]) -> list[Feed]:
+    shapes = {tuple(array.shape for array in feed.values()): feed for feed in reversed(feeds)}
+    return [feed for feed in feeds if any(feed is each for each in shapes.values())]

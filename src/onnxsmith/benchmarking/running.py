@@ -1,0 +1,195 @@
+"""The order of a benchmark: start every model anew several times, and time them in turn."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+
+import numpy as np
+
+from onnxsmith.benchmarking.entrants import Cell, Entrant, Subject
+from onnxsmith.benchmarking.figures import (
+    Energy,
+    Figures,
+    Latency,
+    Noise,
+    Result,
+    Speed,
+    Spread,
+    Throughput,
+)
+from onnxsmith.benchmarking.loaded import Loaded
+from onnxsmith.benchmarking.noise import OtherLoad, yardstick
+from onnxsmith.host import this_host
+from onnxsmith.measure.differences import WIDEST, Factor, finding, paired_factor
+from onnxsmith.measure.energy import NoCounterError, counters_for
+from onnxsmith.measure.timing import speed_ratio, time_in_turn
+from onnxsmith.search.lab import Lab
+
+USUAL_STARTS, MOST_STARTS = 5, 12
+_PRECISE = 0.05  # an interval's reach at which further starts add little
+_BLOCK_SECONDS, _SLOW_CALL_SECONDS, _FEWEST_ROUNDS = 0.04, 0.25, 4
+_MOST_CALLS = 2000  # in a block
+_CELL_SHARE, _LONGEST_UNASKED_CELL = 0.25, 2.5  # of the seconds for latency; seconds
+_ENERGY_SECONDS = 2  # NVML's counter moves about ten times a second
+_FEWEST_CALLS = {50: 1, 90: 20, 99: 100}
+_MOST_OTHER_LOAD = 0.15
+_NVIDIA_WORDS = ("tensorrt", "cuda")
+
+
+@dataclass(frozen=True)
+class Plan:
+    cells: Sequence[Cell] = ()
+    are_cells_asked_for: bool = False  # else those that would take long are left out
+    with_energy: bool = False
+    starts: int | None = None  # None: more than usual while a comparison is unclear
+    seconds: float = 1  # for each model's latency, in each start
+
+
+def run_benchmark(subjects: Sequence[Subject], plan: Plan, lab: Lab) -> Result:
+    entrants, load = [Entrant(subject, lab) for subject in subjects], OtherLoad()
+    for entrant in entrants:
+        lab.progress.working_on(f"Starting {entrant.subject.name} with an empty cache")
+        entrant.start(is_weighed=False)
+        entrant.stop()
+    paces: list[float] = []
+    energies = [Energy(None, note="not asked for")] * len(entrants)
+    least = plan.starts or USUAL_STARTS
+    for number in range(plan.starts or MOST_STARTS):
+        if number >= least and all(_is_settled(each, entrants[0]) for each in entrants[1:]):
+            break
+        lab.progress.working_on(f"Timing in turn (start {number + 1} of {max(least, number + 1)})")
+        turn = number % len(entrants)  # nobody always starts first
+        in_turn = [*entrants[turn:], *entrants[:turn]]
+        for entrant in in_turn:
+            entrant.start(is_weighed=number < 2)
+            entrant.warm_up()
+        paces.append(_time_latency(entrants, plan.seconds, number))
+        if plan.with_energy and number == 0:
+            energies = list(map(_energy, entrants))
+        if number < least:
+            _time_throughput(in_turn, plan, is_first=number == 0)
+        for entrant in entrants:
+            entrant.stop()
+    models = tuple(map(partial(_figures, plan, entrants[0]), entrants, energies))
+    complaints = _complaints(models, share := load.share())
+    for entrant in entrants:
+        for warning in entrant.starts[-1].warnings:
+            lab.progress.warn(f"{entrant.subject.name}: {warning}")
+    if complaints:
+        lab.progress.warn(
+            f"The machine is too noisy to trust these times: {'; '.join(complaints)}. "
+            "Stop other programs, or give more --starts."
+        )
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    return Result(now, this_host(), models, Noise(bool(complaints), share, tuple(paces)))
+
+
+def _time_latency(entrants: Sequence[Entrant], seconds: float, start: int) -> float:
+    """In a round all get the same feeds, and a quicker one several times. Returns the pace."""
+    slowest = max(entrant.call_seconds for entrant in entrants)
+    block_seconds = min(_BLOCK_SECONDS, seconds / _FEWEST_ROUNDS)
+    width = max(1, min(_MOST_CALLS, round(block_seconds / slowest)))
+
+    def block(entrant: Entrant, round_number: int) -> float:
+        first = (start * _FEWEST_ROUNDS + round_number) * width
+        times = max(1, min(_MOST_CALLS // width, int(slowest / entrant.call_seconds)))
+        unmeasured = 0 if entrant.call_seconds > _SLOW_CALL_SECONDS else 1 + width * times // 8
+        return entrant.time_round([*range(first, first + width)] * times, unmeasured)
+
+    blocks: list[Callable[[int], float]] = [partial(block, entrant) for entrant in entrants]
+    times = time_in_turn([*blocks, yardstick], seconds * len(entrants), _FEWEST_ROUNDS)
+    return statistics.median(times[-1])
+
+
+def _time_throughput(entrants: Sequence[Entrant], plan: Plan, is_first: bool) -> None:
+    for cell in plan.cells:
+        for entrant in entrants:
+            if is_first:
+                is_long = entrant.call_seconds * cell[0] * cell[1] > _LONGEST_UNASKED_CELL
+                if is_long and cell != (1, 1) and not plan.are_cells_asked_for:
+                    entrant.notes[cell] = "not measured: it would take long; give --batch for it"
+                else:
+                    entrant.rates[cell] = []
+            if cell in entrant.rates:
+                entrant.time_cell(cell, _CELL_SHARE * plan.seconds)
+
+
+def _energy(entrant: Entrant) -> Energy:
+    engine = entrant.starts[-1].engine
+    try:
+        counters = counters_for(any(word in engine for word in _NVIDIA_WORDS))
+    except NoCounterError as error:
+        return Energy(None, note=str(error))
+    joules, idle = entrant.ask(Loaded.energy, counters, _ENERGY_SECONDS)
+    if not joules:  # as in some virtual machines
+        return Energy(None, note="the counters do not move")
+    return Energy(joules, max(0, joules - idle), tuple({each.name: 0 for each in counters}))
+
+
+def _speed(entrant: Entrant, first: Entrant) -> Factor:
+    own, other = (
+        [list(map(statistics.median, rounds)) for rounds in each.rounds]
+        for each in (entrant, first)
+    )
+    return paired_factor([speed_ratio(a, against=b).value for a, b in zip(own, other, strict=True)])
+
+
+def _is_settled(entrant: Entrant, first: Entrant) -> bool:
+    """Narrow, or far from a tie. Never by whether it has just crossed one, which would be luck."""
+    speed = _speed(entrant, first)
+    return speed.reach <= _PRECISE or abs(np.log(speed.value)) > 3 * np.log1p(speed.reach)
+
+
+def _figures(plan: Plan, first: Entrant, entrant: Entrant, energy: Energy) -> Figures:
+    subject, (cold, *warm) = entrant.subject, entrant.starts
+    calls = [1000 * np.concatenate(rounds) for rounds in entrant.rounds]
+    pooled = np.concatenate(calls)
+    p50, p90, p99 = (
+        _spread([np.percentile(own, at) for own in calls], np.percentile(pooled, at))
+        if len(pooled) >= fewest
+        else None
+        for at, fewest in _FEWEST_CALLS.items()
+    )
+    assert p50 is not None
+    speed = None if entrant is first else _speed(entrant, first)
+    rates = {cell: entrant.rates.get(cell) for cell in plan.cells}
+    return Figures(
+        name=subject.name,
+        engine=warm[-1].engine,
+        precision=warm[-1].precision,
+        fallback=warm[-1].fallback,
+        inputs=subject.inputs,
+        size=subject.size,
+        memory=max(entrant.peaks),
+        cold_start=cold.seconds,
+        warm_start=_spread([start.seconds for start in warm]),
+        latency=Latency(p50, p90, p99, len(pooled), tuple(float(np.median(c)) for c in calls)),
+        speed=Speed(speed.value, speed.low, speed.high, finding(speed)) if speed else None,
+        throughput=tuple(
+            Throughput(*cell, _spread(own), tuple(own), entrant.notes.get(cell))
+            if own
+            else Throughput(*cell, None, None, entrant.notes[cell])
+            for cell, own in rates.items()
+        ),
+        energy=energy,
+    )
+
+
+def _spread(values: Sequence[float], value: float | None = None) -> Spread:
+    middle = statistics.median(values) if value is None else value
+    return Spread(float(middle), float(min(middle, *values)), float(max(middle, *values)))
+
+
+def _complaints(models: Sequence[Figures], load: float) -> list[str]:
+    found = []
+    if load > _MOST_OTHER_LOAD:
+        found.append(f"others took {load:.0%} of the CPUs")
+    for figures in models:
+        p50 = figures.latency.p50
+        if paired_factor(figures.latency.medians).reach > WIDEST:
+            found.append(f"{figures.name} took from {p50.low:.3g} to {p50.high:.3g} ms")
+        elif figures.speed and figures.speed.finding == "too noisy to tell":
+            found.append(f"{figures.name} cannot be told from {models[0].name}")
+    return found

@@ -1,0 +1,1 @@
+"""Choose among models: the shortlist, their scores on common samples, and the pick."""

@@ -1,0 +1,143 @@
+"""`bench`: models and bundles side by side."""
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from onnxsmith.benchmarking.baseline import counterparts, read_baseline, regressions
+from onnxsmith.benchmarking.figures import Cost, Figures
+from onnxsmith.benchmarking.running import Plan, run_benchmark
+from onnxsmith.data.reading import InMemory
+from onnxsmith.errors import InputError
+from onnxsmith.model.locate import ModelFiles
+from onnxsmith.model.shape_ranges import parse_ranges
+from onnxsmith.progress import current_progress
+from onnxsmith.pytorch.entry import ExportOptions
+from onnxsmith.quantities import parse_duration, parse_share
+from onnxsmith.search.clock import Clock
+from onnxsmith.search.lab import Lab, open_lab
+from onnxsmith.workflows.bench_subjects import Inputs, subjects_of
+from onnxsmith.workflows.export import as_onnx, export_options
+from onnxsmith.workflows.options import (
+    Numbers,
+    PathLike,
+    count,
+    data_options,
+    data_path,
+    places,
+    thread_count,
+)
+from onnxsmith.workflows.sides import find_side
+
+MOST_MODELS = 16
+_USUAL_BATCHES, _USUAL_CALLERS = (1, 8), (1, 4)
+_MOST_BATCH, _MOST_CALLERS, _MOST_STARTS = 4096, 256, 100
+
+
+def bench(
+    *models: Any,
+    data: PathLike | InMemory | None = None,
+    shapes: str | Iterable[str] = (),
+    engines: str | Iterable[str] = (),
+    threads: int | None = None,
+    batches: int | Iterable[int] = (),
+    concurrency: int | Iterable[int] = (),
+    starts: int | None = None,
+    duration: str = "1s",
+    price_per_hour: float | None = None,
+    baseline: PathLike | None = None,
+    max_regression: str | None = None,
+    image_size: int | None = None,
+    resize: str | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    tokenizer: PathLike | None = None,
+    example_inputs: Any = None,
+    trust_remote_code: bool = False,
+    allow_pickle: bool = False,
+) -> dict[str, Any]:
+    """Plain data, with `passed`: the document that `onnxsmith bench --json` prints.
+
+    The arguments are that command's flags. A model is a bundle, or anything that `optimize` takes.
+    """
+    chosen = places(engines)
+    if not 1 <= len(models) <= MOST_MODELS:
+        raise InputError(f"There are {len(models)} models. Give from 1 to {MOST_MODELS}.")
+    if price_per_hour is not None and not 0 < price_per_hour < math.inf:
+        raise InputError(f"The price is {price_per_hour}. Give what an hour costs, such as 0.34.")
+    if max_regression is not None and baseline is None:
+        raise InputError("--max-regression is for --baseline. Give both.")
+    if data is not None and shapes:
+        raise InputError("--shape is for generated inputs. Leave out --shape or --data.")
+    allowed = parse_share(max_regression or "10%", "--max-regression", most=10)
+    plan = _plan(batches, concurrency, starts, duration)
+    ranges = parse_ranges([shapes] if isinstance(shapes, str) else shapes or ())
+    options = data_options(None, None, None, image_size, resize, mean, std, tokenizer)
+    exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
+    baseline_path = None if baseline is None else Path(baseline).expanduser()
+    earlier = baseline_path and read_baseline(baseline_path)
+    with open_lab(Clock(math.inf), current_progress()) as lab:
+        inputs = Inputs(data_path(data, lab), ranges, options)
+        named = [_find(model, exporting, lab) for model in models]
+        if chosen and not any(isinstance(found, ModelFiles) for _, found in named):
+            raise InputError("--engine is for ONNX models: a bundle brings its own.")
+        subjects = subjects_of(named, inputs, chosen, thread_count(threads), lab)
+        if len(kinds := {subject.inputs for subject in subjects}) > 1 and data is None:
+            lab.progress.warn(
+                f"The models run on unlike inputs ({'; '.join(sorted(kinds))}). Give --data."
+            )
+        if earlier and baseline_path:
+            matched = counterparts(earlier, [each.name for each in subjects], baseline_path)
+        result = run_benchmark(subjects, plan, lab)
+        if earlier:
+            found = regressions(result, earlier, matched, allowed, lab.progress)
+            result = replace(result, regressions=tuple(found))
+        if price_per_hour:
+            priced = _priced(result.models, price_per_hour)
+            result = replace(result, models=priced, price_per_hour=price_per_hour)
+        result = replace(result, warnings=tuple(lab.progress.warnings))
+    return {"passed": not result.regressions, **msgspec.json.decode(msgspec.json.encode(result))}
+
+
+def _plan(
+    batches: int | Iterable[int], callers: int | Iterable[int], starts: int | None, duration: str
+) -> Plan:
+    def counts(what: str, given: int | Iterable[int], most: int) -> list[int]:
+        values = list(given) if isinstance(given, Iterable) else [given]
+        return sorted({count(what, value, most) or 1 for value in values})
+
+    sizes = counts("batch size", batches, _MOST_BATCH)
+    crowds = counts("concurrency", callers, _MOST_CALLERS)
+    return Plan(
+        cells=list(product(sizes or _USUAL_BATCHES, crowds or _USUAL_CALLERS)),
+        are_cells_asked_for=bool(sizes or crowds),
+        with_energy=True,
+        starts=count("number of starts", starts, _MOST_STARTS, least=2),
+        seconds=parse_duration(str(duration), "--duration"),
+    )
+
+
+def _find(model: Any, options: ExportOptions, lab: Lab) -> tuple[str, Path | ModelFiles]:
+    """With its name as the user wrote it."""
+    found = find_side(model, options, lab)
+    if not isinstance(found, Path):
+        found = as_onnx(found, options, lab)
+    if isinstance(model, str | os.PathLike):
+        return os.fspath(model).rstrip("/") or "/", found
+    return found.name, found
+
+
+def _priced(models: Sequence[Figures], price: float) -> tuple[Figures, ...]:
+    def rate(model: Figures) -> float:
+        return model.best_rate or 1000 / model.latency.p50.value
+
+    return tuple(
+        replace(each, cost=Cost(price / 3600 / rate(each) * 1e6, 1 - rate(models[0]) / rate(each)))
+        for each in models
+    )

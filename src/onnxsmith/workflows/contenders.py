@@ -1,0 +1,168 @@
+"""The steps that each model goes through for `recommend`: an audition, a search, a score."""
+
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnxsmith.bundle.answering import bundled_preprocessing
+from onnxsmith.bundle.manifest import Manifest, read_manifest
+from onnxsmith.data.samples import Samples
+from onnxsmith.data.split import Split, split_samples
+from onnxsmith.errors import InputError
+from onnxsmith.model.locate import ModelFiles
+from onnxsmith.model.signature import Outputs
+from onnxsmith.progress import Prefixed
+from onnxsmith.recommending.scores import Scored, open_bundle
+from onnxsmith.recommending.shortlist import least_size
+from onnxsmith.search.clock import Clock
+from onnxsmith.search.job import Settings
+from onnxsmith.search.lab import Lab, open_lab
+from onnxsmith.search.source import open_source
+from onnxsmith.search.workbench import Answerer, Run, Workbench
+from onnxsmith.search.worker import Worker
+from onnxsmith.tasks.base import Score
+from onnxsmith.tasks.evidence import PairedHits, Resampled
+from onnxsmith.tasks.outputs import AnyOutputs
+from onnxsmith.tasks.scores import label_free_score, settle_score
+from onnxsmith.tasks.user_metric import UserMetric
+from onnxsmith.workflows.optimize import make_bundle
+from onnxsmith.workflows.options import DataOptions
+from onnxsmith.workflows.preparation import READING_SHARE
+from onnxsmith.workflows.understanding import Subject, Understanding, understand
+
+_FIRST_SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 30, 200
+_AUDITION_SECONDS = 5
+
+
+class NoLabelsError(InputError):
+    """It is the data's fault, so no other model need be tried."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What holds for all the models."""
+
+    data: Path
+    options: DataOptions
+    settings: Settings
+    command: str
+
+
+@dataclass(eq=False)
+class Contender:
+    name: str
+    found: Path | ModelFiles  # a path is a bundle, which is taken as it is
+    lab: Lab
+    call_seconds: float = 0
+    sample_seconds: float = 0  # with the reading of the sample
+    least_size: int = 0
+    known: Understanding = field(init=False)
+    bundle: Path = field(init=False)
+    split: Split = field(init=False)
+    scored: Scored = field(init=False)
+
+    @property
+    def manifest(self) -> Manifest:
+        return read_manifest(self.bundle)
+
+    def audition(self, terms: Terms) -> None:
+        """Can it take the data and be scored by its labels, and about how fast is it?"""
+        lab, seed = self._quiet_lab(), terms.settings.seed
+        try:
+            worker = self._open(terms, lab)
+            samples = self.known.samples
+            if samples.labels is None and not terms.options.metric:
+                raise NoLabelsError(
+                    f"{terms.data}: has no labels, and without them different models cannot be "
+                    "scored. Give labels or a --metric; `bench` compares speed alone."
+                )
+            mixed = samples.select(random.Random(seed).sample(samples.items, len(samples)))
+            pace = self._read(worker, mixed.head(_FIRST_SAMPLES), lab).seconds / _FIRST_SAMPLES
+            some = mixed.head(
+                max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, int(_AUDITION_SECONDS / pace)))
+            )
+            run = self._read(worker, some, lab)
+            self._settled_score(run, some, lab)
+            self.call_seconds, self.sample_seconds = run.seconds_per_call, run.seconds / len(some)
+        finally:
+            lab.close_workers()
+
+    def optimize(self, terms: Terms, destination: Path, seconds: float) -> None:
+        assert isinstance(self.found, ModelFiles)
+        with open_lab(Clock(seconds), Prefixed(self.lab.progress, self.name)) as lab:
+            subject = (self.found, terms.data, terms.settings, terms.options)
+            self.split = make_bundle(*subject, destination, terms.command, lab).split
+        self.bundle = destination
+
+    def take_as_it_is(self) -> None:
+        """Its split is the one that `optimize` made, if that had the same data."""
+        assert isinstance(self.found, Path)
+        self.bundle, lab = self.found, self._quiet_lab()
+        seconds = READING_SHARE * lab.clock.limit
+        self.split = split_samples(
+            self.known.samples, self.manifest.search.seed, seconds, lab.progress
+        )
+
+    def own(self, names: list[str]) -> Samples:
+        """Those samples, with its own preprocessing."""
+        samples = self.split.checking
+        by_name = {each.name: each for each in (*self.split.tuning, *samples)}
+        return samples.select([by_name[name] for name in names])
+
+    def score(self, names: list[str]) -> None:
+        """The bundle, loaded as a user would load it."""
+        lab, samples = self._quiet_lab(), self.own(names)
+        lab.progress.working_on(f"Scoring the bundle on {len(samples):,} samples")
+        with lab.brief_worker() as worker:
+            worker.hold(lab.most_patience, open_bundle, self.bundle, self.manifest.signature)
+            run = self._read(worker, samples, lab)
+        score = self._settled_score(run, samples, lab)
+        evidence = score.evidence(run.readings, run.readings, samples)
+        assert isinstance(evidence, PairedHits | Resampled)
+        self.scored = Scored(score, evidence)
+
+    def _quiet_lab(self) -> Lab:
+        """Its search says all that there is to say of it."""
+        progress = Prefixed(self.lab.progress, self.name, is_quiet=True)
+        return Lab(self.lab.scratch, self.lab.clock, progress)
+
+    def _open(self, terms: Terms, lab: Lab) -> Worker[Answerer]:
+        worker: Worker[Answerer] = lab.new_worker()
+
+        def answer(samples: Samples) -> list[Outputs]:
+            return worker.ask(lab.most_patience, Answerer.answer_samples, samples)
+
+        if isinstance(found := self.found, Path):
+            manifest = read_manifest(found)
+            worker.hold(lab.most_patience, open_bundle, found, manifest.signature)
+            files, steps = (
+                ModelFiles(found.stem, found.name, found),
+                bundled_preprocessing(found, manifest),
+            )
+            subject = Subject(files, manifest.signature, answer, steps, manifest.task)
+        else:
+            source = open_source(found, terms.settings.threads, lab)
+            build, recipe = source.candidate.build, source.candidate.recipe
+            assert build is not None
+            worker.hold(lab.most_patience, Workbench, build.graph, recipe, source.signature)
+            self.least_size = least_size(build.size, recipe.precision)
+            subject = Subject(found, source.signature, answer)
+        self.known = understand(subject, terms.data, terms.options, terms.settings.seed, lab)
+        return worker
+
+    def _read(self, worker: Worker[Answerer], samples: Samples, lab: Lab) -> Run:
+        reader = AnyOutputs() if isinstance(self.known.score, UserMetric) else self.known.task
+        seconds = max(lab.most_patience, 10 * self.sample_seconds * len(samples))
+        return worker.ask(seconds, Answerer.read, reader, samples, lab.new_folder() / "readings")
+
+    def _settled_score(self, run: Run, samples: Samples, lab: Lab) -> Score:
+        """Raises unless it is one that other models' can be set beside."""
+        task, chosen = self.known.task, self.known.score
+        assert chosen is not None
+        if chosen == label_free_score(task):
+            raise InputError("the labels are not of its classes, or its task has no use for them")
+        if (
+            score := settle_score(chosen, task, run.readings, samples, lab.progress)
+        ) == label_free_score(task):
+            raise InputError("it scores near chance; check the labels and its preprocessing")
+        return score

@@ -1,0 +1,1 @@
+"""Models that can be had by name: the catalogue, manifests, and checked downloads."""
