@@ -10,7 +10,7 @@ VULKAN := build/vulkan
 PROMETHEUS := build/prometheus
 MLSERVER := build/mlserver
 
-.PHONY: demo test test-full gpu-check lint bench bench-holdout bench-costs bench-start bench-serve bench-label-free backend-cases constraints
+.PHONY: demo test test-full gpu-check lint bench bench-holdout bench-costs bench-start bench-serve bench-differences bench-recommend bench-label-free backend-cases constraints
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -82,6 +82,12 @@ $(MLSERVER)/installed: constraints.txt
 
 bench-serve: $(TORCH_VENV)/installed $(MLSERVER)/installed
 	$(TORCH_BIN)/python benchmarks/serving.py
+
+bench-differences: $(VENV)/installed
+	$(BIN)/python benchmarks/differences.py
+
+bench-recommend: $(TORCH_VENV)/installed
+	$(TORCH_BIN)/python benchmarks/choosing.py
 
 bench-label-free: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/label_free.py

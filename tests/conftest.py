@@ -46,6 +46,27 @@ def transcript():
 @pytest.fixture(autouse=True)
 def empty_cache(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("ONNXSMITH_CACHE", str(tmp_path_factory.mktemp("cache")))
+    for name in ("ONNXSMITH_ZOO_MANIFEST", "ONNXSMITH_ZOO_MIRROR"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def brief_bundles(request, monkeypatch):
+    """A report takes seconds, so the quick tests write none unless it is what they are about."""
+    if not any(map(request.node.get_closest_marker, ("full", "reports"))):
+        monkeypatch.setattr("onnxsmith.workflows.optimize.report_of", lambda *_: None)
+
+
+@pytest.fixture
+def browser():
+    """It can reach nothing but loopback."""
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        lacking("it needs Chromium")
+    with sync_playwright() as playwright:
+        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        yield playwright.chromium.launch(executable_path=chromium, args=[only_loopback])
 
 
 @pytest.fixture

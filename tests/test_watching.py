@@ -11,7 +11,6 @@ from urllib.parse import quote, unquote
 import pytest
 import tritonclient.grpc
 from conftest import ROOT, lacking
-from playwright.sync_api import sync_playwright
 
 from onnxsmith.registry.records import Policy
 from onnxsmith.serve.watch.alerts import Alerts
@@ -169,28 +168,23 @@ def test_promtool_accepts_the_rules_and_each_fires_only_when_it_should(server, t
 
 
 @pytest.mark.full
-def test_the_status_page_in_a_browser(server, drifted):
-    if not (chromium := shutil.which("chromium")):
-        lacking("it needs Chromium")
-    with sync_playwright() as playwright:
-        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback])
-        page, complaints = browser.new_page(viewport={"width": 360, "height": 700}), []
-        page.on("console", complaints.append)
-        page.goto(server.url)
-        section = page.locator("section").first
-        assert section.locator("h2").inner_text() == NAME and not page.locator("img").count()
-        rows = [row.split("\t") for row in section.locator(".versions tbody tr").all_inner_texts()]
-        assert [row[:3] for row in rows] == [
-            ["1 live", "ready", "70%"],
-            ["2 canary", "ready", "30%"],
-        ]
-        medians = section.locator(".rollout tbody td:nth-child(4)").all_inner_texts()
-        for text in medians:
-            median, low, high = map(float, re.findall(r"[\d.]+", text))
-            assert 0 < low <= median <= high
-        assert len(medians) == 2 and "too few requests" in section.locator(".decision").inner_text()
-        assert "drift: 'clipping' version 1 loses" in page.locator("#alerts").inner_text()
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
-        page.wait_for_event("load")  # it refreshes itself
-        assert not complaints
+def test_the_status_page_in_a_browser(server, drifted, browser):
+    page, complaints = browser.new_page(viewport={"width": 360, "height": 700}), []
+    page.on("console", complaints.append)
+    page.goto(server.url)
+    section = page.locator("section").first
+    assert section.locator("h2").inner_text() == NAME and not page.locator("img").count()
+    rows = [row.split("\t") for row in section.locator(".versions tbody tr").all_inner_texts()]
+    assert [row[:3] for row in rows] == [
+        ["1 live", "ready", "70%"],
+        ["2 canary", "ready", "30%"],
+    ]
+    medians = section.locator(".rollout tbody td:nth-child(4)").all_inner_texts()
+    for text in medians:
+        median, low, high = map(float, re.findall(r"[\d.]+", text))
+        assert 0 < low <= median <= high
+    assert len(medians) == 2 and "too few requests" in section.locator(".decision").inner_text()
+    assert "drift: 'clipping' version 1 loses" in page.locator("#alerts").inner_text()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.wait_for_event("load")  # it refreshes itself
+    assert not complaints

@@ -78,8 +78,12 @@ def run_benchmark(subjects: Sequence[Subject], plan: Plan, lab: Lab) -> Result:
         for warning in entrant.starts[-1].warnings:
             lab.progress.warn(f"{entrant.subject.name}: {warning}")
     if complaints:
+        findings = {model.speed.finding for model in models if model.speed}
+        verdict = "the times themselves, though not the comparisons, which were timed in turn"
+        if not findings or "too noisy to tell" in findings:
+            verdict = "these times"
         lab.progress.warn(
-            f"The machine is too noisy to trust these times: {'; '.join(complaints)}. "
+            f"The machine is noisy: {'; '.join(complaints)}. That puts in doubt {verdict}. "
             "Stop other programs, or give more --starts."
         )
     now = datetime.now(UTC).isoformat(timespec="seconds")

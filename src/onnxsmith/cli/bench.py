@@ -73,7 +73,7 @@ def _show(result: Document) -> None:
     if result["regressions"] == []:
         show("No regression against the baseline.")
     if result["noise"]["is_too_noisy"]:
-        show("The machine was too noisy to trust these times.", "yellow")
+        show("The machine was noisy: see the warning.", "yellow")
 
 
 def _column(model: Document) -> Iterator[tuple[str, str]]:

@@ -4,10 +4,9 @@ import math
 from typing import Literal, Self
 
 from msgspec import Struct
-from rich.filesize import decimal
 
 from onnxsmith.errors import InputError
-from onnxsmith.quantities import format_figure, parse_duration, parse_share, parse_size
+from onnxsmith.quantities import parse_duration, parse_share, parse_size
 
 Kind = Literal["latency", "memory", "size", "score"]
 FLAGS: dict[Kind, str] = {
@@ -32,7 +31,10 @@ class Miss(Struct, frozen=True):
         was, wanted = (written(self.limit, value) for value in (self.allowed, self.needed))
         if self.limit == "score":
             return f"--min-score from {was} to {wanted} (by {self.allowed - self.needed:.3g})"
-        return f"{FLAGS[self.limit]} from {was} to {wanted} (by {self.share:.0%})"
+        change = (
+            f"by {self.share:.0%}" if self.share < 1 else f"{self.share + 1:,.1f} times as much"
+        )
+        return f"{FLAGS[self.limit]} from {was} to {wanted} ({change})"
 
 
 class Limits(Struct, frozen=True):
@@ -69,10 +71,9 @@ def written(kind: Kind, value: float) -> str:
     if kind == "score":
         return f"{value:g}"
     if kind == "latency":
-        return f"{format_figure(value).replace(',', '')}ms"
-    return (
-        decimal(round(value), precision=2).replace(" ", "").replace(".00", "").replace("bytes", "B")
-    )
+        return f"{value:.6f}".rstrip("0").rstrip(".") + "ms"
+    power = min(3, int(math.log10(max(value, 1))) // 3)
+    return f"{value / 1000**power:g}{('B', 'kB', 'MB', 'GB')[power]}"
 
 
 def _score(text: str) -> float:

@@ -1,7 +1,6 @@
 """`bench`: models and bundles side by side."""
 
 import math
-import os
 from collections.abc import Iterable, Sequence
 from itertools import product
 from pathlib import Path
@@ -31,6 +30,7 @@ from onnxsmith.workflows.options import (
     data_options,
     data_path,
     places,
+    short_names,
     thread_count,
 )
 from onnxsmith.workflows.sides import find_side
@@ -84,7 +84,8 @@ def bench(
     earlier = baseline_path and read_baseline(baseline_path)
     with open_lab(Clock(math.inf), current_progress()) as lab:
         inputs = Inputs(data_path(data, lab), ranges, options)
-        named = [_find(model, exporting, lab) for model in models]
+        ready = (_find(model, exporting, lab) for model in models)
+        named = list(zip(short_names(models), ready, strict=True))
         if chosen and not any(isinstance(found, ModelFiles) for _, found in named):
             raise InputError("--engine is for ONNX models: a bundle brings its own.")
         subjects = subjects_of(named, inputs, chosen, thread_count(threads), lab)
@@ -123,14 +124,9 @@ def _plan(
     )
 
 
-def _find(model: Any, options: ExportOptions, lab: Lab) -> tuple[str, Path | ModelFiles]:
-    """With its name as the user wrote it."""
+def _find(model: Any, options: ExportOptions, lab: Lab) -> Path | ModelFiles:
     found = find_side(model, options, lab)
-    if not isinstance(found, Path):
-        found = as_onnx(found, options, lab)
-    if isinstance(model, str | os.PathLike):
-        return os.fspath(model).rstrip("/") or "/", found
-    return found.name, found
+    return found if isinstance(found, Path) else as_onnx(found, options, lab)
 
 
 def _priced(models: Sequence[Figures], price: float) -> tuple[Figures, ...]:

@@ -3,7 +3,6 @@
 import importlib.util
 import itertools
 import math
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,6 +28,7 @@ from onnxsmith.workflows import zoo
 from onnxsmith.workflows.bench_subjects import timing_feeds, winner_size
 from onnxsmith.workflows.contenders import Contender, NoLabelsError, Terms
 from onnxsmith.workflows.export import as_onnx
+from onnxsmith.workflows.options import short_names
 from onnxsmith.workflows.sides import find_side
 from onnxsmith.zoo.entries import Entry, ZooTask
 from onnxsmith.zoo.listing import Zoo, catalogue
@@ -68,9 +68,8 @@ class Contest:
     def enter(self, models: Sequence[Any]) -> None:
         """All are found before any is exported, so that a mistyped name costs no time."""
         named: dict[str, Any] = {}
-        for number, model in enumerate(models, 1):
-            name = os.fspath(model) if isinstance(model, str | os.PathLike) else f"model {number}"
-            if (name := name.rstrip("/")).startswith(zoo.PREFIX):
+        for name, model in zip(short_names(models), models, strict=True):
+            if isinstance(model, str) and model.startswith(zoo.PREFIX):
                 if (entry := self._zoo.find(name)) not in self._listed:
                     self._listed.append(entry)
                 with self._may_fail(name):

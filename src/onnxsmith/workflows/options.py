@@ -1,6 +1,7 @@
 """Check the arguments that several jobs share."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,6 +82,21 @@ def one_of(choices: Sequence[Choice], what: str, written: str) -> Choice:
     if (name := written.strip().lower()) not in choices:
         raise InputError(f"Unknown {what} {written!r}. Choose from {', '.join(choices)}.")
     return cast(Choice, name)
+
+
+def short_names(models: Sequence[object]) -> list[str]:
+    """Of a path its last part, unless another ends the same way."""
+
+    def names(number: int, model: object) -> tuple[str, str]:
+        if not isinstance(model, str | os.PathLike):
+            return (f"model {number}",) * 2
+        if isinstance(model, str) and model.startswith(("hf:", "zoo:")):
+            return model, model
+        return Path(model).name or Path(model).resolve().name, str(Path(model))
+
+    both = [names(number, model) for number, model in enumerate(models, 1)]
+    endings = Counter(short for short, _ in set(both))
+    return [short if endings[short] == 1 else whole for short, whole in both]
 
 
 def places(engines: str | Iterable[str]) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """`recommend`: which model should be deployed here?"""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
@@ -34,6 +33,7 @@ from onnxsmith.workflows.options import (
     one_of,
     places,
     precisions_named,
+    short_names,
     thread_count,
 )
 from onnxsmith.zoo.entries import tasks_named
@@ -107,7 +107,7 @@ def recommend(
         flags = {"data": path, **search_flags(settings, options, exporting), "task": task}
         flags |= {FLAGS[kind][2:]: written(kind, value) for kind, value in limits.given.items()}
         flags |= {"time-limit": time_limit, "output": folder}
-        command = command_line("recommend", map(_last_part, models), flags)
+        command = command_line("recommend", short_names(models), flags)
         contest = Contest(Terms(path, options, settings, command), limits, exporting, lab)
         contest.enter(models or contest.from_the_zoo(zoo_tasks))
         (folder / REPORT_NAME).unlink(missing_ok=True)  # its bundles are about to be replaced
@@ -123,13 +123,6 @@ def recommend(
 def _objective(limits: Limits) -> str:
     """What is limited is what each model's search makes small."""
     return next((kind for kind in limits.given if kind != "score"), "latency")
-
-
-def _last_part(model: Any) -> str:
-    if not isinstance(model, str | os.PathLike):
-        return "MODEL"
-    is_named = isinstance(model, str) and model.startswith(("hf:", "zoo:"))
-    return str(model) if is_named else Path(model).resolve().name
 
 
 def _check_folder(folder: Path) -> None:
