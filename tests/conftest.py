@@ -12,6 +12,7 @@ from onnxsmith.progress import Progress, reporting_to
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.racing import Track
 from onnxsmith.search.workbench import Workbench
+from onnxsmith.workflows.reporting import report_of
 
 import toys
 
@@ -53,8 +54,17 @@ def empty_cache(monkeypatch, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def brief_bundles(request, monkeypatch):
     """A report takes seconds, so the quick tests write none unless it is what they are about."""
-    if not any(map(request.node.get_closest_marker, ("full", "reports"))):
-        monkeypatch.setattr("onnxsmith.workflows.optimize.report_of", lambda *_: None)
+
+    def checked(job, *more):
+        assert (page := report_of(job, *more)), job.source.candidate.lab.progress.warnings
+        return page
+
+    is_wanted = any(map(request.node.get_closest_marker, ("full", "reports"))) or os.environ.get(
+        "ALL_REPORTS"
+    )
+    monkeypatch.setattr(
+        "onnxsmith.workflows.optimize.report_of", checked if is_wanted else lambda *_: None
+    )
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections import namedtuple
+from collections import defaultdict, namedtuple
 from types import SimpleNamespace
 
 import msgspec
@@ -15,11 +15,14 @@ from msgspec.structs import replace
 import onnxsmith
 from onnxsmith.benchmarking import running
 from onnxsmith.benchmarking.baseline import counterparts, regressions
+from onnxsmith.benchmarking.entrants import Entrant
 from onnxsmith.benchmarking.figures import Result
+from onnxsmith.benchmarking.loaded import rows_of
 from onnxsmith.benchmarking.noise import OtherLoad
 from onnxsmith.measure import energy
 from onnxsmith.measure.differences import finding, paired_factor, unpaired_factor
 from onnxsmith.progress import reporting_to
+from onnxsmith.workflows.specimens import timing_feeds
 
 import toys
 from serving import STORED
@@ -83,6 +86,34 @@ def test_engines_side_by_side_on_photos(cli, tmp_path):
     assert [(each["name"], each["engine"], each["inputs"]) for each in models] == [
         (f"m on {engine}", engine, "photos, 1x3x8x8") for engine in ("onnxruntime", "openvino")
     ]
+
+
+@pytest.mark.full
+def test_starts_go_on_while_a_comparison_is_unclear_and_time_the_same_feeds(tmp_path, monkeypatch):
+    def time_round(entrant, numbers, unmeasured):
+        """Real calls; but the second model's luck swings from start to start."""
+        real(entrant, numbers, unmeasured)
+        asked[entrant.specimen.name, len(entrant.rounds)].append(numbers)
+        is_lucky = entrant.specimen.name.endswith("(2)") and len(entrant.rounds) % 2
+        entrant.rounds[-1][-1] = [0.5 if is_lucky else 1.0]
+        return 1
+
+    real, asked = Entrant.time_round, defaultdict(list)
+    monkeypatch.setattr(Entrant, "time_round", time_round)
+    monkeypatch.setattr(running, "MOST_STARTS", 6)
+    with pytest.warns(onnxsmith.OnnxsmithWarning, match="noisy"):
+        result = onnxsmith.bench(
+            *[STORED / "arrays"] * 2, duration="10ms", batches=1, concurrency=1
+        )
+    assert len(result["models"][1]["latency"]["medians"]) == 6
+    assert all(asked["arrays", start] == asked["arrays", 1] for start in range(2, 7))
+
+
+def test_throughput_counts_rows_and_the_first_feeds_are_typical():
+    assert rows_of({"x": np.ones((32, 3)), "mask": np.ones((32, 3)), "scale": np.ones(1)}) == 32
+    assert rows_of({"x": np.ones((32, 3)), "state": np.ones((2, 32))}) == 1
+    feeds, words = timing_feeds(toys.samples_of({"x": np.ones((1, n))} for n in range(1, 16)))
+    assert [feed["x"].size for feed in feeds[:3]] == [8, 4, 12] and words.endswith("1x1 to 1x15")
 
 
 def changed(result, slower=1, machine=1, memory=1, wobble=0.01):

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ from test_zoo import listed
 import onnxsmith
 from onnxsmith.benchmarking.figures import Spread
 from onnxsmith.bundle.manifest import read_manifest
+from onnxsmith.cache.location import zoo_folder
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.split import split_samples
 from onnxsmith.progress import Progress
@@ -22,6 +24,7 @@ from onnxsmith.recommending.outcome import Finalist, conclude
 from onnxsmith.recommending.scores import Scored
 from onnxsmith.tasks.classification import Top1
 from onnxsmith.tasks.evidence import PairedHits, Resampled
+from onnxsmith.workflows.options import short_names
 from onnxsmith.zoo.listing import catalogue
 
 import toys
@@ -130,13 +133,13 @@ def test_a_scores_interval_is_wilsons_and_a_lead_is_paired():
 
 def test_cheap_facts_rule_out_but_never_the_last():
     photos = [entry for entry in catalogue() if entry.task == "image-classification"]
-    chosen, left_out = shortlist.shortlist(photos, Limits(size=30_000_000))
+    chosen, left_out = shortlist.shortlist(photos, Limits(size=30_000_000), True)
     assert [each.name for each in chosen] == ["mobilenet-v3", "resnet-18", "resnet-50"]
     assert list(left_out) == ["vit-base"]
-    assert [each.name for each in shortlist.shortlist(photos, Limits(memory=1))[0]] == [
+    assert [each.name for each in shortlist.shortlist(photos, Limits(memory=1), True)[0]] == [
         "mobilenet-v3"
     ]
-    spread, rest = shortlist.shortlist(catalogue(), Limits())
+    spread, rest = shortlist.shortlist(catalogue(), Limits(), True)
     assert (len(spread), len(rest)) == (4, len(catalogue()) - 4)
     assert list(shortlist.too_slow({"a": 100, "b": 70, "c": 900}, Limits(latency=1))) == ["a", "c"]
     assert not shortlist.too_slow({"a": 100, "b": 70}, Limits(latency=20))
@@ -146,10 +149,21 @@ def test_models_share_a_split_whatever_their_preprocessing():
     def split(scale, tune_on=frozenset()):
         feeds = ({"x": np.array([[number * scale]])} for number in range(40))
         items = (SimpleNamespace(name=str(n), feeds=lambda f=f: [f]) for n, f in enumerate(feeds))
-        found = split_samples(Samples("", tuple(items), "arrays"), 0, 60, Progress(), tune_on)
-        return {sample.name for sample in found.tuning}
+        return split_samples(Samples("", tuple(items), "arrays"), 0, 60, Progress(), tune_on)
 
-    assert split(1) != split(2) and split(2, split(1)) == split(1)
+    def names(split):
+        return {sample.name for sample in split.tuning}
+
+    second = split(2, first := names(split(1)))
+    assert names(split(2)) != first == names(second)
+    assert names(split(2, set(second.tuning_digests))) == first
+
+
+def test_names_are_short_but_apart():
+    models = ["/x/a/m.onnx", "/x/b/m.onnx", "/x/b/n.onnx", "/x/b/n.onnx", "hf:a/b", object()]
+    assert short_names(models) == ["a/m.onnx", "b/m.onnx", "n.onnx", "n.onnx", "hf:a/b", "model 6"]
+    twins = [Finalist(f"{f.figures.name}/m.bundle", f.manifest, f.scored, f.figures) for f in FIELD]
+    assert "--fallback" not in decided(twins).serve and "rename one" in decided(twins).sentences[-1]
 
 
 @pytest.mark.parametrize(
@@ -210,7 +224,7 @@ def test_from_a_teams_zoo_to_a_server_and_a_browser(cli, tmp_path, monkeypatch, 
     manifest = [listed(content, path=f"{name}.onnx") for name, content in contents.items()]
     (tmp_path / "zoo.json").write_text(json.dumps(manifest))
     monkeypatch.setenv("ONNXSMITH_ZOO_MANIFEST", "zoo.json")
-    monkeypatch.setattr("onnxsmith.workflows.contest.catalogue", list)
+    monkeypatch.setattr("onnxsmith.zoo.listing.catalogue", list)
     flags = ("--data", photos, "--engine=onnxruntime", "--precision=fp32", "-o", "my out")
 
     loose = json.loads(cli("recommend", "--task=classification", *flags, "--json").out)
@@ -231,6 +245,7 @@ def test_from_a_teams_zoo_to_a_server_and_a_browser(cli, tmp_path, monkeypatch, 
         page = visit(browser, tmp_path / loose["report"], width)
         assert page.locator("h1").inner_text() == "Deploy zoo:heavy"
         assert "zoo:guessing" not in page.locator("#measured").inner_text()
+    assert str(zoo_folder()) not in page.content()
     page.get_by_role("link", name="zoo:light").click()
     assert page.locator("h1").inner_text() == "zoo:light"
 
@@ -240,5 +255,35 @@ def test_from_a_teams_zoo_to_a_server_and_a_browser(cli, tmp_path, monkeypatch, 
         *bundles, data=photos, max_latency=f"{between:.3f}ms", output="again"
     )
     assert (tight["pick"], tight["fallback"]) == ("light.bundle", None)
+    assert tight["samples"] == 36
     out, _ = cli("recommend", *bundles, *flags, "--max-size=1B", status=1)
     assert "Relax --max-size from 1B to" in out and "to let in light.bundle" in out
+
+
+@pytest.mark.full
+def test_ctrl_c_or_a_short_time_limit_still_ends_in_a_pick(tmp_path, transcript):
+    models = [toys.save(toys.classifier(), tmp_path / name / "m.onnx") for name in "ab"]
+    options = {
+        "data": toys.classifier_data(40),
+        "output": tmp_path / "out",
+        "engines": "onnxruntime",
+    }
+    transcript.on_activity = lambda doing: (
+        "Building" in doing and signal.raise_signal(signal.SIGINT)
+    )
+    result = onnxsmith.recommend(*models, **options)
+    [other] = result["left_out"]
+    assert {result["pick"], other["name"]} == {"a/m.onnx", "b/m.onnx"}
+    assert "interrupted" in other["reason"]
+
+    transcript.on_activity = lambda doing: None
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr("onnxsmith.workflows.contest._LEAST_SEARCH_SECONDS", 0.1)
+        result = onnxsmith.recommend(*models, time_limit=1, **options)
+    assert len(result["measured"]) == 2 and not result["left_out"]
+    assert {path.name for path in (tmp_path / "out").glob("*.*")} == {
+        "m.bundle",
+        "m-2.bundle",
+        "report.html",
+    }
+    assert not any(str(tmp_path) in page.read_text() for page in tmp_path.glob("out/*/report.html"))

@@ -31,10 +31,11 @@ from onnxsmith.report import snippets
 from onnxsmith.report.bundle_page import Material, bundle_page
 from onnxsmith.report.changes import Changes
 from onnxsmith.report.operators import families
-from onnxsmith.tasks.classification import Classification
+from onnxsmith.tasks.classification import Classification, Top1
 from onnxsmith.tasks.embedding import Embedding
 from onnxsmith.tasks.outputs import AnyOutputs
 from onnxsmith.tasks.readings import Readings
+from onnxsmith.workflows import reporting
 
 import toys
 from serving import STORED, published
@@ -138,6 +139,7 @@ def test_the_registry_keeps_the_report(photos_bundle, tmp_path):
 def test_a_report_that_fails_costs_no_bundle_and_leaves_no_stale_one(
     photos_bundle, tmp_path, monkeypatch, transcript
 ):
+    monkeypatch.setattr("onnxsmith.workflows.optimize.report_of", reporting.report_of)
     monkeypatch.setattr("onnxsmith.workflows.reporting.bundle_page", lambda *_: 1 / 0)
     output = shutil.copytree(photos_bundle.path, tmp_path / "b")
     sequence = toys.model("g () => (float[1] y) { y = Identity(w) }", w=[1.0])
@@ -180,7 +182,9 @@ def changes_of(tmp_path, task, source, bundle, texts=None):
     texts = texts or [f"text {number}" for number in range(len(source))]
     items = tuple(Text(f"/data/t.txt, line {n}", (t,), "1", None) for n, t in enumerate(texts))
     samples, signature = Samples("/data/t.txt", items, "texts"), signature_of(toys.classifier())
-    return Changes(task, signature, samples, stored("a", source), stored("b", bundle))
+    return Changes(
+        task, Top1({"1": 0, "2": 1}), signature, samples, stored("a", source), stored("b", bundle)
+    )
 
 
 def test_an_overturned_answer_comes_first_and_an_unchanged_one_not_at_all(tmp_path):
@@ -188,7 +192,7 @@ def test_an_overturned_answer_comes_first_and_an_unchanged_one_not_at_all(tmp_pa
     source, bundle = [[1, 0], [0.51, 0.49], [0.9, 0.1]], [[1, 0], [0.49, 0.51], [0.6, 0.4]]
     changes = changes_of(tmp_path, task, source, bundle)
     first, second = changes.largest()
-    assert (first.name, first.label, second.texts) == ("t.txt, line 1", "yes", ("text 2",))
+    assert (first.name, first.label, second.texts) == ("t.txt, line 1", "no", ("text 2",))
     assert (first.source.lines[0], first.bundle.lines[0]) == (("no", "51.0%"), ("yes", "51.0%"))
     assert changes.overturned() == 1
 

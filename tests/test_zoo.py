@@ -153,6 +153,14 @@ def test_a_name_a_title_or_a_hint(found):
     assert zoo.address(entry, "a/b.onnx").endswith("/legacy_models/resolve/main/a/b.onnx")
 
 
+def test_without_torch_the_onnx_zoo_has_image_classifiers_to_offer(found):
+    def offered(has_torch):
+        entries = Zoo(Progress()).offered_for(["image-classification"], has_torch)
+        return [entry for entry in entries if entry.graph and entry.preprocessing]
+
+    assert (len(offered(has_torch=False)), len(offered(has_torch=True))) == (4, 0)
+
+
 def test_the_catalogue_is_searched_when_the_manifest_cannot_be_had(cli, server):
     out, err = cli("zoo", "search", "--task", "embeddings")
     assert "minilm-l6" in out and "Only the catalogue" in err and "404" in err
@@ -302,6 +310,7 @@ def test_a_damaged_manifest_gives_entries_or_an_input_error():
         (["--opset", "new"], "11-13"),
         (["--max-size", "5"], "unit"),
         (["--manifest", "absent.json"], "no such file"),
+        (["--mirror", "http://me:ab/cd@127.0.0.1/zoo"], "%2F"),
         (["--mirror", "ftp://127.0.0.1"], "http"),
     ],
 )

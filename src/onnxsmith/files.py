@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
@@ -15,6 +16,11 @@ def folder_bytes(folder: Path) -> int:
             with suppress(FileNotFoundError):  # others may be at work in it
                 total += Path(parent, name).stat().st_size
     return total
+
+
+def as_typed(path: Path) -> Path:
+    """Absolute, but a link keeps its own name."""
+    return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
 
 
 def leaves_its_folder(name: str) -> bool:
@@ -47,3 +53,11 @@ def write_whole(path: Path, content: bytes) -> None:
     finally:
         partial.unlink(missing_ok=True)
     sync_folder(path.parent)
+
+
+def without_folders(message: str, folders: Iterable[Path]) -> str:
+    """Engines' errors and samples' names hold paths, and a bundle or a report gets passed on."""
+    for folder in sorted({*folders, Path.home()}, key=lambda path: -len(path.parts)):
+        if folder.is_absolute() and folder.name:
+            message = message.replace(str(folder), "...")
+    return message

@@ -15,9 +15,13 @@ def parse_address(given: str | os.PathLike[str], what: str) -> Address:
     if "://" not in written:
         return Path(written).expanduser().absolute()
     with suppress(ValueError):
-        if (url := urlsplit(written)).scheme in ("http", "https") and url.hostname:
+        url = urlsplit(written)
+        # A slash in a password ends the host early, and the rest would be shown as the path.
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
             return written
-    raise InputError(f"{what} is neither a path nor an http:// or https:// URL.")
+    raise InputError(
+        f"{what} is neither a path nor an http:// or https:// URL. In a password, write / as %2F."
+    )
 
 
 def below(address: Address, name: str) -> Address:

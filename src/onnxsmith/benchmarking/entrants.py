@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from onnxsmith.benchmarking.loaded import Loaded, Start
-from onnxsmith.errors import InputError, OnnxsmithError
+from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Feed
 from onnxsmith.search.footprint import watching
 from onnxsmith.search.lab import Lab
@@ -21,7 +21,7 @@ Cell = tuple[int, int]  # a batch size, and a number of callers
 
 
 @dataclass(frozen=True)
-class Subject:
+class Specimen:
     name: str
     path: Path
     options: dict[str, Any]  # for `load`
@@ -30,9 +30,15 @@ class Subject:
     inputs: str  # what the feeds are, for people
 
 
+class EntrantError(InputError):
+    def __init__(self, specimen: Specimen, cause: str) -> None:
+        super().__init__(f"{specimen.name}, on {specimen.inputs}: {cause}.")
+        self.name, self.cause = specimen.name, cause
+
+
 @dataclass(eq=False)
 class Entrant:
-    subject: Subject
+    specimen: Specimen
     lab: Lab
     starts: list[Start] = field(default_factory=list)  # the first is the cold one
     peaks: list[int] = field(default_factory=list)
@@ -47,11 +53,11 @@ class Entrant:
 
     def start(self, is_weighed: bool) -> None:
         """In a new process. Watching its memory takes a little CPU, so not every start does."""
-        subject, feeds = self.subject, self.subject.feeds
+        specimen, feeds = self.specimen, self.specimen.feeds
         # Only two, or the memory of the feeds would count as the model's.
         two = [feeds[0], max(feeds, key=lambda feed: sum(a.nbytes for a in feed.values()))]
         self._worker = worker = self.lab.new_worker()
-        arguments = (subject.path, subject.options, self._cache, two)
+        arguments = (specimen.path, specimen.options, self._cache, two)
         try:
             with watching(worker.process_id) if is_weighed else nullcontext() as peak:
                 worker.hold(_START_SECONDS, Loaded, *arguments)
@@ -61,15 +67,14 @@ class Entrant:
         self.starts.append(self.ask(Loaded.start))
 
     def warm_up(self) -> None:
-        self.call_seconds = self.ask(Loaded.hold, self.subject.feeds)
-        self.rounds.append([])
+        self.call_seconds = self.ask(Loaded.hold, self.specimen.feeds)
 
     def time_round(self, numbers: Sequence[int], unmeasured: int) -> float:
         self.rounds[-1].append(seconds := self.ask(Loaded.time_calls, numbers, unmeasured))
         return statistics.median(seconds)
 
     def time_cell(self, cell: Cell, seconds: float) -> None:
-        """A batch that it refuses is noted, and not tried again."""
+        """A batch that it refuses, or that ends its process, is noted, and not tried again."""
         assert self._worker is not None
         try:
             rate, warnings = self._worker.ask(_CALL_SECONDS, Loaded.rate, *cell, seconds)
@@ -77,7 +82,8 @@ class Entrant:
             self.notes[cell] = f"not measured: {error}".removesuffix(".")
             del self.rates[cell]
             if not self._worker.is_running:
-                raise self._failure(error) from error
+                self.start(is_weighed=False)
+                self.warm_up()
             return
         self.rates[cell].append(rate)
         if warnings:
@@ -100,7 +106,6 @@ class Entrant:
         if self._worker:
             self._worker.close()
 
-    def _failure(self, error: Exception) -> OnnxsmithError:
-        cause = str(error).removeprefix(f"{self.subject.path}: ").removesuffix(".")
-        kind = InputError if isinstance(error, InputError) else OnnxsmithError
-        return kind(f"{self.subject.name}, on {self.subject.inputs}: {cause}.")
+    def _failure(self, error: Exception) -> EntrantError:
+        cause = str(error).removeprefix(f"{self.specimen.path}: ").removesuffix(".")
+        return EntrantError(self.specimen, cause)

@@ -12,7 +12,7 @@ Starts = Annotated[tuple[Positive, ...], Meta(min_length=2)]  # a figure from ea
 
 
 class Spread(Struct, frozen=True):
-    """With the lowest and the highest that a single start of the process gave."""
+    """A figure with its ends: for a time, those of single starts; for a score, its interval."""
 
     value: float
     low: float
@@ -64,6 +64,7 @@ class Figures(Struct, frozen=True):
     precision: str
     fallback: str | None
     inputs: str
+    rows: int  # samples in one input
     size: Positive  # bytes of the graph that runs, with its weights
     memory: Positive  # bytes of the whole process, at its peak
     cold_start: float  # seconds

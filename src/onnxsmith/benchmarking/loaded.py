@@ -79,20 +79,20 @@ class Loaded:
             if (spent := spent + self._call(feed)) > _WARM_UP_SECONDS:
                 feeds = feeds[: next(at for at, each in enumerate(feeds) if each is feed) + 1]
                 break
-        together = threading.Barrier(callers)
+        together, rows = threading.Barrier(callers), [batch * rows_of(feed) for feed in held]
 
         def call_for_a_while(first: int) -> tuple[float, float, int]:
             together.wait()
-            started, calls = time.perf_counter(), 0
+            started, calls, samples = time.perf_counter(), 0, 0
             while not calls or time.perf_counter() - started < seconds:
-                self._call(feeds[(first + calls) % len(feeds)])
-                calls += 1
-            return started, time.perf_counter(), calls
+                self._call(feeds[at := (first + calls) % len(feeds)])
+                calls, samples = calls + 1, samples + rows[at]
+            return started, time.perf_counter(), samples
 
         with ThreadPoolExecutor(callers) as pool:
             starts, ends, counts = zip(*pool.map(call_for_a_while, range(callers)), strict=True)
         wait_until_quiet()
-        return batch * sum(counts) / (max(ends) - min(starts)), self._news()
+        return sum(counts) / (max(ends) - min(starts)), self._news()
 
     def energy(self, counters: Sequence[Counter], seconds: float) -> tuple[float, float]:
         """The joules of a call, and those that the machine uses in the same time at rest."""
@@ -115,6 +115,12 @@ class Loaded:
     def _news(self) -> tuple[str, ...]:
         news, self._warnings = tuple(self._warnings), []
         return news
+
+
+def rows_of(feed: Feed) -> int:
+    """The samples in it: the first axis, if all its inputs but scalars and vectors share one."""
+    counts = {len(array) for array in feed.values() if array.ndim > 1}
+    return max(1, counts.pop()) if len(counts) == 1 else 1
 
 
 def _one_of_each_shape(feeds: list[Feed]) -> list[Feed]:

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from onnxsmith.benchmarking.entrants import Cell, Entrant, Subject
+from onnxsmith.benchmarking.entrants import Cell, Entrant, Specimen
 from onnxsmith.benchmarking.figures import (
     Energy,
     Figures,
@@ -19,7 +19,7 @@ from onnxsmith.benchmarking.figures import (
     Spread,
     Throughput,
 )
-from onnxsmith.benchmarking.loaded import Loaded
+from onnxsmith.benchmarking.loaded import Loaded, rows_of
 from onnxsmith.benchmarking.noise import OtherLoad, yardstick
 from onnxsmith.host import this_host
 from onnxsmith.measure.differences import WIDEST, Factor, finding, paired_factor
@@ -29,8 +29,8 @@ from onnxsmith.search.lab import Lab
 
 USUAL_STARTS, MOST_STARTS = 5, 12
 _PRECISE = 0.05  # an interval's reach at which further starts add little
-_BLOCK_SECONDS, _SLOW_CALL_SECONDS, _FEWEST_ROUNDS = 0.04, 0.25, 4
-_MOST_CALLS = 2000  # in a block
+_FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_CALLS = 4, 25, 20_000  # the last, in a round
+_SLOW_CALL_SECONDS = 0.25  # beside a call this long, cold caches do not show
 _CELL_SHARE, _LONGEST_UNASKED_CELL = 0.25, 2.5  # of the seconds for latency; seconds
 _ENERGY_SECONDS = 2  # NVML's counter moves about ten times a second
 _FEWEST_CALLS = {50: 1, 90: 20, 99: 100}
@@ -47,13 +47,14 @@ class Plan:
     seconds: float = 1  # for each model's latency, in each start
 
 
-def run_benchmark(subjects: Sequence[Subject], plan: Plan, lab: Lab) -> Result:
-    entrants, load = [Entrant(subject, lab) for subject in subjects], OtherLoad()
+def run_benchmark(specimens: Sequence[Specimen], plan: Plan, lab: Lab) -> Result:
+    entrants, load = [Entrant(specimen, lab) for specimen in specimens], OtherLoad()
     for entrant in entrants:
-        lab.progress.working_on(f"Starting {entrant.subject.name} with an empty cache")
+        lab.progress.working_on(f"Starting {entrant.specimen.name} with an empty cache")
         entrant.start(is_weighed=False)
         entrant.stop()
     paces: list[float] = []
+    schedule = None
     energies = [Energy(None, note="not asked for")] * len(entrants)
     least = plan.starts or USUAL_STARTS
     for number in range(plan.starts or MOST_STARTS):
@@ -65,7 +66,9 @@ def run_benchmark(subjects: Sequence[Subject], plan: Plan, lab: Lab) -> Result:
         for entrant in in_turn:
             entrant.start(is_weighed=number < 2)
             entrant.warm_up()
-        paces.append(_time_latency(entrants, plan.seconds, number))
+            entrant.rounds.append([])
+        schedule = schedule or _Schedule.of(entrants, plan.seconds)
+        paces.append(schedule.time_latency())
         if plan.with_energy and number == 0:
             energies = list(map(_energy, entrants))
         if number < least:
@@ -76,7 +79,7 @@ def run_benchmark(subjects: Sequence[Subject], plan: Plan, lab: Lab) -> Result:
     complaints = _complaints(models, share := load.share())
     for entrant in entrants:
         for warning in entrant.starts[-1].warnings:
-            lab.progress.warn(f"{entrant.subject.name}: {warning}")
+            lab.progress.warn(f"{entrant.specimen.name}: {warning}")
     if complaints:
         findings = {model.speed.finding for model in models if model.speed}
         verdict = "the times themselves, though not the comparisons, which were timed in turn"
@@ -90,21 +93,31 @@ def run_benchmark(subjects: Sequence[Subject], plan: Plan, lab: Lab) -> Result:
     return Result(now, this_host(), models, Noise(bool(complaints), share, tuple(paces)))
 
 
-def _time_latency(entrants: Sequence[Entrant], seconds: float, start: int) -> float:
-    """In a round all get the same feeds, and a quicker one several times. Returns the pace."""
-    slowest = max(entrant.call_seconds for entrant in entrants)
-    block_seconds = min(_BLOCK_SECONDS, seconds / _FEWEST_ROUNDS)
-    width = max(1, min(_MOST_CALLS, round(block_seconds / slowest)))
+@dataclass(frozen=True)
+class _Schedule:
+    """The same in every start, or the starts would differ by the feeds that they happen to get."""
 
-    def block(entrant: Entrant, round_number: int) -> float:
-        first = (start * _FEWEST_ROUNDS + round_number) * width
-        times = max(1, min(_MOST_CALLS // width, int(slowest / entrant.call_seconds)))
-        unmeasured = 0 if entrant.call_seconds > _SLOW_CALL_SECONDS else 1 + width * times // 8
-        return entrant.time_round([*range(first, first + width)] * times, unmeasured)
+    rounds: int
+    width: int  # feeds a round
+    repeats: dict[Entrant, int]  # a quicker model gets them several times
 
-    blocks: list[Callable[[int], float]] = [partial(block, entrant) for entrant in entrants]
-    times = time_in_turn([*blocks, yardstick], seconds * len(entrants), _FEWEST_ROUNDS)
-    return statistics.median(times[-1])
+    @classmethod
+    def of(cls, entrants: Sequence[Entrant], seconds: float) -> "_Schedule":
+        slowest = max(entrant.call_seconds for entrant in entrants)
+        width = max(1, min(_MOST_CALLS, round(seconds / _MOST_ROUNDS / slowest)))
+        rounds = max(_FEWEST_ROUNDS, min(_MOST_ROUNDS, round(seconds / width / slowest)))
+        most = _MOST_CALLS // width
+        return cls(rounds, width, {e: min(most, int(slowest / e.call_seconds)) for e in entrants})
+
+    def time_latency(self) -> float:
+        """Returns the yardstick's time."""
+        blocks: list[Callable[[int], float]] = [partial(self._block, e) for e in self.repeats]
+        return statistics.median(time_in_turn([*blocks, yardstick], 0, self.rounds)[-1])
+
+    def _block(self, entrant: Entrant, number: int) -> float:
+        feeds = [*range(number * self.width, (number + 1) * self.width)] * self.repeats[entrant]
+        unmeasured = 0 if entrant.call_seconds > _SLOW_CALL_SECONDS else 1 + len(feeds) // 8
+        return entrant.time_round(feeds, unmeasured)
 
 
 def _time_throughput(entrants: Sequence[Entrant], plan: Plan, is_first: bool) -> None:
@@ -147,7 +160,7 @@ def _is_settled(entrant: Entrant, first: Entrant) -> bool:
 
 
 def _figures(plan: Plan, first: Entrant, entrant: Entrant, energy: Energy) -> Figures:
-    subject, (cold, *warm) = entrant.subject, entrant.starts
+    specimen, (cold, *warm) = entrant.specimen, entrant.starts
     calls = [1000 * np.concatenate(rounds) for rounds in entrant.rounds]
     pooled = np.concatenate(calls)
     p50, p90, p99 = (
@@ -160,12 +173,13 @@ def _figures(plan: Plan, first: Entrant, entrant: Entrant, energy: Energy) -> Fi
     speed = None if entrant is first else _speed(entrant, first)
     rates = {cell: entrant.rates.get(cell) for cell in plan.cells}
     return Figures(
-        name=subject.name,
+        name=specimen.name,
         engine=warm[-1].engine,
         precision=warm[-1].precision,
         fallback=warm[-1].fallback,
-        inputs=subject.inputs,
-        size=subject.size,
+        inputs=specimen.inputs,
+        rows=rows_of(specimen.feeds[0]),
+        size=specimen.size,
         memory=max(entrant.peaks),
         cold_start=cold.seconds,
         warm_start=_spread([start.seconds for start in warm]),

@@ -104,6 +104,7 @@ class Search(Struct, frozen=True):
     seconds: float
     stopped_by: Stop | None
     warnings: tuple[str, ...]
+    tuning_digests: str = ""  # with spaces between; they tell which samples it has seen
 
 
 class Manifest(Struct, frozen=True, kw_only=True):

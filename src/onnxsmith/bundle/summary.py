@@ -10,7 +10,7 @@ import msgspec
 from onnxsmith.bundle.manifest import REPORT_NAME, Manifest, Trial, read_manifest
 
 _REJECTED = ("over budget", "not proven")
-_SAME_SPEED = 0.97
+SAME_SPEED = 0.97
 
 
 class Bundle:
@@ -118,7 +118,7 @@ def fastest_rejected(manifest: Manifest) -> Trial | None:
     winner = cost(winning_trial(manifest), manifest)
     rejected = [t for t in manifest.trials if t.outcome in _REJECTED and cost(t, manifest) < winner]
     best = min((cost(trial, manifest) for trial in rejected), default=0)
-    ties = (trial for trial in rejected if _SAME_SPEED * cost(trial, manifest) <= best)
+    ties = (trial for trial in rejected if SAME_SPEED * cost(trial, manifest) <= best)
     return min(ties, key=lambda trial: _needed(trial, manifest), default=None)
 
 

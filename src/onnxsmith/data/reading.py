@@ -15,7 +15,7 @@ from onnxsmith.data.image_preprocessing import ImagePreprocessing, photo_input
 from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.recorded_runs import RecordedRun, recorded_runs
 from onnxsmith.data.samples import MAX_SAMPLES, Sample, Samples
-from onnxsmith.data.tables import TABLE_SUFFIXES, read_rows
+from onnxsmith.data.tables import TABLE_SUFFIXES, Row, read_rows
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, TextPreprocessing, text_inputs
 from onnxsmith.data.texts import Text
 from onnxsmith.errors import InputError, one_line
@@ -65,7 +65,7 @@ def holds_photos(path: Path) -> bool:
     if first.suffix.lower() not in TABLE_SUFFIXES:
         return photos.is_photo(first) or first.suffix.lower() == ".json"
     row = next(read_rows(first), None)
-    return row is not None and photos.is_photo(Path(row.values[0][-20:]))
+    return row is not None and _names_a_photo(row)
 
 
 def open_samples(
@@ -119,9 +119,8 @@ def stream_samples(
         raise InputError(f"{path}: holds no samples. Put one on each line.")
     if isinstance(steps, ImagePreprocessing):
         return "photos", photos.table_photos(path, chain([first], rows), steps)
-    if not isinstance(steps, TextPreprocessing) or photos.is_photo(Path(first.values[0][-20:])):
-        names_photos = photos.is_photo(Path(first.values[0][-20:]))
-        raise _misfit(path, "photos" if names_photos else "text", signature)
+    if not isinstance(steps, TextPreprocessing) or _names_a_photo(first):
+        raise _misfit(path, "photos" if _names_a_photo(first) else "text", signature)
     texts = (Text(row.where, row.values, row.label, steps) for row in chain([first], rows))
     return "text pairs" if len(first.values) == 2 else "texts", texts
 
@@ -173,6 +172,10 @@ def _misfit(path: Path, kind: str, signature: Signature) -> InputError:
         f"{path}: holds {kind}, but the model takes {signature.describe_inputs()}. "
         "Give an .npz with one array for each input."
     )
+
+
+def _names_a_photo(row: Row) -> bool:
+    return photos.is_photo(Path(row.values[0][-20:]))
 
 
 def _is_npz(path: Path) -> bool:

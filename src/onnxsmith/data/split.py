@@ -30,6 +30,7 @@ class Split:
     checking: Samples  # in random order, so that any first few are a fair subset
     shapes: tuple[tuple[Shapes, int], ...] = ()  # the feeds', each with how often it came
     digest: str = ""  # of the samples' contents and their order
+    tuning_digests: tuple[str, ...] = ()  # enough to know those samples again
 
     @property
     def shared_shapes(self) -> Shapes | None:
@@ -39,14 +40,17 @@ class Split:
 def split_samples(
     samples: Samples, seed: int, seconds: float, progress: Progress, tune_on: Set[str] = frozenset()
 ) -> Split:
-    """Reads each sample once, which also finds the unreadable ones before the search starts."""
+    """Reads each sample once, which also finds the unreadable ones before the search starts.
+
+    `tune_on` holds names or `tuning_digests` from another split, to be on the same side here.
+    """
     distinct, rows, shapes = _survey(samples, seed, seconds, progress)
     unit = "batches" if any(map(len, rows.values())) else "samples"
     if len(distinct) < MIN_SAMPLES:
         raise _too_few(samples, f"{len(distinct)} distinct {unit}")
     # Ordered by content, so that the split does not depend on how the file was sorted.
     order = sorted(distinct, key=lambda key: hashlib.sha256(b"%d:" % seed + b"".join(key)).digest())
-    order.sort(key=lambda key: distinct[key].name not in tune_on)
+    order.sort(key=lambda key: distinct[key].name not in tune_on and _brief(key) not in tune_on)
     wanted = min(_MAX_TUNING, max(_MIN_TUNING, round(len(order) * _TUNING_SHARE)))
     tuning: set[_Identity] = set()
     for group in _groups_sharing_a_feed(order):
@@ -67,7 +71,12 @@ def split_samples(
         raise _too_few(samples, "batches that keep repeating the same rows")
     tuning_samples = [sample for sample in counted[: len(tuning)] if sample]
     digest = hashlib.sha256(b"%d:" % len(tuning) + b"".join(map(b"".join, order))).hexdigest()
-    return Split(samples.select(tuning_samples), samples.select(checking), shapes, digest)
+    sides = (samples.select(tuning_samples), samples.select(checking))
+    return Split(*sides, shapes, digest, tuple(sorted(map(_brief, tuning))))
+
+
+def _brief(key: _Identity) -> str:
+    return hashlib.sha256(b"".join(key)).hexdigest()[:8]
 
 
 def _too_few(samples: Samples, holds: str) -> InputError:

@@ -13,6 +13,7 @@ from rich.filesize import decimal
 from onnxsmith.benchmarking.figures import Figures
 from onnxsmith.bundle.manifest import Manifest
 from onnxsmith.bundle.summary import verdict_sentence
+from onnxsmith.files import as_typed
 from onnxsmith.host import Host
 from onnxsmith.quantities import format_figure
 from onnxsmith.recommending import choice
@@ -33,6 +34,7 @@ class Finalist:
 class LeftOut(Struct, frozen=True):
     name: str
     reason: str
+    has_failed: bool
 
 
 class Conclusion(NamedTuple):
@@ -93,6 +95,8 @@ def _choose(options: list[Option], by_name: dict[str, Finalist], limits: Limits)
     if isinstance(fallback := choice.choose_fallback(pick, options, objection), str):
         return Conclusion(pick, None, [*said, f"No fallback: {fallback}."])
     said.append(f"Fallback: {_describe(fallback, by_name[fallback.name])}")
+    if _served_as(pick) == _served_as(fallback):
+        said.append("To serve both, rename one: a model is served under its folder's name.")
     manifests = (picked.manifest, by_name[fallback.name].manifest)
     if misfits(*manifests) or prepares_differently(*manifests):
         said.append(
@@ -104,10 +108,13 @@ def _choose(options: list[Option], by_name: dict[str, Finalist], limits: Limits)
 
 def _serve(pick: Option, fallback: Option | None) -> str:
     words = ["onnxsmith", "serve", pick.bundle]
-    if fallback:
-        names = "=".join(Path(each.bundle).resolve().stem for each in (pick, fallback))
-        words += [fallback.bundle, "--fallback", names]
+    if fallback and _served_as(pick) != _served_as(fallback):
+        words += [fallback.bundle, "--fallback", f"{_served_as(pick)}={_served_as(fallback)}"]
     return shlex.join(words)
+
+
+def _served_as(option: Option) -> str:
+    return as_typed(Path(option.bundle)).stem
 
 
 def _with_standing(

@@ -9,24 +9,28 @@ from onnxsmith.quantities import format_figure
 from onnxsmith.recommending.limits import Limits
 from onnxsmith.zoo.entries import Entry
 
-MOST_MODELS = 4  # of the zoo's; all that the user names are tried
+SHORTLISTED = 4  # of the zoo's; all that the user names are tried
 MOST_SPEEDUP = 8  # on a CPU. The benchmarks' best is 5.
 _BYTES_A_WEIGHT = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 
-def shortlist(entries: Sequence[Entry], limits: Limits) -> tuple[list[Entry], dict[str, str]]:
+def shortlist(
+    offered: Sequence[Entry], limits: Limits, has_torch: bool
+) -> tuple[list[Entry], dict[str, str]]:
     """Spread from the lightest to the heaviest. Also, by name, why each other one is left out."""
+    entries = [entry for entry in offered if entry.graph or has_torch]
     has_operations = all(entry.operations for entry in entries)
     ordered = sorted(
         entries, key=lambda each: (each.operations or 0) if has_operations else each.size
     )
     sizes = {entry.name: least_size(entry.size, entry.precision) for entry in ordered}
     left_out = too_large(sizes, limits)
+    left_out |= {e.name: "it needs onnxsmith's torch extra" for e in offered if e not in entries}
     kept = [entry for entry in ordered if entry.name not in left_out]
-    places = np.linspace(0, len(kept) - 1, min(len(kept), MOST_MODELS)).round().astype(int)
+    places = np.linspace(0, len(kept) - 1, min(len(kept), SHORTLISTED)).round().astype(int)
     for place, entry in enumerate(kept):
         if place not in places:
-            left_out[entry.name] = f"only {MOST_MODELS} are tried; name it to have it measured"
+            left_out[entry.name] = f"only {SHORTLISTED} are tried; name it to have it measured"
     return [kept[place] for place in places], left_out
 
 

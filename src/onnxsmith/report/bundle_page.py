@@ -64,7 +64,12 @@ def bundle_page(manifest: Manifest, material: Material) -> str:
         python=snippets.python_lines(manifest, material.folder),
         cpp=snippets.cpp_lines(best, material.folder),
         format_shape=format_shape,
+        colour_of=_colour_of,
     )
+
+
+def _colour_of(trial: Trial) -> str:
+    return _COLOURS.get(trial.outcome, charts.PLAIN)
 
 
 def _trials_chart(trials: Sequence[Trial], manifest: Manifest) -> charts.Chart | None:
@@ -72,7 +77,7 @@ def _trials_chart(trials: Sequence[Trial], manifest: Manifest) -> charts.Chart |
     for number, trial in enumerate(trials, 1):
         if not 0 < (times := gain(trial, manifest)) < float("inf"):
             continue
-        drop, colour = trial.drop or trial.tuning_drop, _COLOURS.get(trial.outcome, charts.PLAIN)
+        drop, colour = trial.drop or trial.tuning_drop, _colour_of(trial)
         if trial is manifest.trials[0]:
             marks.append(charts.Mark(f"{number} source", times, 0, None, colour))
             continue

@@ -16,9 +16,10 @@ from onnxsmith.data.photos import Photo
 from onnxsmith.data.samples import Sample, Samples
 from onnxsmith.data.texts import Text
 from onnxsmith.model.signature import Array, Outputs, Signature
-from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.base import Score, Task
 from onnxsmith.tasks.boxes import CLASS, CORNERS, SCORE, match_boxes
-from onnxsmith.tasks.classification import Classification
+from onnxsmith.tasks.class_labels import label_keys
+from onnxsmith.tasks.classification import Classification, Top1
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.embedding import Embedding, cosines
 from onnxsmith.tasks.outputs import as_array
@@ -66,6 +67,7 @@ class Changes:
     """Both models' readings of the same samples."""
 
     task: Task
+    score: Score | None
     signature: Signature
     samples: Samples
     source: Readings
@@ -151,10 +153,10 @@ class Changes:
     def _label(self, sample: Sample) -> str | None:
         if sample.label is None or isinstance(sample.label, Annotation):
             return None
-        written = ", ".join(map(str, np.ravel(sample.label)[:_SHOWN_BOXES]))
-        names = self.task.class_names if isinstance(self.task, Classification) else ()
-        numbered = {str(index): name for index, name in enumerate(names)}
-        return _short(written if written in names else numbered.get(written, written))
+        labels = label_keys(sample.label)[:_SHOWN_BOXES]
+        if isinstance(self.task, Classification) and isinstance(self.score, Top1):
+            labels = [self.task.class_name(self.score.class_of[label]) for label in labels]
+        return _short(", ".join(labels))
 
 
 def _classes(task: Classification, source: Array, bundle: Array) -> list[Answer]:

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
-GOOD, BAD, DOUBTFUL, OTHER, PLAIN = "#1a7f4b", "#c23b33", "#b7791f", "#2b6cb0", "#667085"
+GOOD, BAD, DOUBTFUL, OTHER, PLAIN = "#1a7f4b", "#c23b33", "#9a6410", "#2b6cb0", "#667085"
 _FAINT = "#e4e7ec"
 _WIDE, _NARROW = 9.0, 3.7  # inches
 _STYLE = {

@@ -1,12 +1,15 @@
 """The report of `recommend`, from its JSON document."""
 
 import os
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from onnxsmith.bundle.manifest import REPORT_NAME
 from onnxsmith.errors import visible
+from onnxsmith.files import without_folders
 from onnxsmith.report import charts
 from onnxsmith.report.pages import render
 
@@ -20,7 +23,10 @@ def is_our_page(path: Path) -> bool:
         return _MARK in file.read(1000)
 
 
-def recommendation_page(result: Document, command: str) -> str:
+def recommendation_page(
+    result: Document, command: str, private: Sequence[Path], keep_samples: bool
+) -> str:
+    """No message on it names one of the `private` folders."""
     limits = result["limits"]
     least = None if limits["score"] is None else charts.Limit("--min-score", limits["score"])
     frontiers = []
@@ -38,7 +44,13 @@ def recommendation_page(result: Document, command: str) -> str:
         if (page := Path(each["bundle"], REPORT_NAME)).is_file()
     }
     return render(
-        "recommendation.html", result=result, command=command, frontiers=frontiers, links=links
+        "recommendation.html",
+        result=result,
+        command=command,
+        frontiers=frontiers,
+        links=links,
+        public=partial(without_folders, folders=private),
+        keep_samples=keep_samples,
     )
 
 

@@ -6,14 +6,13 @@ from rich.filesize import decimal
 
 from onnxsmith.bundle.manifest import Manifest, Trial
 from onnxsmith.bundle.summary import (
+    SAME_SPEED,
     budget_needed,
     fastest_rejected,
     gain,
     holds_samples,
     winning_trial,
 )
-
-_TIE = 0.97  # of the winner's speed
 
 
 def _gain(manifest: Manifest) -> str:
@@ -112,7 +111,7 @@ def _on_a_device(manifest: Manifest) -> Iterator[str]:
 def fate(trial: Trial, manifest: Manifest) -> tuple[str, str]:
     """A word for what became of it, and why."""
     winner = winning_trial(manifest)
-    if trial.outcome == "slower" and (trial.speedup or 0) >= _TIE * (winner.speedup or 1):
+    if trial.outcome == "slower" and (trial.speedup or 0) >= SAME_SPEED * (winner.speedup or 1):
         return (
             "a tie",
             "It was not clearly faster, and a tie goes to the more accurate or the earlier.",

@@ -41,7 +41,7 @@ class Findings:
     source_milliseconds: float | None = None
     score: Score | None = None
     regions: list[RegionResult] = field(default_factory=list)
-    survey: Callable[[], list[RegionResult]] | None = None  # if the leader is calibrated INT8
+    survey: Callable[[], list[RegionResult]] | None = None  # measures regions that no mix needed
     merits: dict[Candidate, float] = field(default_factory=dict)
     stopped_by: Stop | None = None
 
@@ -91,6 +91,8 @@ class _Search:
 
     def findings(self) -> Findings:
         candidates, leader = self.trials.candidates, self.selection.leader
+        calibrated = (c for c in (leader, *candidates) if is_mixable(c.recipe) and c.speedup)
+        whole = next(calibrated, None)
         return Findings(
             candidates,
             leader,
@@ -100,7 +102,7 @@ class _Search:
             source_milliseconds=self.trials.track.source_milliseconds,
             score=self.judge.score,
             regions=self.mixer.regions if self.mixer else [],
-            survey=Mixer(leader, None, self.trials).survey if is_mixable(leader.recipe) else None,
+            survey=Mixer(whole, None, self.trials).survey if whole else None,
             merits={each: self.trials.merit(each) for each in candidates},
         )
 

@@ -10,6 +10,7 @@ from onnxsmith.bundle.manifest import Manifest, Outcome, Probes, Search, Trial, 
 from onnxsmith.bundle.writing import Staging, staging
 from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, TextPreprocessing
+from onnxsmith.files import without_folders
 from onnxsmith.host import this_host
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.job import Job
@@ -49,6 +50,7 @@ def write_bundle(
                 seconds=round(lab.clock.spent, 1),
                 stopped_by=findings.stopped_by,
                 warnings=tuple(without_paths(text, job) for text in lab.progress.warnings),
+                tuning_digests=" ".join(job.split.tuning_digests if settings.keep_samples else ()),
             ),
             trials=tuple(_trial(each, shipped, findings, job) for each in findings.candidates),
             regions=tuple(findings.regions),
@@ -133,9 +135,5 @@ def _trial(candidate: Candidate, shipped: list[Candidate], findings: Findings, j
 
 
 def without_paths(message: str, job: Job) -> str:
-    """Engines' errors and samples' names hold paths, and a bundle is made to be passed on."""
-    folders = {job.source.candidate.lab.scratch, Path(job.split.tuning.origin).parent, Path.home()}
-    for folder in sorted(folders, key=lambda path: -len(path.parts)):
-        if folder.is_absolute() and folder.name:
-            message = message.replace(str(folder), "...")
-    return message
+    scratch = job.source.candidate.lab.scratch
+    return without_folders(message, [scratch, Path(job.split.tuning.origin).parent])

@@ -21,7 +21,6 @@ from onnxsmith.pytorch.entry import ExportOptions
 from onnxsmith.quantities import parse_duration, parse_share
 from onnxsmith.search.clock import Clock
 from onnxsmith.search.lab import Lab, open_lab
-from onnxsmith.workflows.bench_subjects import Inputs, subjects_of
 from onnxsmith.workflows.export import as_onnx, export_options
 from onnxsmith.workflows.options import (
     Numbers,
@@ -29,11 +28,12 @@ from onnxsmith.workflows.options import (
     count,
     data_options,
     data_path,
-    places,
+    engines_named,
     short_names,
     thread_count,
 )
 from onnxsmith.workflows.sides import find_side
+from onnxsmith.workflows.specimens import Inputs, specimens_of
 
 MOST_MODELS = 16
 _USUAL_BATCHES, _USUAL_CALLERS = (1, 8), (1, 4)
@@ -66,7 +66,7 @@ def bench(
 
     The arguments are that command's flags. A model is a bundle, or anything that `optimize` takes.
     """
-    chosen = places(engines)
+    chosen = engines_named(engines)
     if not 1 <= len(models) <= MOST_MODELS:
         raise InputError(f"There are {len(models)} models. Give from 1 to {MOST_MODELS}.")
     if price_per_hour is not None and not 0 < price_per_hour < math.inf:
@@ -88,14 +88,14 @@ def bench(
         named = list(zip(short_names(models), ready, strict=True))
         if chosen and not any(isinstance(found, ModelFiles) for _, found in named):
             raise InputError("--engine is for ONNX models: a bundle brings its own.")
-        subjects = subjects_of(named, inputs, chosen, thread_count(threads), lab)
-        if len(kinds := {subject.inputs for subject in subjects}) > 1 and data is None:
+        specimens = specimens_of(named, inputs, chosen, thread_count(threads), lab)
+        if len(kinds := {specimen.inputs for specimen in specimens}) > 1 and data is None:
             lab.progress.warn(
                 f"The models run on unlike inputs ({'; '.join(sorted(kinds))}). Give --data."
             )
         if earlier and baseline_path:
-            matched = counterparts(earlier, [each.name for each in subjects], baseline_path)
-        result = run_benchmark(subjects, plan, lab)
+            matched = counterparts(earlier, [each.name for each in specimens], baseline_path)
+        result = run_benchmark(specimens, plan, lab)
         if earlier:
             found = regressions(result, earlier, matched, allowed, lab.progress)
             result = replace(result, regressions=tuple(found))
@@ -131,7 +131,7 @@ def _find(model: Any, options: ExportOptions, lab: Lab) -> Path | ModelFiles:
 
 def _priced(models: Sequence[Figures], price: float) -> tuple[Figures, ...]:
     def rate(model: Figures) -> float:
-        return model.best_rate or 1000 / model.latency.p50.value
+        return model.best_rate or 1000 * model.rows / model.latency.p50.value
 
     return tuple(
         replace(each, cost=Cost(price / 3600 / rate(each) * 1e6, 1 - rate(models[0]) / rate(each)))

@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from onnxsmith.benchmarking.entrants import Specimen
 from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.data.samples import Samples
@@ -28,6 +29,7 @@ from onnxsmith.tasks.user_metric import UserMetric
 from onnxsmith.workflows.optimize import make_bundle
 from onnxsmith.workflows.options import DataOptions
 from onnxsmith.workflows.preparation import READING_SHARE
+from onnxsmith.workflows.specimens import timing_feeds, winner_size
 from onnxsmith.workflows.understanding import Subject, Understanding, understand
 
 _FIRST_SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 30, 200
@@ -87,27 +89,32 @@ class Contender:
         finally:
             lab.close_workers()
 
-    def optimize(self, terms: Terms, destination: Path, seconds: float) -> None:
+    def optimize(self, terms: Terms, destination: Path, seconds: float) -> bool:
+        """Returns whether it was interrupted."""
         assert isinstance(self.found, ModelFiles)
         with open_lab(Clock(seconds), Prefixed(self.lab.progress, self.name)) as lab:
             subject = (self.found, terms.data, terms.settings, terms.options)
-            self.split = make_bundle(*subject, destination, terms.command, lab).split
-        self.bundle = destination
+            job, findings = make_bundle(*subject, destination, terms.command, lab, replaces=True)
+        self.bundle, self.split = destination, job.split
+        return findings.stopped_by == "interrupt"
 
     def take_as_it_is(self) -> None:
-        """Its split is the one that `optimize` made, if that had the same data."""
+        """The samples that it was calibrated on are found again, and set aside."""
         assert isinstance(self.found, Path)
         self.bundle, lab = self.found, self._quiet_lab()
-        seconds = READING_SHARE * lab.clock.limit
-        self.split = split_samples(
-            self.known.samples, self.manifest.search.seed, seconds, lab.progress
-        )
+        search, seconds = self.manifest.search, READING_SHARE * lab.clock.limit
+        seen = frozenset(search.tuning_digests.split())
+        self.split = split_samples(self.known.samples, search.seed, seconds, lab.progress, seen)
 
     def own(self, names: list[str]) -> Samples:
         """Those samples, with its own preprocessing."""
         samples = self.split.checking
         by_name = {each.name: each for each in (*self.split.tuning, *samples)}
         return samples.select([by_name[name] for name in names])
+
+    def specimen(self, names: list[str]) -> Specimen:
+        feeds = timing_feeds(self.own(names))
+        return Specimen(self.name, self.bundle, {}, winner_size(self.manifest), *feeds)
 
     def score(self, names: list[str]) -> None:
         """The bundle, loaded as a user would load it."""

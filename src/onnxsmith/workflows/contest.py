@@ -10,8 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxsmith.benchmarking.entrants import Subject
+from onnxsmith.benchmarking.entrants import EntrantError
+from onnxsmith.benchmarking.figures import Result
 from onnxsmith.benchmarking.running import USUAL_STARTS, Plan, run_benchmark
+from onnxsmith.bundle.manifest import REPORT_NAME
 from onnxsmith.bundle.writing import check_destination
 from onnxsmith.data.reading import holds_photos
 from onnxsmith.data.split import MIN_SAMPLES
@@ -25,13 +27,12 @@ from onnxsmith.recommending.outcome import Finalist, LeftOut, Recommendation, co
 from onnxsmith.search.availability import probe_all
 from onnxsmith.search.lab import Lab
 from onnxsmith.workflows import zoo
-from onnxsmith.workflows.bench_subjects import timing_feeds, winner_size
 from onnxsmith.workflows.contenders import Contender, NoLabelsError, Terms
 from onnxsmith.workflows.export import as_onnx
 from onnxsmith.workflows.options import short_names
 from onnxsmith.workflows.sides import find_side
 from onnxsmith.zoo.entries import Entry, ZooTask
-from onnxsmith.zoo.listing import Zoo, catalogue
+from onnxsmith.zoo.listing import Zoo
 
 _SCORING_SHARE = 0.15  # of the time limit
 _TIMING_SECONDS = 20  # a model, roughly
@@ -44,23 +45,17 @@ class Contest:
         self._terms, self._limits, self._exporting, self._lab = terms, limits, exporting, lab
         self._zoo = Zoo(lab.progress)
         self._contenders: list[Contender] = []
-        self._left_out: dict[str, str] = {}
+        self._left_out: list[LeftOut] = []
         self._listed: list[Entry] = []
 
     def from_the_zoo(self, tasks: Sequence[ZooTask]) -> list[str]:
-        """Of the catalogue and a team's manifest. The ONNX Model Zoo lists no preprocessing."""
         if len(tasks) > 1:  # "classification"
             is_image = holds_photos(self._terms.data)
             tasks = [task for task in tasks if task.startswith("image") == is_image]
-        offered = {each.name.casefold(): each for each in (*catalogue(), *self._zoo.own_entries)}
-        self._listed = [entry for entry in offered.values() if entry.task in tasks]
         has_torch = importlib.util.find_spec("torch") is not None
-        usable = [entry for entry in self._listed if entry.graph or has_torch]
-        chosen, reasons = shortlist.shortlist(usable, self._limits)
-        for entry in self._listed:
-            if entry not in chosen:
-                reason = reasons.get(entry.name, "it needs onnxsmith's torch extra")
-                self._leave_out(zoo.PREFIX + entry.name, reason)
+        self._listed = self._zoo.offered_for(tasks, has_torch)
+        chosen, reasons = shortlist.shortlist(self._listed, self._limits, has_torch)
+        self._drop({zoo.PREFIX + name: reason for name, reason in reasons.items()})
         if not chosen:
             raise self._nobody_left()
         return [zoo.PREFIX + entry.name for entry in chosen]
@@ -95,6 +90,7 @@ class Contest:
         destinations = _destinations(self._contenders, folder)
         for destination in destinations.values():
             check_destination(destination)
+        (folder / REPORT_NAME).unlink(missing_ok=True)  # its bundles are about to be replaced
         is_interrupted = False
         for place, contender in enumerate(waiting):
             if is_interrupted:
@@ -104,8 +100,7 @@ class Contest:
             share = (self._seconds_left - self._reserve) * weights[0] / sum(weights)
             with self._may_fail(contender.name):
                 seconds = max(_LEAST_SEARCH_SECONDS, share)
-                contender.optimize(self._terms, destinations[contender], seconds)
-                is_interrupted = contender.manifest.search.stopped_by == "interrupt"
+                is_interrupted = contender.optimize(self._terms, destinations[contender], seconds)
                 tuned_on = frozenset(sample.name for sample in contender.split.tuning)
                 settings = replace(self._terms.settings, tune_on=tuned_on)
                 self._terms = replace(self._terms, settings=settings)
@@ -126,13 +121,7 @@ class Contest:
                 if own != scores[0]
             }
         )
-        if not self._contenders:
-            raise self._nobody_left()
-        subjects = [
-            Subject(c.name, c.bundle, {}, winner_size(c.manifest), *timing_feeds(c.own(names)))
-            for c in self._contenders
-        ]
-        timed = run_benchmark(subjects, Plan(starts=USUAL_STARTS), self._lab)
+        timed = self._time(names)
         finalists = [
             Finalist(each.bundle, each.manifest, each.scored, figures)
             for each, figures in zip(self._contenders, timed.models, strict=True)
@@ -141,7 +130,7 @@ class Contest:
             finalists,
             self._limits,
             samples=len(names),
-            left_out=tuple(LeftOut(*each) for each in self._left_out.items()),
+            left_out=tuple(self._left_out),
             published=tuple(map(zoo.facts_of, self._listed)),
             report=str(report),
             host=timed.host,
@@ -149,6 +138,16 @@ class Contest:
             seconds=round(self._lab.clock.spent, 1),
             warnings=tuple(self._lab.progress.warnings),
         )
+
+    def _time(self, names: list[str]) -> Result:
+        while self._contenders:
+            specimens = [each.specimen(names) for each in self._contenders]
+            try:
+                return run_benchmark(specimens, Plan(starts=USUAL_STARTS), self._lab)
+            except EntrantError as error:
+                self._lab.close_workers()
+                self._drop({error.name: error.cause}, has_failed=True)
+        raise self._nobody_left()
 
     @property
     def _plain(self) -> list[Contender]:
@@ -199,19 +198,16 @@ class Contest:
         except NoLabelsError:
             raise
         except OnnxsmithError as error:
-            self._drop({name: str(error).removesuffix(".")})
+            self._drop({name: str(error).removesuffix(".")}, has_failed=True)
 
-    def _drop(self, reasons: Mapping[str, str]) -> None:
+    def _drop(self, reasons: Mapping[str, str], has_failed: bool = False) -> None:
         self._contenders = [each for each in self._contenders if each.name not in reasons]
         for name, reason in reasons.items():
-            self._leave_out(name, reason)
-
-    def _leave_out(self, name: str, reason: str) -> None:
-        self._left_out[name] = reason
-        self._lab.progress.say(f"{name} is left out: {reason}.")
+            self._left_out.append(LeftOut(name, reason, has_failed))
+            self._lab.progress.say(f"{name} is left out: {reason}.")
 
     def _nobody_left(self) -> InputError:
-        reasons = "".join(f" {name}: {reason}." for name, reason in self._left_out.items())
+        reasons = "".join(f" {each.name}: {each.reason}." for each in self._left_out)
         return InputError(f"No model can be measured.{reasons or ' Name some.'}")
 
 

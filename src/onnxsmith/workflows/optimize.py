@@ -34,8 +34,8 @@ from onnxsmith.workflows.options import (
     checked_seed,
     data_options,
     data_path,
+    engines_named,
     one_of,
-    places,
     precisions_named,
     several,
     thread_count,
@@ -89,7 +89,7 @@ def optimize(
         keep_float=_patterns(keep_float),
         shapes=parse_ranges([shapes] if isinstance(shapes, str) else shapes or ()),
         use_cache=use_cache,
-        engines=places(engines),
+        engines=engines_named(engines),
         precisions=precisions_named(precisions),
         threads=thread_count(threads),
         engine_options=parse_options(engine_options),
@@ -123,8 +123,12 @@ def make_bundle(
     destination: Path,
     command: str,
     lab: Lab,
-) -> Job:
-    """`command` is what the report gives to reproduce it."""
+    replaces: bool = False,
+) -> tuple[Job, Findings]:
+    """`command` is what the report gives to reproduce it.
+
+    Unless it `replaces`, an earlier bundle outlives a search that is stopped with nothing found.
+    """
     lab.timings = timings_folder() if settings.use_cache else lab.timings
     source = open_source(model, settings.threads, lab)
     check_ranges(settings.shapes, source.signature)
@@ -137,7 +141,7 @@ def make_bundle(
             f"{source.model.graph}: the model does not run: {error}. Check that the data suits it."
         ) from error
     found_nothing = findings.leader is source.candidate
-    if findings.stopped_by and found_nothing and holds_bundle(destination):
+    if findings.stopped_by and found_nothing and holds_bundle(destination) and not replaces:
         kept = f"No candidate was verified yet, so {destination} stays as it was."
         if findings.stopped_by == "time limit":
             raise OnnxsmithError(f"The time is up. {kept} Give a longer --time-limit.")
@@ -146,7 +150,7 @@ def make_bundle(
     write_bundle(
         job, findings, destination, partial(report_of, job, findings, destination, command)
     )
-    return job
+    return job, findings
 
 
 def _patterns(written: str | Iterable[str]) -> tuple[str, ...]:

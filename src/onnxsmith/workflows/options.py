@@ -1,7 +1,6 @@
 """Check the arguments that several jobs share."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from onnxsmith.data.image_preprocessing import RESIZES, ImageOptions
 from onnxsmith.data.reading import InMemory, data_files, spool
 from onnxsmith.engines.catalogue import PRECISIONS, parse_place
 from onnxsmith.errors import InputError
+from onnxsmith.files import as_typed
 from onnxsmith.search.lab import Lab
 from onnxsmith.tasks.catalogue import TASK_NAMES
 from onnxsmith.tasks.embedding import POOLINGS, Pooling
@@ -85,21 +85,26 @@ def one_of(choices: Sequence[Choice], what: str, written: str) -> Choice:
 
 
 def short_names(models: Sequence[object]) -> list[str]:
-    """Of a path its last part, unless another ends the same way."""
+    """Of a path its last part, or as many as tell it from the others."""
 
-    def names(number: int, model: object) -> tuple[str, str]:
+    def parts(number: int, model: object) -> tuple[str, ...]:
         if not isinstance(model, str | os.PathLike):
-            return (f"model {number}",) * 2
+            return (f"model {number}",)
         if isinstance(model, str) and model.startswith(("hf:", "zoo:")):
-            return model, model
-        return Path(model).name or Path(model).resolve().name, str(Path(model))
+            return (model,)
+        return as_typed(Path(model)).parts
 
-    both = [names(number, model) for number, model in enumerate(models, 1)]
-    endings = Counter(short for short, _ in set(both))
-    return [short if endings[short] == 1 else whole for short, whole in both]
+    def name(own: tuple[str, ...]) -> str:
+        endings = (own[-length:] for length in range(1, len(own) + 1))
+        others = [each for each in every if each != own]
+        apart = (end for end in endings if all(each[-len(end) :] != end for each in others))
+        return Path(*next(apart, own)).as_posix()
+
+    every = [parts(number, model) for number, model in enumerate(models, 1)]
+    return list(map(name, every))
 
 
-def places(engines: str | Iterable[str]) -> tuple[str, ...]:
+def engines_named(engines: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(parse_place, several(engines))))
 
 

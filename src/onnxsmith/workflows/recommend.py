@@ -1,5 +1,6 @@
 """`recommend`: which model should be deployed here?"""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
@@ -8,6 +9,7 @@ import msgspec
 
 from onnxsmith.bundle.manifest import REPORT_NAME, Objective, holds_bundle
 from onnxsmith.bundle.writing import check_writable
+from onnxsmith.cache.location import cache_root
 from onnxsmith.data.reading import InMemory
 from onnxsmith.errors import InputError
 from onnxsmith.files import write_whole
@@ -30,8 +32,8 @@ from onnxsmith.workflows.options import (
     checked_seed,
     data_options,
     data_path,
+    engines_named,
     one_of,
-    places,
     precisions_named,
     short_names,
     thread_count,
@@ -93,7 +95,7 @@ def recommend(
     settings = Settings(
         budget=Budget.parse(max_drop),
         objective=one_of(get_args(Objective), "objective", objective or _objective(limits)),
-        engines=places(engines),
+        engines=engines_named(engines),
         precisions=precisions_named(precisions),
         threads=thread_count(threads),
         keep_samples=keep_samples,
@@ -110,12 +112,13 @@ def recommend(
         command = command_line("recommend", short_names(models), flags)
         contest = Contest(Terms(path, options, settings, command), limits, exporting, lab)
         contest.enter(models or contest.from_the_zoo(zoo_tasks))
-        (folder / REPORT_NAME).unlink(missing_ok=True)  # its bundles are about to be replaced
         contest.optimize(folder)
         result = contest.decide(folder / REPORT_NAME)
         folder.mkdir(parents=True, exist_ok=True)
         document: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(result))
-        page = recommendation_page(document, command)
+        paths = [path, *(Path(each) for each in models if isinstance(each, str | os.PathLike))]
+        private = [lab.scratch, cache_root(), *(each.expanduser().parent for each in paths)]
+        page = recommendation_page(document, command, private, keep_samples)
         write_whole(folder / REPORT_NAME, page.encode(errors="replace"))
     return document
 

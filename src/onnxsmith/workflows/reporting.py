@@ -39,6 +39,7 @@ def report_of(
         )
         return bundle_page(manifest, material)
     except KeyboardInterrupt:
+        findings.stopped_by = "interrupt"  # for a caller that has further searches waiting
         progress.warn("Interrupted: the bundle is written without its report.")
     except Exception as error:
         progress.warn(f"The bundle has no report: {type(error).__name__}: {one_line(error)}")
@@ -49,7 +50,7 @@ def _regions(job: Job, findings: Findings) -> Sequence[RegionResult] | str:
     if findings.regions:
         return findings.regions
     if not findings.survey:
-        return "Sensitivity is not measured: it is that to calibrated INT8, which did not win."
+        return "Sensitivity is not measured: it takes calibrated INT8, which was not tried."
     if findings.stopped_by:
         return f"Sensitivity is not measured: the search was stopped by the {findings.stopped_by}."
     try:
@@ -93,4 +94,5 @@ def _changes(job: Job, findings: Findings) -> Changes | str:
     if not job.settings.keep_samples:
         return "Left out, by --no-samples."
     samples = job.split.checking.head(len(winner.readings))
-    return Changes(job.reader, job.source.signature, samples, source.readings, winner.readings)
+    answers = (source.readings, winner.readings)
+    return Changes(job.reader, findings.score, job.source.signature, samples, *answers)

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.errors import InputError, OnnxsmithError
+from onnxsmith.files import as_typed
 from onnxsmith.progress import current_progress
 from onnxsmith.quantities import parse_duration, parse_share, parse_size
 from onnxsmith.registry.records import check_name
@@ -49,7 +50,7 @@ def serve(
 def _named(bundles: Sequence[Path]) -> dict[str, Path]:
     named: dict[str, Path] = {}
     for given in bundles:
-        path = Path(os.path.abspath(given.expanduser()))  # noqa: PTH100 (a link keeps its name)
+        path = as_typed(given)
         if not path.exists() and any(
             m.name == str(given) for m in Registry(registry_folder()).models()
         ):

@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from importlib import resources
@@ -17,7 +18,7 @@ from onnxsmith.files import write_whole
 from onnxsmith.places import Address, below, parent_of, parse_address, shown
 from onnxsmith.progress import Progress
 from onnxsmith.zoo.downloads import DownloadError, read_small
-from onnxsmith.zoo.entries import Entry
+from onnxsmith.zoo.entries import Entry, ZooTask
 from onnxsmith.zoo.manifests import ONNX_ZOO, parse_manifest, with_known_preprocessing
 
 MANIFEST_NAME = "ONNX_HUB_MANIFEST.json"
@@ -26,6 +27,7 @@ _ONNX_ZOO_AT = (
     "https://raw.githubusercontent.com/onnx/models/b1eeaa1ac722dcc1cd1a8284bde34393dab61c3d"
 )
 _ONNX_ZOO_REPOSITORY = "onnxmodelzoo/legacy_models"
+_WITHOUT_TORCH = ("squeezenet1.1-7", "mobilenetv2-12", "resnet18-v2-7", "resnet50-v2-7")
 _MOST_BYTES = 50_000_000
 
 
@@ -62,6 +64,14 @@ class Zoo:
             listed = []
         names = {entry.name.casefold() for entry in listed}
         return [*(each for each in catalogue() if each.name.casefold() not in names), *listed]
+
+    def offered_for(self, tasks: Sequence[ZooTask], has_torch: bool) -> list[Entry]:
+        """Those that can take users' photos or text: the catalogue's, and the team's own."""
+        offered = {each.name.casefold(): each for each in (*catalogue(), *self.own_entries)}
+        found = [entry for entry in offered.values() if entry.task in tasks]
+        if "image-classification" in tasks and not has_torch and not self._own:
+            found += [entry for entry in self.entries() if entry.name in _WITHOUT_TORCH]
+        return found
 
     def find(self, written: str) -> Entry:
         """By its name, or else by a title: of its versions, the one with the newest opset."""

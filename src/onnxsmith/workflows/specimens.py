@@ -2,13 +2,13 @@
 
 import math
 import random
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from onnxsmith.benchmarking.entrants import Subject
+from onnxsmith.benchmarking.entrants import Specimen
 from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.checksums import file_record
 from onnxsmith.bundle.manifest import Manifest, read_manifest
@@ -48,22 +48,22 @@ class _Model:
     signature: Signature
 
 
-def subjects_of(
+def specimens_of(
     named: Sequence[tuple[str, Path | ModelFiles]],
     inputs: Inputs,
     engines: Sequence[str],
     threads: int | None,
     lab: Lab,
-) -> list[Subject]:
+) -> list[Specimen]:
     """A plain model comes once for each engine."""
     models = [_model(name, found) for name, found in named]
     lenders = [_lender(model, models, inputs) for model in models]
     fed = {lender: _feeds(lender, inputs, lab) for lender in dict.fromkeys(lenders)}
-    subjects = []
+    specimens = []
     for model, (feeds, words) in zip(models, map(fed.__getitem__, lenders), strict=True):
         if isinstance(found := model.found, Path):
             options = {"threads": threads}
-            subjects.append(Subject(model.name, found, options, _size(model), feeds, words))
+            specimens.append(Specimen(model.name, found, options, _size(model), feeds, words))
             continue
         for engine in engines or CPU_ENGINES[:1]:
             name = f"{model.name} on {engine}" if len(engines) > 1 else model.name
@@ -75,8 +75,8 @@ def subjects_of(
             }
             if needs_profile(recipe_on(engine, "fp32")):
                 plain["shapes"] = list(map(str, inputs.ranges))
-            subjects.append(Subject(name, found.graph, plain, _size(model), feeds, words))
-    return _named_apart(subjects)
+            specimens.append(Specimen(name, found.graph, plain, _size(model), feeds, words))
+    return _named_apart(specimens)
 
 
 def timing_feeds(samples: Samples) -> tuple[list[Feed], str]:
@@ -87,7 +87,18 @@ def timing_feeds(samples: Samples) -> tuple[list[Feed], str]:
         feeds.append(feed)
         if (size := size + sum(array.nbytes for array in feed.values())) > _MOST_BYTES:
             break
-    return feeds, f"{samples.kind}, {_shapes(feeds)}"
+    return _middle_first(feeds), f"{samples.kind}, {_shapes(feeds)}"
+
+
+def _middle_first(feeds: list[Feed]) -> list[Feed]:
+    """The median size, then the quartiles, and so on: a slow model gets only the first few."""
+    by_size = sorted(feeds, key=lambda feed: sum(array.size for array in feed.values()))
+    parts, ordered = deque([by_size]), []
+    while parts:
+        if part := parts.popleft():
+            ordered.append(part[middle := len(part) // 2])
+            parts += [part[:middle], part[middle + 1 :]]
+    return ordered
 
 
 def winner_size(manifest: Manifest) -> int:
@@ -177,10 +188,10 @@ def _shapes(feeds: Iterable[Feed]) -> str:
     return " to ".join(map(format_shape, dict.fromkeys(shapes[:1] + shapes[-1:]))) or "none"
 
 
-def _named_apart(subjects: list[Subject]) -> list[Subject]:
+def _named_apart(specimens: list[Specimen]) -> list[Specimen]:
     seen: Counter[str] = Counter()
     renamed = []
-    for subject in subjects:
-        seen[name := subject.name] += 1
-        renamed.append(replace(subject, name=f"{name} ({seen[name]})" if seen[name] > 1 else name))
+    for specimen in specimens:
+        seen[name := specimen.name] += 1
+        renamed.append(replace(specimen, name=f"{name} ({seen[name]})" if seen[name] > 1 else name))
     return renamed
