@@ -56,12 +56,11 @@ def brief_bundles(request, monkeypatch):
     """A report takes seconds, so the quick tests write none unless it is what they are about."""
 
     def checked(job, *more):
-        assert (page := report_of(job, *more)), job.source.candidate.lab.progress.warnings
+        page = report_of(job, *more)
+        assert page, job.source.candidate.lab.progress.warnings
         return page
 
-    is_wanted = any(map(request.node.get_closest_marker, ("full", "reports"))) or os.environ.get(
-        "ALL_REPORTS"
-    )
+    is_wanted = any(map(request.node.get_closest_marker, ("full", "reports")))
     monkeypatch.setattr(
         "onnxsmith.workflows.optimize.report_of", checked if is_wanted else lambda *_: None
     )

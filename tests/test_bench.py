@@ -127,7 +127,7 @@ def changed(result, slower=1, machine=1, memory=1, wobble=0.01):
         latency=replace(model.latency, medians=around(slower)),
         throughput=(replace(model.throughput[0], rates=around(1000 / slower)),),
     )
-    return replace(result, models=(model,), noise=replace(result.noise, yardstick=around(machine)))
+    return replace(result, models=(model,), noise=replace(result.noise, yardstick=(machine,) * 5))
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def changed(result, slower=1, machine=1, memory=1, wobble=0.01):
         ({"memory": 1.15}, ["memory"], None),
         ({"slower": 1.3, "machine": 1.3}, [], "machine itself is 30% slower"),
         ({"slower": 1.6, "machine": 1.3}, ["median latency", "throughput"], "machine itself"),
-        ({"machine": 0.7}, [], None),
+        ({"machine": 0.7}, [], "30% faster"),
         ({"slower": 1.2, "wobble": 0.15}, [], "too noisy to tell"),
     ],
 )
@@ -148,6 +148,21 @@ def test_what_counts_as_a_regression(result, change, figures, warning):
     found = regressions(now, before, before.models, 0.1, progress)
     assert [each.figure for each in found] == figures
     assert warning in " ".join(progress.warnings) if warning else not progress.warnings
+
+
+@pytest.mark.parametrize(("slower", "figures"), [(1, []), (1.15, ["median latency"])])
+def test_starts_are_held_to_those_with_the_machine_in_the_same_state(result, slower, figures):
+    def in_states(states, factor):
+        """A slow state costs the yardstick 75%, and this model 30%."""
+        medians = tuple(factor * (1 + 0.3 * slow + n / 1000) for n, slow in enumerate(states))
+        model = replace(result.models[0], throughput=())
+        model = replace(model, latency=replace(model.latency, medians=medians))
+        noise = replace(result.noise, yardstick=tuple(1 + 0.75 * slow for slow in states))
+        return replace(result, models=(model,), noise=noise)
+
+    before, now = in_states((0, 0, 0, 0, 1), 1), in_states((1, 1, 0, 1, 1), slower)
+    found = regressions(now, before, before.models, 0.1, Transcript())
+    assert [each.figure for each in found] == figures
 
 
 def test_a_baseline_is_matched_by_name_and_then_by_place(result):

@@ -230,3 +230,8 @@ def test_repeated_blocks_are_one_module():
     ]
     names = module_names(["/net/stem/conv/Conv", *layers, "head/Gemm"])
     assert set(names) == {"net/stem", "net.layers.*.attention", "net.layers.*.mlp", "head"}
+
+
+def test_the_stages_of_a_network_that_is_all_stages_are_its_modules():
+    layers = [f"net.stages.{s}.blocks.{b}.conv/Conv" for s in range(3) for b in range(9)]
+    assert len(set(module_names(["net.stem.conv/Conv", *layers]))) == 1 + 3

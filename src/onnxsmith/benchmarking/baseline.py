@@ -10,11 +10,13 @@ import msgspec
 from onnxsmith.benchmarking.figures import Figures, Regression, Result
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.host import Host, this_host
-from onnxsmith.measure.differences import Factor, unpaired_factor
+from onnxsmith.measure.differences import Factor, paired_factor, unpaired_factor
 from onnxsmith.progress import Progress
 
 _MOST_BYTES = 20_000_000
-_WORTH_SAYING = 1.05
+_ALIKE = 0.1  # the share by which the yardstick may differ in one state of the machine
+_FEWEST_ALIKE, _ENOUGH_ALIKE = 3, 5  # starts
+Times = Sequence[float]  # one for each start
 
 
 def read_baseline(path: Path) -> Result:
@@ -56,20 +58,21 @@ def regressions(
     allowed: float,
     progress: Progress,
 ) -> Iterator[Regression]:
-    # A machine that is slower today excuses as much; one that is faster accuses nobody.
-    excuse = max(1, unpaired_factor(result.noise.yardstick, baseline.noise.yardstick).value)
-    if excuse > _WORTH_SAYING:
-        progress.warn(
-            f"The machine itself is {excuse - 1:.0%} slower than for the baseline. "
-            "That much is allowed for."
-        )
+    paces = (baseline.noise.yardstick, result.noise.yardstick)
+    if not has_like_starts(*paces, least=_FEWEST_ALIKE):
+        slower = median(paces[1]) / median(paces[0]) - 1
+        if abs(slower) > _ALIKE:
+            progress.warn(
+                f"The machine itself is {abs(slower):.0%} {'slower' if slower > 0 else 'faster'} "
+                "than for the baseline, so a regression of that much may be missed."
+            )
     for now, before in zip(result.models, earlier, strict=True):
         if before is None:
             progress.warn(f"The baseline has no {now.name}, which is therefore not checked.")
             continue
         if before.inputs != now.inputs:
             progress.warn(f"{now.name} runs on {now.inputs}; the baseline had {before.inputs}.")
-        for figure, old, new, worse in _changes(before, now, excuse):
+        for figure, old, new, worse in _changes(before, now, paces):
             if worse.value > 1 + allowed and worse.low > 1:
                 yield Regression(now.name, figure, old, new, worse.value - 1)
             elif worse.value > 1 + allowed:
@@ -80,11 +83,10 @@ def regressions(
 
 
 def _changes(
-    before: Figures, now: Figures, excuse: float
+    before: Figures, now: Figures, paces: tuple[Times, Times]
 ) -> Iterator[tuple[str, float, float, Factor]]:
     """Each figure's name, its two values, and how many times worse it is."""
-    medians = [each / excuse for each in now.latency.medians]
-    slower = unpaired_factor(medians, before.latency.medians)
+    slower = _slowdown(before.latency.medians, now.latency.medians, *paces)
     yield "median latency", before.latency.p50.value, now.latency.p50.value, slower
     # Only the best: each further figure that is tested is one more chance of a false alarm.
     old_rates, new_rates = (
@@ -93,10 +95,35 @@ def _changes(
     )
     if common := [cell for cell in old_rates if cell in new_rates]:
         best = max(common, key=lambda cell: median(old_rates[cell]))
-        fewer = unpaired_factor(old_rates[best], [rate * excuse for rate in new_rates[best]])
+        old, new = ([1 / rate for rate in rates[best]] for rates in (old_rates, new_rates))
+        fewer = _slowdown(old, new, *paces)
         yield "throughput", median(old_rates[best]), median(new_rates[best]), fewer
-    for name, old, new in (("memory", before.memory, now.memory), ("size", before.size, now.size)):
-        yield name, old, new, Factor(*[new / old] * 3)
+    for name, was, has in (("memory", before.memory, now.memory), ("size", before.size, now.size)):
+        yield name, was, has, Factor(*[has / was] * 3)
+
+
+def has_like_starts(old_paces: Times, new_paces: Times, least: int = _ENOUGH_ALIKE) -> bool:
+    """Whether so many starts found the machine as one of the baseline's did."""
+    return sum(any(_are_alike(old, new) for old in old_paces) for new in new_paces) >= least
+
+
+def _slowdown(old: Times, new: Times, old_paces: Times, new_paces: Times) -> Factor:
+    """Each start is held to those of the baseline that found the machine in the same state.
+
+    Models differ in how much a state slows them, so dividing by the yardstick is the last resort.
+    """
+    earlier, ratios = list(zip(old, old_paces, strict=False)), []
+    for seconds, pace in zip(new, new_paces, strict=False):
+        if alike := [then for then, its_pace in earlier if _are_alike(its_pace, pace)]:
+            ratios.append(seconds / median(alike))
+    if len(ratios) >= _FEWEST_ALIKE:
+        return paired_factor(ratios)
+    excuse = max(1, median(new_paces) / median(old_paces))  # a faster machine accuses nobody
+    return unpaired_factor([seconds / excuse for seconds in new], old)
+
+
+def _are_alike(first: float, second: float) -> bool:
+    return max(first, second) / min(first, second) - 1 <= _ALIKE
 
 
 def _hardware(host: Host) -> str:

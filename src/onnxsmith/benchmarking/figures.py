@@ -85,7 +85,7 @@ class Figures(Struct, frozen=True):
 class Noise(Struct, frozen=True):
     is_too_noisy: bool
     other_load: float  # the share of the CPUs that other programs or machines took
-    yardstick: Starts  # seconds for a fixed piece of work, timed in turn with the models
+    yardstick: Starts  # seconds for a fixed model, timed in turn with the models
 
 
 class Regression(Struct, frozen=True):

@@ -1,12 +1,17 @@
 """How much the rest of the machine got in the way."""
 
 import os
+import statistics
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
 
-_SIDE, _PRODUCTS = 48, 400  # small enough that no BLAS starts threads for it
+from onnxsmith.measure.timing import wait_until_quiet
+
+_HEADER = '<ir_version: 8, opset_import: ["": 17]>'
+_CHANNELS, _SIDE, _LAYERS, _CALLS = 32, 40, 20, 5
 
 
 class OtherLoad:
@@ -29,10 +34,35 @@ class OtherLoad:
         return np.array([sum(map(sum, cpus)), idle, sum(os.times()[:4])])
 
 
-def yardstick(_round: int = 0) -> float:
-    """The seconds of a fixed piece of work: they tell a slow day of the machine's."""
-    matrix = np.ones((_SIDE, _SIDE), np.float32)
-    started = time.perf_counter()
-    for _ in range(_PRODUCTS):
-        np.matmul(matrix, matrix)
-    return time.perf_counter() - started
+class Yardstick:
+    """A fixed model, whose time tells the machine's state. In a worker.
+
+    It has many small layers on all cores: what changes on a shared machine is less the speed of
+    one core than how soon the cores hear from each other.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        import onnx
+
+        from onnxsmith.engines.base import Recipe
+        from onnxsmith.engines.catalogue import CPU_ENGINES, load_runner
+        from onnxsmith.model.graph_files import signature_of
+
+        shape = (1, _CHANNELS, _SIDE, _SIDE)
+        ports = f"(float{list(shape)} h0) => (float{list(shape)} h{_LAYERS})"
+        nodes = (f"c{n} = Conv(h{n}, w) h{n + 1} = Mul(c{n}, h0)" for n in range(_LAYERS))
+        model = onnx.parser.parse_model(f"{_HEADER} g {ports} {{{' '.join(nodes)}}}")
+        weights = np.full((_CHANNELS, _CHANNELS, 1, 1), 1 / _CHANNELS, np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+        onnx.save(model, graph := folder / "yardstick.onnx")
+        self._runner = load_runner(graph, Recipe(CPU_ENGINES[0], "fp32"), signature_of(model))
+        self._feed = {"h0": np.ones(shape, np.float32)}
+
+    def seconds(self) -> float:
+        times = []
+        for _ in range(_CALLS):
+            started = time.perf_counter()
+            self._runner(None, self._feed)
+            times.append(time.perf_counter() - started)
+        wait_until_quiet()
+        return statistics.median(times)

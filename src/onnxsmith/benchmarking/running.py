@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from onnxsmith.benchmarking.baseline import has_like_starts
 from onnxsmith.benchmarking.entrants import Cell, Entrant, Specimen
 from onnxsmith.benchmarking.figures import (
     Energy,
@@ -20,12 +21,13 @@ from onnxsmith.benchmarking.figures import (
     Throughput,
 )
 from onnxsmith.benchmarking.loaded import Loaded, rows_of
-from onnxsmith.benchmarking.noise import OtherLoad, yardstick
+from onnxsmith.benchmarking.noise import OtherLoad, Yardstick
 from onnxsmith.host import this_host
 from onnxsmith.measure.differences import WIDEST, Factor, finding, paired_factor
 from onnxsmith.measure.energy import NoCounterError, counters_for
 from onnxsmith.measure.timing import speed_ratio, time_in_turn
-from onnxsmith.search.lab import Lab
+from onnxsmith.search.lab import LEAST_PATIENCE, Lab
+from onnxsmith.search.worker import Worker
 
 USUAL_STARTS, MOST_STARTS = 5, 12
 _PRECISE = 0.05  # an interval's reach at which further starts add little
@@ -45,6 +47,7 @@ class Plan:
     with_energy: bool = False
     starts: int | None = None  # None: more than usual while a comparison is unclear
     seconds: float = 1  # for each model's latency, in each start
+    earlier_paces: Sequence[float] = ()  # a baseline's yardstick
 
 
 def run_benchmark(specimens: Sequence[Specimen], plan: Plan, lab: Lab) -> Result:
@@ -55,10 +58,13 @@ def run_benchmark(specimens: Sequence[Specimen], plan: Plan, lab: Lab) -> Result
         entrant.stop()
     paces: list[float] = []
     schedule = None
+    yardstick: Worker[Yardstick] = lab.new_worker()
+    yardstick.hold(lab.most_patience, Yardstick, lab.new_folder())
     energies = [Energy(None, note="not asked for")] * len(entrants)
     least = plan.starts or USUAL_STARTS
     for number in range(plan.starts or MOST_STARTS):
-        if number >= least and all(_is_settled(each, entrants[0]) for each in entrants[1:]):
+        is_comparable = not plan.earlier_paces or has_like_starts(plan.earlier_paces, paces)
+        if number >= least and is_comparable and _are_settled(entrants):
             break
         lab.progress.working_on(f"Timing in turn (start {number + 1} of {max(least, number + 1)})")
         turn = number % len(entrants)  # nobody always starts first
@@ -68,13 +74,14 @@ def run_benchmark(specimens: Sequence[Specimen], plan: Plan, lab: Lab) -> Result
             entrant.warm_up()
             entrant.rounds.append([])
         schedule = schedule or _Schedule.of(entrants, plan.seconds)
-        paces.append(schedule.time_latency())
+        paces.append(schedule.time_latency(yardstick))
         if plan.with_energy and number == 0:
             energies = list(map(_energy, entrants))
         if number < least:
             _time_throughput(in_turn, plan, is_first=number == 0)
         for entrant in entrants:
             entrant.stop()
+    yardstick.close()
     models = tuple(map(partial(_figures, plan, entrants[0]), entrants, energies))
     complaints = _complaints(models, share := load.share())
     for entrant in entrants:
@@ -87,7 +94,7 @@ def run_benchmark(specimens: Sequence[Specimen], plan: Plan, lab: Lab) -> Result
             verdict = "these times"
         lab.progress.warn(
             f"The machine is noisy: {'; '.join(complaints)}. That puts in doubt {verdict}. "
-            "Stop other programs, or give more --starts."
+            "Stop other programs, or measure again."
         )
     now = datetime.now(UTC).isoformat(timespec="seconds")
     return Result(now, this_host(), models, Noise(bool(complaints), share, tuple(paces)))
@@ -109,10 +116,11 @@ class _Schedule:
         most = _MOST_CALLS // width
         return cls(rounds, width, {e: min(most, int(slowest / e.call_seconds)) for e in entrants})
 
-    def time_latency(self) -> float:
+    def time_latency(self, yardstick: Worker[Yardstick]) -> float:
         """Returns the yardstick's time."""
         blocks: list[Callable[[int], float]] = [partial(self._block, e) for e in self.repeats]
-        return statistics.median(time_in_turn([*blocks, yardstick], 0, self.rounds)[-1])
+        blocks.append(lambda _: yardstick.ask(LEAST_PATIENCE, Yardstick.seconds))
+        return statistics.median(time_in_turn(blocks, 0, self.rounds)[-1])
 
     def _block(self, entrant: Entrant, number: int) -> float:
         feeds = [*range(number * self.width, (number + 1) * self.width)] * self.repeats[entrant]
@@ -153,10 +161,10 @@ def _speed(entrant: Entrant, first: Entrant) -> Factor:
     return paired_factor([speed_ratio(a, against=b).value for a, b in zip(own, other, strict=True)])
 
 
-def _is_settled(entrant: Entrant, first: Entrant) -> bool:
+def _are_settled(entrants: Sequence[Entrant]) -> bool:
     """Narrow, or far from a tie. Never by whether it has just crossed one, which would be luck."""
-    speed = _speed(entrant, first)
-    return speed.reach <= _PRECISE or abs(np.log(speed.value)) > 3 * np.log1p(speed.reach)
+    speeds = (_speed(entrant, entrants[0]) for entrant in entrants[1:])
+    return all(s.reach <= _PRECISE or abs(np.log(s.value)) > 3 * np.log1p(s.reach) for s in speeds)
 
 
 def _figures(plan: Plan, first: Entrant, entrant: Entrant, energy: Energy) -> Figures:

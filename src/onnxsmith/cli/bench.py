@@ -128,7 +128,7 @@ def _regression(found: Document) -> str:
     )
     return (
         f"Regression: {found['model']}: its {found['figure']} went from {before} to {now}, "
-        f"{found['worse_by']:.0%} worse."
+        f"{found['worse_by']:.0%} worse, like for like."
     )
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from onnxsmith.bundle.manifest import Manifest, RegionResult
 from onnxsmith.model.layer_weights import LayerWeights
 
-_MOST_MODULES = 14
+_MOST_MODULES, _NEARLY_ALL = 14, 0.9
+_INDEX = re.compile(r"(?<![a-zA-Z\d])\d+")
 
 
 @dataclass
@@ -68,8 +69,28 @@ def module_remarks(regions: Sequence[RegionResult], manifest: Manifest) -> Itera
 
 
 def module_names(layers: Sequence[str]) -> list[str]:
-    """As much of each layer's path as keeps the modules few. Repeated blocks count as one."""
-    paths = [re.sub(r"(?<![a-zA-Z\d])\d+", "*", name.strip("/")) for name in layers]
+    """As much of each layer's path as keeps the modules few.
+
+    Repeated blocks count as one, unless that leaves nearly all the layers in one module.
+    """
+    paths = [name.strip("/") for name in layers]
+    merged = _modules([_INDEX.sub("*", path) for path in paths])
+    if _largest(merged) <= _NEARLY_ALL * len(layers):
+        return merged
+    by_block = _modules([_with_first_index(path) for path in paths])
+    return min(merged, by_block, key=_largest)
+
+
+def _largest(modules: list[str]) -> int:
+    return max(Counter(modules).values(), default=0)
+
+
+def _with_first_index(path: str) -> str:
+    end = found.end() if (found := _INDEX.search(path)) else 0
+    return path[:end] + _INDEX.sub("*", path[end:])
+
+
+def _modules(paths: Sequence[str]) -> list[str]:
     parts = [re.findall(r"[./]?[^./]+(?:\.\*)*", path) or [""] for path in paths]
     depths = dict.fromkeys(range(len(parts)), 0)
 

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from onnxsmith.benchmarking.baseline import counterparts, read_baseline, regressions
-from onnxsmith.benchmarking.figures import Cost, Figures
+from onnxsmith.benchmarking.figures import Cost, Figures, Result
 from onnxsmith.benchmarking.running import Plan, run_benchmark
 from onnxsmith.data.reading import InMemory
 from onnxsmith.errors import InputError
@@ -76,12 +76,12 @@ def bench(
     if data is not None and shapes:
         raise InputError("--shape is for generated inputs. Leave out --shape or --data.")
     allowed = parse_share(max_regression or "10%", "--max-regression", most=10)
-    plan = _plan(batches, concurrency, starts, duration)
     ranges = parse_ranges([shapes] if isinstance(shapes, str) else shapes or ())
     options = data_options(None, None, None, image_size, resize, mean, std, tokenizer)
     exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
     baseline_path = None if baseline is None else Path(baseline).expanduser()
-    earlier = baseline_path and read_baseline(baseline_path)
+    earlier = read_baseline(baseline_path) if baseline_path else None
+    plan = _plan(batches, concurrency, starts, duration, earlier)
     with open_lab(Clock(math.inf), current_progress()) as lab:
         inputs = Inputs(data_path(data, lab), ranges, options)
         ready = (_find(model, exporting, lab) for model in models)
@@ -107,7 +107,11 @@ def bench(
 
 
 def _plan(
-    batches: int | Iterable[int], callers: int | Iterable[int], starts: int | None, duration: str
+    batches: int | Iterable[int],
+    callers: int | Iterable[int],
+    starts: int | None,
+    duration: str,
+    baseline: Result | None,
 ) -> Plan:
     def counts(what: str, given: int | Iterable[int], most: int) -> list[int]:
         values = list(given) if isinstance(given, Iterable) else [given]
@@ -121,6 +125,7 @@ def _plan(
         with_energy=True,
         starts=count("number of starts", starts, _MOST_STARTS, least=2),
         seconds=parse_duration(str(duration), "--duration"),
+        earlier_paces=baseline.noise.yardstick if baseline else (),
     )
 
 

@@ -116,7 +116,11 @@ def recommend(
         result = contest.decide(folder / REPORT_NAME)
         folder.mkdir(parents=True, exist_ok=True)
         document: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(result))
-        paths = [path, *(Path(each) for each in models if isinstance(each, str | os.PathLike))]
+        paths = [
+            path,
+            folder,
+            *(Path(each) for each in models if isinstance(each, str | os.PathLike)),
+        ]
         private = [lab.scratch, cache_root(), *(each.expanduser().parent for each in paths)]
         page = recommendation_page(document, command, private, keep_samples)
         write_whole(folder / REPORT_NAME, page.encode(errors="replace"))

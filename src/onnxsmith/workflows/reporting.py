@@ -35,7 +35,7 @@ def report_of(
             layer_weights(build.graph),
             _regions(job, findings),
             *_profiles(job, findings),
-            _changes(job, findings),
+            _changes(job, findings, manifest),
         )
         return bundle_page(manifest, material)
     except KeyboardInterrupt:
@@ -85,7 +85,7 @@ def _profiles(job: Job, findings: Findings) -> tuple[Profile, Profile]:
         return before, profile(findings.leader, "bundle")
 
 
-def _changes(job: Job, findings: Findings) -> Changes | str:
+def _changes(job: Job, findings: Findings, manifest: Manifest) -> Changes | str:
     source, winner = job.source.candidate, findings.leader
     if winner is source:
         return "None has changed: the bundle runs the source model."
@@ -95,4 +95,5 @@ def _changes(job: Job, findings: Findings) -> Changes | str:
         return "Left out, by --no-samples."
     samples = job.split.checking.head(len(winner.readings))
     answers = (source.readings, winner.readings)
-    return Changes(job.reader, findings.score, job.source.signature, samples, *answers)
+    task = manifest.task if job.reader is job.task else job.reader  # with the data's class names
+    return Changes(task, findings.score, job.source.signature, samples, *answers)
