@@ -17,10 +17,11 @@ from onnxsmith.benchmarking import running
 from onnxsmith.benchmarking.baseline import counterparts, regressions
 from onnxsmith.benchmarking.entrants import Entrant
 from onnxsmith.benchmarking.figures import Result
-from onnxsmith.benchmarking.loaded import rows_of
+from onnxsmith.benchmarking.loaded import _copies, rows_of
 from onnxsmith.benchmarking.noise import OtherLoad
 from onnxsmith.measure import energy
 from onnxsmith.measure.differences import finding, paired_factor, unpaired_factor
+from onnxsmith.model.signature import shapes_of
 from onnxsmith.progress import reporting_to
 from onnxsmith.workflows.specimens import timing_feeds
 
@@ -112,6 +113,9 @@ def test_starts_go_on_while_a_comparison_is_unclear_and_time_the_same_feeds(tmp_
 def test_throughput_counts_rows_and_the_first_feeds_are_typical():
     assert rows_of({"x": np.ones((32, 3)), "mask": np.ones((32, 3)), "scale": np.ones(1)}) == 32
     assert rows_of({"x": np.ones((32, 3)), "state": np.ones((2, 32))}) == 1
+    assert shapes_of(_copies({"x": np.ones((2, 3)), "k": np.ones(())}, 4)) == {"x": (8, 3), "k": ()}
+    with pytest.raises(onnxsmith.InputError, match="no input"):
+        _copies({}, 4)
     feeds, words = timing_feeds(toys.samples_of({"x": np.ones((1, n))} for n in range(1, 16)))
     assert [feed["x"].size for feed in feeds[:3]] == [8, 4, 12] and words.endswith("1x1 to 1x15")
 

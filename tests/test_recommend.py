@@ -13,6 +13,7 @@ from test_zoo import listed
 
 import onnxsmith
 from onnxsmith.benchmarking.figures import Spread
+from onnxsmith.benchmarking.running import Plan
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.cache.location import zoo_folder
 from onnxsmith.data.samples import Samples
@@ -162,6 +163,7 @@ def test_models_share_a_split_whatever_their_preprocessing():
 def test_names_are_short_but_apart():
     models = ["/x/a/m.onnx", "/x/b/m.onnx", "/x/b/n.onnx", "/x/b/n.onnx", "hf:a/b", object()]
     assert short_names(models) == ["a/m.onnx", "b/m.onnx", "n.onnx", "n.onnx", "hf:a/b", "model 6"]
+    assert short_names(["m.onnx", "v2/m.onnx"]) == ["m.onnx", "v2/m.onnx"]
     twins = [Finalist(f"{f.figures.name}/m.bundle", f.manifest, f.scored, f.figures) for f in FIELD]
     assert "--fallback" not in decided(twins).serve and "rename one" in decided(twins).sentences[-1]
 
@@ -187,6 +189,11 @@ def test_mistakes(cli, tmp_path, flags, message):
     assert not (tmp_path / "recommendation").exists()
 
 
+@pytest.fixture
+def brief_timing(monkeypatch):
+    monkeypatch.setattr("onnxsmith.workflows.contest.Plan", lambda **_: Plan(starts=2, seconds=0.1))
+
+
 def colour_model(depth, weights):
     """Deep ones are hundreds of times slower, which no noise can hide."""
     layers = "\n".join(f"h{n + 1} = Conv<pads=[1,1,1,1]>(h{n}, same)" for n in range(depth))
@@ -208,6 +215,7 @@ def colour_model(depth, weights):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("brief_timing")
 def test_from_a_teams_zoo_to_a_server_and_a_browser(cli, tmp_path, monkeypatch, browser):
     photos = toys.colour_photos(tmp_path / "photos", each=16)
     for number, name in enumerate(("red", "green", "[bold]blue")):
@@ -261,6 +269,7 @@ def test_from_a_teams_zoo_to_a_server_and_a_browser(cli, tmp_path, monkeypatch, 
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("brief_timing")
 def test_ctrl_c_or_a_short_time_limit_still_ends_in_a_pick(tmp_path, transcript):
     models = [toys.save(toys.classifier(), tmp_path / name / "m.onnx") for name in "ab"]
     options = {
@@ -281,6 +290,7 @@ def test_ctrl_c_or_a_short_time_limit_still_ends_in_a_pick(tmp_path, transcript)
         monkeypatch.setattr("onnxsmith.workflows.contest._LEAST_SEARCH_SECONDS", 0.1)
         result = onnxsmith.recommend(*models, time_limit=1, **options)
     assert len(result["measured"]) == 2 and not result["left_out"]
+    assert "stopped by the time limit, having verified nothing yet" in result["sentences"][-1]
     assert {path.name for path in (tmp_path / "out").glob("*.*")} == {
         "m.bundle",
         "m-2.bundle",

@@ -278,7 +278,10 @@ def test_a_password_in_the_address_is_never_shown(cli, server):
         ([listed(path="/toy.onnx")], "not a path below"),
         ([listed(extra_files=[{"path": "../x", "sha": sha(b""), "bytes": 0}])], "not a path below"),
         ([listed(path="toy.pt")], "no .onnx file"),
-        ([listed(), listed(path="other/TOY-17.onnx")], "two files named"),
+        (
+            [listed(), listed(path="other/TOY-17.onnx")],
+            "entry 2, 'other/TOY-17.onnx': vision/toy/toy-17.onnx has that name",
+        ),
         ([listed(model_sha="abc")], "model_sha"),
         ([listed(model_with_data_path="toy.tar.gz")], "lacks its hash"),
         ({"models": []}, "Expected `array`"),
@@ -287,6 +290,11 @@ def test_a_password_in_the_address_is_never_shown(cli, server):
 def test_a_bad_manifest_is_refused(cli, tmp_path, entries, message):
     (tmp_path / "zoo.json").write_text(json.dumps(entries))
     assert message in cli("zoo", "search", "--manifest", "zoo.json", status=2).err
+
+
+def test_a_model_onnx_is_named_after_its_folder():
+    content = json.dumps([listed(path=f"{name}/model.onnx") for name in "ab"]).encode()
+    assert [entry.name for entry in parse_manifest(content, "zoo.json")] == ["a", "b"]
 
 
 def test_a_damaged_manifest_gives_entries_or_an_input_error():

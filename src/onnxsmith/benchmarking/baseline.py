@@ -25,7 +25,7 @@ def read_baseline(path: Path) -> Result:
     if path.stat().st_size > _MOST_BYTES:
         raise InputError(f"{path}: has over {_MOST_BYTES:,} bytes, which no baseline has.")
     try:
-        baseline = msgspec.convert(json.loads(path.read_bytes()), Result)
+        baseline = msgspec.convert(json.loads(path.read_bytes()), Result, strict=False)
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise InputError(
             f"{path}: is not what `onnxsmith bench --json` prints ({one_line(error, 160)})."
@@ -70,8 +70,14 @@ def regressions(
         if before is None:
             progress.warn(f"The baseline has no {now.name}, which is therefore not checked.")
             continue
-        if before.inputs != now.inputs:
-            progress.warn(f"{now.name} runs on {now.inputs}; the baseline had {before.inputs}.")
+        for was, has in zip(_setting(before), _setting(now), strict=True):
+            if was != has:
+                progress.warn(f"{now.name} runs on {has}; the baseline had {was}.")
+        if _rates(before) and not _rates(before).keys() & _rates(now).keys():
+            progress.warn(
+                f"{now.name}: its throughput is not checked, since no --batch and --concurrency "
+                "of the baseline's was measured."
+            )
         for figure, old, new, worse in _changes(before, now, paces):
             if worse.value > 1 + allowed and worse.low > 1:
                 yield Regression(now.name, figure, old, new, worse.value - 1)
@@ -89,10 +95,7 @@ def _changes(
     slower = _slowdown(before.latency.medians, now.latency.medians, *paces)
     yield "median latency", before.latency.p50.value, now.latency.p50.value, slower
     # Only the best: each further figure that is tested is one more chance of a false alarm.
-    old_rates, new_rates = (
-        {(cell.batch, cell.concurrency): cell.rates for cell in each.throughput if cell.rates}
-        for each in (before, now)
-    )
+    old_rates, new_rates = _rates(before), _rates(now)
     if common := [cell for cell in old_rates if cell in new_rates]:
         best = max(common, key=lambda cell: median(old_rates[cell]))
         old, new = ([1 / rate for rate in rates[best]] for rates in (old_rates, new_rates))
@@ -100,6 +103,14 @@ def _changes(
         yield "throughput", median(old_rates[best]), median(new_rates[best]), fewer
     for name, was, has in (("memory", before.memory, now.memory), ("size", before.size, now.size)):
         yield name, was, has, Factor(*[has / was] * 3)
+
+
+def _setting(model: Figures) -> tuple[str, str]:
+    return model.inputs, f"{model.engine} {model.precision}"
+
+
+def _rates(model: Figures) -> dict[tuple[int, int], Times]:
+    return {(cell.batch, cell.concurrency): cell.rates for cell in model.throughput if cell.rates}
 
 
 def has_like_starts(old_paces: Times, new_paces: Times, least: int = _ENOUGH_ALIKE) -> bool:

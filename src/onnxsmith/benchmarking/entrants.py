@@ -32,7 +32,8 @@ class Specimen:
 
 class EntrantError(InputError):
     def __init__(self, specimen: Specimen, cause: str) -> None:
-        super().__init__(f"{specimen.name}, on {specimen.inputs}: {cause}.")
+        remedy = " Give real samples with --data." * specimen.inputs.startswith("generated")
+        super().__init__(f"{specimen.name}, on {specimen.inputs}: {cause}.{remedy}")
         self.name, self.cause = specimen.name, cause
 
 

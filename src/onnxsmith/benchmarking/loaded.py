@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxsmith.engines.batches import join_feeds
-from onnxsmith.errors import OnnxsmithWarning
+from onnxsmith.errors import InputError, OnnxsmithWarning
 from onnxsmith.measure.energy import Counter, joules_since, read_all
 from onnxsmith.measure.timing import wait_until_quiet
 from onnxsmith.model.signature import Feed
@@ -73,7 +73,7 @@ class Loaded:
         """Samples a second, and any warnings. A batch is made of copies of one feed."""
         size = batch * sum(array.nbytes for array in self._feeds[0].values())
         held = self._feeds[: max(1, min(_BATCHES_HELD, _BATCH_BYTES // max(1, size)))]
-        feeds = [join_feeds([feed] * batch) if batch > 1 else feed for feed in held]
+        feeds = [_copies(feed, batch) if batch > 1 else feed for feed in held]
         spent = 0.0
         for feed in _one_of_each_shape(feeds):
             if (spent := spent + self._call(feed)) > _WARM_UP_SECONDS:
@@ -121,6 +121,13 @@ def rows_of(feed: Feed) -> int:
     """The samples in it: the first axis, if all its inputs but scalars and vectors share one."""
     counts = {len(array) for array in feed.values() if array.ndim > 1}
     return max(1, counts.pop()) if len(counts) == 1 else 1
+
+
+def _copies(feed: Feed, count: int) -> Feed:
+    """A scalar holds for the whole batch."""
+    if not (rows := {name: array for name, array in feed.items() if array.ndim}):
+        raise InputError("it has no input to make a batch of")
+    return {**feed, **join_feeds([rows] * count)}
 
 
 def _one_of_each_shape(feeds: list[Feed]) -> list[Feed]:

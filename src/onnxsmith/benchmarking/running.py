@@ -23,7 +23,7 @@ from onnxsmith.benchmarking.figures import (
 from onnxsmith.benchmarking.loaded import Loaded, rows_of
 from onnxsmith.benchmarking.noise import OtherLoad, Yardstick
 from onnxsmith.host import this_host
-from onnxsmith.measure.differences import WIDEST, Factor, finding, paired_factor
+from onnxsmith.measure.differences import Factor, finding, paired_factor
 from onnxsmith.measure.energy import NoCounterError, counters_for
 from onnxsmith.measure.timing import speed_ratio, time_in_turn
 from onnxsmith.search.lab import LEAST_PATIENCE, Lab
@@ -36,7 +36,7 @@ _SLOW_CALL_SECONDS = 0.25  # beside a call this long, cold caches do not show
 _CELL_SHARE, _LONGEST_UNASKED_CELL = 0.25, 2.5  # of the seconds for latency; seconds
 _ENERGY_SECONDS = 2  # NVML's counter moves about ten times a second
 _FEWEST_CALLS = {50: 1, 90: 20, 99: 100}
-_MOST_OTHER_LOAD = 0.15
+_MOST_OTHER_LOAD, _MOST_SPREAD = 0.15, 0.15
 _NVIDIA_WORDS = ("tensorrt", "cuda")
 
 
@@ -213,9 +213,9 @@ def _complaints(models: Sequence[Figures], load: float) -> list[str]:
     if load > _MOST_OTHER_LOAD:
         found.append(f"others took {load:.0%} of the CPUs")
     for figures in models:
-        p50 = figures.latency.p50
-        if paired_factor(figures.latency.medians).reach > WIDEST:
-            found.append(f"{figures.name} took from {p50.low:.3g} to {p50.high:.3g} ms")
+        medians = figures.latency.medians
+        if max(medians) > (1 + _MOST_SPREAD) * min(medians):
+            found.append(f"{figures.name} took from {min(medians):.3g} to {max(medians):.3g} ms")
         elif figures.speed and figures.speed.finding == "too noisy to tell":
             found.append(f"{figures.name} cannot be told from {models[0].name}")
     return found

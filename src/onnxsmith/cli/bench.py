@@ -103,6 +103,8 @@ def _column(model: Document) -> Iterator[tuple[str, str]]:
 def _notes(model: Document) -> Iterator[str]:
     if note := model["energy"]["note"]:
         yield f"Energy is not measured: {note}."
+    if (rows := model["rows"]) > 1:
+        yield f"An input of {model['name']} holds {rows} samples, and a batch N times that."
     for cell in model["throughput"]:
         if cell["note"]:
             yield f"{model['name']}, batch {cell['batch']}: {cell['note']}."
@@ -126,9 +128,10 @@ def _regression(found: Document) -> str:
         format_figure(value) + unit if unit else decimal(int(value))
         for value in (found["before"], found["now"])
     )
+    more = "more time a sample, allowing for the machine's state" if unit else "more"
     return (
-        f"Regression: {found['model']}: its {found['figure']} went from {before} to {now}, "
-        f"{found['worse_by']:.0%} worse, like for like."
+        f"Regression: {found['model']}: its {found['figure']} went from {before} to {now} "
+        f"({found['worse_by']:.0%} {more})."
     )
 
 

@@ -72,7 +72,7 @@ def conclude(finalists: Sequence[Finalist], limits: Limits, **facts: Any) -> Rec
         pick=pick.name if pick else None,
         fallback=fallback.name if fallback else None,
         serve=_serve(pick, fallback) if pick else None,
-        sentences=(*sentences, *map(str, relax)),
+        sentences=(*sentences, *map(str, relax), *_cut_short(finalists)),
         relax=relax,
         limits=limits,
         score=finalists[0].scored.score.name,
@@ -104,6 +104,16 @@ def _choose(options: list[Option], by_name: dict[str, Finalist], limits: Limits)
             "or text sent to :predict, not for tensors."
         )
     return Conclusion(pick, fallback, said)
+
+
+def _cut_short(finalists: Sequence[Finalist]) -> Iterator[str]:
+    for each in finalists:
+        if cause := each.manifest.search.stopped_by:
+            found = "nothing yet" if len(each.manifest.variants) == 1 else "perhaps not the best"
+            yield (
+                f"The search of {each.figures.name} was stopped by the {cause}, having verified "
+                f"{found}; with more time it may be faster."
+            )
 
 
 def _serve(pick: Option, fallback: Option | None) -> str:

@@ -26,10 +26,15 @@ from onnxsmith.tasks.outputs import as_array
 from onnxsmith.tasks.readings import Reading, Readings
 
 _SHOWN_SAMPLES, _SHOWN_LINES, _SHOWN_BOXES = 6, 3, 12
-_ROUNDING = 1e-5  # a distance under this is no change
+_ROUNDING = 1e-4  # a distance under this is no change
 _LEAST_SCORE, _SAME_BOX = 0.3, 0.5
 _PHOTO_SIDE, _LONGEST_TEXT = 480, 300
 _NEIGHBOUR_POOL = 2000
+_DISTANCES: dict[type[Task], str] = {
+    Classification: "the probability that moved to other classes",
+    Detection: "the share of the boxes' confidence that moved",
+    Embedding: "1 minus the cosine between the two vectors",
+}
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,10 @@ class Changes:
     samples: Samples
     source: Readings
     bundle: Readings
+
+    @property
+    def distance_is(self) -> str:
+        return _DISTANCES.get(type(self.task), "the relative error of the worst output")
 
     @property
     def shows_neighbours(self) -> bool:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import statistics
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ _STYLE = {
     "grid.color": _FAINT,
     "legend.frameon": False,
 }
-_NAME_PLACES = [(x * far, y * far) for far in (1, 3.5) for y in (1, -1) for x in (1, -1)]
+_NAME_PLACES = [(x * far, y * far) for far in (1, 4) for y in (1, -1) for x in (1, -1)]
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def trials_chart(marks: Sequence[Mark], budget: Limit, x_title: str, y_title: st
         axes.yaxis.set_major_formatter(lambda y, _: f"{y + 0:g}")
         axes.set_ylabel(y_title)
         axes.axhspan(budget.value, high, color=BAD, alpha=0.05, linewidth=0)
-        _limit_across(axes, budget)
+        _limit_across(axes, budget, is_left=True)
         _plot(axes, measured)
         if others:
             _plot(lowest, others)
@@ -108,11 +109,13 @@ def frontier_chart(
                 "xycoords": axes.get_xaxis_transform(),
                 "textcoords": "offset points",
             }
-            axes.annotate(most.name, (most.value, 0), (-4, 4), color=BAD, ha="right", **place)
+            is_left = most.value < statistics.geometric_mean(axes.get_xlim())
+            place |= {"ha": "left" if is_left else "right", "va": "top", "color": BAD}
+            axes.annotate(most.name, (most.value, 1), (4 if is_left else -4, 0), **place)
         if least:
-            _limit_across(axes, least)
+            _limit_across(axes, least, is_left=False)
         axes.set_ylabel(y_title)
-        axes.margins(y=0.12)
+        axes.margins(y=0.2)
         figure.draw_without_rendering()
         _name(axes, marks)
 
@@ -156,10 +159,11 @@ def _plot(axes: Axes, marks: Sequence[Mark]) -> None:
         axes.plot(mark.x, mark.y or 0, mark.shape, color=mark.colour, mfc=face, zorder=layer)
 
 
-def _limit_across(axes: Axes, limit: Limit) -> None:
+def _limit_across(axes: Axes, limit: Limit, is_left: bool) -> None:
     axes.axhline(limit.value, color=BAD, linestyle="--", linewidth=1)
     place: dict[str, Any] = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points"}
-    axes.annotate(limit.name, (0, limit.value), (4, 3), color=BAD, **place)
+    place |= {"ha": "left" if is_left else "right", "color": BAD}
+    axes.annotate(limit.name, (int(not is_left), limit.value), (4 if is_left else -4, 3), **place)
 
 
 def _logarithmic_x(axes: Axes, values: Sequence[float], title: str) -> None:
@@ -194,4 +198,4 @@ def _name(axes: Axes, marks: Sequence[Mark]) -> None:
                 break
         _, place, (x, y), box = min(tried, key=lambda each: each[0])
         text.set(**place, position=(3 * x, 3 * y))
-        taken.append(box)
+        taken.append(box.padded(5))

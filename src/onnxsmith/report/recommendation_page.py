@@ -55,13 +55,10 @@ def recommendation_page(
 
 
 def _mark(option: Document, kind: str, unit: float, result: Document) -> charts.Mark:
-    name, score = (
-        visible(option["name"]).rpartition("/")[2].removesuffix(".bundle"),
-        option["score"],
-    )
+    name, score = visible(option["name"]).removesuffix(".bundle"), option["score"]
     colours = {result["pick"]: charts.GOOD, result["fallback"]: charts.OTHER}
     return charts.Mark(
-        name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…",
+        name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}",
         (option[kind]["value"] if kind == "latency" else option[kind]) / unit,
         score["value"],
         (score["low"], score["high"]),

@@ -14,6 +14,8 @@ from onnxsmith.bundle.summary import (
     winning_trial,
 )
 
+_BEYOND_A_TIE = 1.15
+
 
 def _gain(manifest: Manifest) -> str:
     winner = winning_trial(manifest)
@@ -111,10 +113,16 @@ def _on_a_device(manifest: Manifest) -> Iterator[str]:
 def fate(trial: Trial, manifest: Manifest) -> tuple[str, str]:
     """A word for what became of it, and why."""
     winner = winning_trial(manifest)
-    if trial.outcome == "slower" and (trial.speedup or 0) >= SAME_SPEED * (winner.speedup or 1):
+    share = (trial.speedup or 0) / (winner.speedup or 1)
+    if trial.outcome == "slower" and share > _BEYOND_A_TIE:
+        return "no faster", (
+            "Timed in turn with its rival, it was not clearly faster. The speeds here are from "
+            "different moments, so the machine was noisy."
+        )
+    if trial.outcome == "slower" and share >= SAME_SPEED:
         return (
             "a tie",
-            "It was not clearly faster, and a tie goes to the more accurate or the earlier.",
+            "It was not clearly faster. A tie goes to the more accurate, or the earlier.",
         )
     return trial.outcome, _reason(trial, manifest)
 

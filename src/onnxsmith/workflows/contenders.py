@@ -108,8 +108,8 @@ class Contender:
 
     def own(self, names: list[str]) -> Samples:
         """Those samples, with its own preprocessing."""
-        samples = self.split.checking
-        by_name = {each.name: each for each in (*self.split.tuning, *samples)}
+        samples = self.known.samples  # those of its search lay in that one's scratch folder
+        by_name = {each.name: each for each in samples}
         return samples.select([by_name[name] for name in names])
 
     def specimen(self, names: list[str]) -> Specimen:

@@ -12,7 +12,6 @@ from onnxsmith.data.image_preprocessing import RESIZES, ImageOptions
 from onnxsmith.data.reading import InMemory, data_files, spool
 from onnxsmith.engines.catalogue import PRECISIONS, parse_place
 from onnxsmith.errors import InputError
-from onnxsmith.files import as_typed
 from onnxsmith.search.lab import Lab
 from onnxsmith.tasks.catalogue import TASK_NAMES
 from onnxsmith.tasks.embedding import POOLINGS, Pooling
@@ -92,7 +91,7 @@ def short_names(models: Sequence[object]) -> list[str]:
             return (f"model {number}",)
         if isinstance(model, str) and model.startswith(("hf:", "zoo:")):
             return (model,)
-        return as_typed(Path(model)).parts
+        return (path if (path := Path(model)).name not in ("", "..") else path.resolve()).parts
 
     def name(own: tuple[str, ...]) -> str:
         endings = (own[-length:] for length in range(1, len(own) + 1))

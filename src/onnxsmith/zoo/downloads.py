@@ -88,7 +88,8 @@ def _opened(address: Address, start: int, encoding: str) -> Iterator[tuple[int, 
     """The pieces, and the byte that they begin at: 0 where a server sends no part of a file."""
     if isinstance(address, Path):
         if not address.is_file():
-            raise InputError(f"{address}: no such file.")
+            hint = "is a folder; give that as --mirror" if address.is_dir() else "no such file"
+            raise InputError(f"{address}: {hint}.")
         with address.open("rb") as file:
             yield 0, iter(partial(file.read, _PIECE), b"")
         return

@@ -67,19 +67,22 @@ class _Listed(Struct):
 
 
 def parse_manifest(content: bytes, where: str) -> list[Entry]:
+    entries: dict[str, Entry] = {}
+    place = ""
     try:
-        listed = msgspec.convert(json.loads(content), list[_Listed], strict=False)
-        entries = [_entry(each, where) for each in listed]
+        for number, fields in enumerate(
+            msgspec.convert(json.loads(content), list[dict[str, Any]]), 1
+        ):
+            place = f"entry {number}, {fields.get('model_path')!r}: "
+            entry = _entry(msgspec.convert(fields, _Listed, strict=False), where)
+            if (other := entries.setdefault(entry.name.casefold(), entry)) is not entry:
+                raise ValueError(f"{other.folder}/{other.graph} has that name too; rename one")
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise InputError(
-            f"{where}: is not a manifest in the ONNX Model Zoo's format ({one_line(error, 200)})."
+            f"{where}: is not a manifest in the ONNX Model Zoo's format "
+            f"({one_line(f'{place}{error}', 300)})."
         ) from error
-    names: set[str] = set()
-    for entry in entries:
-        if entry.name.casefold() in names:
-            raise InputError(f"{where}: lists two files named {entry.name}. Rename one.")
-        names.add(entry.name.casefold())
-    return entries
+    return list(entries.values())
 
 
 def with_known_preprocessing(entry: Entry) -> Entry:
@@ -104,10 +107,11 @@ def _entry(listed: _Listed, where: str) -> Entry:
             raise ValueError(f"{own.model_with_data_path!r} lacks its hash or its size")
         packed = str(_path(own.model_with_data_path))
         archive = File(packed, own.model_with_data_bytes, own.model_with_data_sha.lower())
+    name = path.parent.name if path.stem == "model" and path.parent.name else path.stem
     words = re.split(r"[^a-z\d]+", f"{path.stem} {listed.model}".lower())
     return Entry(
-        name=path.stem,
-        title=listed.model or path.stem,
+        name=name,
+        title=listed.model or name,
         task=_task(own.tags),
         listed_in=where,
         precision=next((_PRECISIONS[word] for word in words if word in _PRECISIONS), "fp32"),
