@@ -25,6 +25,12 @@ class Scored:
     score: Score
     evidence: PairedHits | Resampled  # of the model against itself
 
+    def __str__(self) -> str:
+        """Equal for those that can be compared. A fixed batch makes a sample several rows."""
+        evidence = self.evidence
+        count = len(evidence.source) if isinstance(evidence, PairedHits) else evidence.count
+        return f"{self.score.name} on {count:,} answers"
+
     def own(self) -> Spread:
         """With its 95% interval."""
         if isinstance(self.evidence, PairedHits):

@@ -113,7 +113,7 @@ class Contest:
         for contender in list(self._contenders):
             with self._may_fail(contender.name):
                 contender.score(names)
-        scores = [each.scored.score.name for each in self._contenders]
+        scores = [str(each.scored) for each in self._contenders]
         self._drop(
             {
                 each.name: f"it is scored by {own}, and the first model by {scores[0]}"
