@@ -153,7 +153,7 @@ def test_a_bundle_is_plain_files_that_any_runtime_can_use(int8_bundle, tmp_path_
     text = (int8_bundle.path / "manifest.json").read_text()
     assert str(tmp_path_factory.getbasetemp()) not in text
     files = [path for path in int8_bundle.path.rglob("*") if path.is_file()]
-    assert {path.suffix for path in files} == {".json", ".onnx", ".npz"}
+    assert {path.suffix for path in files} == {".json", ".onnx", ".npz", ".html"}
     best = json.loads(text)["variants"][0]
     assert best["settings"]["INFERENCE_PRECISION_HINT"] == "f32"
     outputs = toys.reference(int8_bundle.path / best["graph"], rows(1))

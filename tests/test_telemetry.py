@@ -57,7 +57,8 @@ def test_telemetry_is_off_before_any_process_imports_an_engine(tmp_path):
     assert {note["library"] for note in notes} >= {"onnxruntime", "openvino", "nncf"}
     assert len({note["pid"] for note in notes}) > 3
     # Where they would keep a device's identity, and events that wait to be sent.
-    assert not [path for path in home.rglob("*") if path.is_file()]
+    fonts = home.glob(".cache/matplotlib/fontlist-*.json")  # for the report's charts
+    assert {path for path in home.rglob("*") if path.is_file()} == set(fonts)
 
 
 def test_the_installed_openvino_telemetry_obeys_the_switch():
