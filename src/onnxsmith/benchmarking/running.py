@@ -25,14 +25,13 @@ from onnxsmith.benchmarking.noise import OtherLoad, Yardstick
 from onnxsmith.host import this_host
 from onnxsmith.measure.differences import Factor, finding, paired_factor
 from onnxsmith.measure.energy import NoCounterError, counters_for
-from onnxsmith.measure.timing import speed_ratio, time_in_turn
+from onnxsmith.measure.timing import SLOW_CALL_SECONDS, speed_ratio, time_in_turn
 from onnxsmith.search.lab import LEAST_PATIENCE, Lab
 from onnxsmith.search.worker import Worker
 
 USUAL_STARTS, MOST_STARTS = 5, 12
 _PRECISE = 0.05  # an interval's reach at which further starts add little
 _FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_CALLS = 4, 25, 20_000  # the last, in a round
-_SLOW_CALL_SECONDS = 0.25  # beside a call this long, cold caches do not show
 _CELL_SHARE, _LONGEST_UNASKED_CELL = 0.25, 2.5  # of the seconds for latency; seconds
 _ENERGY_SECONDS = 2  # NVML's counter moves about ten times a second
 _FEWEST_CALLS = {50: 1, 90: 20, 99: 100}
@@ -124,7 +123,7 @@ class _Schedule:
 
     def _block(self, entrant: Entrant, number: int) -> float:
         feeds = [*range(number * self.width, (number + 1) * self.width)] * self.repeats[entrant]
-        unmeasured = 0 if entrant.call_seconds > _SLOW_CALL_SECONDS else 1 + len(feeds) // 8
+        unmeasured = 0 if entrant.call_seconds > SLOW_CALL_SECONDS else 1 + len(feeds) // 8
         return entrant.time_round(feeds, unmeasured)
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+SLOW_CALL_SECONDS = 0.25  # beside a call this long, cold caches do not show
 _MAX_ROUNDS = 60
 LEAST_DIFFERENCE = 0.03  # smaller ones do not survive a restart of the process
 _MEDIAN_ERROR_PER_DEVIATION = 1.2533 * 1.4826  # of a median, from the median absolute deviation

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from onnxsmith.data.samples import Samples
-from onnxsmith.measure.timing import speed_ratio, time_in_turn
+from onnxsmith.measure.timing import SLOW_CALL_SECONDS, speed_ratio, time_in_turn
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.workbench import Workbench
 
 _BLOCK_SECONDS = 0.03
 _WARM_UP_SECONDS = 0.5
 _MOST_COPIES = 32
-_SLOW_CALL_SECONDS = 0.25  # beside a call this long, cold caches do not show
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Track:
             if not runner.is_warm:
                 runner.ask(patience(2 * len(held) * self._seconds(runner)), Workbench.warm_up, held)
                 runner.is_warm = True
-        is_slow = self.seconds_per_call > _SLOW_CALL_SECONDS
+        is_slow = self.seconds_per_call > SLOW_CALL_SECONDS
         calls = 1 if is_slow else max(2, round(_BLOCK_SECONDS / self.seconds_per_call))
         unmeasured = 0 if is_slow else max(1, calls // 4)
 
