@@ -8,6 +8,7 @@ from onnxsmith.errors import BundleError, InputError, OnnxsmithError, OnnxsmithW
 
 if TYPE_CHECKING:
     from onnxsmith.bundle.loading import load
+    from onnxsmith.bundle.replies import Reply
     from onnxsmith.bundle.session import Session
     from onnxsmith.bundle.summary import Bundle
     from onnxsmith.workflows.bench import bench
@@ -25,6 +26,7 @@ __all__ = [
     "InputError",
     "OnnxsmithError",
     "OnnxsmithWarning",
+    "Reply",
     "Session",
     "bench",
     "compare",
@@ -41,6 +43,7 @@ telemetry.switch_off()
 # Imported on first use, so that a service which only loads bundles never pays for the search.
 _LAZY = {
     "Bundle": "onnxsmith.bundle.summary",
+    "Reply": "onnxsmith.bundle.replies",
     "Session": "onnxsmith.bundle.session",
     "bench": "onnxsmith.workflows.bench",
     "compare": "onnxsmith.workflows.compare",

@@ -14,7 +14,8 @@ from msgspec import Struct
 # The instruction sets that decide which precisions are fast, and how they round.
 _FEATURES = ("avx2", "avx512f", "avxvnni", "avx512vnni", "avx512bf16", "amxint8", "asimddp")
 _VECTOR_UNITS = ("amx", "asimd", "avx", "bf16", "f16c", "fma", "fphp", "i8mm", "sme", "sse", "sve")
-_LIBRARIES = ("onnxsmith", "onnx", "onnxruntime", "openvino", "nncf", "tensorrt", "tensorrt-rtx")
+_EXTRAS = ("onnxruntime-genai", "tensorrt", "tensorrt-rtx")
+_LIBRARIES = ("onnxsmith", "onnx", "onnxruntime", "openvino", "nncf", *_EXTRAS)
 
 
 class Host(Struct, frozen=True):

@@ -11,7 +11,7 @@ from onnxsmith.data.image_preprocessing import ImagePreprocessing
 from onnxsmith.data.photo_files import PhotoFile, photo_size
 from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.text_preprocessing import TextPreprocessing
-from onnxsmith.errors import BundleError
+from onnxsmith.errors import BundleError, InputError
 from onnxsmith.model.signature import Outputs
 from onnxsmith.tasks.boxes import CORNERS, SCORE
 
@@ -27,6 +27,14 @@ def bundled_preprocessing(folder: Path, manifest: Manifest) -> Preprocessing | N
     except BundleError as error:
         raise BundleError(f"{error}. Copy the bundle again.") from error
     return replace(steps, tokenizer=str(folder / steps.tokenizer))
+
+
+def refuse_language_model(folder: Path, manifest: Manifest) -> None:
+    if manifest.is_language_model:
+        raise InputError(
+            f"{folder}: is a language model, which this command does not take. `generate` runs "
+            "it, and its report has its speed and perplexity."
+        )
 
 
 def sure_boxes(

@@ -79,8 +79,7 @@ def line_up(
     path = Path(given).expanduser()
     if path.is_file():
         signature, stages = plain_stages(path, caching, threads, wishes)
-    else:
-        from onnxsmith.bundle.variants import bundle_stages  # slow to import for a plain file
+        return Lineup(str(path), signature, stages, strict, caching.warn)
+    from onnxsmith.bundle.variants import bundle_lineup  # slow to import for a plain file
 
-        signature, stages = bundle_stages(path, caching, threads, wishes)
-    return Lineup(str(path), signature, stages, strict, caching.warn)
+    return bundle_lineup(path, caching, strict, threads, wishes)

@@ -16,6 +16,7 @@ from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.verdict import Drop
 from onnxsmith.model.signature import Signature
 from onnxsmith.tasks.catalogue import AnyTask
+from onnxsmith.tasks.language import LanguageModel
 
 MANIFEST_NAME = "manifest.json"
 REPORT_NAME = "report.html"  # for people: nothing reads it, and it has no checksum
@@ -45,10 +46,11 @@ class Trial(Struct, frozen=True):
     drop: Drop | None = None  # on the checking samples; finalists only
     cpu_share: float | None = None  # of the nodes, which an execution provider left to the CPU
     expected_drop: float | None = None  # the forecast, for the score and in the budget's unit
+    first_token_milliseconds: float | None = None  # a decoder's; its `milliseconds` are a token's
 
 
 class RegionResult(Struct, frozen=True):
-    """Layers that are INT8 or float together, and what INT8 does to them."""
+    """Layers that are INT8 or float together, and what INT8 does to them. For a decoder, INT4."""
 
     layers: tuple[str, ...]
     weights: int
@@ -121,6 +123,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
     variants: tuple[Variant, ...]  # best first; the last is the source model
     files: dict[str, FileRecord]
 
+    @property
+    def is_language_model(self) -> bool:
+        return isinstance(self.task, LanguageModel)
+
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
@@ -171,4 +177,6 @@ def _fault(manifest: Manifest) -> str | None:
     used += [variant.probes.file for variant in manifest.variants if variant.probes]
     if isinstance(manifest.preprocessing, TextPreprocessing):
         used.append(manifest.preprocessing.tokenizer)
+    elif isinstance(manifest.task, LanguageModel):
+        return "it names no tokenizer"
     return next((f"{name!r} has no checksum" for name in used if name not in manifest.files), None)

@@ -8,9 +8,11 @@ from typing import Any, Literal
 from msgspec.structs import replace as replace_fields
 
 from onnxsmith.bundle.feeds import FeedChecker
+from onnxsmith.bundle.replies import Reply
 from onnxsmith.bundle.stages import Lineup, Stage, faults_of
 from onnxsmith.cache.supply import CacheUse, Opened
 from onnxsmith.engines.base import DeviceError, cpu_share
+from onnxsmith.engines.decoding import Decoder
 from onnxsmith.errors import BundleError, InputError, OnnxsmithError, one_line
 from onnxsmith.model.signature import Feed, Port
 
@@ -108,6 +110,42 @@ class Session:
         if isinstance(cause, DeviceError):
             raise OnnxsmithError(f"{last.recipe} has failed: {cause}") from cause
         raise InputError(f"{last.recipe} cannot run this feed: {one_line(cause)}") from cause
+
+    def generate(
+        self,
+        prompt: str | Sequence[Mapping[str, str]],
+        *,
+        raw: bool = False,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+    ) -> Reply:
+        """A language model's reply to a text, or to messages with a "role" and a "content".
+
+        A text goes into the chat template as a user's message, unless it is `raw` or the model
+        has none. The other arguments are the flags of `onnxsmith generate`.
+        """
+        if (prompter := self._lineup.prompter) is None:
+            raise InputError(f"{self._lineup.name}: is no language model. Use `run`.")
+        for stage in self._stages:
+            if (opened := stage.opened or self._open(stage)) and isinstance(opened.runner, Decoder):
+                return prompter.reply(
+                    opened.runner,
+                    prompt,
+                    raw=raw,
+                    max_tokens=max_tokens,
+                    stop=stop,
+                    temperature=temperature,
+                    top_p=top_p,
+                    top_k=top_k,
+                    repetition_penalty=repetition_penalty,
+                    seed=seed,
+                )
+        raise self._failure or self._lineup.cannot_run()
 
     def _open(self, stage: Stage) -> Opened | None:
         if (opened := self._lineup.open(stage)) and opened.cache == "miss":

@@ -4,12 +4,16 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from onnxsmith.cache.judging import CheckFailedError
 from onnxsmith.cache.supply import Opened, Supply
 from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import BundleError, one_line
 from onnxsmith.model.signature import Feed, Signature
+
+if TYPE_CHECKING:
+    from onnxsmith.bundle.prompts import Prompter
 
 
 @dataclass(eq=False)
@@ -42,6 +46,7 @@ class Lineup:
     stages: list[Stage]
     strict: bool
     warn: Callable[[str], None]
+    prompter: "Prompter | None" = None  # a language model's
     _check_failed: bool = False
 
     def start(self, defer: bool = True) -> tuple[list[Stage], str | None]:

@@ -5,23 +5,26 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.checksums import file_record, verify_files
 from onnxsmith.bundle.manifest import Manifest, Variant, read_manifest
 from onnxsmith.bundle.plain_models import Wishes
 from onnxsmith.bundle.probes import replay_probes
-from onnxsmith.bundle.stages import Stage
+from onnxsmith.bundle.stages import Lineup, Stage
 from onnxsmith.cache.digests import digest
 from onnxsmith.cache.sources import Source, SourceFiles
 from onnxsmith.cache.supply import Caching, Supply
+from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.engines.catalogue import get_engine
 from onnxsmith.errors import InputError
 from onnxsmith.host import this_host
-from onnxsmith.model.signature import Runner, Signature
+from onnxsmith.model.signature import Runner
+from onnxsmith.tasks.language import LanguageModel
 
 
-def bundle_stages(
-    path: Path, caching: Caching, threads: int | None, wishes: Wishes
-) -> tuple[Signature, list[Stage]]:
+def bundle_lineup(
+    path: Path, caching: Caching, strict: bool, threads: int | None, wishes: Wishes
+) -> Lineup:
     manifest = read_manifest(path)
     if wishes != Wishes():
         raise InputError(
@@ -35,7 +38,14 @@ def bundle_stages(
             f"was made on other hardware ({made_on}), so its "
             "speed and drop count as not measured here. Run `onnxsmith optimize` here."
         )
-    return manifest.signature, stages
+    lineup = Lineup(str(path), manifest.signature, stages, strict, caching.warn)
+    if isinstance(manifest.task, LanguageModel):
+        from onnxsmith.bundle.prompts import Prompter  # which needs the tokenizers
+
+        steps = bundled_preprocessing(path.resolve(), manifest)
+        assert isinstance(steps, TextPreprocessing)
+        lineup.prompter = Prompter(manifest.task, Path(steps.tokenizer))
+    return lineup
 
 
 def _stages(folder: Path, manifest: Manifest, caching: Caching, threads: int | None) -> list[Stage]:

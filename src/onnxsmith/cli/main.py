@@ -16,6 +16,7 @@ from onnxsmith.cli import (
     compile,
     engines,
     export,
+    generate,
     inspect,
     optimize,
     recommend,
@@ -30,6 +31,7 @@ from onnxsmith.errors import InputError, OnnxsmithError, OnnxsmithWarning
 _COMMANDS = {
     "optimize": optimize,
     "run": run,
+    "generate": generate,
     "export": export,
     "inspect": inspect,
     "compare": compare,

@@ -25,13 +25,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = partial(candidates.add_argument, default=SUPPRESS)
     repeated = partial(add, action="append", metavar="NAME")
     repeated("--engine", dest="engines", help="as `onnxsmith engines` lists it; repeatable")
-    repeated("--precision", dest="precisions", help="fp32, bf16, fp16 or int8; repeatable")
+    repeated("--precision", dest="precisions", help="fp32, bf16, fp16, int8 or int4; repeatable")
     repeated("--keep-float", metavar="PATTERN", help="keep layers with such names out of INT8")
     repeated("--shape", dest="shapes", metavar="INPUT=MIN:OPT:MAX", help="such as x=1x8:1x32:4x256")
     add("--threads", type=int, metavar="N", help="for each call (default: the fastest count)")
     add_engine_options(candidates)
 
-    add_data_flags(parser)
+    add_data_flags(parser, "classification, detection, embedding, language or outputs")
     add_pytorch_flags(parser)
 
 

@@ -1,5 +1,6 @@
 """The table and the few sentences that end `optimize`."""
 
+import shlex
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -22,6 +23,10 @@ def show_result(path: Path) -> None:
     show()
     if (path / REPORT_NAME).exists():
         show(f"The evidence is in {path / REPORT_NAME}.")
+    if read_manifest(path).is_language_model:
+        show(f"Wrote {path}. Try it with:")
+        show(f"    onnxsmith generate {shlex.quote(str(path))} 'Hello!'", "bold")
+        return
     show(f"Wrote {path}. Load it with:")
     show(f"    import onnxsmith; session = onnxsmith.load({str(path)!r})", "bold")
 
@@ -30,9 +35,10 @@ def show_findings(path: Path) -> None:
     manifest = read_manifest(path)
     trials = sorted(manifest.trials, key=lambda trial: cost(trial, manifest))
     footprint = "Memory" if manifest.search.objective == "memory" else "Size"
-    header = ("Candidate", "ms", "Speed", "Drop", footprint, "Verdict")
+    times = ("Tokens/s", "First, ms") if manifest.is_language_model else ("ms",)
+    header = ("Candidate", *times, "Speed", "Drop", footprint, "Verdict")
     show()
-    show_table(header, (_row(trial, manifest) for trial in trials), right=(1, 2, 3, 4))
+    show_table(header, (_row(t, manifest) for t in trials), right=range(1, len(header) - 1))
     if any(trial.tuning_drop and not trial.drop for trial in trials):
         show("~ on the tuning samples only: a hint, not evidence", "dim")
     if manifest.regions:
@@ -52,9 +58,12 @@ def _row(trial: Trial, manifest: Manifest) -> list[Text]:
         drop = budget.format(trial.drop.value)
     elif trial.tuning_drop:
         drop = f"~{budget.format(trial.tuning_drop.value)}"
+    times = [trial.milliseconds]
+    if manifest.is_language_model:
+        times = [trial.milliseconds and 1000 / trial.milliseconds, trial.first_token_milliseconds]
     cells = (
         str(trial.recipe) + (f" ({trial.cpu_share:.0%} on CPU)" if trial.cpu_share else ""),
-        format_figure(trial.milliseconds) if trial.milliseconds else "",
+        *(format_figure(time) if time else "" for time in times),
         f"{trial.speedup:.2f}x" if trial.speedup else "",
         drop,
         decimal(size) if (size := trial.memory or trial.size) else "",
@@ -71,11 +80,13 @@ def _show_modules(manifest: Manifest) -> None:
             module.name,
             f"{module.harm:.0%}",
             f"{module.milliseconds_saved:.2f}",
-            f"{kept} of {len(module.layers)}" if is_mixable(winner) else "",
+            f"{kept} of {len(module.layers)}" if winner.float_layers or is_mixable(winner) else "",
             module.repairs,
         )
         rows.append([plain(cell) for cell in cells])
     header = ("Module", "Share of INT8's loss", "ms saved", "Layers in float", "Repairs")
+    if winner.is_decoder:
+        header = ("Module", "Share of INT4's loss", "ms saved", "Layers in INT8", "")
     show_table(header, rows, right=(1, 2, 3))
     for remark in module_remarks(manifest.regions, manifest):
         show(remark, "dim")

@@ -1,6 +1,7 @@
 """Everything that is printed. Users' text stays text: no markup, and no control characters."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,13 @@ def plain(text: str, style: str = "") -> Text:
 
 def show(text: str = "", style: str = "") -> None:
     _stdout.print(plain(text, style), soft_wrap=True)
+
+
+def show_piece(text: str) -> None:
+    """Of a text that is still being written. Its lines and tabs stay."""
+    parts = re.split(r"([\n\t])", text.replace("\r", ""))
+    sys.stdout.write("".join(p if p in ("\n", "\t") else plain(p).plain for p in parts))
+    sys.stdout.flush()
 
 
 def show_note(text: str, style: str = "") -> None:

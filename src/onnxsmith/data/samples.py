@@ -63,7 +63,7 @@ def _only_rows(values: list[Any], size: int, rows: tuple[int, ...]) -> list[Any]
 class Samples:
     origin: str
     items: tuple[Sample, ...]
-    kind: str  # "arrays", "photos", "texts", "text pairs", "table rows" or "generated inputs"
+    kind: str  # such as "arrays", "photos", "texts", "text pairs" or "table rows"
     # Photos and texts are repeated to fill a fixed batch; only the first row then counts.
     repeats: int = 1
     # Folder names may be classes or may mean nothing, so labels from them can be dropped.

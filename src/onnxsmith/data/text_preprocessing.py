@@ -68,6 +68,15 @@ def _read_tokenizer(path: str | Path) -> Any:
         ) from error
 
 
+@lru_cache(maxsize=2)
+def whole_tokenizer(path: Path) -> Any:
+    """One that neither cuts nor pads."""
+    tokenizer = _read_tokenizer(path)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 @lru_cache(maxsize=32)  # a server has one for each version
 def _tokenizer(path: str, max_tokens: int, pad_to_max: bool, pad_id: int) -> Any:
     tokenizer = _read_tokenizer(path)

@@ -17,6 +17,9 @@ from onnxsmith.model.signature import Feed, Runner, Shapes, Signature, format_sh
 Compatibility = Literal["unsupported", "not applicable", "prefers recompilation", "optimal"]
 
 
+DECODER_ENGINE = "onnxruntime-genai"  # for language models, and for nothing else
+
+
 class DeviceError(OnnxsmithError):
     """The accelerator or its driver has failed, whatever the input was."""
 
@@ -57,7 +60,9 @@ class Recipe(Struct, frozen=True):
     engine: str
     precision: str
     passes: tuple[str, ...] = ()
-    float_layers: tuple[str, ...] = ()  # those that the search took out of INT8
+    float_layers: tuple[
+        str, ...
+    ] = ()  # those that the search took out of INT8, or a decoder's INT4
     rest_in_bf16: bool = False  # what an INT8 graph leaves in float
     device: str = "cpu"
     shapes: Shapes | None = None  # None: whatever the source accepts
@@ -86,6 +91,10 @@ class Recipe(Struct, frozen=True):
         return None
 
     @property
+    def is_decoder(self) -> bool:
+        return self.engine == DECODER_ENGINE
+
+    @property
     def place(self) -> str:
         return place_name(self.engine, self.device)
 
@@ -110,7 +119,7 @@ class Recipe(Struct, frozen=True):
         if self.shapes:
             words.append(format_shape(max(self.shapes.values(), key=len)))
         counts = {
-            "float": len(self.float_layers),
+            "int8" if self.is_decoder else "float": len(self.float_layers),
             "buckets": len(self.buckets.shapes) if self.buckets else 0,
             "threads": self.threads,
             "streams": self.streams if self.streams > 1 else 0,

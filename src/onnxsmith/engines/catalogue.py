@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
-from onnxsmith.engines.base import Engine, Recipe, default_device, place_name
+from onnxsmith.engines.base import DECODER_ENGINE, Engine, Recipe, default_device, place_name
 from onnxsmith.engines.batches import in_pieces
 from onnxsmith.engines.buckets import in_buckets
 from onnxsmith.engines.installs import clash
@@ -18,7 +18,9 @@ ENGINES = {
     "onnxruntime": "onnxsmith.engines.onnx_runtime",
     "openvino": "onnxsmith.engines.open_vino",
     "tensorrt": "onnxsmith.engines.tensor_rt",
+    DECODER_ENGINE: "onnxsmith.engines.gen_ai",
 }
+_EXTRAS = {"tensorrt": ("tensorrt", "tensorrt_rtx"), DECODER_ENGINE: ("onnxruntime_genai",)}
 CPU_ENGINES = ("onnxruntime", "openvino")  # the first that runs the source is the reference
 PRECISIONS = ("fp32", "bf16", "fp16", "int8", "int4")
 _DEVICE = re.compile(r"[a-z\d_]{1,64}(\.[a-z\d]{1,8}){0,2}", re.ASCII)
@@ -41,11 +43,13 @@ def get_engine(name: str) -> Engine:
 
 
 def is_installed(name: str) -> bool:
-    """Without importing it. Only TensorRT is an extra."""
-    return name in CPU_ENGINES or any(map(find_spec, ("tensorrt", "tensorrt_rtx")))
+    """Without importing it."""
+    return name in CPU_ENGINES or any(map(find_spec, _EXTRAS[name]))
 
 
 def how_to_install(name: str) -> str:
+    if name == DECODER_ENGINE:
+        return "install onnxsmith's extra `llm`"
     if name == "tensorrt":
         return "install onnxsmith's extra `tensorrt`, or `tensorrt-rtx` for an RTX GPU"
     return (name == "onnxruntime" and clash()) or f"run `pip install {name}`"

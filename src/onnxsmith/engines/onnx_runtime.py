@@ -1,9 +1,6 @@
 """ONNX Runtime, on the CPU or on an execution provider's device."""
 
-import json
-import statistics
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +14,7 @@ from onnxsmith.engines.provider_sessions import (
     open_on_provider,
     provider_options,
 )
+from onnxsmith.engines.traces import traced_kernels
 from onnxsmith.host import this_host
 from onnxsmith.model.signature import Feed, Port, Runner, Shapes, Signature
 
@@ -29,7 +27,6 @@ _CPU_KERNELS = (
     "int8-storage",
 )
 _CPU_SHARE = "cpu-share.txt"  # an EPContext model no longer tells how many nodes it stands for
-_KERNEL_EVENT = "_kernel_time"
 _NO_PREPACKING = "session.disable_prepacking"  # a second copy of the weights, laid out for speed
 _OPTIMIZED_WEIGHTS = "session.optimized_model_external_initializers_file_name"
 _FATAL_ONLY = 4  # errors reach the caller as exceptions; the log would repeat them
@@ -125,13 +122,7 @@ def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[Kernel]:
         session = _session(graph, options)
         for _ in range(runs):
             session.run(None, feed)
-        events = json.loads(Path(session.end_profiling()).read_bytes())
-    microseconds = defaultdict(list)
-    for event in events:
-        if event["name"].endswith(_KERNEL_EVENT):
-            name = event["name"].removesuffix(_KERNEL_EVENT)
-            microseconds[name, event["args"]["op_name"]].append(event["dur"])
-    return [Kernel(*key, statistics.median(times) / 1e6) for key, times in microseconds.items()]
+        return traced_kernels(Path(session.end_profiling()))
 
 
 def settings(recipe: Recipe) -> dict[str, str]:

@@ -14,9 +14,18 @@ import numpy as np
 from scipy import optimize, stats
 
 from onnxsmith.errors import InputError
-from onnxsmith.tasks.evidence import Errors, Evidence, Losses, PairedHits, Resampled, WorstError
+from onnxsmith.tasks.evidence import (
+    Errors,
+    Evidence,
+    Losses,
+    PairedHits,
+    Resampled,
+    Surprises,
+    WorstError,
+)
 
 _EDGE = 1e-9
+_MOST_NATS = 20
 _LEAST_LOSS = 1e-12  # of what a sample earns: even equal outputs get an interval with a width
 _MIN_RESAMPLES, _MAX_RESAMPLES, _RESAMPLING_SECONDS = 40, 400, 5
 
@@ -41,6 +50,8 @@ def fit(evidence: Evidence, alpha: float, relative: bool) -> Fit:
             return _fit_worst_error(evidence, alpha)
         case Resampled():
             return _fit_resampled(evidence, alpha, relative)
+        case Surprises():
+            return _fit_surprises(evidence, alpha, relative)
 
 
 def _fit_hits(hits: PairedHits, alpha: float, relative: bool) -> Fit:
@@ -161,3 +172,20 @@ def _fit_resampled(evidence: Resampled, alpha: float, relative: bool) -> Fit:
         return drop - margin, drop + margin
 
     return Fit(count, source, candidate, drop, bounds)
+
+
+def _fit_surprises(surprises: Surprises, alpha: float, relative: bool) -> Fit:
+    """Student's interval for the log of the ratio. Its upper end allows for one bad text more."""
+    extra, count = surprises.candidate - surprises.source, len(surprises.source)
+    source, candidate = (math.exp(-side.mean()) for side in (surprises.source, surprises.candidate))
+    mean, unit = float(extra.mean()), 1 if relative else source
+    deviation = float(extra.std(ddof=1)) if count > 1 else 1
+    unseen = max(2 * float(np.abs(extra - mean).max()), _LEAST_LOSS)
+
+    def bounds(growth: float) -> tuple[float, float]:
+        size = count * growth
+        margin = float(stats.t.isf(alpha / 2, max(size - 1, 1))) * deviation / math.sqrt(size)
+        low, high = max(mean - margin, -_MOST_NATS), mean + margin + unseen / size
+        return -unit * math.expm1(-low), -unit * math.expm1(-high)
+
+    return Fit(count, source, candidate, -unit * math.expm1(-mean), bounds)

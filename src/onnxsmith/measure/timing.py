@@ -5,6 +5,9 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
+
+Time = TypeVar("Time")
 
 SLOW_CALL_SECONDS = 0.25  # beside a call this long, cold caches do not show
 _MAX_ROUNDS = 60
@@ -29,10 +32,10 @@ class Ratio:
 
 
 def time_in_turn(
-    blocks: Sequence[Callable[[int], float]], seconds: float, min_rounds: int
-) -> list[list[float]]:
+    blocks: Sequence[Callable[[int], Time]], seconds: float, min_rounds: int
+) -> list[list[Time]]:
     """Each block's times, by round. A block gets the round's number, to choose its inputs by."""
-    times: list[list[float]] = [[] for _ in blocks]
+    times: list[list[Time]] = [[] for _ in blocks]
     deadline = time.monotonic() + seconds
     for round_number in range(_MAX_ROUNDS):
         if round_number >= min_rounds and time.monotonic() > deadline:

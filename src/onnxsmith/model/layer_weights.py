@@ -33,7 +33,8 @@ def layer_weights(graph: Path) -> list[LayerWeights]:
         if (largest := max(tensors, key=lambda tensor: tensor.size, default=None)) is not None:
             bits = node.attributes.get_int("bits") or largest.dtype.bitwidth
             precision = _FLOATS.get(largest.dtype, f"int{bits}")
-            layers.append(LayerWeights(node.name or node.op_type, precision, largest.size))
+            count = largest.size * max(1, largest.dtype.bitwidth // bits)  # they may share bytes
+            layers.append(LayerWeights(node.name or node.op_type, precision, count))
     return layers
 
 

@@ -1,12 +1,14 @@
 """From what the user typed to an ONNX file with its settings, or to a PyTorch checkpoint."""
 
 import json
+import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onnxsmith.errors import InputError
+from onnxsmith.model.decoders import CONFIG_NAME
 from onnxsmith.model.hub import download
 
 SIDECARS = (
@@ -19,8 +21,9 @@ SIDECARS = (
     "1_Pooling/config.json",
 )
 _USUAL_NAMES = ("model.onnx", "onnx/model.onnx")
+_CAUSAL = ("ForCausalLM", "LMHeadModel")
 _TORCH_SUFFIXES = (".pt2", ".pt", ".pth", ".ckpt", ".bin")
-_LOADER_SUFFIXES = (".json", ".txt", ".model", ".py")  # what transformers reads beside the weights
+_LOADER_SUFFIXES = (".json", ".txt", ".model", ".py", ".jinja")  # which transformers reads too
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class ModelFiles:
         if not isinstance(settings, dict):
             raise InputError(f"{path}: holds no JSON object. Repair or remove the file.")
         return settings
+
+    @property
+    def is_decoder(self) -> bool:
+        return self.graph.with_name(CONFIG_NAME).is_file()
 
     def class_names(self) -> tuple[str, ...]:
         names = self.settings("config.json").get("id2label")
@@ -90,6 +97,29 @@ def locate_model(
     # Hugging Face repositories keep their graphs in onnx/, below the settings.
     folders = (folder, folder.parent) if folder.name == "onnx" else (folder,)
     return ModelFiles(path.stem, path.name, path, folders)
+
+
+def is_language_model(model: object) -> bool:
+    """Whether it names PyTorch weights of a causal one. It downloads only the config."""
+    if isinstance(model, str) and model.startswith("hf:"):
+        files: list[str] = []
+
+        def only_the_config(listed: list[str]) -> list[str]:
+            files.extend(listed)
+            return ["config.json"]
+
+        folder = download(model.removeprefix("hf:"), only_the_config)
+    elif isinstance(model, str | os.PathLike) and Path(model).expanduser().is_dir():
+        folder, files = Path(model).expanduser(), []
+    else:
+        return False
+    files = files or [path.name for path in folder.iterdir()]
+    # With modules.json, it has been made into an embedding model.
+    if "modules.json" in files or not _torch_weights(files, prefer_torch=True):
+        return False
+    config = read_json(folder / "config.json")
+    names = config.get("architectures") if isinstance(config, dict) else None
+    return any(str(name).endswith(_CAUSAL) for name in names or ())
 
 
 def _in_folder(folder: Path, name: str, origin: str, prefer_torch: bool) -> ModelFiles | Checkpoint:

@@ -11,6 +11,7 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.passes.naming import KeptFloat
 
 MERGED_PERCENTS = (15, 25, 35, 45, 55, 65, 75)
+_BLOCKS = (32, 64, 128)
 _NONE_KEPT = KeptFloat()
 
 
@@ -75,6 +76,13 @@ PASSES = {
     ),
     "fp16": _quantizer("fp16.converting", "to_fp16", family="fp16"),
     "int8-nncf": _quantizer("nncf_int8", "quantize_with_nncf", family="int8-nncf"),
+    **{
+        f"int{bits}-block{block}": _quantizer(
+            "blocks", "quantize_blocks", {"bits": bits, "block": block}, "blocks"
+        )
+        for bits in (8, 4)
+        for block in _BLOCKS
+    },
 }
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from onnxsmith.errors import InputError
-from onnxsmith.model.locate import Checkpoint
+from onnxsmith.model.locate import Checkpoint, pickled_weights
 
 if TYPE_CHECKING:
     from onnxsmith.pytorch.torch_model import TorchModel
@@ -22,6 +22,7 @@ class ExportOptions:
     trust_remote_code: bool = False
     allow_pickle: bool = False
     axes: Mapping[str, Mapping[int, str]] | None = None  # the free ones, by input
+    as_decoder: bool = False
     example_is_borrowed: bool = False  # from the other model of a comparison
 
 
@@ -59,6 +60,24 @@ def open_torch_model(source: Any, options: ExportOptions) -> "TorchModel":
     model = opener(source, options)
     model.choose_axes(options.axes or {})
     return model
+
+
+def export_decoder(source: Checkpoint, options: ExportOptions, target: Path) -> Exported:
+    """As `export_to`, but with a key-value cache."""
+    if not any(source.path.glob("*.safetensors")) and not options.allow_pickle:
+        raise pickled_weights(source.origin)
+    from onnxsmith.pytorch.decoders import build_decoder
+
+    return build_decoder(source, options.trust_remote_code, target)
+
+
+def require_llm_extra(name: str) -> None:
+    packages = ("onnxruntime_genai", "torch", "transformers")
+    if not all(map(importlib.util.find_spec, packages)):
+        raise InputError(
+            f"{name}: is a language model. Install onnxsmith with its llm extra, as in "
+            "`pip install '.[llm]'`."
+        )
 
 
 def export_to(source: Any, options: ExportOptions, target: Path) -> Exported:

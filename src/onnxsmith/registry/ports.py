@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from onnxsmith.bundle.manifest import Manifest
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.model.signature import Port, Signature
+from onnxsmith.tasks.language import LanguageModel
 
 
 def input_misfits(old: Signature, new: Signature) -> Iterator[str]:
@@ -21,6 +22,9 @@ def output_misfits(old: Signature, new: Signature) -> Iterator[str]:
 
 def misfits(old: Manifest, new: Manifest) -> list[str]:
     """For tensors, and for photos or text."""
+    if isinstance(old.task, LanguageModel) and isinstance(new.task, LanguageModel):
+        is_lost = old.task.chat_template and not new.task.chat_template
+        return ["it has no chat template"] if is_lost else []
     signatures = (old.signature, new.signature)
     found = [*input_misfits(*signatures), *output_misfits(*signatures)]
     if old.preprocessing and type(new.preprocessing) is not type(old.preprocessing):
@@ -33,6 +37,8 @@ def misfits(old: Manifest, new: Manifest) -> list[str]:
 
 def prepares_differently(old: Manifest, new: Manifest) -> bool:
     """A client that sends tensors would then feed it wrongly, with no error."""
+    if old.is_language_model:  # which is sent none
+        return False
     # A tokenizer's path holds the digest of its content.
     return bool(old.preprocessing and new.preprocessing != old.preprocessing)
 

@@ -44,6 +44,7 @@ def bundle_page(manifest: Manifest, material: Material) -> str:
     profiled = {name: side for name, side in sides.items() if not isinstance(side, str)}
     operators = families(*(profiled.get(name, ()) for name in sides))
     regions = () if isinstance(material.regions, str) else material.regions
+    unit = "token" if manifest.is_language_model else "call"
     return render(
         "bundle.html",
         manifest=manifest,
@@ -51,6 +52,7 @@ def bundle_page(manifest: Manifest, material: Material) -> str:
         best=best,
         winner=winner,
         gain=gain(winner, manifest) if len(manifest.variants) > 1 else 1,
+        scores=best.drop and sentences.scores_phrase(best.drop, manifest),
         verdict=verdict_sentence(manifest),
         stop=sentences.stop_sentence(manifest),
         conclusions=[*sentences.conclusions(manifest), *sentences.remarks(manifest)],
@@ -60,7 +62,7 @@ def bundle_page(manifest: Manifest, material: Material) -> str:
         module_remarks=list(module_remarks(regions, manifest)),
         operators=operators,
         profiled=list(profiled),
-        operators_chart=_operators_chart(operators, list(profiled)),
+        operators_chart=_operators_chart(operators, list(profiled), unit),
         python=snippets.python_lines(manifest, material.folder),
         cpp=snippets.cpp_lines(best, material.folder),
         format_shape=format_shape,
@@ -99,10 +101,12 @@ def _trials_chart(trials: Sequence[Trial], manifest: Manifest) -> charts.Chart |
     )
 
 
-def _operators_chart(operators: Sequence[Family], sides: Sequence[str]) -> charts.Chart | None:
+def _operators_chart(
+    operators: Sequence[Family], sides: Sequence[str], unit: str
+) -> charts.Chart | None:
     if not operators:
         return None
     columns = zip(*(family.milliseconds for family in operators), strict=True)
     series = dict(zip(("source", "bundle"), columns, strict=True))
     names = [family.name for family in operators]
-    return charts.bars_chart(names, {side: series[side] for side in sides}, "ms a call")
+    return charts.bars_chart(names, {side: series[side] for side in sides}, f"ms a {unit}")

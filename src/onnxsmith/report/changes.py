@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxsmith.data.annotations import Annotation
+from onnxsmith.data.passages import Passage
 from onnxsmith.data.photo_files import photo_size, read_photo
 from onnxsmith.data.photos import Photo
 from onnxsmith.data.samples import Sample, Samples
@@ -22,6 +23,7 @@ from onnxsmith.tasks.class_labels import label_keys
 from onnxsmith.tasks.classification import Classification, Top1
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.embedding import Embedding, cosines
+from onnxsmith.tasks.language import LIKELIEST, LOG_PROBABILITY, LanguageModel, divergences
 from onnxsmith.tasks.outputs import as_array
 from onnxsmith.tasks.readings import Reading, Readings
 
@@ -34,6 +36,7 @@ _DISTANCES: dict[type[Task], str] = {
     Classification: "the probability that moved to other classes",
     Detection: "the share of the boxes' confidence that moved",
     Embedding: "1 minus the cosine between the two vectors",
+    LanguageModel: "the mean divergence between the two's next tokens, in nats",
 }
 
 
@@ -117,7 +120,10 @@ class Changes:
 
     def _change(self, place: int, distance: float, source: Reading, bundle: Reading) -> Change:
         sample = self.samples.items[place]
+        texts = tuple(map(_short, sample.texts)) if isinstance(sample, Text) else ()
         match self.task:
+            case LanguageModel() if isinstance(sample, Passage):
+                texts, answers = _next_tokens(sample, source[0], bundle[0])
             case Classification():
                 answers = _classes(self.task, source[0][0], bundle[0][0])
             case Detection():
@@ -131,7 +137,7 @@ class Changes:
         return Change(
             self._name(sample),
             distance,
-            tuple(map(_short, sample.texts)) if isinstance(sample, Text) else (),
+            texts,
             _photo_url(sample.path) if isinstance(sample, Photo) else None,
             self._label(sample),
             *answers,
@@ -181,6 +187,19 @@ def _classes(task: Classification, source: Array, bundle: Array) -> list[Answer]
         )
         for own in (source[row], bundle[row])
     ]
+
+
+def _next_tokens(
+    passage: Passage, source: Outputs, bundle: Outputs
+) -> tuple[tuple[str, ...], list[Answer]]:
+    """The text up to the token that has moved most, and what each side expects there."""
+    at = int(np.argmax(divergences(source, bundle)))
+    answers = []
+    for own in (source, bundle):
+        best = islice(zip(own[LIKELIEST][at], own[LOG_PROBABILITY][at], strict=True), _SHOWN_LINES)
+        answers.append(Answer([(repr(passage.text_of([t])), f"{np.exp(p):.1%}") for t, p in best]))
+    before = " ".join(passage.text_of(passage.tokens[: at + 1]).split())
+    return (f"…{before[-_LONGEST_TEXT:]}",), answers
 
 
 def _boxes(task: Detection, own: Array, other: Array, sample: Sample) -> Answer:

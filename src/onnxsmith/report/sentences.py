@@ -13,6 +13,8 @@ from onnxsmith.bundle.summary import (
     holds_samples,
     winning_trial,
 )
+from onnxsmith.measure.verdict import Drop
+from onnxsmith.quantities import format_figure
 
 _BEYOND_A_TIE = 1.15
 
@@ -20,6 +22,8 @@ _BEYOND_A_TIE = 1.15
 def _gain(manifest: Manifest) -> str:
     winner = winning_trial(manifest)
     speed, recipe = f"{winner.speedup:.2f}x as fast as the source here", winner.recipe
+    if recipe.is_decoder:
+        speed += f" ({_pace(winner)}; the source has {_pace(manifest.trials[0])})"
     match manifest.search.objective:
         case "throughput":
             load = f"{recipe.streams} calls at a time, of {recipe.batch} samples each"
@@ -28,6 +32,17 @@ def _gain(manifest: Manifest) -> str:
         case "memory" | "size" as objective:
             return f"{1 / gain(winner, manifest):.0%} of the source's {objective}, and {speed}"
     return speed
+
+
+def _pace(trial: Trial) -> str:
+    rate, first = 1000 / (trial.milliseconds or 1), trial.first_token_milliseconds or 0
+    return f"{format_figure(rate)} tokens a second, the first after {format_figure(first)} ms"
+
+
+def scores_phrase(drop: Drop, manifest: Manifest) -> str:
+    if manifest.is_language_model:
+        return f"perplexity {1 / drop.source:.2f} to {1 / drop.candidate:.2f}"
+    return f"{drop.score} {drop.source:.4f} to {drop.candidate:.4f}"
 
 
 def stop_sentence(manifest: Manifest) -> str | None:
@@ -49,7 +64,7 @@ def conclusions(manifest: Manifest) -> Iterator[str]:
         remarks = "".join(f"; {name} {value:.4f}" for name, value in drop.remarks.items())
         yield (
             f"Drop: {budget.format(drop.value)} of a {budget} budget "
-            f"({drop.score} {drop.source:.4f} to {drop.candidate:.4f}{remarks})."
+            f"({scores_phrase(drop, manifest)}{remarks})."
         )
         yield (
             f"95% interval: {budget.format(drop.low)} to {budget.format(drop.high)}, on "

@@ -10,16 +10,15 @@ _literal = partial(json.dumps, ensure_ascii=False)  # a string in C++ too
 
 def python_lines(manifest: Manifest, folder: str) -> list[str]:
     feed = ", ".join(f"{port.name!r}: ..." for port in manifest.signature.inputs)
-    return [
-        "import onnxsmith",
-        f"session = onnxsmith.load({folder!r})",
-        f"outputs = session.run(None, {{{feed}}})",
-    ]
+    use = f"outputs = session.run(None, {{{feed}}})"
+    if manifest.is_language_model:
+        use = 'text = session.generate("Hello!").read()'
+    return ["import onnxsmith", f"session = onnxsmith.load({folder!r})", use]
 
 
 def cpp_lines(variant: Variant, folder: str) -> list[str]:
-    """Empty for an accelerator, whose set-up is its vendor's."""
-    if variant.recipe.device != "cpu":
+    """Empty for an accelerator, whose set-up is its vendor's, and for a decoder."""
+    if variant.recipe.device != "cpu" or variant.recipe.is_decoder:
         return []
     graph = _literal(f"{folder}/{variant.graph}")
     write = _open_vino if variant.recipe.engine == "openvino" else _onnx_runtime

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
-from onnxsmith.engines.base import Device, NothingTakenError, place_name
+from onnxsmith.engines.base import DECODER_ENGINE, Device, NothingTakenError, place_name
 from onnxsmith.engines.catalogue import (
     ENGINES,
     get_engine,
@@ -47,6 +47,8 @@ def probe_all(lab: Lab, only_accelerators: bool = False) -> list[EngineStatus]:
     """Each engine on its default device, and then on its others, or just its accelerators."""
     statuses = []
     for name in ENGINES:
+        if only_accelerators and name == DECODER_ENGINE:
+            continue
         own, others = _probe(name, lab, with_others=True)
         statuses.append(own)
         for device in others:

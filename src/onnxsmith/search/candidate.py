@@ -41,6 +41,7 @@ class Candidate:
     outcome: Outcome | None = None  # None while it may still win
     reason: str = ""
     speedup: float | None = None
+    first_token_speedup: float | None = None  # a decoder's `speedup` is that of the further tokens
     distance: float | None = None
     forecast: float | None = None
     expected_drop: float | None = None

@@ -16,6 +16,7 @@ from onnxsmith.search.job import Job
 from onnxsmith.search.workbench import Run, Workbench
 from onnxsmith.tasks.coco_map import MeanAveragePrecision
 from onnxsmith.tasks.forecast import forecast
+from onnxsmith.tasks.language import Perplexity
 from onnxsmith.tasks.readings import Readings
 from onnxsmith.tasks.scores import settle_score
 from onnxsmith.tasks.user_metric import UserMetric
@@ -124,7 +125,8 @@ class Judge:
         candidate.forecast = forecast(reader, expected, run.readings)
         if not isinstance(self.score, UserMetric):
             candidate.expected_drop = self._expected_drop(candidate)
-        if len(samples) < min(len(self.tuning), _FEWEST_FOR_A_DROP):
+        is_rich = isinstance(self.score, Perplexity)  # a passage holds hundreds of answers
+        if len(samples) < min(len(self.tuning), _FEWEST_FOR_A_DROP) and not is_rich:
             return
         with suppress(InputError):  # a metric may need more samples than these
             evidence = self.score.evidence(expected, run.readings, samples)

@@ -69,12 +69,11 @@ class Mixer:
                 self.regions = self._measure(_HARM_SHARE, with_profiles=True)
             except (WorkerError, InputError) as error:
                 self._trials.lab.progress.warn(
-                    f"No mix of INT8 and float is tried, since measuring failed: {error}."
+                    f"No mix of precisions is tried, since measuring failed: {error}."
                 )
         if len(self.mixes) > _MOST_MIXES or not self.regions:
             return False
-        wants_speed = self._trials.job.settings.wants_speed
-        gains = {r.name: r.milliseconds_saved if wants_speed else r.weights for r in self.regions}
+        gains = {region.name: self._gain(region) for region in self.regions}
         floated = choose_float(self.regions, gains, self._share * step)
         if not 0 < len(floated) < len(self.regions):
             return False
@@ -83,6 +82,11 @@ class Mixer:
         if mix := self._trials.best_form(replace(self._recipe, float_layers=layers)):
             self.mixes.append(mix)
         return mix is not None
+
+    def _gain(self, region: RegionResult) -> float:
+        return (
+            region.milliseconds_saved if self._trials.job.settings.wants_speed else region.weights
+        )
 
     def _measure(self, share: float, with_profiles: bool) -> list[RegionResult]:
         trials, lab, recipe = self._trials, self._trials.lab, self._recipe

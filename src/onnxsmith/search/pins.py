@@ -13,7 +13,9 @@ _NAMES_SHOWN = 3
 def check_pins_early(job: Job, cache: SearchCache) -> None:
     """Before the source is scored, which can take minutes. Cleaning gives layers their names."""
     source = job.source.candidate
-    if job.settings.keep_float and source.build:
+    if source.recipe.is_decoder and source.build:  # whose layers have names, and are not cleaned
+        check_pins(job, source.build)
+    elif job.settings.keep_float and source.build:
         builds = Builds(source.build, job.split.tuning.head(1), (), source.lab, cache)
         try:
             cleaned = builds.get(("clean",))

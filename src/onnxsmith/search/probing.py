@@ -11,6 +11,7 @@ from onnxsmith.search.workbench import Workbench
 from onnxsmith.tasks.base import Task
 
 _PROBES = 2
+_DECODER_TOKENS = 6  # each has a logit for the whole vocabulary
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Prober:
 def make_prober(job: Job) -> Prober:
     source = job.source.candidate
     feeds = [sample.feeds()[0] for sample in job.split.tuning.head(_PROBES)]
+    if source.recipe.is_decoder:
+        feeds = [{name: row[:, :_DECODER_TOKENS] for name, row in f.items()} for f in feeds]
     if not job.settings.keep_samples:
         shapes = {name: array.shape for name, array in feeds[0].items()}
         feeds = list(generated_samples(source.signature, _PROBES, shapes).feeds())

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.base import DECODER_ENGINE, Recipe
 from onnxsmith.engines.catalogue import CPU_ENGINES, is_installed, parse_device, recipe_on
 from onnxsmith.engines.options import BuildOptions
 from onnxsmith.errors import InputError
@@ -59,6 +59,10 @@ def _usable_engines(settings: Settings, lab: Lab) -> list[EngineStatus]:
 
 
 def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Proposals:
+    if source.model.is_decoder:
+        return _for_a_decoder(source, settings, lab)
+    if DECODER_ENGINE in settings.engines:
+        raise InputError(f"{DECODER_ENGINE} runs only language models. Choose another --engine.")
     engines = _usable_engines(settings, lab)
     own, traits = source.traits.precision, source.traits
     if traits.has_maps:
@@ -97,6 +101,18 @@ def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Pro
         [quick, calibrated, last_resort], settings.precisions, has_data, lab
     )
     return Proposals(rounds[0], rounds[1], rounds[2], engines, may_lower)
+
+
+def _for_a_decoder(source: Source, settings: Settings, lab: Lab) -> Proposals:
+    recipes = [
+        plain_recipe(DECODER_ENGINE, f"int{each.options['bits']}", settings, (name,))
+        for name, each in PASSES.items()
+        if each.family == "blocks" and source.traits.precision == "fp32"
+    ]
+    rounds = _in_chosen_precisions(
+        [[source.candidate.recipe], recipes], settings.precisions, True, lab
+    )
+    return Proposals(rounds[1], engines=[probe(DECODER_ENGINE, lab)], may_lose=True)
 
 
 def plain_recipe(place: str, precision: str, settings: Settings, passes: tuple[str, ...]) -> Recipe:

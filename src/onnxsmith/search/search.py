@@ -13,6 +13,7 @@ from onnxsmith.errors import InputError
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.clock import OutOfTimeError
+from onnxsmith.search.decoder_mixing import decoder_mixer
 from onnxsmith.search.graph_choice import choose_graph
 from onnxsmith.search.job import Job
 from onnxsmith.search.judge import MAX_FINALISTS, Judge
@@ -21,6 +22,7 @@ from onnxsmith.search.mixing import Mixer, is_mixable
 from onnxsmith.search.pins import check_pins, check_pins_early
 from onnxsmith.search.probing import Prober, make_prober
 from onnxsmith.search.proposals import Proposals
+from onnxsmith.search.racing import BRIEF
 from onnxsmith.search.selection import CLOSE, TOO_LOSSY, Selection
 from onnxsmith.search.trials import Trials
 from onnxsmith.search.tuning import tuned
@@ -39,6 +41,7 @@ class Findings:
     checking_samples: int = 0
     finalists: int = 0
     source_milliseconds: float | None = None
+    source_first_token: float | None = None  # milliseconds
     score: Score | None = None
     regions: list[RegionResult] = field(default_factory=list)
     survey: Callable[[], list[RegionResult]] | None = None  # measures regions that no mix needed
@@ -100,6 +103,7 @@ class _Search:
             checking_samples=len(self.judge.checking),
             finalists=len(self.selection.finalists),
             source_milliseconds=self.trials.track.source_milliseconds,
+            source_first_token=self.trials.track.source_first_token,
             score=self.judge.score,
             regions=self.mixer.regions if self.mixer else [],
             survey=Mixer(whole, None, self.trials).survey if whole else None,
@@ -107,6 +111,25 @@ class _Search:
         )
 
     def run(self) -> None:
+        if self.trials.source.recipe.is_decoder:
+            self._decoder_rounds()
+        else:
+            self._graph_rounds()
+
+    def _decoder_rounds(self) -> None:
+        self.graphs = {self.trials.source.recipe.place: ()}
+        with self._round(MAX_FINALISTS - 1):
+            self.trials.track.race([], BRIEF)  # its pace so far is that of reading, not decoding
+            tried = self._tried(self.proposals.quick)
+            for each in (each for each in tried if not each.outcome):
+                self._hold_back_if_lossy(each)
+            self.mixer = decoder_mixer(tried, self.trials)
+            mix = self.mixer.within_forecast() if self.mixer else None
+            self._tuned([*tried, *filter(None, [mix])])
+        self._mix_again()
+        self.selection.select(MAX_FINALISTS)
+
+    def _graph_rounds(self) -> None:
         proposals, selection = self.proposals, self.selection
         self._choose_graphs(clean := self._clean_up())
         # Each round leaves some finalists to the rounds after it.
@@ -116,10 +139,7 @@ class _Search:
                 self._merge_tokens(self._tuned(quick))
         with self._round(MAX_FINALISTS - 1):
             self._calibrated_round(quick)
-        while self._may_mix_again():
-            with self._round(MAX_FINALISTS):
-                if not self.mixer or not self.mixer.within_forecast():
-                    break
+        self._mix_again()
         with self._round(MAX_FINALISTS):
             if (
                 selection.leader.recipe.precision != "int8"
@@ -219,6 +239,12 @@ class _Search:
         )
         if start and is_possible and self.job.settings.wants_speed:
             try_merging_tokens(start, self.trials)
+
+    def _mix_again(self) -> None:
+        while self._may_mix_again():
+            with self._round(MAX_FINALISTS):
+                if not self.mixer or not self.mixer.within_forecast():
+                    break
 
     def _may_mix_again(self) -> bool:
         """If the checking samples have turned down a mix that would have won."""

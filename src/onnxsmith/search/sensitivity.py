@@ -4,6 +4,7 @@ import heapq
 import re
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -37,8 +38,7 @@ def measure_harms(
     samples: Samples,
     seconds: float,
 ) -> dict[str, float]:
-    """By region, with it alone in INT8. Stretches of regions are halved, the most harmful first,
-    so that the time goes where the harm is; those left together share their stretch's harm."""
+    """By region, with it alone in INT8."""
     with tempfile.TemporaryDirectory() as folder:
         switchable = Path(folder) / GRAPH_NAME
         switches, names = write_switchable(graph, switchable, samples, read_plan(plan), kept, scope)
@@ -69,9 +69,21 @@ def measure_harms(
     count = int(np.clip(affordable, _FEWEST_SAMPLES, _MOST_SAMPLES))
     expected = read(0, 0, count)
 
+    def harm_of(first: int, end: int) -> float:
+        return harm(task, expected, read(first, end, count))
+
+    return harms_by_halving(names, harm_of, deadline)
+
+
+def harms_by_halving(
+    names: Sequence[str], harm_of: Callable[[int, int], float], deadline: float
+) -> dict[str, float]:
+    """Stretches of regions are halved, the most harmful first, so that the time goes where the
+    harm is. Those left together share their stretch's harm."""
+
     def stretch(first: int, end: int) -> tuple[float, int, int]:
         with np.errstate(all="ignore"):
-            found = harm(task, expected, read(first, end, count))
+            found = harm_of(first, end)
         return -found if np.isfinite(found) else -_RUINED, first, end
 
     waiting, harms = [stretch(0, len(names))], np.zeros(len(names))

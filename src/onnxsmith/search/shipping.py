@@ -117,6 +117,7 @@ def _trial(candidate: Candidate, shipped: list[Candidate], findings: Findings, j
     milliseconds = None
     if findings.source_milliseconds and candidate.speedup:
         milliseconds = findings.source_milliseconds / candidate.speedup
+    first, first_speedup = findings.source_first_token, candidate.first_token_speedup
     return Trial(
         recipe=candidate.recipe,
         outcome=outcome,
@@ -131,6 +132,7 @@ def _trial(candidate: Candidate, shipped: list[Candidate], findings: Findings, j
         drop=candidate.drop,
         cpu_share=candidate.cpu_share,
         expected_drop=candidate.expected_drop,
+        first_token_milliseconds=first / first_speedup if first and first_speedup else None,
     )
 
 

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.base import DECODER_ENGINE, Recipe
 from onnxsmith.engines.catalogue import CPU_ENGINES
 from onnxsmith.errors import InputError
+from onnxsmith.model.decoders import copy_companions, read_decoder_config
 from onnxsmith.model.graph_files import copy_model, structural_fault
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Signature
@@ -30,18 +31,18 @@ class Source:
 def open_source(model: ModelFiles, threads: int | None, lab: Lab) -> Source:
     lab.progress.working_on("Reading the model")
     # What is measured must be what is shipped, even if the user's file changes meanwhile.
-    build = Build.of(copy_model(model.graph, lab.new_folder()))
+    graph = copy_model(model.graph, lab.new_folder())
+    if model.is_decoder:
+        read_decoder_config(model.graph)  # for a message that names the user's file
+        copy_companions(model.graph, graph.parent)
+    build = Build.of(graph)
 
     def in_users_terms(text: object) -> str:
         return str(text).replace(str(build.graph), model.graph.name)
 
-    try:
-        with lab.brief_worker() as worker:
-            fault = worker.call(lab.most_patience, structural_fault, build.graph)
-    except WorkerError as error:
-        fault = str(error)
+    fault = None if model.is_decoder else _checkers_objection(build, lab)
     refusals: dict[str, str] = {}
-    for engine in CPU_ENGINES:
+    for engine in (DECODER_ENGINE,) if model.is_decoder else CPU_ENGINES:
         try:
             with lab.brief_worker() as worker:
                 signature = worker.call(lab.most_patience, read_signature, engine, build.graph)
@@ -63,3 +64,11 @@ def open_source(model: ModelFiles, threads: int | None, lab: Lab) -> Source:
     recipe = Recipe(engine, traits.precision, threads=threads)
     source = Candidate(recipe, signature, lab, build, speedup=1, distance=0, verified=True)
     return Source(model, traits, source)
+
+
+def _checkers_objection(build: Build, lab: Lab) -> str | None:
+    try:
+        with lab.brief_worker() as worker:
+            return worker.call(lab.most_patience, structural_fault, build.graph)
+    except WorkerError as error:
+        return str(error)

@@ -143,12 +143,13 @@ class Trials:
         return self.specialiser.in_buckets(recipe, size, self.judge.load_seconds)
 
     def _time(self, candidate: Candidate) -> None:
-        def race() -> float | None:
+        def race() -> tuple[float | None, float | None]:
             self.track.race([candidate], BRIEF)
-            return candidate.speedup
+            return candidate.speedup, candidate.first_token_speedup
 
         key = ("speed", candidate.identity, self.source.identity)
-        candidate.speedup = self.cache.remember(key, self.lab.new_folder(), race)
+        speeds = self.cache.remember(key, self.lab.new_folder(), race)
+        candidate.speedup, candidate.first_token_speedup = speeds
 
     def _weigh(self, candidate: Candidate) -> None:
         if self.job.settings.objective == "memory":

@@ -73,7 +73,8 @@ def _convolutions_only(recipe: Recipe) -> Recipe:
 def _changes(recipe: Recipe, trials: Trials, has_bf16: bool) -> Iterator[Change]:
     settings, traits = trials.job.settings, trials.job.source.traits
     if not settings.wants_speed:
-        if any(PASSES[name].quantizes and name != "int8-storage" for name in recipe.passes):
+        has_tables = not recipe.is_decoder and "int8-storage" not in recipe.passes
+        if has_tables and any(PASSES[name].quantizes for name in recipe.passes):
             yield partial(with_pass, name="tables")
         return
     if recipe.precision == "int8" and has_bf16:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -17,8 +18,10 @@ from onnxsmith.data.samples import Sample, Samples, counted_rows
 from onnxsmith.engines.base import Kernel, Recipe, cpu_share
 from onnxsmith.engines.batches import join_feeds
 from onnxsmith.engines.catalogue import get_engine, load_compiled_runner, load_runner
+from onnxsmith.engines.decoding import GREEDY, Decoder
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.measure.timing import time_in_turn, wait_until_quiet
+from onnxsmith.model.decoders import TOKENS
 from onnxsmith.model.signature import Feed, Outputs, Runner, Signature
 from onnxsmith.tasks.base import Task, read_answer
 from onnxsmith.tasks.outputs import AnyOutputs, as_array
@@ -26,6 +29,7 @@ from onnxsmith.tasks.readings import Reading, Readings
 
 _TIMING_FEEDS, _TIMING_BYTES = 64, 200_000_000
 _PROFILED_AMONG = 8
+_PROMPT_TOKENS, _REPLY_TOKENS = 64, 16
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,11 @@ class Run:
     forms: frozenset[tuple[str, str, int]]  # (output, element type, rank)
     seconds: float  # with the reading of the samples
     seconds_per_call: float
+
+
+class Lap(NamedTuple):
+    seconds: float  # a sample; for a decoder, each token after the first
+    first_token: float = 0
 
 
 def read_signature(engine: str, graph: Path) -> Signature:
@@ -147,19 +156,27 @@ class Workbench(Answerer):
                 break
         wait_until_quiet()
 
-    def time_calls(self, first: int, count: int, unmeasured: int) -> float:
-        """Seconds a sample. The unmeasured calls wake the threads and refill the CPU's caches."""
+    def time_calls(self, first: int, count: int, unmeasured: int) -> Lap:
+        """The unmeasured calls wake the threads and refill the CPU's caches."""
+        if isinstance(self._runner, Decoder):
+            feeds = (self._timing_feed(number) for number in range(first, first + count))
+            laps = [time_reply(self._runner, feed) for feed in feeds]
+            wait_until_quiet()
+            return Lap(*np.mean(laps, axis=0).tolist())
         self._call_in_streams(range(first - unmeasured, first))
         started = time.perf_counter()
         self._call_in_streams(range(first, first + count))
         seconds = time.perf_counter() - started
         wait_until_quiet()
-        return seconds / (count * self._recipe.batch * self._recipe.streams)
+        return Lap(seconds / (count * self._recipe.batch * self._recipe.streams))
+
+    def _timing_feed(self, number: int) -> Feed:
+        return self._timing_feeds[number % len(self._timing_feeds)]
 
     def _call_in_streams(self, numbers: range) -> None:
         def call() -> None:
             for number in numbers:
-                self._runner(None, self._timing_feeds[number % len(self._timing_feeds)])
+                self._runner(None, self._timing_feed(number))
 
         others = [self._callers.submit(call) for _ in range(self._recipe.streams - 1)]
         call()
@@ -177,6 +194,15 @@ class Workbench(Answerer):
         started = time.perf_counter()
         self._runner(None, feed)
         return time.perf_counter() - started
+
+
+def time_reply(decoder: Decoder, feed: Feed) -> Lap:
+    """To the start of a passage. The context has room for twice the passage."""
+    prompt = feed[TOKENS][0, :_PROMPT_TOKENS].tolist()
+    started = time.perf_counter()
+    tokens = decoder.tokens(prompt, min(_REPLY_TOKENS, len(prompt)), GREEDY, may_stop=False)
+    moments = [time.perf_counter() for _ in tokens]
+    return Lap(float(np.median(np.diff(moments))), moments[0] - started)
 
 
 def _scorable(task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int) -> Outputs:

@@ -56,7 +56,7 @@ class Attempt:
         try:
             for version, following in zip(order, [*order[1:], None], strict=True):
                 await self._take_turn(turns, version, following, question)
-                if not turns[-1].error or time.monotonic() >= self._deadline:
+                if not turns[-1].error or question.is_spent or time.monotonic() >= self._deadline:
                     break
         finally:
             best = min(turns, key=self._rank, default=None)
@@ -83,7 +83,7 @@ class Attempt:
             # A copy, since the traceback would keep the request's tensors until a GC.
             end([], type(error)(str(error)))
         except asyncio.CancelledError:
-            if time.monotonic() - began >= _NEARLY * allowed:
+            if time.monotonic() - began >= _NEARLY * allowed and not question.is_spent:
                 end([], LateError())
             raise
         else:

@@ -37,6 +37,10 @@ class FeedRefusedError(NoAnswerError):
     """The engine fails on these values, and still answers others."""
 
 
+class PromptTooLongError(FeedRefusedError):
+    pass
+
+
 class FaultError(NoAnswerError):
     """The engine has crashed, or fails whatever it is given."""
 

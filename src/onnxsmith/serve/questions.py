@@ -37,6 +37,10 @@ _READERS = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "onnxsmith-read")
 
 
 class Question(Protocol):
+    @property
+    def is_spent(self) -> bool:
+        """Whether the caller has a part of one version's answer, so that no other can take over."""
+
     def check(self, version: Version) -> None:
         """Raises `RequestError` if that version takes no such request."""
 
@@ -53,6 +57,13 @@ async def aside(work: Callable[..., Result], *arguments: Any) -> Result:
     return await asyncio.get_running_loop().run_in_executor(_READERS, work, *arguments)
 
 
+def _refuse_language_model(version: Version) -> None:
+    if version.description.generates:
+        raise RequestError(
+            f"{version} is a language model. Use /v2/models/NAME/generate or /v1/chat/completions."
+        )
+
+
 def tensor_misfits(own: Description, wanted: Description) -> Iterator[str]:
     if own.encoding and wanted.encoding and own.encoding != wanted.encoding:
         yield "it takes another vocabulary, or other colours"
@@ -62,8 +73,10 @@ def tensor_misfits(own: Description, wanted: Description) -> Iterator[str]:
 @dataclass(slots=True)
 class Tensors:
     inference: Inference
+    is_spent = False
 
     def check(self, version: Version) -> None:
+        _refuse_language_model(version)
         feed, signature = self.inference.feed, version.description.signature
         if wanted := self.inference.outputs:
             known = [port.name for port in served_outputs(signature)]
@@ -108,8 +121,10 @@ class Prediction:
     photo: bytes | None
     texts: list[tuple[str, ...]]
     min_score: float
+    is_spent = False
 
     def check(self, version: Version) -> None:
+        _refuse_language_model(version)
         steps, task = version.description.preprocessing, version.description.task
         if steps is None:
             raise RequestError(

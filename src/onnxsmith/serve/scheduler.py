@@ -6,9 +6,10 @@ batch is whatever has come in while it had none.
 
 import asyncio
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from onnxsmith.model.signature import Feed, Outputs
@@ -24,6 +25,7 @@ from onnxsmith.serve.worker.process import Process
 from onnxsmith.serve.worker.running import Description, Done
 
 _SMOOTHING = 0.1
+_RESTART_POLL_SECONDS = 0.05
 
 
 class Run(NamedTuple):
@@ -51,6 +53,7 @@ class _Job:
 class Work:
     rows: int = 0
     executions: int = 0
+    tokens: int = 0
     queue_seconds: float = 0
     compute_seconds: float = 0
 
@@ -59,7 +62,7 @@ class Scheduler:
     def __init__(self, max_queue: int, on_done: Callable[[Done], None]) -> None:
         self.work = Work()
         self.call_seconds = 0.0  # of late
-        self.preparing = 0  # requests that hold a place while their photo or text is read
+        self.preparing = 0  # requests that hold a place while they are read, or wait for a turn
         self._job_seconds = 0.0
         self._max_queue, self._on_done = max_queue, on_done
         self._waiting: dict[_Job, None] = {}  # in order, and quick to leave
@@ -110,6 +113,31 @@ class Scheduler:
             self._waiting.pop(job, None)
             # Or a failure's traceback and the job hold each other, and the feed, until a GC.
             del job
+
+    @asynccontextmanager
+    async def turn(self, deadline: float, can_wait: bool) -> AsyncIterator[Process]:
+        """For a reply, which keeps its lane over many calls. The caller minds the deadline."""
+        self.admit(deadline, can_wait)
+        queued = time.monotonic()
+        async with AsyncExitStack() as held:
+            self.preparing += 1
+            try:
+                await held.enter_async_context(self._turns)
+                while self._process is None:
+                    if not can_wait:
+                        raise UnavailableError("it is restarting")
+                    await asyncio.sleep(_RESTART_POLL_SECONDS)
+            finally:
+                self.preparing -= 1
+            started, work = time.monotonic(), self.work
+            yield self._process
+        work.rows, work.executions = work.rows + 1, work.executions + 1
+        work.queue_seconds += started - queued
+        work.compute_seconds += time.monotonic() - started
+
+    @cached_property
+    def _turns(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(self._lanes)
 
     def attach(self, process: Process, description: Description) -> None:
         self._process, self._batching = process, description.batching

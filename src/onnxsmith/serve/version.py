@@ -19,8 +19,9 @@ from onnxsmith.serve.replay import Replay
 from onnxsmith.serve.rollout.figures import Record
 from onnxsmith.serve.scheduler import Run, Scheduler
 from onnxsmith.serve.settings import Settings
+from onnxsmith.serve.worker.opening import open_service
 from onnxsmith.serve.worker.process import Process
-from onnxsmith.serve.worker.running import Description, Done, Running
+from onnxsmith.serve.worker.running import Description, Done
 
 _SHORTEST_HANG = 10  # seconds; else twice the longest that a request may take
 _LONGEST_START = 60 * 60
@@ -49,7 +50,7 @@ class Version:
         self.replay = Replay(str(self), path, settings.replay)
         self.process: Process | None = None
         self._order = (path, digest, settings.streams, settings.max_batch)
-        self._hang_seconds = max(_SHORTEST_HANG, 2 * settings.timeout)
+        self.hang_seconds = max(_SHORTEST_HANG, 2 * settings.timeout)
         self._supervisor = asyncio.create_task(self._supervise())
 
     def __str__(self) -> str:
@@ -83,8 +84,8 @@ class Version:
     def tick(self, now: float) -> None:
         self.record.tick(now)
         since = self.scheduler.busy_since
-        if self.process and since and now - since > self._hang_seconds:
-            self.process.kill(f"it hung for over {self._hang_seconds:g} s")
+        if self.process and since and now - since > self.hang_seconds:
+            self.process.kill(f"it hung for over {self.hang_seconds:g} s")
 
     async def stop(self) -> None:
         """After the requests that count on it."""
@@ -114,7 +115,7 @@ class Version:
         self.process = process = await Process.spawn()
         try:
             async with asyncio.timeout(_LONGEST_START):
-                description: Description = await process.call(Running, self._order)
+                description: Description = await process.call(open_service, self._order)
             await asyncio.to_thread(_warm_preprocessing, description.preprocessing)
             self.load_seconds = time.monotonic() - began
             self._welcome(process, description)

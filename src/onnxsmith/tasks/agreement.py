@@ -1,5 +1,7 @@
 """How far apart two answers to one feed are."""
 
+from itertools import zip_longest
+
 import numpy as np
 
 from onnxsmith.model.signature import Feed, Outputs
@@ -7,6 +9,7 @@ from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.classification import Classification
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.embedding import Embedding
+from onnxsmith.tasks.language import LanguageModel
 from onnxsmith.tasks.outputs import answer_error
 
 _NOTHING_IN_COMMON = 1.0
@@ -16,6 +19,9 @@ def likeness(task: Task, first: Outputs, second: Outputs) -> float:
     """Of two models' readings of one input, from 0 to 1. Neither is taken to be right."""
     if len(first) != len(second):
         return 0
+    if isinstance(task, LanguageModel):  # of two replies: once they part, they stay apart
+        same = [a == b for a, b in zip_longest(first[0], second[0])]
+        return float(np.cumprod(same).mean()) if same else 1
     if isinstance(task, Classification | Embedding) and first[0].shape != second[0].shape:
         return 0
     if isinstance(task, Classification):
@@ -25,6 +31,8 @@ def likeness(task: Task, first: Outputs, second: Outputs) -> float:
 
 def disagreement(task: Task, feed: Feed, expected: Outputs, actual: Outputs) -> float:
     """A relative error. Sorted boxes are matched by content, since rounding reorders them."""
+    if isinstance(task, LanguageModel):  # a token's logits are no channel with a scale of its own
+        return answer_error([expected[0].ravel()], [actual[0].ravel()])
     if not isinstance(task, Detection) or not task.is_sorted_list:
         return answer_error(expected, actual)
     if not all(np.isfinite(actual[index]).all() for index in task.outputs):

@@ -45,4 +45,12 @@ class Resampled:
     scores: Callable[[Array], tuple[float, float]]
 
 
-Evidence = PairedHits | Losses | WorstError | Resampled
+@dataclass(frozen=True)
+class Surprises:
+    """Each model's mean of -log p on some equally long texts. It scores exp(-their mean)."""
+
+    source: Array
+    candidate: Array
+
+
+Evidence = PairedHits | Losses | WorstError | Resampled | Surprises

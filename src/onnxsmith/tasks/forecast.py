@@ -14,6 +14,7 @@ from onnxsmith.tasks.box_agreement import shared_and_lost
 from onnxsmith.tasks.classification import Classification
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.embedding import Embedding
+from onnxsmith.tasks.language import LanguageModel
 from onnxsmith.tasks.readings import Reading, paired_outputs
 
 _RIVALS = 10  # of the likeliest classes
@@ -39,6 +40,8 @@ def forecast(task: Task, source: Iterable[Reading], candidate: Iterable[Reading]
         return _lost_by_changed_answers(*_probabilities(source, candidate))
     if isinstance(task, Detection):
         return harm(task, source, candidate)
+    if isinstance(task, LanguageModel):  # the divergence is the surprise that is to be expected
+        return float(-np.expm1(-task.distance(source, candidate)))
     return task.distance(source, candidate)
 
 

@@ -15,7 +15,7 @@ from onnxsmith.model.graph_files import GRAPH_NAME, external_locations, save_pro
 from onnxsmith.model.locate import Checkpoint, ModelFiles, locate_model
 from onnxsmith.model.signature import format_shape
 from onnxsmith.progress import current_progress
-from onnxsmith.pytorch.entry import Exported, ExportOptions, export_to, is_module
+from onnxsmith.pytorch.entry import Exported, ExportOptions, export_decoder, export_to, is_module
 from onnxsmith.search.clock import Clock
 from onnxsmith.search.lab import Lab, open_lab
 from onnxsmith.search.worker import WorkerError
@@ -106,6 +106,8 @@ def as_onnx(found: Any, options: ExportOptions, lab: Lab) -> ModelFiles:
     graph = lab.new_folder() / GRAPH_NAME
     _export(found, options, graph, lab)
     origin = found.origin if isinstance(found, Checkpoint) else model_name(found)
+    if options.as_decoder:
+        return ModelFiles(model_name(found), origin, graph, (graph.parent,))
     return with_embedded_settings(ModelFiles(model_name(found), origin, graph), lab.new_folder())
 
 
@@ -116,9 +118,10 @@ def model_name(found: Any) -> str:
 def _export(found: Any, options: ExportOptions, target: Path, lab: Lab) -> Exported:
     lab.progress.working_on("Exporting from PyTorch, and comparing the result with it")
     if isinstance(found, Checkpoint):
+        exporter = export_decoder if options.as_decoder else export_to
         try:
             with lab.brief_worker() as worker:  # so that PyTorch's memory is given back
-                exported = worker.call(_EXPORT_SECONDS, export_to, found, options, target)
+                exported = worker.call(_EXPORT_SECONDS, exporter, found, options, target)
         except WorkerError as error:
             raise OnnxsmithError(f"The export failed: {error}") from error
     else:

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import cycle, pairwise
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -14,7 +14,8 @@ from rich.filesize import decimal
 from onnxsmith.bundle.loading import load
 from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.bundle.probes import probe_feeds
-from onnxsmith.bundle.session import SessionInfo
+from onnxsmith.bundle.replies import step
+from onnxsmith.bundle.session import Session, SessionInfo
 from onnxsmith.errors import InputError
 from onnxsmith.measure.budget import Budget
 from onnxsmith.registry.ports import misfits
@@ -24,6 +25,7 @@ from onnxsmith.search.worker import Worker, WorkerError
 
 _PATIENCE = 30 * 60  # seconds; it may have to be compiled
 _TIMED_SECONDS, _FEWEST_CALLS = 1, 9
+_PROMPT, _TIMED_TOKENS = "One, two, three,", 16
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class Gate:
 @dataclass(frozen=True)
 class _Run:
     info: SessionInfo
-    seconds: float | None  # the median call
+    seconds: float | None  # the median
+    unit: str = "a call"
 
 
 def apply_gates(bundle: Path, live: Manifest | None, limits: Limits) -> Iterator[Gate]:
@@ -68,7 +71,7 @@ def apply_gates(bundle: Path, live: Manifest | None, limits: Limits) -> Iterator
     if limits.drop:
         yield _drop_gate(manifest, info, limits.drop)
     if limits.latency is not None:
-        yield _latency_gate(run.seconds, limits.latency)
+        yield _latency_gate(run, limits.latency)
     if limits.memory is not None:
         finding = f"{decimal(peak)} at its peak; the limit is {decimal(limits.memory)}"
         yield Gate("memory", peak <= limits.memory, finding)
@@ -91,10 +94,10 @@ def _drop_gate(manifest: Manifest, info: SessionInfo, limit: Budget) -> Gate:
     return Gate("drop", round(worst, 12) <= limit.amount, finding)
 
 
-def _latency_gate(seconds: float | None, limit: float) -> Gate:
-    if seconds is None:
-        return Gate("latency", False, "not measured, since the bundle has no probes to time")
-    finding = f"{seconds * 1e3:.3g} ms a call; the limit is {limit * 1e3:g} ms"
+def _latency_gate(run: _Run, limit: float) -> Gate:
+    if (seconds := run.seconds) is None:
+        return Gate("latency", False, "not measured, since the bundle has nothing to time")
+    finding = f"{seconds * 1e3:.3g} ms {run.unit}; the limit is {limit * 1e3:g} ms"
     return Gate("latency", seconds <= limit, finding)
 
 
@@ -113,7 +116,9 @@ def _try_out(bundle: Path, is_timed: bool) -> tuple[_Run, int]:
 def _run(bundle: Path, is_timed: bool) -> _Run:
     with warnings.catch_warnings(action="ignore"):  # its info says the same
         (session := load(bundle)).wait()
-        feeds = probe_feeds(bundle, read_manifest(bundle))
+        if (manifest := read_manifest(bundle)).is_language_model:
+            return _Run(session.info, _token_seconds(session), "a token")
+        feeds = probe_feeds(bundle, manifest)
         for feed in feeds:
             session.run(None, feed)
         times: list[float] = []
@@ -124,3 +129,13 @@ def _run(bundle: Path, is_timed: bool) -> _Run:
             if len(times) >= _FEWEST_CALLS and (len(times) > 1000 or sum(times) > _TIMED_SECONDS):
                 break
     return _Run(session.info, statistics.median(times) if times else None)
+
+
+def _token_seconds(session: Session) -> float | None:
+    reply = session.generate(_PROMPT, raw=True, max_tokens=_TIMED_TOKENS, temperature=0)
+    moments = []
+    while not reply.finish_reason:
+        step(reply)
+        moments.append(time.perf_counter())
+    times = [later - earlier for earlier, later in pairwise(moments)]
+    return statistics.median(times) if times else None

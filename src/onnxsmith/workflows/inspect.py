@@ -17,6 +17,7 @@ from onnxsmith.data.generated import guessed_shapes
 from onnxsmith.diagnosis.operations import at_shapes, count_operations
 from onnxsmith.diagnosis.traps import find_traps
 from onnxsmith.diagnosis.weightless import all_graphs, all_nodes, constant_tensors, weightless
+from onnxsmith.engines.base import DECODER_ENGINE
 from onnxsmith.engines.catalogue import ENGINES, is_installed
 from onnxsmith.errors import InputError
 from onnxsmith.model.graph_files import (
@@ -113,7 +114,9 @@ def _model(files: ModelFiles, lab: Lab) -> dict[str, Any]:
         "valid": fault is None,
         "fault": fault,
         "engines": [
-            _engine(name, bare, list(operators), lab) for name in filter(is_installed, ENGINES)
+            _engine(name, bare, list(operators), lab)
+            for name in filter(is_installed, ENGINES)
+            if name != DECODER_ENGINE
         ],
         "warnings": warnings,
     }

@@ -1,6 +1,8 @@
 """`optimize`: from a model, samples and a budget to a bundle."""
 
+import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -13,9 +15,10 @@ from onnxsmith.data.reading import InMemory
 from onnxsmith.engines.options import parse_options
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.measure.budget import Budget
-from onnxsmith.model.locate import ModelFiles
+from onnxsmith.model.locate import ModelFiles, is_language_model
 from onnxsmith.model.shape_ranges import check_ranges, parse_ranges
 from onnxsmith.progress import current_progress
+from onnxsmith.pytorch.entry import require_llm_extra
 from onnxsmith.search.candidate import CandidateError
 from onnxsmith.search.clock import Clock, parse_time_limit
 from onnxsmith.search.job import Job, Settings
@@ -27,6 +30,7 @@ from onnxsmith.search.source import Source, open_source
 from onnxsmith.tasks.user_metric import Metric
 from onnxsmith.workflows.commands import command_line, search_flags
 from onnxsmith.workflows.export import as_onnx, export_options, find_model, model_name
+from onnxsmith.workflows.language import check_for_language
 from onnxsmith.workflows.options import (
     DataOptions,
     Numbers,
@@ -104,7 +108,11 @@ def optimize(
         path = data_path(data, lab)
         if output is not None:
             check_destination(Path(output).expanduser())  # before any download
-        found = find_model(model, exporting, lab)
+        if options.task in (None, "language") and is_language_model(model):
+            require_llm_extra(os.fspath(model))
+            check_for_language(path, settings, options)
+            exporting = replace(exporting, as_decoder=True)
+        found = find_model(model, exporting, lab, prefer_torch=exporting.as_decoder)
         destination = Path(output or f"{model_name(found)}.bundle").expanduser()
         check_destination(destination)
         files = as_onnx(found, exporting, lab)
@@ -130,6 +138,8 @@ def make_bundle(
     Unless it `replaces`, an earlier bundle outlives a search that is stopped with nothing found.
     """
     lab.timings = timings_folder() if settings.use_cache else lab.timings
+    if model.is_decoder:
+        check_for_language(data, settings, options)
     source = open_source(model, settings.threads, lab)
     check_ranges(settings.shapes, source.signature)
     if settings.shapes and not settings.wants_speed:

@@ -10,6 +10,7 @@ from onnxsmith.search.job import Job, Settings
 from onnxsmith.search.source import Source
 from onnxsmith.search.workbench import Workbench
 from onnxsmith.tasks.outputs import AnyOutputs
+from onnxsmith.workflows.language import language_job
 from onnxsmith.workflows.options import DataOptions
 from onnxsmith.workflows.understanding import Subject, understand
 
@@ -17,6 +18,8 @@ READING_SHARE = 0.1  # of the time limit
 
 
 def prepare_job(source: Source, data: Path | None, settings: Settings, options: DataOptions) -> Job:
+    if data and source.model.is_decoder:
+        return language_job(source, data, settings)
     lab = source.candidate.lab
     subject = Subject(
         source.model,

@@ -49,6 +49,8 @@ def report_of(
 def _regions(job: Job, findings: Findings) -> Sequence[RegionResult] | str:
     if findings.regions:
         return findings.regions
+    if job.source.model.is_decoder:
+        return "Sensitivity is not measured: no mix of INT4 and INT8 was needed, or could win."
     if not findings.survey:
         return "Sensitivity is not measured: it takes calibrated INT8, which was not tried."
     if findings.stopped_by:

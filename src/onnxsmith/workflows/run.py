@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxsmith.bundle.answering import bundled_preprocessing, sure_boxes
+from onnxsmith.bundle.answering import bundled_preprocessing, refuse_language_model, sure_boxes
 from onnxsmith.bundle.loading import load
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.data.photos import Photo
@@ -43,10 +43,12 @@ class Running:
                 f"--min-score is {min_score:g}. Give a share from 0 to 1, such as 0.4."
             )
         self._min_score = min_score
+        manifest = read_manifest(path) if path.is_dir() else None
+        if manifest:
+            refuse_language_model(path, manifest)
         self.session = load(path, strict=strict, threads=threads, remote=remote)
         ports = (self.session.get_inputs(), self.session.get_outputs())
         self.signature = Signature(*map(tuple, ports))
-        manifest = read_manifest(path) if path.is_dir() else None
         self.task: AnyTask = manifest.task if manifest else AnyOutputs()
         self._steps = bundled_preprocessing(path, manifest) if manifest else None
 

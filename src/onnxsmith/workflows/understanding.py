@@ -13,6 +13,7 @@ from onnxsmith.data.preprocessing import Preprocessing, choose_preprocessing
 from onnxsmith.data.reading import needs_preprocessing, open_samples
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.texts import join_pairs
+from onnxsmith.errors import InputError
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Outputs, Signature
 from onnxsmith.progress import Progress
@@ -92,6 +93,11 @@ def understand(
 
 
 def _task(subject: Subject, samples: Samples, options: DataOptions, progress: Progress) -> AnyTask:
+    if options.task == "language":
+        raise InputError(
+            f"{subject.model.origin}: is no causal language model that `optimize` can build a "
+            "decoder of. Give it a Hugging Face folder with PyTorch weights, or hf:ORG/NAME."
+        )
     progress.working_on("Loading the source model")
     answers = subject.answer(samples.head(_CLUE_SAMPLES))
     clues = Clues(subject.model, subject.signature, samples, answers, options.pooling)

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 from onnxsmith.bundle.answering import ANSWER_ENCODER
 from onnxsmith.serve.failures import LateError, RequestError, TooLargeError, quoted
@@ -13,6 +14,7 @@ from onnxsmith.serve.protocol.predictions import as_number
 from onnxsmith.serve.settings import Settings
 
 Message = dict[str, Any]
+Headers = list[tuple[bytes, bytes]]
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _PIECE = 1 << 20
 
@@ -22,21 +24,18 @@ class Response:
     body: bytes = b""
     content_type: bytes = b"application/json"
     status: int = 200
-    headers: list[tuple[bytes, bytes]] = field(default_factory=list)
+    headers: Headers = field(default_factory=list)
 
     @classmethod
-    def of(cls, document: object, status: int = 200) -> "Response":
-        return cls(ANSWER_ENCODER.encode(document), status=status)
+    def of(cls, document: object, status: int = 200, headers: Headers | None = None) -> "Response":
+        return cls(ANSWER_ENCODER.encode(document), status=status, headers=headers or [])
 
-    async def send(self, send: Callable[[Message], Awaitable[None]]) -> None:
-        headers = [
-            (b"content-type", self.content_type),
-            (b"content-length", b"%d" % len(self.body)),
-            (b"x-content-type-options", b"nosniff"),
-            *self.headers,
-        ]
-        await send({"type": "http.response.start", "status": self.status, "headers": headers})
-        await send({"type": "http.response.body", "body": self.body})
+
+def naming(model: str, version: str, remarks: dict[str, str]) -> Headers:
+    headers = {b"x-model-name": model, b"x-model-version": version}
+    if origin := remarks.get("fallback_from"):
+        headers[b"x-fallback-from"] = origin
+    return [(name, quote(text).encode()) for name, text in headers.items()]
 
 
 @dataclass(slots=True)
@@ -44,8 +43,10 @@ class Request:
     headers: dict[bytes, bytes]
     query: bytes
     receive: Callable[[], Awaitable[Message]]
+    send: Callable[[Message], Awaitable[None]]
     claim: Claim
     settings: Settings
+    is_streaming: bool = False
 
     @property
     def routing_key(self) -> bytes | None:
@@ -60,6 +61,36 @@ class Request:
                 f"X-Timeout-Ms is {quoted(written.decode('latin-1'))}. Give milliseconds."
             )
         return milliseconds / 1e3
+
+    async def respond(self, response: Response) -> None:
+        """After events, its body ends them; a refusal becomes the last one."""
+        body = response.body
+        if not self.is_streaming:
+            length = (b"content-length", b"%d" % len(body))
+            await self._begin(response.status, response.content_type, [length, *response.headers])
+        elif response.status != 200:
+            body = b"data: %b\n\n" % body
+        await self.send({"type": "http.response.body", "body": body})
+
+    async def send_event(self, document: object, headers: Headers) -> None:
+        """Until the first, the request can still be refused with a status."""
+        if not self.is_streaming:
+            self.is_streaming = True
+            await self._begin(
+                200, b"text/event-stream", [(b"cache-control", b"no-store"), *headers]
+            )
+        event = b"data: %b\n\n" % ANSWER_ENCODER.encode(document)
+        try:
+            async with asyncio.timeout(self.settings.timeout):
+                await self.send({"type": "http.response.body", "body": event, "more_body": True})
+        except TimeoutError as error:
+            raise RequestError("The client has stopped reading.") from error
+
+    async def _begin(self, status: int, content_type: bytes, headers: Headers) -> None:
+        usual = [(b"content-type", content_type), (b"x-content-type-options", b"nosniff")]
+        await self.send(
+            {"type": "http.response.start", "status": status, "headers": usual + headers}
+        )
 
     async def body(self) -> bytes:
         encoding = self.headers.get(b"content-encoding", b"identity").lower()

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Awaitable, Callable
-from urllib.parse import quote
 
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.serve.failures import (
@@ -16,8 +15,10 @@ from onnxsmith.serve.failures import (
     quoted,
 )
 from onnxsmith.serve.front.access import Claim, Intake, require_local_name, require_token
-from onnxsmith.serve.front.exchange import Message, Request, Response
+from onnxsmith.serve.front.exchange import Message, Request, Response, naming
+from onnxsmith.serve.front.generating import Generating
 from onnxsmith.serve.protocol import documents, predictions, rest
+from onnxsmith.serve.protocol.generation import openai_error
 from onnxsmith.serve.questions import Prediction
 from onnxsmith.serve.service import Service
 from onnxsmith.serve.watch.alerts import Alerts
@@ -27,6 +28,7 @@ from onnxsmith.serve.watch.status import PAGE_POLICY, status_document, status_pa
 Handler = Callable[..., Awaitable[Response]]
 _MODEL = r"/models/([^/]+)(?:/versions/([^/]+))?"
 _FOR_PROBES = ("/v2/health/live", "/v2/health/ready")  # they need no token
+_CHAT = "/v1/chat/completions"
 _JSON_LENGTH = b"inference-header-content-length"
 _log = logging.getLogger("onnxsmith.serve")
 
@@ -35,10 +37,14 @@ class Application:
     def __init__(self, service: Service, alerts: Alerts, intake: Intake) -> None:
         self._service, self._alerts, self._intake = service, alerts, intake
         self._settings = service.settings
+        generating = Generating(service)
         routes: list[tuple[str, str, Handler]] = [
             ("POST", f"/v2{_MODEL}/infer", self._infer),
             ("POST", f"/v1{_MODEL}:predict", self._predict),
             ("POST", r"/v1/models/([^/]+):feedback", self._feedback),
+            ("POST", f"/v2{_MODEL}/generate(_stream)?", generating.generate),
+            ("POST", _CHAT, generating.chat),
+            ("GET", "/v1/models", _document(generating.models)),
             ("GET", "/v2/health/live", _document(lambda: {"live": True})),
             ("GET", "/v2/health/ready", self._ready),
             ("GET", "/v2", _document(documents.server_metadata)),
@@ -62,18 +68,18 @@ class Application:
     ) -> None:
         with Claim(self._intake) as claim:
             headers = dict(scope["headers"])
-            request = Request(headers, scope["query_string"], receive, claim, self._settings)
+            request = Request(headers, scope["query_string"], receive, send, claim, self._settings)
             try:
                 self._let_in(scope["method"], scope["path"], headers)
                 response = await self._route(scope["method"], scope["path"], request)
             except RequestError as error:
-                response = _refusal(error)
+                response = _refusal(error, scope["path"])
                 self._service.refusals[error.status] += 1
             except Exception:
                 _log.exception("A request has failed in the server itself.")
                 response = Response.of({"error": "The server has failed; its log says why."}, 500)
                 self._service.refusals[500] += 1
-            await response.send(send)
+            await request.respond(response)
 
     def _let_in(self, method: str, path: str, headers: dict[bytes, bytes]) -> None:
         if path in _FOR_PROBES:
@@ -106,7 +112,7 @@ class Application:
         key, timeout = request.routing_key, request.timeout
         answer = await service.infer(endpoint, pinned, inference, key, timeout)
         body, json_length = rest.write_answer(answer, inference.id, wanted)
-        response = Response(body, headers=_naming(answer.model, answer.version, answer.parameters))
+        response = Response(body, headers=naming(answer.model, answer.version, answer.parameters))
         if json_length is not None:
             response.content_type = b"application/octet-stream"
             response.headers.append((_JSON_LENGTH, b"%d" % json_length))
@@ -125,7 +131,7 @@ class Application:
         key, timeout = request.routing_key, request.timeout
         answer = await self._service.predict(endpoint, pinned, question, key, timeout)
         response, remarks = Response.of(answer), answer.get("parameters", {})
-        response.headers = _naming(answer["model_name"], answer["model_version"], remarks)
+        response.headers = naming(answer["model_name"], answer["model_version"], remarks)
         return response
 
     async def _feedback(self, request: Request, name: str) -> Response:
@@ -169,15 +175,9 @@ def _readiness(is_ready: bool, **further: str) -> Response:
     return Response.of({**further, "ready": is_ready}, 200 if is_ready else 400)
 
 
-def _naming(model: str, version: str, remarks: dict[str, str]) -> list[tuple[bytes, bytes]]:
-    headers = {b"x-model-name": model, b"x-model-version": version}
-    if origin := remarks.get("fallback_from"):
-        headers[b"x-fallback-from"] = origin
-    return [(name, quote(text).encode()) for name, text in headers.items()]
-
-
-def _refusal(error: RequestError) -> Response:
-    response = Response.of({"error": str(error)}, error.status)
+def _refusal(error: RequestError, path: str) -> Response:
+    document = openai_error(error) if path.startswith(_CHAT) else {"error": str(error)}
+    response = Response.of(document, error.status)
     if isinstance(error, NoTokenError):
         response.headers.append((b"www-authenticate", b'Basic realm="onnxsmith"'))
     if isinstance(error, UnavailableError):

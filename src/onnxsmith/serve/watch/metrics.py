@@ -32,6 +32,7 @@ _KINDS = {
     "onnxsmith_request_duration_seconds": ("histogram", "Time taken by a request"),
     "onnxsmith_requests": ("counter", "Requests that a version is judged by"),
     "onnxsmith_errors": ("counter", "Those of them that it failed, or answered with NaN"),
+    "onnxsmith_generated_tokens": ("counter", "Tokens that a language model has written"),
     "onnxsmith_refusals": ("counter", "Error responses, by HTTP status, for gRPC too"),
     "onnxsmith_ready": ("gauge", "Whether a version is warm"),
     "onnxsmith_traffic_share": ("gauge", "The share of a model's requests that a version gets"),
@@ -120,6 +121,8 @@ def _own(endpoint: Endpoint, version: Version) -> Iterator[_Sample]:
         agreement = trial.records[version].total.agreement
         yield "onnxsmith_agreement_count", {}, agreement.count
         yield "onnxsmith_agreement_sum", {}, agreement.total
+    if version.has_started and version.description.generates:
+        yield "onnxsmith_generated_tokens_total", {}, version.scheduler.work.tokens
     if version.has_started:
         yield "onnxsmith_variant_fallback", {}, bool(version.info.fallback)
         yield "onnxsmith_compile_cache", {"result": version.info.cache}, 1

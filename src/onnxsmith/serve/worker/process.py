@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from itertools import count
 from typing import Any, Self, cast
@@ -53,7 +53,7 @@ class Process(asyncio.Protocol):
             self._transport.writelines(framed((ticket, arguments)))
 
     async def call(self, *arguments: Any) -> Any:
-        """The first call is a `Service`'s class and its arguments, and returns its description."""
+        """The first call is a `Service`'s maker and its arguments, and returns its description."""
         reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self.send(arguments, reply.set_result)
         gone = asyncio.ensure_future(self._is_gone.wait())
@@ -66,6 +66,25 @@ class Process(asyncio.Protocol):
         if isinstance(result := reply.result(), OnnxsmithError):
             raise result
         return result
+
+    async def stream(self, patience: float, *arguments: Any) -> AsyncGenerator[Any, None]:
+        """Each item is made when it is asked for, so a reader that leaves ends the work."""
+        key = next(self._tickets)
+        request: tuple[Any, ...] = ("begin", key, *arguments)
+        try:
+            while (item := await self._in_time(patience, request)) is not None:
+                yield item
+                request = ("next", key)
+        finally:
+            self.send(("end", key), lambda _: None)
+
+    async def _in_time(self, patience: float, arguments: tuple[Any, ...]) -> Any:
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(patience, self.kill, f"it hung for over {patience:g} s")
+        try:
+            return await self.call(*arguments)
+        finally:
+            timer.cancel()
 
     async def end(self) -> str:
         """Waits for it, and says what happened."""

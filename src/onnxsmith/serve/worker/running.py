@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from onnxsmith.bundle.answering import bundled_preprocessing
-from onnxsmith.bundle.manifest import Manifest, read_manifest
+from onnxsmith.bundle.manifest import Manifest
 from onnxsmith.bundle.probes import LEAST_TOLERANCE, probe_feeds
 from onnxsmith.bundle.session import Session, SessionInfo
 from onnxsmith.cache.digests import digest
@@ -21,12 +21,12 @@ from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.errors import BundleError, InputError, OnnxsmithError, one_line
 from onnxsmith.model.signature import Feed, Outputs, Signature
-from onnxsmith.registry.shelf import check_digest
 from onnxsmith.serve.failures import FaultError, FeedRefusedError, LateError, NoAnswerError
 from onnxsmith.serve.worker.batch_trial import BatchTrial
 from onnxsmith.serve.worker.batching import Batching
 from onnxsmith.serve.worker.sessions import Sessions
 from onnxsmith.tasks.catalogue import AnyTask
+from onnxsmith.tasks.language import LanguageModel
 from onnxsmith.tasks.outputs import AnyOutputs
 
 
@@ -44,6 +44,10 @@ class Description:
     info: SessionInfo
     warnings: list[str]
 
+    @property
+    def generates(self) -> bool:
+        return isinstance(self.task, LanguageModel)
+
 
 class Done(NamedTuple):
     answers: list[Outputs | NoAnswerError]
@@ -56,11 +60,8 @@ class Done(NamedTuple):
 
 class Running:
     def __init__(
-        self, path: Path, expected: str | None, streams: int | None, max_batch: int
+        self, path: Path, manifest: Manifest | None, streams: int | None, max_batch: int
     ) -> None:
-        manifest = read_manifest(path) if not path.is_file() else None
-        if expected:
-            check_digest(path, expected)
         self._warnings: deque[str] = deque()
         self._sessions = sessions = Sessions(path, self._warnings.append, streams)
         signature = sessions.lineup.signature

@@ -1,0 +1,39 @@
+"""A request to a language model, checked as far as it can be without the model."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from onnxsmith.data.chat import Message
+from onnxsmith.engines.decoding import Sampling
+from onnxsmith.errors import InputError
+
+_Stop = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class Order(Struct, frozen=True, forbid_unknown_fields=True):
+    prompt: Annotated[str, Meta(min_length=1)] | Annotated[list[Message], Meta(min_length=1)]
+    sampling: Sampling
+    raw: bool = False
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] | None = None
+
+
+def checked_order(prompt: object, options: Mapping[str, Any]) -> Order:
+    """`options` are the other fields of an `Order`, and those of its `Sampling`."""
+    sampling = {name: options[name] for name in Sampling.__struct_fields__ if name in options}
+    rest = {name: value for name, value in options.items() if name not in sampling}
+    try:
+        order = msgspec.convert({**rest, "prompt": prompt, "sampling": sampling}, Order)
+        msgspec.json.encode((order.prompt, order.stop))
+    except msgspec.ValidationError as error:
+        cause = re.sub(r" - at `\$\.(?:sampling\.)?(.*)`", r" for \1", str(error))
+        raise InputError(f"Cannot generate: {cause[:200]}.") from error
+    except UnicodeError as error:
+        raise InputError("The prompt is not UTF-8.") from error
+    if order.raw and not isinstance(order.prompt, str):
+        raise InputError("A raw prompt is one text, not messages.")
+    return order

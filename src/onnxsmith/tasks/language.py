@@ -1,0 +1,83 @@
+"""A causal language model: each position's logits foretell the next token."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.model.decoders import TOKENS
+from onnxsmith.model.signature import Array, Feed, Outputs, Signature
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.evidence import Evidence, Surprises
+from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+
+SURPRISE, LIKELIEST, LOG_PROBABILITY = range(3)  # the parts of a reading, by position
+_KEPT = 32  # of the likeliest tokens; all their logits would be 100 MB a passage
+_LEAST_PROBABILITY = 1e-7
+
+
+class LanguageModel(Task, frozen=True, tag="language"):
+    context_length: int
+    chat_template: str | None
+    special_tokens: dict[str, str]  # by the names that the template knows them by
+
+    def describe(self, signature: Signature) -> str:
+        kind = "with" if self.chat_template else "without"
+        return f"language model of {self.context_length:,} tokens, {kind} a chat template"
+
+    def read(self, feed: Feed, outputs: Outputs) -> Outputs:
+        logits, following = outputs[0][0, :-1], feed[TOKENS][0, 1:, np.newaxis]
+        kept = min(_KEPT, logits.shape[1])
+        likeliest = np.argpartition(logits, -kept, axis=1)[:, -kept:]
+        order = np.argsort(-np.take_along_axis(logits, likeliest, 1), axis=1, kind="stable")
+        likeliest = np.take_along_axis(likeliest, order, 1)
+        best = np.take_along_axis(logits, likeliest, 1)
+        shifted = logits - best[:, :1]
+        total = best[:, :1] + np.log(np.exp(shifted, out=shifted).sum(axis=1, keepdims=True))
+        surprises = (total - np.take_along_axis(logits, following, 1))[:, 0]
+        return [surprises, likeliest.astype(np.int32), best - total]
+
+    def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+        each = [divergences(*pair) for pair in paired_outputs(source, candidate)]
+        return float(np.concatenate(each).mean())
+
+    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
+        return {"perplexity": float(np.exp(reading[SURPRISE].mean()))}
+
+    def remarks(self, source: Readings, candidate: Readings) -> dict[str, float]:
+        pairs = paired_outputs(source, candidate)
+        same = np.concatenate([a[LIKELIEST][:, 0] == b[LIKELIEST][:, 0] for a, b in pairs])
+        return {
+            "divergence": self.distance(source, candidate),
+            "next-token agreement": float(same.mean()),
+        }
+
+
+def divergences(source: Outputs, candidate: Outputs) -> Array:
+    """Kullback and Leibler's at each position, in nats.
+
+    The tokens that are not among both sides' likeliest count as one, so it errs on the low side.
+    """
+    is_same = source[LIKELIEST][:, :, np.newaxis] == candidate[LIKELIEST][:, np.newaxis]
+    own, other = (np.exp(side[LOG_PROBABILITY], dtype=float) for side in (source, candidate))
+    shared = (own * is_same.any(axis=2), (is_same * other[:, np.newaxis]).sum(axis=2))
+    wanted, found = (
+        np.column_stack([side, 1 - side.sum(axis=1)]).clip(_LEAST_PROBABILITY) for side in shared
+    )
+    # Each term is at least 0 in this form, whatever rounding does to the sums.
+    terms: Array = wanted * np.log(wanted / found) - wanted + found
+    return np.asarray(terms.sum(axis=1))
+
+
+class Perplexity:
+    name = "1 / perplexity"
+
+    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Evidence:
+        pairs = list(paired_outputs(source, candidate))
+        return Surprises(
+            *(
+                np.array([pair[side][SURPRISE].mean(dtype=float) for pair in pairs])
+                for side in (0, 1)
+            )
+        )
