@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import msgspec
 import numpy as np
 import pytest
-from conftest import Transcript
 from msgspec.structs import replace
 
 import onnxsmith
@@ -26,6 +25,7 @@ from onnxsmith.progress import reporting_to
 from onnxsmith.workflows.specimens import timing_feeds
 
 import toys
+from conftest import Transcript
 from serving import STORED
 
 BRIEF = ("--starts=2", "--duration=20ms")

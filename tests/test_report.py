@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import Transcript, fix_speeds
 from msgspec.structs import replace
 from PIL import Image
 
@@ -38,6 +37,7 @@ from onnxsmith.tasks.readings import Readings
 from onnxsmith.workflows import reporting
 
 import toys
+from conftest import Transcript, fix_speeds
 from serving import STORED, published
 from toy_detectors import detector, scenes
 

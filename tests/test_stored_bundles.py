@@ -32,7 +32,7 @@ def test_each_format_has_its_bundles():
     assert names == {f"format-{version}" for version in range(1, FORMAT_VERSION + 1)}
 
 
-@pytest.mark.parametrize("name", ["arrays", "text", "boxes"])
+@pytest.mark.parametrize("name", ["arrays", "text", "boxes", "language"])
 def test_format_1_opens_whole(name, cli):
     stored = json.loads((FORMAT_1 / name / "manifest.json").read_bytes())
     assert holds(msgspec.json.decode(read_manifest(FORMAT_1 / name).encode()), stored)

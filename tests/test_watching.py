@@ -10,13 +10,13 @@ from urllib.parse import quote, unquote
 
 import pytest
 import tritonclient.grpc
-from conftest import ROOT, lacking
 
 from onnxsmith.registry.records import Policy
 from onnxsmith.serve.watch.alerts import Alerts
 from onnxsmith.serve.watch.conditions import Subject
 
 import toys
+from conftest import ROOT, lacking
 from serving import WHY, bundle, published, registry_of, scaler, serving, until
 
 NAME = '<img src=x onerror="document.title=1"> {{7*7}} \\ é%0a'

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxsmith.model.graph_files import read_nodes
 
 _LAYER_WORDS = ("Conv", "MatMul", "Gemm", "LSTM", "GRU", "Attention")
+_WEIGHTLESS = "GroupQueryAttention"  # its matrices are tables of sines
 _ON_THE_WAY = ("Cast", "DequantizeLinear", "Identity", "Mul", "Reshape", "Transpose")
 _FLOATS = {
     ir.DataType.DOUBLE: "fp64",
@@ -27,7 +28,7 @@ class LayerWeights:
 def layer_weights(graph: Path) -> list[LayerWeights]:
     layers = []
     for node in read_nodes(graph):
-        if not any(word in node.op_type for word in _LAYER_WORDS):
+        if node.op_type == _WEIGHTLESS or not any(word in node.op_type for word in _LAYER_WORDS):
             continue
         tensors = [tensor for value in node.inputs[1:] if (tensor := _stored(value)) is not None]
         if (largest := max(tensors, key=lambda tensor: tensor.size, default=None)) is not None:
