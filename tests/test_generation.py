@@ -118,7 +118,10 @@ def test_the_command_streams_and_others_point_to_it(cli, session):
     document = json.loads(cli("generate", BUNDLE, "Hi", *flags, "--json").out)
     assert len(document["tokens"]) == 9 and document["tokens_per_second"] > 0
     out, err = cli("generate", BUNDLE, "Hi", *flags)
-    assert out.split("\n") == [*map(visible, document["text"].split("\n")), ""] and "Cut off after 9" in err
+    assert (
+        out.split("\n") == [*map(visible, document["text"].split("\n")), ""]
+        and "Cut off after 9" in err
+    )
     for command in (("run", BUNDLE, "Hi"), ("bench", BUNDLE), ("compare", BUNDLE, BUNDLE)):
         assert "`generate` runs it" in cli(*command, status=2).err
     assert "no language model" in cli("generate", STORED / "text", "Hi", status=2).err

@@ -75,7 +75,7 @@ def test_no_checking_sample_reaches_calibration_or_ranking(optimize, monkeypatch
     """With the real stopwatch, and every candidate: watches all that is sent to any worker."""
     activity, seen = [""], {}
     transcript.on_activity = activity.append
-    request = Worker._request
+    request = Worker.request
 
     def watched(worker, seconds, action, function, arguments):
         rows = seen.setdefault((activity[-1].split()[0], function.__name__), set())
@@ -85,7 +85,7 @@ def test_no_checking_sample_reaches_calibration_or_ranking(optimize, monkeypatch
                     rows.update(row.tobytes() for row in feed["x"])
         return request(worker, seconds, action, function, arguments)
 
-    monkeypatch.setattr(Worker, "_request", watched)
+    monkeypatch.setattr(Worker, "request", watched)
     data = toys.classifier_data(60)
     bundle = optimize(toys.classifier(), {key: np.concatenate([a, a]) for key, a in data.items()})
     checking = seen["Scoring", "read"]

@@ -52,13 +52,13 @@ def test_a_mix_wins_and_a_second_budget_reuses_the_measurements(optimize, speeds
     assert "fragile" in first.variants[0].recipe.float_layers
     assert first.variants[0].drop.value < 0.12
 
-    asked, request = set(), Worker._request
+    asked, request = set(), Worker.request
 
     def watched(worker, seconds, action, function, arguments):
         asked.add(function.__name__)
         return request(worker, seconds, action, function, arguments)
 
-    monkeypatch.setattr(Worker, "_request", watched)
+    monkeypatch.setattr(Worker, "request", watched)
     second = optimize(toys.fragile_chain(), ROWS, max_drop="12.1%", **INT8_ON_OPENVINO)
     assert second.variants[0].drop.value == first.variants[0].drop.value
     assert not asked & {"read", "write_plan", "measure_harms", "apply_pass"}

@@ -1,3 +1,14 @@
 """Which release this is."""
 
+import hashlib
+from functools import cache
+from pathlib import Path
+
 VERSION = "0.1.0"
+
+
+@cache
+def code_digest() -> str:
+    """The version number does not change with every change to a pass."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from onnxsmith.benchmarking.loaded import Loaded, Start
 from onnxsmith.errors import InputError
@@ -31,10 +31,16 @@ class Specimen:
 
 
 class EntrantError(InputError):
-    def __init__(self, specimen: Specimen, cause: str) -> None:
+    name: str
+    cause: str
+
+    @classmethod
+    def of(cls, specimen: Specimen, cause: str) -> Self:
+        """Not `__init__`, so that it can be unpickled."""
         remedy = " Give real samples with --data." * specimen.inputs.startswith("generated")
-        super().__init__(f"{specimen.name}, on {specimen.inputs}: {cause}.{remedy}")
-        self.name, self.cause = specimen.name, cause
+        error = cls(f"{specimen.name}, on {specimen.inputs}: {cause}.{remedy}")
+        error.name, error.cause = specimen.name, cause
+        return error
 
 
 @dataclass(eq=False)
@@ -109,4 +115,4 @@ class Entrant:
 
     def _failure(self, error: Exception) -> EntrantError:
         cause = str(error).removeprefix(f"{self.specimen.path}: ").removesuffix(".")
-        return EntrantError(self.specimen, cause)
+        return EntrantError.of(self.specimen, cause)

@@ -54,6 +54,11 @@ def add_pytorch_flags(parser: ArgumentParser) -> None:
     add_trust_flags(group)
 
 
+def add_ray_flag(group: ArgumentParser | _ArgumentGroup, what: str) -> None:
+    help_text = f"run {what} on the Ray cluster at HOST:PORT, or auto"
+    group.add_argument("--ray", default=SUPPRESS, metavar="ADDRESS", help=help_text)
+
+
 def add_trust_flags(group: _ArgumentGroup) -> None:
     add = partial(group.add_argument, default=SUPPRESS)
     add("--trust-remote-code", action="store_true", help="run the code that the model brings")

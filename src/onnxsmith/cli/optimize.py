@@ -3,7 +3,13 @@
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from functools import partial
 
-from onnxsmith.cli.flags import add_data_flags, add_engine_options, add_pytorch_flags, given_options
+from onnxsmith.cli.flags import (
+    add_data_flags,
+    add_engine_options,
+    add_pytorch_flags,
+    add_ray_flag,
+    given_options,
+)
 from onnxsmith.cli.terminal import live_progress, show_json
 
 
@@ -21,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--no-cache", dest="use_cache", action="store_false", help="reuse and keep no measurement")
     add("--seed", type=int, metavar="N", help="chooses how the samples are split (default: 0)")
 
+    add_ray_flag(parser, "the trials")
     candidates = parser.add_argument_group("candidates")
     add = partial(candidates.add_argument, default=SUPPRESS)
     repeated = partial(add, action="append", metavar="NAME")

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from onnxsmith.cli.flags import add_data_flags, add_trust_flags, given_options
+from onnxsmith.cli.flags import add_data_flags, add_ray_flag, add_trust_flags, given_options
 from onnxsmith.cli.terminal import live_progress, plain, show, show_json, show_table
 from onnxsmith.quantities import format_figure
 
@@ -35,6 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     add_data_flags(parser, "image-classification, text-classification, detection or embedding")
     add_trust_flags(parser.add_argument_group("PyTorch models"))
+    add_ray_flag(parser, "the trials")
 
 
 def execute(arguments: Namespace) -> int:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnxsmith.cli.flags import given_options, name_and_value
+from onnxsmith.cli.flags import add_ray_flag, given_options, name_and_value
 from onnxsmith.cli.terminal import plain, show, show_json
 
 
@@ -41,6 +41,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     pairs = partial(add, action="append", type=partial(name_and_value, "large=small"))
     pairs("--fallback", dest="fallbacks", metavar="NAME=LIGHTER", help="answers when NAME cannot")
     add("--streams", type=int, metavar="N", help="calls side by side (default: by the load)")
+
+    add_ray_flag(several := parser.add_argument_group("several machines"), "the models")
+    several.add_argument(
+        "--replicas", type=int, default=SUPPRESS, metavar="N", help="of each version (default: 1)"
+    )
 
     add = group("limits")
     add("--max-batch", type=int, metavar="ROWS", help="default: 32; 1 joins no requests")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -12,6 +12,7 @@ from onnxsmith.model.graph_files import GRAPH_NAME
 from onnxsmith.passes.catalogue import PASSES, apply_pass
 from onnxsmith.passes.int8.plans import write_plan
 from onnxsmith.passes.naming import KeptFloat
+from onnxsmith.search.ahead import Once
 from onnxsmith.search.cache import SearchCache, digests
 from onnxsmith.search.lab import Lab
 from onnxsmith.search.worker import Worker, WorkerError
@@ -57,16 +58,13 @@ class Builds:
         self._is_small = source.size < _SMALL_BYTES
         self._worker: Worker[Any] | None = None
         self._made: dict[tuple[Passes, Passes], Build | str | None] = {((), ()): source}
-        self._plans: dict[tuple[Passes, bool], Path] = {}
+        self._once = Once()
 
     def get(self, passes: Passes, float_layers: Passes = ()) -> Build:
         """Raises `WorkerError`, again without a second try, for passes that failed."""
         if (key := (passes, float_layers)) not in self._made:
             earlier = self.get(passes[:-1])
-            try:
-                self._made[key] = self._apply(passes, earlier, KeptFloat(self._pins, float_layers))
-            except (WorkerError, InputError) as error:
-                self._made[key] = f"building {passes[-1]}: {error}"
+            self._made[key] = self._once(key, partial(self._try, passes, float_layers, earlier))
         if isinstance(made := self._made[key], str):
             raise WorkerError(made)
         if made is None:
@@ -74,21 +72,33 @@ class Builds:
         return made
 
     def is_known_to_fail(self, passes: Passes) -> bool:
-        starts = (passes[:count] for count in range(len(passes) + 1))
+        return self.fail_alike(passes, passes)
+
+    def fail_alike(self, passes: Passes, others: Passes) -> bool:
+        """Whether both begin with the same passes, which have failed."""
+        starts = (passes[:n] for n in range(len(passes) + 1) if passes[:n] == others[:n])
         return any(isinstance(self._made.get((start, ())), str) for start in starts)
 
     def plan(self, passes: Passes) -> Path:
         """The file with the INT8 calibration that the last of these passes follows."""
         before = tuple(name for name in passes[:-1] if not PASSES[name].keeps_plan)
         symmetric = PASSES[passes[-1]].is_symmetric
-        if (before, symmetric) not in self._plans:
+
+        def calibrate() -> Path:
             source, target = self.get(before), self._lab.new_folder() / "plan"
             self._lab.progress.working_on(f"Calibrating on {len(self._calibration):,} samples")
             arguments = (source.graph, target, self._calibration, KeptFloat(self._pins), symmetric)
             key = ("plan", source.digest, len(self._calibration), self._pins, symmetric)
             self._cache.remember(key, target.parent, lambda: self._call(write_plan, *arguments))
-            self._plans[before, symmetric] = target
-        return self._plans[before, symmetric]
+            return target
+
+        return self._once(("plan", before, symmetric), calibrate)
+
+    def _try(self, passes: Passes, float_layers: Passes, earlier: Build) -> Build | str | None:
+        try:
+            return self._apply(passes, earlier, KeptFloat(self._pins, float_layers))
+        except (WorkerError, InputError) as error:
+            return f"building {passes[-1]}: {error}"
 
     def _apply(self, passes: Passes, earlier: Build, kept: KeptFloat) -> Build | None:
         name, target = passes[-1], self._lab.new_folder() / GRAPH_NAME

@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from onnxsmith.bundle.checksums import file_record
+from onnxsmith.cache.eviction import evict_oldest
 from onnxsmith.cache.location import size_limit
 from onnxsmith.files import folder_bytes
-from onnxsmith.host import this_host
+from onnxsmith.release import code_digest
 
 _LARGEST_ENTRY = 0.2  # of the whole
 _FILES, _VALUE, _DIGESTS = "files", "value.pickle", "digests.json"
@@ -39,7 +40,7 @@ class SearchCache:
         self.hits = 0
         self._root = root
         self._limit = size_limit()
-        self._context = (context, this_host(), _own_code(), _libraries()) if root else None
+        self._context = (context, code_digest(), _libraries()) if root else None
 
     def remember(self, key: object, folder: Path, make: Callable[[], Value]) -> Value:
         """What `make` returns. What it writes into the empty `folder` is there either way."""
@@ -78,26 +79,10 @@ class SearchCache:
 
     def evict(self) -> None:
         if self._root:
-            evict_measurements(self._root, self._limit)
-
-
-def evict_measurements(root: Path, limit: int) -> None:
-    """The entries that were used longest ago, until the rest fits."""
-    with suppress(OSError):
-        total = 0
-        for entry in sorted(root.iterdir(), key=lambda path: -path.stat().st_mtime):
-            if (total := total + folder_bytes(entry)) > limit:
-                shutil.rmtree(entry, ignore_errors=True)
+            evict_oldest(self._root, self._limit)
 
 
 @cache
 def _libraries() -> list[str]:
     """All of them: an engine comes under several names, and a pass uses many others."""
     return sorted(f"{each.name} {each.version}" for each in metadata.distributions())
-
-
-@cache
-def _own_code() -> str:
-    """The version number does not change with every change to a pass."""
-    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -1,10 +1,11 @@
 """A recipe under trial: what is known of it so far, and the worker that runs it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from onnxsmith.bundle.manifest import Outcome
 from onnxsmith.data.samples import Samples
@@ -86,7 +87,9 @@ class Candidate:
 
     def peak_memory(self, samples: Samples) -> int:
         """What a new process grows by, at most, as it imports the engine, loads and runs."""
-        assert self.build is not None
+        return on_one_machine([self], _peak_memory, samples)
+
+    def _peak_memory_here(self, samples: Samples) -> int:
         lab = self.lab
         try:
             self._compile_once()
@@ -112,16 +115,18 @@ class Candidate:
         self.unload()
 
     def _loaded(self) -> Worker[Workbench]:
-        if self._worker is None:
+        if (worker := self._worker) is None:
             self._compile_once()
             started, lab = time.monotonic(), self.lab
             is_quick = self.load_seconds and self.recipe.device == "cpu"
             seconds = lab.patience(self.load_seconds) if is_quick else lab.most_patience
-            self._worker = lab.new_worker()
-            self._load_in(self._worker, seconds)
+            with ExitStack() as on_failure:
+                self._load_in(worker := on_failure.enter_context(lab.brief_worker()), seconds)
+                on_failure.pop_all()
+            self._worker = worker  # only now, since a cluster's threads share it
+            self.engine_settings, self.cpu_share = worker.ask(seconds, Workbench.facts)
             self.load_seconds = time.monotonic() - started
-            self.engine_settings, self.cpu_share = self._worker.ask(seconds, Workbench.facts)
-        return self._worker
+        return worker
 
     def _load_in(self, worker: Worker[Workbench], seconds: float) -> None:
         assert self.build is not None
@@ -140,3 +145,42 @@ class Candidate:
         with lab.brief_worker() as worker:
             worker.call(lab.most_patience, compile_if_possible, *subject, folder, lab.timings)
         self._artifact = folder
+
+
+def on_one_machine(
+    candidates: Sequence[Candidate], work: Callable[..., Result], *arguments: Any
+) -> Result:
+    """`work(candidates, *arguments)`, with them all on one machine that does nothing else."""
+    if (lab := candidates[0].lab).nodes is None:
+        return work(candidates, *arguments)
+    plans = [
+        {name: getattr(each, name) for name in ("recipe", "signature", "build", "_artifact")}
+        for each in candidates
+    ]
+    try:
+        result: Result = lab.on_one_machine(_with_copies, plans, work, *arguments)
+    except _BlameError as error:
+        raise CandidateError(candidates[error.place], str(error)) from error
+    return result
+
+
+class _BlameError(OnnxsmithError):
+    """A `CandidateError` on its way back from a node."""
+
+    place: int
+
+
+def _with_copies(
+    lab: Lab, plans: list[dict[str, Any]], work: Callable[..., Result], *arguments: Any
+) -> Result:
+    copies = [Candidate(lab=lab, **plan) for plan in plans]
+    try:
+        return work(copies, *arguments)
+    except CandidateError as error:
+        blame = _BlameError(str(error))
+        blame.place = copies.index(error.candidate)
+        raise blame from None
+
+
+def _peak_memory(candidates: Sequence[Candidate], samples: Samples) -> int:
+    return candidates[0]._peak_memory_here(samples)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -9,11 +10,13 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.measure.verdict import Drop
+from onnxsmith.search.ahead import Once
 from onnxsmith.search.batch_check import batch_check
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.job import Job
-from onnxsmith.search.workbench import Run, Workbench
+from onnxsmith.search.scoring import read_samples
+from onnxsmith.search.workbench import Run
 from onnxsmith.tasks.coco_map import MeanAveragePrecision
 from onnxsmith.tasks.forecast import forecast
 from onnxsmith.tasks.language import Perplexity
@@ -38,7 +41,7 @@ class Judge:
     """Making one runs the source model over the samples."""
 
     def __init__(self, job: Job, cache: SearchCache) -> None:
-        self._job, self._cache = job, cache
+        self._job, self._cache, self._once = job, cache, Once()
         self._lab = job.source.candidate.lab
         self.budget = job.settings.budget
         source, tuning = job.source.candidate, job.split.tuning
@@ -83,7 +86,8 @@ class Judge:
         self._tune(candidate, max(_FEWEST_SAMPLES, int(share * len(self.tuning))))
         if (batches := self._batches) and batches.suits(candidate.recipe):
             key = ("batches", candidate.identity)
-            self._cache.remember(key, self._lab.new_folder(), lambda: batches.verify(candidate))
+            verify = partial(batches.verify, candidate)
+            self._once(key, lambda: self._cache.remember(key, self._lab.new_folder(), verify))
 
     def rank(self, candidate: Candidate) -> None:
         """On all the tuning samples, so that it can be compared with other contenders."""
@@ -181,14 +185,16 @@ class Judge:
         return samples.head(max(_FEWEST_SAMPLES, int(min(by_time, by_size) * len(pace.readings))))
 
     def _read(self, candidate: Candidate, samples: Samples, seconds: float) -> Run:
-        path = self._lab.new_folder() / "readings"
         is_tuning = samples.items[0] is self._job.split.tuning.items[0]
-        run = self._cache.remember(
-            ("readings", candidate.identity, is_tuning, len(samples)),
-            path.parent,
-            lambda: candidate.ask(seconds, Workbench.read, self._job.reader, samples, path),
-        )
-        return dataclasses.replace(run, readings=Readings(path, len(run.readings)))
+        key = ("readings", candidate.identity, is_tuning, len(samples))
+
+        def read() -> Run:
+            path = self._lab.new_folder() / "readings"
+            work = partial(read_samples, candidate, self._job.reader, samples, path, seconds)
+            run = self._cache.remember(key, path.parent, work)
+            return dataclasses.replace(run, readings=Readings(path, len(run.readings)))
+
+        return self._once(key, read)
 
     def _compared(self, candidate: Candidate, samples: Samples, expected: Run) -> Run:
         run = self._read(candidate, samples, self._lab.patience(expected.seconds))

@@ -8,7 +8,6 @@ from onnxsmith.engines.base import DECODER_ENGINE, Recipe
 from onnxsmith.engines.catalogue import CPU_ENGINES, is_installed, parse_device, recipe_on
 from onnxsmith.engines.options import BuildOptions
 from onnxsmith.errors import InputError
-from onnxsmith.host import usable_cores
 from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.search.availability import EngineStatus, probe, probe_all
 from onnxsmith.search.job import Settings
@@ -78,7 +77,7 @@ def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Pro
     def recipes(precision: str, *quantizers: str) -> list[Recipe]:
         pipelines: list[tuple[str, ...]] = [(name,) for name in quantizers]
         return [
-            plain_recipe(engine.name, precision, settings, passes)
+            plain_recipe(engine.name, precision, settings, passes, lab)
             for passes in pipelines or [()]
             for engine in engines
             if precision in engine.precisions or precision == own != "fp32"
@@ -105,7 +104,7 @@ def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Pro
 
 def _for_a_decoder(source: Source, settings: Settings, lab: Lab) -> Proposals:
     recipes = [
-        plain_recipe(DECODER_ENGINE, f"int{each.options['bits']}", settings, (name,))
+        plain_recipe(DECODER_ENGINE, f"int{each.options['bits']}", settings, (name,), lab)
         for name, each in PASSES.items()
         if each.family == "blocks" and source.traits.precision == "fp32"
     ]
@@ -115,13 +114,15 @@ def _for_a_decoder(source: Source, settings: Settings, lab: Lab) -> Proposals:
     return Proposals(rounds[1], engines=[probe(DECODER_ENGINE, lab)], may_lose=True)
 
 
-def plain_recipe(place: str, precision: str, settings: Settings, passes: tuple[str, ...]) -> Recipe:
+def plain_recipe(
+    place: str, precision: str, settings: Settings, passes: tuple[str, ...], lab: Lab
+) -> Recipe:
     """With the engine's settings that the objective is most likely to want."""
     recipe = recipe_on(place, precision, passes=passes, threads=settings.threads)
     if recipe.engine == "tensorrt":
         recipe = replace(recipe, options=settings.engine_options)
     if settings.objective == "throughput":
-        cores = max(1, usable_cores() // (settings.threads or 1))
+        cores = max(1, lab.host.cores // (settings.threads or 1))
         return replace(recipe, streams=cores if recipe.device == "cpu" else _DEVICE_STREAMS)
     return replace(recipe, frugal=settings.objective == "memory")
 

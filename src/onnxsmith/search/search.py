@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from onnxsmith.bundle.manifest import RegionResult, Stop
 from onnxsmith.cache.location import search_folder
+from onnxsmith.cluster.connection import ClusterError
 from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import InputError
 from onnxsmith.search.cache import SearchCache
@@ -55,7 +56,8 @@ def search(job: Job, proposals: Proposals) -> Findings:
     prober = make_prober(job)
     prober.record(source)
     is_cached = job.settings.use_cache and job.has_data
-    cache = SearchCache(search_folder() if is_cached else None, (job.split.digest, job.reader))
+    context = (job.split.digest, job.reader, source.lab.host)
+    cache = SearchCache(search_folder() if is_cached else None, context)
     check_pins_early(job, cache)
     running = None
     stopped_by: Stop | None = None
@@ -67,7 +69,7 @@ def search(job: Job, proposals: Proposals) -> Findings:
         stopped_by = "time limit"
     except KeyboardInterrupt:
         stopped_by = "interrupt"
-    except (CandidateError, InputError, OSError) as error:
+    except (CandidateError, ClusterError, InputError, OSError) as error:
         if running is None or running.selection.leader is source:
             raise
         source.lab.progress.warn(f"The search cannot go on: {error}")
@@ -179,10 +181,11 @@ class _Search:
 
     def _tried(self, recipes: list[Recipe]) -> list[Candidate]:
         batch = self.trials.source.recipe.batch
-        completed = (
+        completed = [
             replace(r, passes=(*self.graphs[r.place], *r.passes), batch=batch) for r in recipes
-        )
-        return [tried for recipe in completed if (tried := self.trials.best_form(recipe))]
+        ]
+        with self.trials.looking_ahead(completed):
+            return [tried for recipe in completed if (tried := self.trials.best_form(recipe))]
 
     def _calibrated_round(self, quick: list[Candidate]) -> None:
         if not (calibrated := self._tried(self.proposals.calibrated)):

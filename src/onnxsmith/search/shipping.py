@@ -11,7 +11,6 @@ from onnxsmith.bundle.writing import Staging, staging
 from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, TextPreprocessing
 from onnxsmith.files import without_folders
-from onnxsmith.host import this_host
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.job import Job
 from onnxsmith.search.judge import MAX_FINALISTS
@@ -87,7 +86,7 @@ def _variant(candidate: Candidate, job: Job, stage: Staging) -> Variant:
         files=tuple(f"{part}/{name}" for name in sorted(build.files)),
         recipe=replace(candidate.recipe, largest_batch=candidate.largest_batch),
         settings=candidate.engine_settings,
-        host=this_host(),
+        host=candidate.lab.host,
         probes=probes,
         speedup=candidate.speedup,
         drop=candidate.drop,

@@ -1,13 +1,15 @@
 """Try recipes: build each, look at its answers on a few samples, and time it briefly."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 from msgspec.structs import replace
 
 from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import needs_profile
 from onnxsmith.passes.catalogue import PASSES
+from onnxsmith.search.ahead import side_by_side
 from onnxsmith.search.availability import EngineStatus
 from onnxsmith.search.builds import Builds, NothingToChangeError
 from onnxsmith.search.cache import SearchCache
@@ -56,6 +58,26 @@ class Trials:
     def best_form(self, recipe: Recipe, beside: Candidate | None = None) -> Candidate | None:
         """Compiled for the usual shapes if that works, else for any. None if it cannot be built."""
         self.unload(sparing=beside)
+        candidate = None
+        for form in self._forms(recipe):
+            candidate = self.attempt(form, beside)
+            if candidate.outcome != "failed" or candidate.build is None:
+                break
+        return candidate
+
+    def looking_ahead(self, recipes: list[Recipe]) -> AbstractContextManager[object]:
+        """While `best_form` goes through them, a cluster builds and screens those yet to come."""
+
+        def screen(recipe: Recipe) -> None:
+            """What fails here is done again in its turn, and blamed then."""
+            for form in self._forms(recipe)[:1]:
+                (candidate := self._new(form)).build = self.builds.get(form.passes)
+                self.judge.screen(candidate)
+
+        later = recipes[1:] if self.lab.machines > 1 else []
+        return side_by_side(self.lab, (partial(screen, recipe) for recipe in later))
+
+    def _forms(self, recipe: Recipe) -> list[Recipe]:
         couples_rows = any(PASSES[name].couples_rows for name in recipe.passes)
         max_rows = self.judge.measured_rows if couples_rows else None
         recipe = replace(recipe, shapes=None, buckets=None, max_rows=max_rows)
@@ -64,16 +86,19 @@ class Trials:
                 lack = f"{recipe.place} is not tried: it needs --shape or --data for this model."
                 if lack not in self.lab.progress.warnings:
                     self.lab.progress.warn(lack)
-                return None
+                return []
             takes_batches = self.judge.measured_rows is not None
             recipe = replace(recipe, profile=make_profile(self.job, recipe.batch, takes_batches))
         if not self._is_worth_trying(recipe):
-            return None
-        if special := self._specialised(recipe):
-            candidate = self.attempt(special, beside)
-            if candidate.outcome != "failed" or candidate.build is None:
-                return candidate
-        return self.attempt(recipe, beside)
+            return []
+        return [*filter(None, [self._specialised(recipe)]), recipe]
+
+    def _new(self, recipe: Recipe) -> Candidate:
+        source = self.source
+        candidate = Candidate(recipe, source.signature, self.lab, load_seconds=source.load_seconds)
+        if recipe.device != "cpu":
+            candidate.hardware = self.engines[recipe.place].hardware
+        return candidate
 
     def attempt(self, recipe: Recipe, beside: Candidate | None = None) -> Candidate:
         """It stays loaded until the next one, and so does the one that it is to race `beside`."""
@@ -81,10 +106,7 @@ class Trials:
             return known
         self.unload(sparing=beside)
         self.lab.clock.check()
-        source, progress = self.source, self.lab.progress
-        candidate = Candidate(recipe, source.signature, self.lab, load_seconds=source.load_seconds)
-        if recipe.device != "cpu":
-            candidate.hardware = self.engines[recipe.place].hardware
+        candidate, progress = self._new(recipe), self.lab.progress
         self.candidates.append(candidate)
         try:
             candidate.build = self.builds.get(recipe.passes, recipe.float_layers)
@@ -121,7 +143,8 @@ class Trials:
                 candidate.unload()
 
     def _is_worth_trying(self, recipe: Recipe) -> bool:
-        if self.builds.is_known_to_fail(recipe.passes):
+        unbuilt = (each.recipe.passes for each in self.candidates if each.build is None)
+        if any(self.builds.fail_alike(recipe.passes, passes) for passes in unbuilt):
             return False  # an earlier trial has the reason
         try:
             self.builds.get(recipe.passes, recipe.float_layers)

@@ -6,7 +6,6 @@ from functools import partial
 from msgspec.structs import replace
 
 from onnxsmith.engines.base import Recipe
-from onnxsmith.host import usable_cores
 from onnxsmith.measure.timing import speed_ratio
 from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.search.candidate import Candidate
@@ -91,7 +90,7 @@ def _changes(recipe: Recipe, trials: Trials, has_bf16: bool) -> Iterator[Change]
                 *trials.engines[recipe.place].kernels,
             ):
                 yield partial(with_pass, name=name)
-    cores = usable_cores() // (settings.threads or 1)
+    cores = trials.lab.host.cores // (settings.threads or 1)
     counts = sorted({cores // 2, cores // 4, 1} - {0, cores}, reverse=True)
     if recipe.device != "cpu":
         counts = [] if settings.objective == "latency" else list(_DEVICE_STREAMS)

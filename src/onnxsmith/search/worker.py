@@ -23,6 +23,7 @@ from onnxsmith.errors import InputError, OnnxsmithError, one_line
 from onnxsmith.search.clock import Clock
 
 MEMORY_SHARE = 0.9  # of what is free when the worker starts
+KILLED = "it was killed, most likely for running out of memory"
 _POLL_SECONDS = 0.25
 
 Held = TypeVar("Held")
@@ -68,7 +69,7 @@ class Worker(Generic[Held]):
         *arguments: Arguments.args,
         **_: Arguments.kwargs,
     ) -> Result:
-        result: Result = self._request(seconds, "call", function, arguments)
+        result: Result = self.request(seconds, "call", function, arguments)
         return result
 
     def hold(
@@ -80,7 +81,7 @@ class Worker(Generic[Held]):
         **_: Arguments.kwargs,
     ) -> None:
         """Make an object that stays in the worker, for `ask`."""
-        self._request(seconds, "hold", make, arguments)
+        self.request(seconds, "hold", make, arguments)
 
     def ask(
         self,
@@ -90,7 +91,7 @@ class Worker(Generic[Held]):
         *arguments: Arguments.args,
         **_: Arguments.kwargs,
     ) -> Result:
-        result: Result = self._request(seconds, "ask", method, arguments)
+        result: Result = self.request(seconds, "ask", method, arguments)
         return result
 
     def close(self) -> None:
@@ -101,11 +102,12 @@ class Worker(Generic[Held]):
                 assert pipe is not None
                 pipe.close()
 
-    def _request(self, seconds: float, *request: Any) -> Any:
+    def request(self, seconds: float, action: str, *call: Any) -> Any:
+        """What the three above have in common."""
         self._clock.check()
         replies: SimpleQueue[tuple[str, Any] | None] = SimpleQueue()
         # In a thread, since a worker that hangs blocks the writer as well as the reader.
-        message = pickle.dumps(request)
+        message = pickle.dumps((action, *call))
         threading.Thread(target=self._exchange, args=(message, replies), daemon=True).start()
         try:
             status, value = self._wait(replies, seconds)
@@ -149,6 +151,6 @@ class Worker(Generic[Held]):
         status = self._process.returncode or 0
         how = next((s.name for s in signal.Signals if s == -status), f"exit status {status}")
         if how == "SIGKILL":
-            return "it was killed, most likely for running out of memory"
+            return KILLED
         last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
         return f"it crashed ({how})" + (f": {one_line(last_words, 160)}" if last_words else "")

@@ -55,7 +55,7 @@ class Replay:
         """The source is loaded for the first sample: a version that idles costs no memory."""
         self.process = process = await Process.spawn()
         try:
-            await process.call(Replaying, (self._path,))
+            await process.start(Replaying, (self._path,))
             while True:
                 async with asyncio.timeout(_PATIENCE):
                     self.drift = await process.call(run.feed, run.outputs) or self.drift

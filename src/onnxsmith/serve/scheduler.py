@@ -21,7 +21,7 @@ from onnxsmith.serve.failures import (
     UnavailableError,
 )
 from onnxsmith.serve.worker.batching import Batching, rows_of
-from onnxsmith.serve.worker.process import Process
+from onnxsmith.serve.worker.process import Worker
 from onnxsmith.serve.worker.running import Description, Done
 
 _SMOOTHING = 0.1
@@ -67,7 +67,7 @@ class Scheduler:
         self._max_queue, self._on_done = max_queue, on_done
         self._waiting: dict[_Job, None] = {}  # in order, and quick to leave
         self._running: dict[tuple[_Job, ...], float] = {}  # and since when
-        self._process: Process | None = None
+        self._process: Worker | None = None
         self._batching, self._lanes, self._crowd_lanes = Batching(), 1, 1
 
     @property
@@ -115,7 +115,7 @@ class Scheduler:
             del job
 
     @asynccontextmanager
-    async def turn(self, deadline: float, can_wait: bool) -> AsyncIterator[Process]:
+    async def turn(self, deadline: float, can_wait: bool) -> AsyncIterator[Worker]:
         """For a reply, which keeps its lane over many calls. The caller minds the deadline."""
         self.admit(deadline, can_wait)
         queued = time.monotonic()
@@ -139,7 +139,7 @@ class Scheduler:
     def _turns(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(self._lanes)
 
-    def attach(self, process: Process, description: Description) -> None:
+    def attach(self, process: Worker, description: Description) -> None:
         self._process, self._batching = process, description.batching
         self._lanes, self._crowd_lanes = description.lanes, description.crowd_lanes
         self.call_seconds = self._job_seconds = description.seconds

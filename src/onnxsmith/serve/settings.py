@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from onnxsmith.serve.worker.process import Spawn
+
 
 @dataclass(frozen=True)
 class Tls:
@@ -32,6 +34,7 @@ class Settings:
     timeout: float = 30
     drain_delay: float = 0
     streams: int | None = None
+    spawn: Spawn | None = None  # for replicas, in place of a process here
     standby: int = 1
     fallbacks: dict[str, str] = field(default_factory=dict)
     replay: float = 0.01  # the share of requests

@@ -20,7 +20,7 @@ from onnxsmith.serve.rollout.figures import Record
 from onnxsmith.serve.scheduler import Run, Scheduler
 from onnxsmith.serve.settings import Settings
 from onnxsmith.serve.worker.opening import open_service
-from onnxsmith.serve.worker.process import Process
+from onnxsmith.serve.worker.process import Process, Spawn, Worker
 from onnxsmith.serve.worker.running import Description, Done
 
 _SHORTEST_HANG = 10  # seconds; else twice the longest that a request may take
@@ -48,7 +48,8 @@ class Version:
         self.crashes, self.last_crash = 0, (-math.inf, "")
         self.scheduler = Scheduler(settings.max_queue, self._take_news)
         self.replay = Replay(str(self), path, settings.replay)
-        self.process: Process | None = None
+        self._spawn: Spawn = settings.spawn or (lambda *_: Process.spawn())
+        self.process: Worker | None = None
         self._order = (path, digest, settings.streams, settings.max_batch)
         self.hang_seconds = max(_SHORTEST_HANG, 2 * settings.timeout)
         self._supervisor = asyncio.create_task(self._supervise())
@@ -112,16 +113,16 @@ class Version:
     async def _run_a_worker(self) -> None:
         """Until it ends. Raises if it does not start."""
         began = time.monotonic()
-        self.process = process = await Process.spawn()
+        self.process = process = await self._spawn(self.hang_seconds, self._note_crash)
         try:
             async with asyncio.timeout(_LONGEST_START):
-                description: Description = await process.call(open_service, self._order)
+                description: Description = await process.start(open_service, self._order)
             await asyncio.to_thread(_warm_preprocessing, description.preprocessing)
             self.load_seconds = time.monotonic() - began
             self._welcome(process, description)
             cause = await process.end()
             self.state, self.problem = "restarting", cause
-            self.crashes, self.last_crash = self.crashes + 1, (time.monotonic(), cause)
+            self._note_crash(cause)
             self.scheduler.detach(cause)
             _log.warning("%s restarts, since %s.", self, cause)
         finally:
@@ -129,7 +130,10 @@ class Version:
             process.kill()
             await process.end()
 
-    def _welcome(self, process: Process, description: Description) -> None:
+    def _note_crash(self, cause: str) -> None:
+        self.crashes, self.last_crash = self.crashes + 1, (time.monotonic(), cause)
+
+    def _welcome(self, process: Worker, description: Description) -> None:
         self.description, self.info = description, description.info
         self.checker = FeedChecker(description.signature)
         self.state, self.problem, self.has_started = "ready", "", True

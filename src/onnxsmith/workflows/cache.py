@@ -4,6 +4,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from onnxsmith.cache.eviction import evict_oldest
 from onnxsmith.cache.location import (
     cache_root,
     compiled_folder,
@@ -15,7 +16,6 @@ from onnxsmith.cache.records import DamagedError, record_names
 from onnxsmith.cache.store import Store
 from onnxsmith.files import folder_bytes
 from onnxsmith.quantities import parse_size
-from onnxsmith.search.cache import evict_measurements
 
 
 def list_cache() -> dict[str, Any]:
@@ -71,7 +71,7 @@ def prune_cache(max_size: str | None) -> dict[str, Any]:
     limit = store.limit if max_size is None else parse_size(max_size, "--max-size")
     before = _size()
     evicted = store.prune(limit)
-    evict_measurements(search_folder(), limit)
+    evict_oldest(search_folder(), limit)
     return {
         "removed": [record.key.name for record in evicted],
         "freed": max(0, before - _size()),

@@ -93,6 +93,7 @@ class Contender:
         """Returns whether it was interrupted."""
         assert isinstance(self.found, ModelFiles)
         with open_lab(Clock(seconds), Prefixed(self.lab.progress, self.name)) as lab:
+            lab.nodes = self.lab.nodes
             subject = (self.found, terms.data, terms.settings, terms.options)
             job, findings = make_bundle(*subject, destination, terms.command, lab, replaces=True)
         self.bundle, self.split = destination, job.split
@@ -131,7 +132,7 @@ class Contender:
     def _quiet_lab(self) -> Lab:
         """Its search says all that there is to say of it."""
         progress = Prefixed(self.lab.progress, self.name, is_quiet=True)
-        return Lab(self.lab.scratch, self.lab.clock, progress)
+        return Lab(self.lab.scratch, self.lab.clock, progress, self.lab.nodes)
 
     def _open(self, terms: Terms, lab: Lab) -> Worker[Answerer]:
         worker: Worker[Answerer] = lab.new_worker()

@@ -10,11 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxsmith.benchmarking.entrants import EntrantError
+from onnxsmith.benchmarking.entrants import EntrantError, Specimen
 from onnxsmith.benchmarking.figures import Result
 from onnxsmith.benchmarking.running import USUAL_STARTS, Plan, run_benchmark
 from onnxsmith.bundle.manifest import REPORT_NAME
 from onnxsmith.bundle.writing import check_destination
+from onnxsmith.cluster.connection import ClusterError
 from onnxsmith.data.reading import holds_photos
 from onnxsmith.data.split import MIN_SAMPLES
 from onnxsmith.errors import InputError, OnnxsmithError
@@ -143,7 +144,7 @@ class Contest:
         while self._contenders:
             specimens = [each.specimen(names) for each in self._contenders]
             try:
-                return run_benchmark(specimens, Plan(starts=USUAL_STARTS), self._lab)
+                return self._lab.on_one_machine(_benchmark, specimens)
             except EntrantError as error:
                 self._lab.close_workers()
                 self._drop({error.name: error.cause}, has_failed=True)
@@ -195,7 +196,7 @@ class Contest:
     def _may_fail(self, name: str) -> Iterator[None]:
         try:
             yield
-        except NoLabelsError:
+        except (ClusterError, NoLabelsError):
             raise
         except OnnxsmithError as error:
             self._drop({name: str(error).removesuffix(".")}, has_failed=True)
@@ -209,6 +210,10 @@ class Contest:
     def _nobody_left(self) -> InputError:
         reasons = "".join(f" {each.name}: {each.reason}." for each in self._left_out)
         return InputError(f"No model can be measured.{reasons or ' Name some.'}")
+
+
+def _benchmark(lab: Lab, specimens: list[Specimen]) -> Result:
+    return run_benchmark(specimens, Plan(starts=USUAL_STARTS), lab)
 
 
 def _destinations(contenders: Sequence[Contender], folder: Path) -> dict[Contender, Path]:

@@ -31,6 +31,7 @@ from onnxsmith.tasks.user_metric import Metric
 from onnxsmith.workflows.commands import command_line, search_flags
 from onnxsmith.workflows.export import as_onnx, export_options, find_model, model_name
 from onnxsmith.workflows.language import check_for_language
+from onnxsmith.workflows.machines import nodes_at
 from onnxsmith.workflows.options import (
     DataOptions,
     Numbers,
@@ -77,6 +78,7 @@ def optimize(
     example_inputs: Any = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
+    ray: str | None = None,
 ) -> Bundle:
     """Write a bundle of the fastest candidate that is measured to stay within `max_drop`.
 
@@ -104,7 +106,7 @@ def optimize(
     exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
     if data is None and (metric or require_proof):
         raise InputError("A metric or a proof needs samples. Give --data.")
-    with open_lab(clock, current_progress()) as lab:
+    with nodes_at(ray) as nodes, open_lab(clock, current_progress()) as lab:
         path = data_path(data, lab)
         if output is not None:
             check_destination(Path(output).expanduser())  # before any download
@@ -119,6 +121,7 @@ def optimize(
         flags = {"data": path, **search_flags(settings, options, exporting)}
         flags |= {"time-limit": time_limit, "output": destination}
         command = command_line("optimize", [files.origin], flags)
+        lab.nodes = nodes  # the export has run here
         make_bundle(files, path, settings, options, destination, command, lab)
     return Bundle(destination)
 
@@ -137,7 +140,7 @@ def make_bundle(
 
     Unless it `replaces`, an earlier bundle outlives a search that is stopped with nothing found.
     """
-    lab.timings = timings_folder() if settings.use_cache else lab.timings
+    lab.timings = timings_folder() if settings.use_cache and not lab.nodes else lab.timings
     if model.is_decoder:
         check_for_language(data, settings, options)
     source = open_source(model, settings.threads, lab)

@@ -26,6 +26,7 @@ from onnxsmith.workflows.commands import command_line, search_flags
 from onnxsmith.workflows.contenders import Terms
 from onnxsmith.workflows.contest import Contest
 from onnxsmith.workflows.export import export_options
+from onnxsmith.workflows.machines import nodes_at
 from onnxsmith.workflows.options import (
     Numbers,
     PathLike,
@@ -74,6 +75,7 @@ def recommend(
     seed: int = 0,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
+    ray: str | None = None,
 ) -> dict[str, Any]:
     """Plain data, with `pick`: the document that `onnxsmith recommend --json` prints.
 
@@ -103,7 +105,8 @@ def recommend(
     )
     exporting = export_options(None, image_size, trust_remote_code, allow_pickle)
     _check_folder(folder := Path(output).expanduser())
-    with open_lab(clock, current_progress()) as lab:
+    with nodes_at(ray) as nodes, open_lab(clock, current_progress()) as lab:
+        lab.nodes = nodes
         path = data_path(data, lab)
         assert path is not None
         flags = {"data": path, **search_flags(settings, options, exporting), "task": task}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from onnxsmith.bundle.manifest import read_manifest
+from onnxsmith.cluster.connection import connected
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.files import as_typed
 from onnxsmith.progress import current_progress
@@ -19,7 +21,7 @@ from onnxsmith.serve.front.access import is_loopback
 from onnxsmith.serve.settings import Settings, Thresholds, Tls
 
 _EXTRA = ("grpc", "httptools", "jinja2", "prometheus_client", "uvicorn", "uvloop")
-_LAST_PORT = 65535
+_LAST_PORT, _MOST_REPLICAS = 65535, 1000
 _COUNTS = {"port": 0, "grpc_port": 0, "max_queue": 1, "max_batch": 1, "streams": 1, "standby": 0}
 
 
@@ -28,12 +30,18 @@ def serve(
     on_ready: Callable[[dict[str, Any]], None],
     *,
     models: Sequence[str] = (),
+    ray: str | None = None,
+    replicas: int | None = None,
     **options: Any,
 ) -> None:
     """Until a signal has come and the requests under way are answered."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:
         raise OnnxsmithError(f"This install lacks {missing[0]}. Install onnxsmith's extra `serve`.")
     settings = _settings(**options)
+    if replicas is not None and not 1 <= replicas <= _MOST_REPLICAS:
+        raise InputError(f"--replicas is {replicas}. Give 1 to {_MOST_REPLICAS}.")
+    if replicas and ray is None:
+        raise InputError("Replicas run on a Ray cluster. Give --ray.")
     if bundles and (models or "standby" in options):
         raise InputError("--model and --standby are for the registry. Leave out the bundles.")
     source = _named(bundles) if bundles else Registry(registry_folder())
@@ -44,7 +52,13 @@ def serve(
 
     from onnxsmith.serve.server import run_server
 
-    uvloop.run(run_server(source, models, settings, on_ready))
+    with ExitStack() as cluster:
+        if ray is not None:
+            cluster.enter_context(connected(ray, current_progress().warn))
+            from onnxsmith.serve.worker.replicas import join_fleet
+
+            settings = replace(settings, spawn=join_fleet(replicas or 1, settings.max_queue).spawn)
+        uvloop.run(run_server(source, models, settings, on_ready))
 
 
 def _named(bundles: Sequence[Path]) -> dict[str, Path]:

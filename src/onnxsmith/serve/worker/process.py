@@ -7,15 +7,39 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from itertools import count
-from typing import Any, Self, cast
+from typing import Any, Protocol, Self, cast
 
 import psutil
 
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.serve.worker.frames import LENGTH, framed
+
+
+class Worker(Protocol):
+    """What answers for a version: a `Process`, or replicas that each run one."""
+
+    @property
+    def pid(self) -> int | None: ...
+
+    @property
+    def memory(self) -> int: ...
+
+    async def start(self, make: Callable[..., object], order: tuple[Any, ...]) -> Any: ...
+
+    def send(self, arguments: tuple[Any, ...], on_reply: Callable[[Any], None]) -> None: ...
+
+    def stream(self, patience: float, *arguments: Any) -> AsyncGenerator[Any, None]: ...
+
+    def kill(self, reason: str = ...) -> None: ...
+
+    async def end(self) -> str: ...
+
+
+# Given the seconds after which a call hangs, and whom to tell of a loss that it makes good itself.
+Spawn = Callable[[float, Callable[[str], None]], Awaitable[Worker]]
 
 
 class Process(asyncio.Protocol):
@@ -52,8 +76,11 @@ class Process(asyncio.Protocol):
             self._callbacks[ticket := next(self._tickets)] = on_reply
             self._transport.writelines(framed((ticket, arguments)))
 
+    async def start(self, make: Callable[..., object], order: tuple[Any, ...]) -> Any:
+        """Make its `Service`, and return that one's description."""
+        return await self.call(make, order)
+
     async def call(self, *arguments: Any) -> Any:
-        """The first call is a `Service`'s maker and its arguments, and returns its description."""
         reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self.send(arguments, reply.set_result)
         gone = asyncio.ensure_future(self._is_gone.wait())
@@ -72,13 +99,14 @@ class Process(asyncio.Protocol):
         key = next(self._tickets)
         request: tuple[Any, ...] = ("begin", key, *arguments)
         try:
-            while (item := await self._in_time(patience, request)) is not None:
+            while (item := await self.call_within(patience, *request)) is not None:
                 yield item
                 request = ("next", key)
         finally:
             self.send(("end", key), lambda _: None)
 
-    async def _in_time(self, patience: float, arguments: tuple[Any, ...]) -> Any:
+    async def call_within(self, patience: float, *arguments: Any) -> Any:
+        """After so many seconds it counts as hanging, and is killed."""
         loop = asyncio.get_running_loop()
         timer = loop.call_later(patience, self.kill, f"it hung for over {patience:g} s")
         try:

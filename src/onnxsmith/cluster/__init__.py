@@ -1,0 +1,1 @@
+"""Other machines, on Ray. Only this package and `serve.worker.replicas` import it."""

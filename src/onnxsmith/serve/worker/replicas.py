@@ -1,0 +1,255 @@
+"""A version's worker on Ray Serve: several replicas, where a lone server has one process.
+
+Each replica runs that same process on its node. Ray Serve places them, shares the calls out among
+them and replaces those that are lost. Requests still come in at the server, which so sees them all.
+"""
+
+import asyncio
+import logging
+import os
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import ExitStack, aclosing, suppress
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.exceptions import RayServeException, RequestCancelledError
+
+from onnxsmith.bundle.answering import bundled_preprocessing
+from onnxsmith.bundle.manifest import read_manifest
+from onnxsmith.cluster.connection import NAMESPACE
+from onnxsmith.cluster.parcels import Mirror, Parcel, Sender, node_folder
+from onnxsmith.errors import OnnxsmithError, one_line
+from onnxsmith.model.signature import Feed
+from onnxsmith.release import code_digest
+from onnxsmith.serve.failures import FaultError, LateError, NoAnswerError
+from onnxsmith.serve.worker.process import Process
+from onnxsmith.serve.worker.running import Description, Done
+
+_PREFIX = "onnxsmith-"
+_CANNOT_LOAD = "It cannot load: "
+_RAYS_ERRORS = (ray.exceptions.RayError, RayServeException, RequestCancelledError)
+_LOST = "a replica was lost"
+_CALLS_A_REPLICA = 16  # above any worker's lanes: it is the server's queue that holds calls back
+
+
+class _Keeper:
+    """Holds each version's parcel for the replicas to come. It ends with the server."""
+
+    def __init__(self) -> None:
+        self._parcels: dict[str, Parcel] = {}
+
+    def keep(self, name: str, parcel: Parcel | None) -> None:
+        self._parcels.pop(name, None)
+        self._parcels |= {name: parcel} if parcel else {}
+
+    def parcel(self, name: str) -> Parcel:
+        return self._parcels[name]
+
+
+class Replica:
+    async def __init__(self, server: str, name: str, code: str) -> None:  # type: ignore[misc]
+        self._folder = ExitStack()
+        parcel = await ray.get_actor(server, NAMESPACE).parcel.remote(name)
+        root = self._folder.enter_context(node_folder())
+        mirror = await asyncio.to_thread(Mirror, root, parcel)
+        make, order, _ = mirror.value
+        try:
+            if code != code_digest():
+                raise OnnxsmithError("a node has another version of onnxsmith")
+            self._process = await Process.spawn()
+            description: Description = await self._process.start(make, order)
+        except OnnxsmithError as error:
+            raise RuntimeError(
+                _CANNOT_LOAD + one_line(mirror.in_senders_terms(str(error)))
+            ) from None
+        self._description = description
+        self._watch = asyncio.create_task(self._end_with_the_process())
+
+    async def describe(self) -> Description:
+        return self._description
+
+    async def answer(self, patience: float, feeds: list[Feed], left: float, crowded: bool) -> Any:
+        return await self._process.call_within(patience, feeds, time.monotonic() + left, crowded)
+
+    async def stream(self, *arguments: Any) -> AsyncGenerator[Any, None]:
+        """An error is passed on as an item, since Ray would wrap it."""
+        try:
+            async with aclosing(self._process.stream(*arguments)) as items:
+                async for item in items:
+                    yield item
+        except OnnxsmithError as error:
+            yield error
+
+    def __del__(self) -> None:
+        self._folder.close()
+
+    async def _end_with_the_process(self) -> None:
+        """Ray Serve then routes around it at once, and starts another."""
+        await self._process.end()
+        self._folder.close()
+        os._exit(1)
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """What the versions of one server share."""
+
+    name: str
+    keeper: Any
+    replicas: int
+    max_queue: int
+    numbers: Iterator[int]
+
+    async def spawn(self, patience: float, on_loss: Callable[[str], None]) -> "Replicas":
+        return Replicas(self, f"{self.name}.{next(self.numbers)}", patience, on_loss)
+
+
+def join_fleet(replicas: int, max_queue: int) -> Fleet:
+    logging.getLogger("ray.serve").disabled = True
+    # No proxy, and so no further port: every request has passed the server's own checks.
+    serve.start(proxy_location="Disabled", http_options={"host": "127.0.0.1"})
+    name, here = _PREFIX + uuid.uuid4().hex[:12], ray.get_runtime_context().get_node_id()
+    options = {"name": name, "namespace": NAMESPACE, "label_selector": {"ray.io/node-id": here}}
+    keeper = ray.remote(_Keeper).options(**options, num_cpus=0).remote()
+    for application in serve.status().applications:
+        if application.startswith(_PREFIX) and not _is_kept(application):
+            serve.delete(application)  # its server was killed
+    return Fleet(name, keeper, replicas, max_queue, count(1))
+
+
+def _is_kept(application: str) -> bool:
+    with suppress(ValueError):
+        return bool(ray.get_actor(application.partition(".")[0], NAMESPACE))
+    return False
+
+
+class Replicas:
+    pid, memory = None, 0  # neither is this machine's
+
+    def __init__(
+        self, fleet: Fleet, name: str, patience: float, on_loss: Callable[[str], None]
+    ) -> None:
+        self._fleet, self._name, self._patience, self._on_loss = fleet, name, patience, on_loss
+        self._deploying: asyncio.Future[Any] | None = None
+        self._calls: set[asyncio.Task[None]] = set()
+        self._is_stopped = asyncio.Event()
+
+    async def start(self, make: Callable[..., object], order: tuple[Any, ...]) -> Description:
+        """Once every replica is warm. The order begins with the bundle's path."""
+        self._deploying = asyncio.ensure_future(asyncio.to_thread(self._deploy, make, order))
+        self._handle, steps = await asyncio.shield(self._deploying)
+        one: Description = await self._handle.describe.remote()
+        # One call more for each, so that none waits for the network.
+        lanes, crowd_lanes = (
+            self._fleet.replicas * (each + (not one.generates))
+            for each in (one.lanes, one.crowd_lanes)
+        )
+        steps = one.preprocessing and steps  # with this machine's path to the tokenizer
+        return replace(one, lanes=lanes, crowd_lanes=crowd_lanes, preprocessing=steps)
+
+    def send(self, arguments: tuple[Any, ...], on_reply: Callable[[Any], None]) -> None:
+        async def call() -> None:
+            on_reply(await self._answer(*arguments))
+
+        self._calls.add(task := asyncio.create_task(call()))
+        task.add_done_callback(self._calls.discard)
+
+    async def stream(self, patience: float, *arguments: Any) -> AsyncGenerator[Any, None]:
+        items = self._handle.options(stream=True).stream.remote(patience, *arguments)
+        try:
+            async for item in items:
+                if isinstance(item, OnnxsmithError):
+                    raise item
+                yield item
+        except _RAYS_ERRORS as error:
+            self._on_loss(_LOST)
+            raise OnnxsmithError(_LOST) from error
+        finally:
+            items.cancel()
+
+    def kill(self, reason: str = "it was stopped") -> None:
+        self._is_stopped.set()
+
+    async def end(self) -> str:
+        await self._is_stopped.wait()
+        for task in self._calls:
+            task.cancel()
+        if deploying := self._deploying:
+            self._deploying = None
+            await asyncio.to_thread(self._delete)  # which also ends a deployment that is under way
+            await asyncio.wait([deploying])
+            if deploying.exception() or not hasattr(self, "_handle"):
+                await asyncio.to_thread(self._delete)
+        return "its replicas were stopped"
+
+    async def _answer(
+        self, feeds: list[Feed], deadline: float, is_crowded: bool, is_first_try: bool = True
+    ) -> Done:
+        """Those of a lost replica get one more try, each alone, so that only a culprit fails."""
+        left = deadline - time.monotonic()  # a node's clock is its own
+        response = self._handle.answer.remote(self._patience, feeds, left, is_crowded)
+        try:
+            async with asyncio.timeout(left):
+                done: Done = await response
+            return done._replace(started=time.monotonic() - done.seconds)
+        except TimeoutError:
+            response.cancel()
+            return _failed(feeds, LateError())
+        except _RAYS_ERRORS:
+            self._on_loss(_LOST)
+            if not is_first_try:
+                return _failed(feeds, FaultError(_LOST))
+        alone = (self._answer([feed], deadline, is_crowded, False) for feed in feeds)
+        answers, have_nan, started, seconds, executions, _ = zip(
+            *await asyncio.gather(*alone), strict=True
+        )
+        flat = ([each for [each] in column] for column in (answers, have_nan))
+        return Done(next(flat), next(flat), min(started), max(seconds), sum(executions), None)
+
+    def _deploy(self, make: Callable[..., object], order: tuple[Any, ...]) -> tuple[Any, Any]:
+        fleet, path = self._fleet, order[0]
+        manifest = read_manifest(path) if path.is_dir() else None
+        beside = [] if manifest else _weights_of(path)
+        parcel = Sender().pack((make, order, beside))
+        ray.get(fleet.keeper.keep.remote(self._name, parcel))
+        deployment = serve.deployment(
+            num_replicas=fleet.replicas,
+            # Or a canary and a standby could wait for ever for the cores that the live one holds.
+            ray_actor_options={"num_cpus": 0},
+            max_ongoing_requests=_CALLS_A_REPLICA,
+            max_queued_requests=fleet.max_queue + _CALLS_A_REPLICA * fleet.replicas,
+            max_constructor_retry_count=2,
+            health_check_period_s=1,
+            graceful_shutdown_wait_loop_s=0.1,
+            logging_config={"enable_access_log": False},
+        )(Replica)
+        try:
+            application = deployment.bind(fleet.name, self._name, code_digest())
+            handle = serve.run(application, name=self._name, route_prefix=None)
+        except (RuntimeError, *_RAYS_ERRORS) as error:
+            own = str(error).rpartition(_CANNOT_LOAD)[2].strip()
+            raise OnnxsmithError(
+                own.splitlines()[0] if _CANNOT_LOAD in str(error) else own
+            ) from error
+        return handle, manifest and bundled_preprocessing(path, manifest)
+
+    def _delete(self) -> None:
+        with suppress(*_RAYS_ERRORS):  # the cluster may be gone
+            serve.delete(self._name)
+            self._fleet.keeper.keep.remote(self._name, None)
+
+
+def _weights_of(graph: Path) -> list[Path]:
+    from onnxsmith.model.graph_files import weight_files  # a bundle's server needs no `onnx`
+
+    return [graph.parent / name for name in weight_files(graph)]
+
+
+def _failed(feeds: list[Feed], error: NoAnswerError) -> Done:
+    return Done([error] * len(feeds), [False] * len(feeds), time.monotonic(), 0, 0, None)
