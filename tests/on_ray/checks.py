@@ -24,6 +24,7 @@ import toys
 from clusters import ADDRESS, two_nodes
 from serving import STORED, WHY, constant_load, registry_of, scaler, serving, until
 
+pytestmark = pytest.mark.full
 TASK, REPLICA = "ray::_on_a_node", "ray::ServeReplica"
 
 

@@ -10,7 +10,7 @@ from onnxsmith.cli.flags import (
     add_ray_flag,
     given_options,
 )
-from onnxsmith.cli.terminal import live_progress, show_json
+from onnxsmith.cli.terminal import live_progress, prints_aside, show_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    with live_progress():
+    with live_progress(), prints_aside():
         from onnxsmith.cli.results import show_result
         from onnxsmith.workflows.optimize import optimize
 

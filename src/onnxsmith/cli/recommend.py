@@ -7,7 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from onnxsmith.cli.flags import add_data_flags, add_ray_flag, add_trust_flags, given_options
-from onnxsmith.cli.terminal import live_progress, plain, show, show_json, show_table
+from onnxsmith.cli.terminal import live_progress, plain, prints_aside, show, show_json, show_table
 from onnxsmith.quantities import format_figure
 
 
@@ -40,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     options = given_options(arguments)
-    with live_progress():
+    with live_progress(), prints_aside():
         from onnxsmith.workflows.recommend import recommend
 
         result = recommend(*options.pop("models"), **options)

@@ -3,12 +3,13 @@
 import logging
 import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onnxsmith.cli.flags import add_ray_flag, given_options, name_and_value
-from onnxsmith.cli.terminal import plain, show, show_json
+from onnxsmith.cli.terminal import plain, prints_aside, show, show_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -69,18 +70,23 @@ class _TextFormatter(logging.Formatter):
 def execute(arguments: Namespace) -> None:
     from onnxsmith.workflows.serve import serve
 
+    stdout = sys.stdout
+
     def announce(addresses: dict[str, Any]) -> None:
-        if arguments.json:
-            show_json(addresses)
-        else:
-            show(f"Ready on {addresses['http']} (HTTP and status) and {addresses['grpc']} (gRPC).")
-        sys.stdout.flush()
+        with redirect_stdout(stdout):
+            if arguments.json:
+                show_json(addresses)
+            else:
+                http, grpc = addresses["http"], addresses["grpc"]
+                show(f"Ready on {http} (HTTP and status) and {grpc} (gRPC).")
+        stdout.flush()
 
     handler = logging.StreamHandler()
     handler.setFormatter(_TextFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.getLogger().addHandler(handler)
     logging.getLogger("onnxsmith.serve").setLevel(logging.INFO)
     try:
-        serve(on_ready=announce, **given_options(arguments))
+        with prints_aside():
+            serve(on_ready=announce, **given_options(arguments))
     finally:
         logging.getLogger().removeHandler(handler)

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 
 import msgspec
 from rich import box
@@ -77,6 +77,11 @@ def show_table(
     with console.capture() as rendered:
         console.print(table)
     print(*(line.rstrip() for line in rendered.get().splitlines()), sep="\n", flush=True)
+
+
+def prints_aside() -> AbstractContextManager[object]:
+    """Ray prints its news to stdout, which is for the result."""
+    return redirect_stdout(sys.stderr)
 
 
 class _LiveProgress(Progress):

@@ -24,7 +24,10 @@ def connected(address: str, warn: Callable[[str], None]) -> Iterator[None]:
     _check_address(address := address.strip())
     if not find_spec("ray"):
         raise InputError("--ray needs Ray. Install onnxsmith's extra `ray`.")
-    # Ray reads both when it is imported.
+    # Ray reads these when it is imported.
+    if urlsplit(f"//{address}").hostname in ("127.0.0.1", "::1", "localhost"):
+        # Despite its name, this is what keeps Ray from swapping loopback for the network's address.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if os.environ.setdefault("RAY_AUTH_MODE", "token").lower() != "token":
         warn("RAY_AUTH_MODE is not `token`, so whoever reaches the cluster can run code on it.")
