@@ -10,7 +10,7 @@ VULKAN := build/vulkan
 PROMETHEUS := build/prometheus
 MLSERVER := build/mlserver
 
-.PHONY: demo test test-full gpu-check lint bench bench-holdout bench-costs bench-start bench-serve bench-differences bench-recommend bench-label-free backend-cases constraints
+.PHONY: demo test test-full gpu-check lint bench bench-holdout bench-costs bench-start bench-serve bench-differences bench-recommend bench-language bench-label-free backend-cases constraints
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -88,6 +88,9 @@ bench-differences: $(VENV)/installed
 
 bench-recommend: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/choosing.py
+
+bench-language: $(TORCH_VENV)/installed
+	$(TORCH_BIN)/python benchmarks/language.py $(MODELS)
 
 bench-label-free: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/label_free.py

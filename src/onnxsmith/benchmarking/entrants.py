@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from onnxsmith.benchmarking.loaded import Loaded, Start
 from onnxsmith.errors import InputError
-from onnxsmith.model.signature import Feed
+from onnxsmith.model.signature import Feed, feed_bytes
 from onnxsmith.search.footprint import watching
 from onnxsmith.search.lab import Lab
 from onnxsmith.search.worker import Worker, WorkerError
@@ -62,7 +62,7 @@ class Entrant:
         """In a new process. Watching its memory takes a little CPU, so not every start does."""
         specimen, feeds = self.specimen, self.specimen.feeds
         # Only two, or the memory of the feeds would count as the model's.
-        two = [feeds[0], max(feeds, key=lambda feed: sum(a.nbytes for a in feed.values()))]
+        two = [feeds[0], max(feeds, key=feed_bytes)]
         self._worker = worker = self.lab.new_worker()
         arguments = (specimen.path, specimen.options, self._cache, two)
         try:

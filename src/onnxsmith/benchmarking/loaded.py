@@ -14,7 +14,7 @@ from onnxsmith.engines.batches import join_feeds
 from onnxsmith.errors import InputError, OnnxsmithWarning
 from onnxsmith.measure.energy import Counter, joules_since, read_all
 from onnxsmith.measure.timing import wait_until_quiet
-from onnxsmith.model.signature import Feed
+from onnxsmith.model.signature import Feed, feed_bytes
 
 _BATCHES_HELD, _BATCH_BYTES = 16, 50_000_000
 _WARM_UP_SECONDS = 1
@@ -71,7 +71,7 @@ class Loaded:
 
     def rate(self, batch: int, callers: int, seconds: float) -> tuple[float, tuple[str, ...]]:
         """Samples a second, and any warnings. A batch is made of copies of one feed."""
-        size = batch * sum(array.nbytes for array in self._feeds[0].values())
+        size = batch * feed_bytes(self._feeds[0])
         held = self._feeds[: max(1, min(_BATCHES_HELD, _BATCH_BYTES // max(1, size)))]
         feeds = [_copies(feed, batch) if batch > 1 else feed for feed in held]
         spent = 0.0

@@ -170,6 +170,8 @@ def read_manifest(folder: Path) -> Manifest:
 def _fault(manifest: Manifest) -> str | None:
     if not manifest.variants:
         return "it lists no variant"
+    if not any(trial.outcome == "winner" for trial in manifest.trials):
+        return "it names no winner"
     for name in manifest.files:
         if leaves_its_folder(name) or len(PureWindowsPath(name).parts) < 2:
             return f"{name!r} lies outside the bundle's parts"

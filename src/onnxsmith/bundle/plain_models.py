@@ -49,7 +49,7 @@ class Wishes:
         shapes: str | Iterable[str],
         options: Mapping[str, str | int] | None,
     ) -> Self:
-        ranges = parse_ranges([shapes] if isinstance(shapes, str) else shapes or ())
+        ranges = parse_ranges(shapes)
         return cls(engine or None, precision or None, ranges, parse_options(options))
 
 

@@ -5,9 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from onnxsmith.bundle.manifest import REPORT_NAME, Manifest, Trial, read_manifest
+from onnxsmith.documents import as_document
 
 _REJECTED = ("over budget", "not proven")
 SAME_SPEED = 0.97
@@ -72,8 +71,7 @@ class Bundle:
             "trials": manifest.trials,
             "regions": manifest.regions,
         }
-        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(summary))
-        return plain
+        return as_document(summary)
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -191,3 +191,9 @@ class CrossCompiler(Protocol):
 def cpu_share(runner: Runner) -> float | None:
     """Of the nodes, which an execution provider has left to the CPU."""
     return getattr(runner, "cpu_share", None)
+
+
+def require_numbers(signature: Signature) -> None:
+    for port in (*signature.inputs, *signature.outputs):
+        if port.kind not in "biuf":
+            raise OnnxsmithError(f"{port} is not a tensor of numbers")

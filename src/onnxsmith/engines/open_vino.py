@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from onnxsmith.engines.base import Compatibility, Device, Kernel, Recipe
+from onnxsmith.engines.base import Compatibility, Device, Kernel, Recipe, require_numbers
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.host import system_release
 from onnxsmith.model.signature import Feed, Outputs, Runner, Shapes, Signature, shapes_of
@@ -170,9 +170,7 @@ def _input_names(model: Any, wanted: set[str]) -> list[str]:
 
 
 def _compile_each(graph: Path, recipe: Recipe, signature: Signature) -> Iterator[Any]:
-    for port in (*signature.inputs, *signature.outputs):
-        if port.kind not in "biuf":
-            raise OnnxsmithError(f"{port} is not a tensor of numbers")
+    require_numbers(signature)
     if _uses_bf16(recipe) and "bf16" not in device(recipe.device).precisions:
         raise OnnxsmithError("this CPU has no BF16 instructions")
     model = _core().read_model(graph)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from onnxsmith.engines.base import Compatibility, Device, Kernel, Recipe
+from onnxsmith.engines.base import Compatibility, Device, Kernel, Recipe, require_numbers
 from onnxsmith.engines.nvidia.building import build, parse, targets
 from onnxsmith.engines.nvidia.gpu import device_names, open_gpu
 from onnxsmith.engines.nvidia.library import IS_RTX, LOG, NAME, failure, trt
@@ -112,9 +112,7 @@ def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[Kernel]:
 
 
 def _built_here(graph: Path, recipe: Recipe, signature: Signature, timings: Path | None) -> bytes:
-    for port in (*signature.inputs, *signature.outputs):
-        if port.kind not in "biuf":
-            raise OnnxsmithError(f"{port} is not a tensor of numbers")
+    require_numbers(signature)
     if both := {p.name for p in signature.inputs} & {p.name for p in signature.outputs}:
         raise OnnxsmithError(f"{min(both)!r} is both an input and an output, which it would rename")
     with open_gpu(recipe.device).current():

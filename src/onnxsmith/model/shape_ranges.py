@@ -45,8 +45,9 @@ class ShapeRange:
         return f"{self.name}={':'.join(map(format_shape, (self.least, self.usual, self.most)))}"
 
 
-def parse_ranges(texts: Iterable[str]) -> tuple[ShapeRange, ...]:
+def parse_ranges(given: str | Iterable[str]) -> tuple[ShapeRange, ...]:
     """A comma parts two ranges only before a name, so that x=1,8 is refused as it was typed."""
+    texts = [given] if isinstance(given, str) else given or ()
     parts = (part for text in texts for part in re.split(r",(?=[^,]*=)", text))
     return tuple(map(ShapeRange.parse, parts))
 

@@ -37,6 +37,10 @@ def tensor_type(dtype: np.dtype[Any]) -> str:
     return next(name for name, known in _NUMPY_TYPES.items() if known == dtype)
 
 
+def feed_bytes(feed: Feed) -> int:
+    return sum(array.nbytes for array in feed.values())
+
+
 def shapes_of(feed: Feed) -> Shapes:
     return {name: array.shape for name, array in feed.items()}
 

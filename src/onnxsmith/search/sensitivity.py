@@ -13,6 +13,7 @@ import numpy as np
 from onnxsmith.data.samples import Samples
 from onnxsmith.engines.base import Recipe
 from onnxsmith.model.graph_files import GRAPH_NAME, read_nodes
+from onnxsmith.model.signature import feed_bytes
 from onnxsmith.passes.int8.plans import Plan, read_plan
 from onnxsmith.passes.int8.regions import Scope
 from onnxsmith.passes.int8.switching import write_switchable
@@ -47,9 +48,7 @@ def measure_harms(
     held, size = [], 0
     for sample in islice(samples, _MOST_SAMPLES):
         held.append((sample, sample.feeds()))
-        if (
-            size := size + sum(a.nbytes for f in held[-1][1] for a in f.values())
-        ) > _MOST_HELD_BYTES:
+        if (size := size + sum(map(feed_bytes, held[-1][1]))) > _MOST_HELD_BYTES:
             break
 
     def read(first: int, end: int, count: int) -> list[Reading]:

@@ -22,7 +22,7 @@ from onnxsmith.engines.decoding import GREEDY, Decoder
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.measure.timing import time_in_turn, wait_until_quiet
 from onnxsmith.model.decoders import TOKENS
-from onnxsmith.model.signature import Feed, Outputs, Runner, Signature
+from onnxsmith.model.signature import Feed, Outputs, Runner, Signature, feed_bytes
 from onnxsmith.tasks.base import Task, read_answer
 from onnxsmith.tasks.outputs import AnyOutputs, as_array
 from onnxsmith.tasks.readings import Reading, Readings
@@ -66,7 +66,7 @@ def compile_if_possible(
 def profile_kernels(graph: Path, recipe: Recipe, samples: Samples, runs: int) -> list[Kernel]:
     """On a feed of typical size."""
     feeds = list(islice(samples.feeds(), _PROFILED_AMONG))
-    typical = sorted(feeds, key=lambda feed: sum(a.size for a in feed.values()))[len(feeds) // 2]
+    typical = sorted(feeds, key=feed_bytes)[len(feeds) // 2]
     kernels = get_engine(recipe.engine).profile(graph, recipe, typical, runs)
     wait_until_quiet()
     return kernels
@@ -78,7 +78,7 @@ def resident_bytes() -> int:
 
 def largest_feeds(samples: Samples) -> list[Feed]:
     feeds = islice(samples.feeds(), _TIMING_FEEDS)
-    return heapq.nlargest(2, feeds, key=lambda feed: sum(each.nbytes for each in feed.values()))
+    return heapq.nlargest(2, feeds, key=feed_bytes)
 
 
 class Answerer:
@@ -151,7 +151,7 @@ class Workbench(Answerer):
             feed = join_feeds([one] * self._recipe.batch) if self._recipe.batch > 1 else one
             self._timing_feeds.append(feed)
             self._runner(None, feed)
-            size += sum(array.nbytes for array in one.values()) * self._recipe.batch
+            size += feed_bytes(one) * self._recipe.batch
             if len(self._timing_feeds) >= _TIMING_FEEDS or size > _TIMING_BYTES:
                 break
         wait_until_quiet()

@@ -6,13 +6,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from onnxsmith.benchmarking.baseline import counterparts, read_baseline, regressions
 from onnxsmith.benchmarking.figures import Cost, Figures, Result
 from onnxsmith.benchmarking.running import Plan, run_benchmark
 from onnxsmith.data.reading import InMemory
+from onnxsmith.documents import as_document
 from onnxsmith.errors import InputError
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.shape_ranges import parse_ranges
@@ -76,7 +76,7 @@ def bench(
     if data is not None and shapes:
         raise InputError("--shape is for generated inputs. Leave out --shape or --data.")
     allowed = parse_share(max_regression or "10%", "--max-regression", most=10)
-    ranges = parse_ranges([shapes] if isinstance(shapes, str) else shapes or ())
+    ranges = parse_ranges(shapes)
     options = data_options(None, None, None, image_size, resize, mean, std, tokenizer)
     exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
     baseline_path = None if baseline is None else Path(baseline).expanduser()
@@ -103,7 +103,7 @@ def bench(
             priced = _priced(result.models, price_per_hour)
             result = replace(result, models=priced, price_per_hour=price_per_hour)
         result = replace(result, warnings=tuple(lab.progress.warnings))
-    return {"passed": not result.regressions, **msgspec.json.decode(msgspec.json.encode(result))}
+    return {"passed": not result.regressions, **as_document(result)}
 
 
 def _plan(

@@ -7,12 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from onnxsmith.data.generated import generated_samples
 from onnxsmith.data.reading import InMemory
 from onnxsmith.data.recorded_runs import recorded_runs
 from onnxsmith.diagnosis.other_python import find_python
+from onnxsmith.documents import as_document
 from onnxsmith.engines.catalogue import parse_place
 from onnxsmith.errors import InputError
 from onnxsmith.measure.budget import Budget
@@ -87,8 +86,7 @@ def compare(
                 "--python, or --data with test_data_set folders."
             )
     document = {"passed": all(result["passed"] for result in results), "comparisons": results}
-    plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(document))
-    return plain
+    return as_document(document)
 
 
 def _open_sides(

@@ -7,7 +7,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import onnx
 import onnx_ir as ir
 
@@ -17,6 +16,7 @@ from onnxsmith.data.generated import guessed_shapes
 from onnxsmith.diagnosis.operations import at_shapes, count_operations
 from onnxsmith.diagnosis.traps import find_traps
 from onnxsmith.diagnosis.weightless import all_graphs, all_nodes, constant_tensors, weightless
+from onnxsmith.documents import as_document
 from onnxsmith.engines.base import DECODER_ENGINE
 from onnxsmith.engines.catalogue import ENGINES, is_installed
 from onnxsmith.errors import InputError
@@ -49,8 +49,7 @@ def inspect(model: PathLike | onnx.ModelProto) -> dict[str, Any]:
         found = find_model(model, ExportOptions(), lab)
         if not isinstance(found, ModelFiles):
             raise InputError(f"{model_name(found)}: is not ONNX yet. Run `onnxsmith export` first.")
-        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(_model(found, lab)))
-        return plain
+        return as_document(_model(found, lab))
 
 
 def _bundle(folder: Path) -> dict[str, Any]:
@@ -71,7 +70,7 @@ def _bundle(folder: Path) -> dict[str, Any]:
     return {
         "kind": "bundle",
         **Bundle(folder).summary(),
-        **msgspec.json.decode(msgspec.json.encode(more)),
+        **as_document(more),
     }
 
 

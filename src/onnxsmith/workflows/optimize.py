@@ -93,7 +93,7 @@ def optimize(
         objective=one_of(get_args(Objective), "objective", objective),
         require_proof=require_proof,
         keep_float=_patterns(keep_float),
-        shapes=parse_ranges([shapes] if isinstance(shapes, str) else shapes or ()),
+        shapes=parse_ranges(shapes),
         use_cache=use_cache,
         engines=engines_named(engines),
         precisions=precisions_named(precisions),

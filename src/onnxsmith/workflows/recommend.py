@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 
-import msgspec
-
 from onnxsmith.bundle.manifest import REPORT_NAME, Objective, holds_bundle
 from onnxsmith.bundle.writing import check_writable
 from onnxsmith.cache.location import cache_root
 from onnxsmith.data.reading import InMemory
+from onnxsmith.documents import as_document
 from onnxsmith.errors import InputError
 from onnxsmith.files import write_whole
 from onnxsmith.measure.budget import Budget
@@ -118,7 +117,7 @@ def recommend(
         contest.optimize(folder)
         result = contest.decide(folder / REPORT_NAME)
         folder.mkdir(parents=True, exist_ok=True)
-        document: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(result))
+        document = as_document(result)
         paths = [
             path,
             folder,

@@ -25,7 +25,7 @@ from onnxsmith.engines.catalogue import CPU_ENGINES, needs_profile, recipe_on
 from onnxsmith.model.graph_files import declared_signature, read_structure, weight_files
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.shape_ranges import ShapeRange, check_ranges, shapes_at
-from onnxsmith.model.signature import Feed, Signature, format_shape, shapes_of
+from onnxsmith.model.signature import Feed, Signature, feed_bytes, format_shape, shapes_of
 from onnxsmith.search.lab import Lab
 from onnxsmith.tasks.embedding import Embedding
 from onnxsmith.workflows.options import DataOptions
@@ -85,14 +85,14 @@ def timing_feeds(samples: Samples) -> tuple[list[Feed], str]:
     feeds, size = [], 0
     for feed in islice(samples.select(chosen).feeds(), _MOST_FEEDS):
         feeds.append(feed)
-        if (size := size + sum(array.nbytes for array in feed.values())) > _MOST_BYTES:
+        if (size := size + feed_bytes(feed)) > _MOST_BYTES:
             break
     return _middle_first(feeds), f"{samples.kind}, {_shapes(feeds)}"
 
 
 def _middle_first(feeds: list[Feed]) -> list[Feed]:
     """The median size, then the quartiles, and so on: a slow model gets only the first few."""
-    by_size = sorted(feeds, key=lambda feed: sum(array.size for array in feed.values()))
+    by_size = sorted(feeds, key=feed_bytes)
     parts, ordered = deque([by_size]), []
     while parts:
         if part := parts.popleft():
