@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shlex
 import shutil
 import signal
 import socket
@@ -13,9 +14,10 @@ from pathlib import Path
 
 import psutil
 
+from docs import commands
 from serving import until
 
-ADDRESS = "127.0.0.1:6379"
+ADDRESS = "127.0.1.1:6379"
 RAY = Path(sys.executable).with_name("ray")
 ISOLATED = ("unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && "$@"', "sh")
 # Each node has a disk of its own, as far as the tests' files go: they are hidden from it.
@@ -26,17 +28,22 @@ def is_isolated():
     return [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"]
 
 
+def start_commands():
+    """The docs' own, for the head and for another node."""
+    lines = (line for line in commands("ray") if line.startswith("ray start"))
+    return [shlex.split(line.replace("10.0.0.", "127.0.1."))[1:] for line in lines]
+
+
 class Node:
-    def __init__(self, folder, hidden, *flags):
+    def __init__(self, folder, hidden, *arguments):
         assert is_isolated()
         self.cache = folder / "cache"
         (folder / "tmp").mkdir(parents=True)
         own = {"ONNXSMITH_CACHE": str(self.cache), "TMPDIR": str(folder / "tmp")}
-        usual = ("--node-ip-address=127.0.0.1", "--disable-usage-stats", "--block")
-        small = ("--num-cpus=1", "--object-store-memory=200000000")
+        small = ("--num-cpus=1", "--object-store-memory=200000000", "--block")
         with (log := folder / "ray.log").open("w") as output:
             self._process = subprocess.Popen(
-                [*_HIDING, hidden, RAY, "start", *usual, *small, *flags],
+                [*_HIDING, hidden, RAY, *arguments, *small],
                 env=os.environ | own,
                 stdout=output,
                 stderr=output,
@@ -68,9 +75,9 @@ def two_nodes(hidden):
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     folder, nodes = Path(tempfile.mkdtemp(prefix="ray")), []  # short, for its sockets' sake
     try:
-        head = ("--head", "--port=6379", "--include-dashboard=false", f"--temp-dir={folder}")
-        nodes.append(Node(folder / "a", hidden, *head))
-        nodes.append(Node(folder / "b", hidden, f"--address={ADDRESS}"))
+        head, other = start_commands()
+        nodes.append(Node(folder / "a", hidden, *head, f"--temp-dir={folder}"))
+        nodes.append(Node(folder / "b", hidden, *other))
         yield nodes
     finally:
         for node in nodes:

@@ -1,5 +1,6 @@
 """A folder or a web address that files are fetched from."""
 
+import ipaddress
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -45,3 +46,9 @@ def shown(address: Address) -> str:
         return str(address)
     url = urlsplit(address)
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host.lower() == "localhost"

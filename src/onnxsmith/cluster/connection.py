@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from urllib.parse import urlsplit
 
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
+from onnxsmith.places import is_loopback
 
 NAMESPACE = "onnxsmith"
 _CONNECT_SECONDS = 10  # Ray itself would keep trying for minutes
@@ -25,7 +26,7 @@ def connected(address: str, warn: Callable[[str], None]) -> Iterator[None]:
     if not find_spec("ray"):
         raise InputError("--ray needs Ray. Install onnxsmith's extra `ray`.")
     # Ray reads these when it is imported.
-    if urlsplit(f"//{address}").hostname in ("127.0.0.1", "::1", "localhost"):
+    if is_loopback(urlsplit(f"//{address}").hostname or ""):
         # Despite its name, this is what keeps Ray from swapping loopback for the network's address.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"

@@ -13,11 +13,11 @@ from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.cluster.connection import connected
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.files import as_typed
+from onnxsmith.places import is_loopback
 from onnxsmith.progress import current_progress
 from onnxsmith.quantities import parse_duration, parse_share, parse_size
 from onnxsmith.registry.records import check_name
 from onnxsmith.registry.registry import Registry, registry_folder
-from onnxsmith.serve.front.access import is_loopback
 from onnxsmith.serve.settings import Settings, Thresholds, Tls
 
 _EXTRA = ("grpc", "httptools", "jinja2", "prometheus_client", "uvicorn", "uvloop")

@@ -2,21 +2,15 @@
 
 import base64
 import hmac
-import ipaddress
 from contextlib import suppress
 from functools import lru_cache
 from urllib.parse import urlsplit
 
+from onnxsmith.places import is_loopback
 from onnxsmith.serve.failures import ForbiddenError, NoTokenError, UnavailableError
 
 _BODIES_AT_ONCE = 4  # of the largest size
 _LEAST_INTAKE = 64_000_000
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host.lower() == "localhost"
 
 
 def require_token(token: str | None, authorization: bytes) -> None:
