@@ -28,6 +28,8 @@ from serving import STORED
 
 
 class Script:
+    has_begun = is_spent = False
+
     async def put(self, version, deadline, can_wait):
         version.allowed = deadline - time.monotonic()
         if version.does == "hang":

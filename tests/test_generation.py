@@ -94,7 +94,7 @@ def test_a_reply_ends_before_its_first_stop_however_it_is_cut(seed):
     [
         ("x" * 512, {"raw": True}, "has 512 tokens, and the model's context holds 512"),
         ("x" * 10**7, {}, "characters, and the model's context"),
-        ("", {}, "for prompt"),
+        ("", {}, "is empty"),
         ("\ud800", {}, "not UTF-8"),
         ([{"role": "king", "content": "x"}], {}, "role"),
         ("x", {"temperature": float("nan")}, "temperature"),
@@ -106,6 +106,11 @@ def test_a_reply_ends_before_its_first_stop_however_it_is_cut(seed):
 def test_a_bad_request_is_refused_at_once(session, prompt, options, cause):
     with pytest.raises(InputError, match=cause):
         session.generate(prompt, **options)
+
+
+def test_a_token_outside_the_vocabulary_loads_no_fallback():
+    with pytest.raises(InputError, match=r"int8.* from 0 to 257"):
+        onnxsmith.load(BUNDLE).run(None, {"input_ids": np.array([[1, 258]])})
 
 
 def test_a_reply_is_cut_off_where_the_context_ends(session):
@@ -124,6 +129,7 @@ def test_the_command_streams_and_others_point_to_it(cli, session):
     )
     for command in (("run", BUNDLE, "Hi"), ("bench", BUNDLE), ("compare", BUNDLE, BUNDLE)):
         assert "`generate` runs it" in cli(*command, status=2).err
+    assert "nothing to compile" in cli("compile", BUNDLE).err
     assert "no language model" in cli("generate", STORED / "text", "Hi", status=2).err
 
 

@@ -1,16 +1,22 @@
 """Language models behind the server, with the real `openai` client."""
 
+import asyncio
 import json
 import shutil
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import openai
 import pytest
 
 from onnxsmith.registry.registry import Registry
+from onnxsmith.serve.attempt import Attempt
+from onnxsmith.serve.worker.process import Process
 
-from serving import STORED, WHY, published, serving, until
+from serving import PATIENCE, STORED, WHY, published, serving, until
 
 BUNDLE = STORED / "language"  # a token is a byte, and its context holds 512
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -80,6 +86,9 @@ def test_what_cannot_be_done_is_refused_and_not_ignored(server):
             chat(server, **options)
     with pytest.raises(openai.NotFoundError):
         chat(server, model="gpt")
+    with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
+        client_of(server).completions.create(model="language", prompt="a")
+    assert client_of(server).models.retrieve("language").id == "language"
     for route, body, cause in (
         ("/v2/models/language/generate", b'{"text_input": "a", "beams": 2}', "'beams'"),
         ("/v2/models/language/generate", b'{"text_input": "\\ud800NaN"}', "UTF-8"),
@@ -156,3 +165,30 @@ def test_it_is_published_shadowed_promoted_and_rolled_back(tmp_path, cli, monkey
         until(lambda: version() == "2")
         cli("registry", "rollback", "chat")
         until(lambda: version() == "1")
+
+
+def test_a_hung_worker_is_killed_though_its_caller_has_left():
+    async def hang():
+        process = await Process.spawn()
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.01):
+                await process.call_within(0.5, time.sleep, (600,))
+        return await asyncio.wait_for(process.end(), PATIENCE)
+
+    assert "hung" in asyncio.run(hang())
+
+
+@pytest.mark.parametrize(("has_begun", "failures"), [(True, 0), (False, 1)])
+def test_a_client_that_leaves_a_long_reply_discredits_no_version(has_begun, failures):
+    async def leave():
+        async def put(*_):
+            await asyncio.sleep(PATIENCE)
+
+        question = SimpleNamespace(put=put, has_begun=has_begun, is_spent=False)
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.1):
+                await Attempt(version, None, None, None, 0.05).through([version], question)
+
+    version = Mock(scheduler=SimpleNamespace(call_seconds=0, queue_seconds=0))
+    asyncio.run(leave())
+    assert version.note_failure.call_count == failures

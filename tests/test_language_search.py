@@ -18,7 +18,7 @@ from conftest import fix_speeds
 pytestmark = pytest.mark.full
 torch = pytest.importorskip("torch", reason="`make test-full` installs the llm extra")
 
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config  # noqa: E402
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Config  # noqa: E402
 
 import toy_language  # noqa: E402
 
@@ -135,6 +135,22 @@ def test_what_does_not_suit_a_language_model_is_refused_first(tmp_path, cli, fla
     (tmp_path / "config.json").write_text(json.dumps({"architectures": ["LlamaForCausalLM"]}))
     (tmp_path / "model.safetensors").touch()
     assert cause in cli("optimize", tmp_path, *flags, status=2).err
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "gemma2"])
+def test_a_text_may_outgrow_a_sliding_window(weights, tmp_path, architecture):
+    folder = shutil.copytree(weights, tmp_path / architecture)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "vocab_size": 258}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = AutoConfig.for_model(
+        architecture, **sizes, sliding_window=16, max_position_embeddings=512, eos_token_id=257
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    bundle = onnxsmith.optimize(folder, TEXT, output=tmp_path / "bundle", precisions="fp32")
+    messages = [{"role": "user", "content": TEXT.read_text()[:300]}]
+    (reply := onnxsmith.load(bundle).generate(messages, max_tokens=40)).read()
+    assert (reply.prompt_tokens, reply.tokens) == greedy_in_transformers(folder, messages, 40)
 
 
 def test_an_architecture_without_a_decoder_is_named(weights, tmp_path, cli):

@@ -143,6 +143,15 @@ def test_tritonclient_is_answered_through_a_promotion_a_bad_canary_and_a_lost_re
     assert not any(node.processes(REPLICA) for node in nodes)
 
 
+def test_a_bundle_that_no_replica_can_load_is_refused_with_the_cause(nodes, tmp_path):
+    broken = shutil.copytree(STORED / "text", tmp_path / "text")
+    for graph in broken.glob("*/model.onnx"):
+        graph.write_bytes(b"junk")
+    command = [sys.executable, "-m", "onnxsmith", "serve", broken, "--port=0", "--ray", ADDRESS]
+    done = subprocess.run([*command, "--json"], capture_output=True, text=True)
+    assert done.returncode == 2 and "checksum" in json.loads(done.stdout)["error"]
+
+
 def test_texts_and_replies_go_on_when_a_node_is_lost(nodes, tmp_path):
     bundles = [shutil.copytree(STORED / name, tmp_path / name) for name in ("text", "language")]
     with serving(tmp_path, *bundles, "--ray", ADDRESS, "--replicas=2") as server:

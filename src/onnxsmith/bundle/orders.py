@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 
 from onnxsmith.data.chat import Message
@@ -24,6 +25,9 @@ class Order(Struct, frozen=True, forbid_unknown_fields=True):
 
 def checked_order(prompt: object, options: Mapping[str, Any]) -> Order:
     """`options` are the other fields of an `Order`, and those of its `Sampling`."""
+    if prompt in ("", []):
+        raise InputError("The prompt is empty.")
+    options = {k: v.item() if isinstance(v, np.generic) else v for k, v in options.items()}
     sampling = {name: options[name] for name in Sampling.__struct_fields__ if name in options}
     rest = {name: value for name, value in options.items() if name not in sampling}
     try:
@@ -31,9 +35,12 @@ def checked_order(prompt: object, options: Mapping[str, Any]) -> Order:
         msgspec.json.encode((order.prompt, order.stop))
     except msgspec.ValidationError as error:
         cause = re.sub(r" - at `\$\.(?:sampling\.)?(.*)`", r" for \1", str(error))
-        raise InputError(f"Cannot generate: {cause[:200]}.") from error
+        roles = " Give system, user or assistant." * cause.endswith("role")
+        raise InputError(f"Cannot generate: {cause[:200]}.{roles}") from error
     except UnicodeError as error:
         raise InputError("The prompt is not UTF-8.") from error
     if order.raw and not isinstance(order.prompt, str):
-        raise InputError("A raw prompt is one text, not messages.")
+        raise InputError(
+            "A raw prompt is one text. Leave out --raw, or --system and other messages."
+        )
     return order

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Literal
 
-from onnxsmith.errors import InputError
+from onnxsmith.errors import InputError, OnnxsmithError, one_line
 
 FinishReason = Literal["stop", "length"]
 
@@ -30,7 +30,7 @@ class Reply:
         self.tokens: list[int] = []
         self.prompt_tokens = prompt_tokens
         self.finish_reason: FinishReason | None = None  # until it has ended by itself
-        self._steps = self._write(tokens, decode, most, stops)
+        self._steps = self._write(_in_our_terms(tokens), decode, most, stops)
 
     def __iter__(self) -> Iterator[str]:
         return filter(None, self._steps)
@@ -74,6 +74,13 @@ class Reply:
 def step(reply: Reply) -> str:
     """For a server, which must get its turn also while a long prompt is read."""
     return next(reply._steps)
+
+
+def _in_our_terms(tokens: Generator[int | None, None, None]) -> Generator[int | None, None, None]:
+    try:
+        yield from tokens
+    except RuntimeError as error:
+        raise OnnxsmithError(f"The engine has failed: {one_line(error)}") from error
 
 
 def _before_a_possible_stop(text: str, stops: Sequence[str]) -> int:

@@ -98,7 +98,7 @@ class Session:
                 outputs = opened.runner(output_names, feed)
             except Exception as error:  # each engine raises its own types
                 failures.append((stage, error))
-                if self._lineup.strict:
+                if self._lineup.strict or isinstance(error, InputError):  # no variant takes it
                     break
                 continue
             if stage is not stages[0]:

@@ -12,6 +12,7 @@ from onnxsmith.errors import InputError, OnnxsmithError, one_line
 from onnxsmith.places import is_loopback
 
 NAMESPACE = "onnxsmith"
+NODE_ID = "ray.io/node-id"  # the label that Ray gives each node
 _CONNECT_SECONDS = 10  # Ray itself would keep trying for minutes
 
 
@@ -44,7 +45,7 @@ def connected(address: str, warn: Callable[[str], None]) -> Iterator[None]:
         ray.init(address, namespace=NAMESPACE, **quiet)
     except Exception as error:  # Ray raises its own types, and several built-in ones
         raise InputError(
-            f"Cannot join Ray at {address}: {one_line(error, 300).removesuffix('.')}. Run this on "
+            f"Cannot join Ray at {address}: {one_line(error, 1000).removesuffix('.')}. Run this on "
             "one of the cluster's nodes, with its token in RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."
         ) from error
     try:

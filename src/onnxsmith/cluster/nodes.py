@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import msgspec
 import ray
 
-from onnxsmith.cluster.connection import ClusterError
+from onnxsmith.cluster.connection import NODE_ID, ClusterError
 from onnxsmith.cluster.parcels import Mirror, Parcel, Return, Sender, node_folder
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.host import Host, this_host
 from onnxsmith.progress import Progress
 from onnxsmith.release import code_digest
 
-_NODE_ID = "ray.io/node-id"
 _RETRIES = 3  # Ray's, of a task whose worker or node is lost
 _POLL_SECONDS, _SURVEY_SECONDS, _ROLL_CALL_SECONDS = 0.25, 60, 5
 
@@ -46,7 +45,7 @@ class Nodes:
         """`work(an empty folder, *arguments)`. If `meanwhile` raises, the task is cancelled."""
         alive = self._alive()
         wanted = [each for each in alive if each not in avoiding] or alive
-        options = {**self.resources, "label_selector": {_NODE_ID: f"in({','.join(wanted)})"}}
+        options = {**self.resources, "label_selector": {NODE_ID: f"in({','.join(wanted)})"}}
         parcel = self._sender.pack((work, arguments), scratch)
         task = _task.options(**options, name=work.__name__).remote(parcel)
         try:
@@ -99,7 +98,7 @@ def choose_nodes(progress: Progress) -> Nodes:
     progress.working_on("Asking the cluster's nodes what they are")
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     asked = ray.remote(num_cpus=0, max_retries=0)(_describe)
-    replies = [asked.options(label_selector={_NODE_ID: n["NodeID"]}).remote() for n in nodes]
+    replies = [asked.options(label_selector={NODE_ID: n["NodeID"]}).remote() for n in nodes]
     if replies:
         ray.wait(replies, num_returns=len(replies), timeout=_SURVEY_SECONDS)
     kinds: dict[bytes, list[Nodes]] = defaultdict(list)

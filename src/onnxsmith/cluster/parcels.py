@@ -145,11 +145,12 @@ class Return:
 
 class Mirror:
     def __init__(self, root: Path, parcel: Parcel) -> None:
-        self._root, self._parcel = root, parcel
+        self._root = root
         for name in parcel.folders:
             self._place(name).mkdir(parents=True, exist_ok=True)
         for name, digest in parcel.files.items():
             _fetch(digest, parcel.chunks[digest], self._place(name))
+        self._as_sent = {path: path.stat().st_mtime_ns for path in _files_in(root)}
         self.value = _Unpickler(parcel.pickled, root).load()
 
     def in_senders_terms(self, text: str) -> str:
@@ -158,8 +159,8 @@ class Mirror:
     def send_back(self, value: object) -> Return:
         files = {}
         for path in _files_in(self._root):
-            if (name := f"/{path.relative_to(self._root)}") not in self._parcel.files:
-                files[name] = list(_pieces(path))
+            if path.stat().st_mtime_ns != self._as_sent.get(path):
+                files[f"/{path.relative_to(self._root)}"] = list(_pieces(path))
                 _keep(path, file_digest(path))  # the next task is likely to need it
         return Return(_dumps(value, self._root)[0], files)
 

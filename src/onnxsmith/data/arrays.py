@@ -47,7 +47,7 @@ class FeedFile:
 class ArrayRows:
     """Consecutive rows of arrays that were unpacked from an `.npz`."""
 
-    origin: Path
+    origin: str
     arrays: tuple[tuple[Port, Path], ...]
     start: int
     count: int
@@ -111,7 +111,7 @@ def archive_rows(path: Path, signature: Signature, scratch: Path) -> Iterator[Sa
         # The last batch of a fixed size is filled up from the start.
         rows = np.arange(start, start + count) % length
         sample = ArrayRows(
-            path, arrays, start, count, None if labels is None else np.array(labels[rows])
+            str(path), arrays, start, count, None if labels is None else np.array(labels[rows])
         )
         yield (
             sample

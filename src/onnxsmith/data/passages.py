@@ -25,14 +25,15 @@ _MOST_CHARACTERS = 4_000_000  # more than any time limit lets one score
 class Passage:
     name: str
     tokens: tuple[int, ...]
-    tokenizer: Path
+    tokenizer: str  # as a `Path` it would travel to a cluster's nodes, which do not read it
     label: None = None
 
     def feeds(self) -> list[Feed]:
         return [{TOKENS: np.array([self.tokens], np.int64)}]
 
     def text_of(self, tokens: Sequence[int]) -> str:
-        return str(whole_tokenizer(self.tokenizer).decode(list(tokens), skip_special_tokens=False))
+        tokenizer = whole_tokenizer(Path(self.tokenizer))
+        return str(tokenizer.decode(list(tokens), skip_special_tokens=False))
 
 
 def read_passages(path: Path, tokenizer: Path, context_length: int, progress: Progress) -> Samples:
@@ -52,7 +53,7 @@ def read_passages(path: Path, tokenizer: Path, context_length: int, progress: Pr
         )
     pieces = (tuple(tokens[n * length : (n + 1) * length]) for n in range(count))
     passages = (
-        Passage(f"{path}, passage {number}", start + piece, tokenizer)
+        Passage(f"{path}, passage {number}", start + piece, str(tokenizer))
         for number, piece in enumerate(pieces, 1)
     )
     return Samples(str(path), tuple(passages), f"passages of {length} tokens")

@@ -12,7 +12,7 @@ import onnxruntime_genai as genai
 from onnxsmith.engines.base import Compatibility, Device, Kernel, Recipe
 from onnxsmith.engines.decoding import GREEDY, Sampling
 from onnxsmith.engines.traces import traced_kernels
-from onnxsmith.errors import OnnxsmithError
+from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.host import this_host
 from onnxsmith.model.decoders import LOGITS, TOKENS, DecoderConfig, read_decoder_config
 from onnxsmith.model.signature import Feed, Outputs, Port, Runner, Signature
@@ -36,9 +36,9 @@ class _Decoder:
     def __call__(self, names: Sequence[str] | None, feed: Feed, /) -> Outputs:
         [tokens], config = feed[TOKENS], self._config
         if not 0 < len(tokens) <= config.context_length:
-            raise ValueError(f"it takes 1 to {config.context_length:,} tokens")
+            raise InputError(f"it takes 1 to {config.context_length:,} tokens")
         if tokens.min() < 0 or tokens.max() >= config.vocab_size:
-            raise ValueError(f"its tokens go from 0 to {config.vocab_size - 1}")
+            raise InputError(f"its tokens go from 0 to {config.vocab_size - 1}")
         generator = self._generator(max_length=len(tokens))
         for name in feed.keys() - {TOKENS}:
             generator.set_model_input(name, feed[name])

@@ -24,6 +24,7 @@ class _SessionOptions(Struct, forbid_unknown_fields=True):
 class _Graph(Struct):
     session_options: _SessionOptions = msgspec.field(default_factory=_SessionOptions)
     pipeline: tuple[()] = ()
+    sliding_window: None = None  # a cache of that size fails once a text is longer
 
 
 class DecoderConfig(Struct):

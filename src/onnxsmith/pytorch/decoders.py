@@ -27,6 +27,7 @@ def build_decoder(checkpoint: Checkpoint, trust_remote_code: bool, target: Path)
         *("--input", str(checkpoint.path), "--output", str(target.parent)),
         *("--precision", "fp32", "--execution_provider", "cpu", "--cache_dir", str(unpacked)),
         *("--extra_options", f"filename={target.name}", "hf_token=false"),
+        "windowed_kv_cache=false",  # the engine cannot read a prompt into a window's ring
         f"hf_remote={trust_remote_code}",
     ]
     try:

@@ -12,9 +12,9 @@ from onnxsmith.model.graph_files import GRAPH_NAME
 from onnxsmith.passes.catalogue import PASSES, apply_pass
 from onnxsmith.passes.int8.plans import write_plan
 from onnxsmith.passes.naming import KeptFloat
-from onnxsmith.search.ahead import Once
 from onnxsmith.search.cache import SearchCache, digests
 from onnxsmith.search.lab import Lab
+from onnxsmith.search.once import Once
 from onnxsmith.search.worker import Worker, WorkerError
 
 Passes = tuple[str, ...]

@@ -87,7 +87,7 @@ class Candidate:
 
     def peak_memory(self, samples: Samples) -> int:
         """What a new process grows by, at most, as it imports the engine, loads and runs."""
-        return on_one_machine([self], _peak_memory, samples)
+        return run_together([self], _peak_memory, samples)
 
     def _peak_memory_here(self, samples: Samples) -> int:
         lab = self.lab
@@ -147,7 +147,7 @@ class Candidate:
         self._artifact = folder
 
 
-def on_one_machine(
+def run_together(
     candidates: Sequence[Candidate], work: Callable[..., Result], *arguments: Any
 ) -> Result:
     """`work(candidates, *arguments)`, with them all on one machine that does nothing else."""

@@ -10,11 +10,11 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.measure.verdict import Drop
-from onnxsmith.search.ahead import Once
 from onnxsmith.search.batch_check import batch_check
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.job import Job
+from onnxsmith.search.once import Once
 from onnxsmith.search.scoring import read_samples
 from onnxsmith.search.workbench import Run
 from onnxsmith.tasks.coco_map import MeanAveragePrecision

@@ -65,13 +65,17 @@ class Lab:
             self.progress.warn(warning)
         return result
 
-    def until(self, is_over: threading.Event) -> None:
-        """From then on, this thread waits for no node."""
-        self._thread.is_over = is_over
+    @property
+    def ends(self) -> tuple[threading.Event, ...]:
+        """Once one of them is set, this thread waits for no node."""
+        return getattr(self._thread, "ends", ())
+
+    def until(self, ends: tuple[threading.Event, ...]) -> None:
+        self._thread.ends = ends
 
     def _check(self) -> None:
         self.clock.check()
-        if (is_over := getattr(self._thread, "is_over", None)) and is_over.is_set():
+        if any(end.is_set() for end in self.ends):
             raise CancelledError
 
     def new_folder(self) -> Path:

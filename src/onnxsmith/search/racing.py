@@ -7,7 +7,7 @@ from functools import partial
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.measure.timing import SLOW_CALL_SECONDS, speed_ratio, time_in_turn
-from onnxsmith.search.candidate import Candidate, on_one_machine
+from onnxsmith.search.candidate import Candidate, run_together
 from onnxsmith.search.workbench import Lap, Workbench
 
 _BLOCK_SECONDS = 0.03
@@ -49,7 +49,7 @@ class Track:
         """Each one's times by round, the source's too. Their speed-ups are brought up to date."""
         runners = list(dict.fromkeys([self.source, *runners]))
         held = self.samples.head(max(2, round(_WARM_UP_SECONDS / self.seconds_per_call)))
-        laps = on_one_machine(runners, _laps, held, self.seconds_per_call, length)
+        laps = run_together(runners, _laps, held, self.seconds_per_call, length)
         self._source_laps += laps[0]
         times = [[lap.seconds for lap in own] for own in laps]
         firsts = [[lap.first_token for lap in own] for own in laps]

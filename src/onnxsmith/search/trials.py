@@ -74,7 +74,8 @@ class Trials:
                 (candidate := self._new(form)).build = self.builds.get(form.passes)
                 self.judge.screen(candidate)
 
-        later = recipes[1:] if self.lab.machines > 1 else []
+        # Not for an accelerator: what is scored must be the very build that is then timed.
+        later = [r for r in recipes[1:] if r.device == "cpu" and self.lab.machines > 1]
         return side_by_side(self.lab, (partial(screen, recipe) for recipe in later))
 
     def _forms(self, recipe: Recipe) -> list[Recipe]:

@@ -83,7 +83,7 @@ class Attempt:
             # A copy, since the traceback would keep the request's tensors until a GC.
             end([], type(error)(str(error)))
         except asyncio.CancelledError:
-            if time.monotonic() - began >= _NEARLY * allowed and not question.is_spent:
+            if time.monotonic() - began >= _NEARLY * allowed and not question.has_begun:
                 end([], LateError())
             raise
         else:

@@ -31,6 +31,7 @@ class Generation:
     prompt: object
     options: dict[str, Any]  # of `Session.generate`
     listener: Listener | None = None
+    has_begun: bool = False
     is_spent: bool = False
 
     def check(self, version: Version) -> None:
@@ -47,6 +48,7 @@ class Generation:
 
     async def put(self, version: Version, deadline: float, can_wait: bool) -> list[Run]:
         """The deadline is for the first token. A reply that keeps coming is not cut off."""
+        self.has_begun = False
         try:
             async with asyncio.timeout(deadline - time.monotonic()) as until_it_begins:
                 async with version.scheduler.turn(deadline, can_wait) as process:
@@ -58,6 +60,7 @@ class Generation:
                             text, piece = text + new.text, new
                             if piece.tokens:
                                 until_it_begins.reschedule(None)
+                                self.has_begun = True
                             if piece.text and self.listener:
                                 self.is_spent = True
                                 await self.listener(version, piece.text)

@@ -38,6 +38,10 @@ _READERS = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "onnxsmith-read")
 
 class Question(Protocol):
     @property
+    def has_begun(self) -> bool:
+        """Whether an answer that comes in parts has met its deadline."""
+
+    @property
     def is_spent(self) -> bool:
         """Whether the caller has a part of one version's answer, so that no other can take over."""
 
@@ -73,7 +77,7 @@ def tensor_misfits(own: Description, wanted: Description) -> Iterator[str]:
 @dataclass(slots=True)
 class Tensors:
     inference: Inference
-    is_spent = False
+    has_begun = is_spent = False
 
     def check(self, version: Version) -> None:
         _refuse_language_model(version)
@@ -121,7 +125,7 @@ class Prediction:
     photo: bytes | None
     texts: list[tuple[str, ...]]
     min_score: float
-    is_spent = False
+    has_begun = is_spent = False
 
     def check(self, version: Version) -> None:
         _refuse_language_model(version)

@@ -21,7 +21,7 @@ from onnxsmith.serve.failures import (
     UnavailableError,
 )
 from onnxsmith.serve.worker.batching import Batching, rows_of
-from onnxsmith.serve.worker.process import Worker
+from onnxsmith.serve.worker.process import Backend
 from onnxsmith.serve.worker.running import Description, Done
 
 _SMOOTHING = 0.1
@@ -64,10 +64,11 @@ class Scheduler:
         self.call_seconds = 0.0  # of late
         self.preparing = 0  # requests that hold a place while they are read, or wait for a turn
         self._job_seconds = 0.0
+        self._given_up = ""  # why, until a worker has started again
         self._max_queue, self._on_done = max_queue, on_done
         self._waiting: dict[_Job, None] = {}  # in order, and quick to leave
         self._running: dict[tuple[_Job, ...], float] = {}  # and since when
-        self._process: Worker | None = None
+        self._process: Backend | None = None
         self._batching, self._lanes, self._crowd_lanes = Batching(), 1, 1
 
     @property
@@ -115,7 +116,7 @@ class Scheduler:
             del job
 
     @asynccontextmanager
-    async def turn(self, deadline: float, can_wait: bool) -> AsyncIterator[Worker]:
+    async def turn(self, deadline: float, can_wait: bool) -> AsyncIterator[Backend]:
         """For a reply, which keeps its lane over many calls. The caller minds the deadline."""
         self.admit(deadline, can_wait)
         queued = time.monotonic()
@@ -124,8 +125,8 @@ class Scheduler:
             try:
                 await held.enter_async_context(self._turns)
                 while self._process is None:
-                    if not can_wait:
-                        raise UnavailableError("it is restarting")
+                    if self._given_up or not can_wait:
+                        raise UnavailableError(self._given_up or "it is restarting")
                     await asyncio.sleep(_RESTART_POLL_SECONDS)
             finally:
                 self.preparing -= 1
@@ -133,14 +134,15 @@ class Scheduler:
             yield self._process
         work.rows, work.executions = work.rows + 1, work.executions + 1
         work.queue_seconds += started - queued
-        work.compute_seconds += time.monotonic() - started
+        work.compute_seconds += (seconds := time.monotonic() - started)
+        self._job_seconds += _SMOOTHING * (seconds - self._job_seconds)
 
     @cached_property
     def _turns(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(self._lanes)
 
-    def attach(self, process: Worker, description: Description) -> None:
-        self._process, self._batching = process, description.batching
+    def attach(self, process: Backend, description: Description) -> None:
+        self._process, self._batching, self._given_up = process, description.batching, ""
         self._lanes, self._crowd_lanes = description.lanes, description.crowd_lanes
         self.call_seconds = self._job_seconds = description.seconds
         for job in self._waiting:
@@ -161,6 +163,7 @@ class Scheduler:
         self._process, self._running, self._waiting = None, {}, again | self._waiting
 
     def give_up(self, cause: str) -> None:
+        self._given_up = cause
         for job in self._waiting:
             job.fail(UnavailableError(cause))
 

@@ -20,7 +20,7 @@ from onnxsmith.serve.rollout.figures import Record
 from onnxsmith.serve.scheduler import Run, Scheduler
 from onnxsmith.serve.settings import Settings
 from onnxsmith.serve.worker.opening import open_service
-from onnxsmith.serve.worker.process import Process, Spawn, Worker
+from onnxsmith.serve.worker.process import Backend, Process, Spawn
 from onnxsmith.serve.worker.running import Description, Done
 
 _SHORTEST_HANG = 10  # seconds; else twice the longest that a request may take
@@ -49,7 +49,7 @@ class Version:
         self.scheduler = Scheduler(settings.max_queue, self._take_news)
         self.replay = Replay(str(self), path, settings.replay)
         self._spawn: Spawn = settings.spawn or (lambda *_: Process.spawn())
-        self.process: Worker | None = None
+        self.process: Backend | None = None
         self._order = (path, digest, settings.streams, settings.max_batch)
         self.hang_seconds = max(_SHORTEST_HANG, 2 * settings.timeout)
         self._supervisor = asyncio.create_task(self._supervise())
@@ -133,7 +133,7 @@ class Version:
     def _note_crash(self, cause: str) -> None:
         self.crashes, self.last_crash = self.crashes + 1, (time.monotonic(), cause)
 
-    def _welcome(self, process: Worker, description: Description) -> None:
+    def _welcome(self, process: Backend, description: Description) -> None:
         self.description, self.info = description, description.info
         self.checker = FeedChecker(description.signature)
         self.state, self.problem, self.has_started = "ready", "", True

@@ -27,7 +27,7 @@ from onnxsmith.model.graph_files import (
     structural_fault,
     weight_files,
 )
-from onnxsmith.model.locate import ModelFiles
+from onnxsmith.model.locate import Checkpoint, ModelFiles, is_language_model
 from onnxsmith.model.signature import Signature
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.entry import ExportOptions
@@ -47,6 +47,8 @@ def inspect(model: PathLike | onnx.ModelProto) -> dict[str, Any]:
         return _bundle(path)
     with open_lab(Clock(_SECONDS), current_progress()) as lab:
         found = find_model(model, ExportOptions(), lab)
+        if isinstance(found, Checkpoint) and is_language_model(found.path):
+            raise InputError(f"{found.origin}: is a language model in PyTorch. Run `optimize`.")
         if not isinstance(found, ModelFiles):
             raise InputError(f"{model_name(found)}: is not ONNX yet. Run `onnxsmith export` first.")
         return as_document(_model(found, lab))

@@ -21,8 +21,11 @@ class Generating:
     def models(self) -> Document:
         endpoints = self._router.endpoints.values()
         names = (e.name for e in endpoints if e.live.has_started and e.live.description.generates)
-        listed = {"object": "model", "created": 0, "owned_by": "onnxsmith"}
-        return {"object": "list", "data": [{"id": name, **listed} for name in sorted(names)]}
+        return {"object": "list", "data": list(map(self.model, sorted(names)))}
+
+    def model(self, name: str) -> Document:
+        named = {"id": self._router.endpoint(name).name, "object": "model"}
+        return {**named, "created": 0, "owned_by": "onnxsmith"}
 
     async def generate(self, request: Request, name: str, pinned: str, streams: str) -> Response:
         self._router.shed_if_full(endpoint := self._router.endpoint(name), pinned)

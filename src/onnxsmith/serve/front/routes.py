@@ -29,6 +29,7 @@ Handler = Callable[..., Awaitable[Response]]
 _MODEL = r"/models/([^/]+)(?:/versions/([^/]+))?"
 _FOR_PROBES = ("/v2/health/live", "/v2/health/ready")  # they need no token
 _CHAT = "/v1/chat/completions"
+_OPENAIS = (_CHAT, "/v1/completions", "/v1/embeddings", "/v1/responses")  # for their errors' form
 _JSON_LENGTH = b"inference-header-content-length"
 _log = logging.getLogger("onnxsmith.serve")
 
@@ -45,6 +46,7 @@ class Application:
             ("POST", f"/v2{_MODEL}/generate(_stream)?", generating.generate),
             ("POST", _CHAT, generating.chat),
             ("GET", "/v1/models", _document(generating.models)),
+            ("GET", "/v1/models/([^/:]+)", _document(generating.model)),
             ("GET", "/v2/health/live", _document(lambda: {"live": True})),
             ("GET", "/v2/health/ready", self._ready),
             ("GET", "/v2", _document(documents.server_metadata)),
@@ -100,7 +102,7 @@ class Application:
                 return handler(request, *match.groups(""))
         raise NotFoundError(
             f"There is no route {quoted(path)}. A model takes POST /v1/models/NAME:predict and "
-            "/v2/models/NAME/infer, and /v1/status lists the models."
+            f"/v2/models/NAME/infer, a language model {_CHAT}, and /v1/status lists the models."
         )
 
     async def _infer(self, request: Request, name: str, pinned: str) -> Response:
@@ -176,7 +178,7 @@ def _readiness(is_ready: bool, **further: str) -> Response:
 
 
 def _refusal(error: RequestError, path: str) -> Response:
-    document = openai_error(error) if path.startswith(_CHAT) else {"error": str(error)}
+    document = openai_error(error) if path.startswith(_OPENAIS) else {"error": str(error)}
     response = Response.of(document, error.status)
     if isinstance(error, NoTokenError):
         response.headers.append((b"www-authenticate", b'Basic realm="onnxsmith"'))

@@ -18,7 +18,7 @@ from onnxsmith.errors import OnnxsmithError
 from onnxsmith.serve.worker.frames import LENGTH, framed
 
 
-class Worker(Protocol):
+class Backend(Protocol):
     """What answers for a version: a `Process`, or replicas that each run one."""
 
     @property
@@ -39,7 +39,7 @@ class Worker(Protocol):
 
 
 # Given the seconds after which a call hangs, and whom to tell of a loss that it makes good itself.
-Spawn = Callable[[float, Callable[[str], None]], Awaitable[Worker]]
+Spawn = Callable[[float, Callable[[str], None]], Awaitable[Backend]]
 
 
 class Process(asyncio.Protocol):
@@ -81,8 +81,21 @@ class Process(asyncio.Protocol):
         return await self.call(make, order)
 
     async def call(self, *arguments: Any) -> Any:
+        return await self._reply_to(arguments, lambda: None)
+
+    async def call_within(self, patience: float, *arguments: Any) -> Any:
+        """After so many seconds it counts as hanging and is killed, also if the caller has left."""
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(patience, self.kill, f"it hung for over {patience:g} s")
+        return await self._reply_to(arguments, timer.cancel)
+
+    async def _reply_to(self, arguments: tuple[Any, ...], on_reply: Callable[[], None]) -> Any:
+        def take(result: Any) -> None:
+            on_reply()
+            reply.set_result(result)
+
         reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self.send(arguments, reply.set_result)
+        self.send(arguments, take)
         gone = asyncio.ensure_future(self._is_gone.wait())
         try:
             await asyncio.wait((reply, gone), return_when=asyncio.FIRST_COMPLETED)
@@ -104,15 +117,6 @@ class Process(asyncio.Protocol):
                 request = ("next", key)
         finally:
             self.send(("end", key), lambda _: None)
-
-    async def call_within(self, patience: float, *arguments: Any) -> Any:
-        """After so many seconds it counts as hanging, and is killed."""
-        loop = asyncio.get_running_loop()
-        timer = loop.call_later(patience, self.kill, f"it hung for over {patience:g} s")
-        try:
-            return await self.call(*arguments)
-        finally:
-            timer.cancel()
 
     async def end(self) -> str:
         """Waits for it, and says what happened."""

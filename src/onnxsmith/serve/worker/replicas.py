@@ -22,7 +22,7 @@ from ray.serve.exceptions import RayServeException, RequestCancelledError
 
 from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.manifest import read_manifest
-from onnxsmith.cluster.connection import NAMESPACE
+from onnxsmith.cluster.connection import NAMESPACE, NODE_ID
 from onnxsmith.cluster.parcels import Mirror, Parcel, Sender, node_folder
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.model.signature import Feed
@@ -32,10 +32,11 @@ from onnxsmith.serve.worker.process import Process
 from onnxsmith.serve.worker.running import Description, Done
 
 _PREFIX = "onnxsmith-"
-_CANNOT_LOAD = "It cannot load: "
 _RAYS_ERRORS = (ray.exceptions.RayError, RayServeException, RequestCancelledError)
 _LOST = "a replica was lost"
 _CALLS_A_REPLICA = 16  # above any worker's lanes: it is the server's queue that holds calls back
+
+_log = logging.getLogger("onnxsmith.serve")
 
 
 class _Keeper:
@@ -43,6 +44,7 @@ class _Keeper:
 
     def __init__(self) -> None:
         self._parcels: dict[str, Parcel] = {}
+        self._faults: dict[str, str] = {}  # Ray Serve does not say why a replica did not start
 
     def keep(self, name: str, parcel: Parcel | None) -> None:
         self._parcels.pop(name, None)
@@ -51,11 +53,17 @@ class _Keeper:
     def parcel(self, name: str) -> Parcel:
         return self._parcels[name]
 
+    def note_fault(self, name: str, fault: str) -> None:
+        self._faults[name] = fault
+
+    def take_fault(self, name: str) -> str | None:
+        return self._faults.pop(name, None)
+
 
 class Replica:
     async def __init__(self, server: str, name: str, code: str) -> None:  # type: ignore[misc]
         self._folder = ExitStack()
-        parcel = await ray.get_actor(server, NAMESPACE).parcel.remote(name)
+        parcel = await (keeper := ray.get_actor(server, NAMESPACE)).parcel.remote(name)
         root = self._folder.enter_context(node_folder())
         mirror = await asyncio.to_thread(Mirror, root, parcel)
         make, order, _ = mirror.value
@@ -65,9 +73,8 @@ class Replica:
             self._process = await Process.spawn()
             description: Description = await self._process.start(make, order)
         except OnnxsmithError as error:
-            raise RuntimeError(
-                _CANNOT_LOAD + one_line(mirror.in_senders_terms(str(error)))
-            ) from None
+            await keeper.note_fault.remote(name, mirror.in_senders_terms(str(error)))
+            raise
         self._description = description
         self._watch = asyncio.create_task(self._end_with_the_process())
 
@@ -115,7 +122,7 @@ def join_fleet(replicas: int, max_queue: int) -> Fleet:
     # No proxy, and so no further port: every request has passed the server's own checks.
     serve.start(proxy_location="Disabled", http_options={"host": "127.0.0.1"})
     name, here = _PREFIX + uuid.uuid4().hex[:12], ray.get_runtime_context().get_node_id()
-    options = {"name": name, "namespace": NAMESPACE, "label_selector": {"ray.io/node-id": here}}
+    options = {"name": name, "namespace": NAMESPACE, "label_selector": {NODE_ID: here}}
     keeper = ray.remote(_Keeper).options(**options, num_cpus=0).remote()
     for application in serve.status().applications:
         if application.startswith(_PREFIX) and not _is_kept(application):
@@ -138,10 +145,11 @@ class Replicas:
         self._fleet, self._name, self._patience, self._on_loss = fleet, name, patience, on_loss
         self._deploying: asyncio.Future[Any] | None = None
         self._calls: set[asyncio.Task[None]] = set()
-        self._is_stopped = asyncio.Event()
+        self._is_stopped, self._second_tries = asyncio.Event(), asyncio.Lock()
 
     async def start(self, make: Callable[..., object], order: tuple[Any, ...]) -> Description:
         """Once every replica is warm. The order begins with the bundle's path."""
+        _log.info("%s goes to %d replicas.", order[0].name, self._fleet.replicas)
         self._deploying = asyncio.ensure_future(asyncio.to_thread(self._deploy, make, order))
         self._handle, steps = await asyncio.shield(self._deploying)
         one: Description = await self._handle.describe.remote()
@@ -161,17 +169,21 @@ class Replicas:
         task.add_done_callback(self._calls.discard)
 
     async def stream(self, patience: float, *arguments: Any) -> AsyncGenerator[Any, None]:
-        items = self._handle.options(stream=True).stream.remote(patience, *arguments)
-        try:
-            async for item in items:
-                if isinstance(item, OnnxsmithError):
-                    raise item
-                yield item
-        except _RAYS_ERRORS as error:
-            self._on_loss(_LOST)
-            raise OnnxsmithError(_LOST) from error
-        finally:
-            items.cancel()
+        for is_last_try in (False, True):
+            items = self._handle.options(stream=True).stream.remote(patience, *arguments)
+            try:
+                async for item in items:
+                    if isinstance(item, OnnxsmithError):
+                        raise item
+                    is_last_try = True
+                    yield item
+                return
+            except _RAYS_ERRORS as error:
+                self._on_loss(_LOST)
+                if is_last_try:
+                    raise OnnxsmithError(_LOST) from error
+            finally:
+                items.cancel()
 
     def kill(self, reason: str = "it was stopped") -> None:
         self._is_stopped.set()
@@ -205,10 +217,9 @@ class Replicas:
             self._on_loss(_LOST)
             if not is_first_try:
                 return _failed(feeds, FaultError(_LOST))
-        alone = (self._answer([feed], deadline, is_crowded, False) for feed in feeds)
-        answers, have_nan, started, seconds, executions, _ = zip(
-            *await asyncio.gather(*alone), strict=True
-        )
+        async with self._second_tries:
+            alone = [await self._answer([feed], deadline, is_crowded, False) for feed in feeds]
+        answers, have_nan, started, seconds, executions, _ = zip(*alone, strict=True)
         flat = ([each for [each] in column] for column in (answers, have_nan))
         return Done(next(flat), next(flat), min(started), max(seconds), sum(executions), None)
 
@@ -224,7 +235,7 @@ class Replicas:
             ray_actor_options={"num_cpus": 0},
             max_ongoing_requests=_CALLS_A_REPLICA,
             max_queued_requests=fleet.max_queue + _CALLS_A_REPLICA * fleet.replicas,
-            max_constructor_retry_count=2,
+            max_constructor_retry_count=1,
             health_check_period_s=1,
             graceful_shutdown_wait_loop_s=0.1,
             logging_config={"enable_access_log": False},
@@ -233,10 +244,8 @@ class Replicas:
             application = deployment.bind(fleet.name, self._name, code_digest())
             handle = serve.run(application, name=self._name, route_prefix=None)
         except (RuntimeError, *_RAYS_ERRORS) as error:
-            own = str(error).rpartition(_CANNOT_LOAD)[2].strip()
-            raise OnnxsmithError(
-                own.splitlines()[0] if _CANNOT_LOAD in str(error) else own
-            ) from error
+            fault = ray.get(fleet.keeper.take_fault.remote(self._name))
+            raise OnnxsmithError(fault or one_line(error)) from error
         return handle, manifest and bundled_preprocessing(path, manifest)
 
     def _delete(self) -> None:
