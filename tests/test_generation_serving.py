@@ -87,7 +87,7 @@ def test_what_cannot_be_done_is_refused_and_not_ignored(server):
     with pytest.raises(openai.NotFoundError):
         chat(server, model="gpt")
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
-        client_of(server).completions.create(model="language", prompt="a")
+        client_of(server).responses.create(model="language", input="a")
     assert client_of(server).models.retrieve("language").id == "language"
     for route, body, cause in (
         ("/v2/models/language/generate", b'{"text_input": "a", "beams": 2}', "'beams'"),

@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from onnxsmith.engines.base import DECODER_ENGINE, Recipe
 from onnxsmith.engines.catalogue import get_engine, load_runner
@@ -41,7 +42,21 @@ def build_decoder(checkpoint: Checkpoint, trust_remote_code: bool, target: Path)
         cause = one_line(str(error).replace(str(checkpoint.path), checkpoint.origin))
         raise InputError(f"{checkpoint.origin}: no decoder can be built of it: {cause}") from error
     shutil.rmtree(unpacked, ignore_errors=True)
+    config = AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=trust_remote_code)
+    if (window := getattr(config, "sliding_window", None)) and not getattr(
+        config, "layer_types", None
+    ):
+        _slide_every_layer(target, window)
     return Exported(_checks(checkpoint, trust_remote_code, target), ())
+
+
+def _slide_every_layer(graph: Path, window: int) -> None:
+    """The builder forgets a window that is not set layer by layer, such as Mistral's."""
+    model = onnx.load(graph, load_external_data=False)
+    for attribute in (each for node in model.graph.node for each in node.attribute):
+        if attribute.name == "local_window_size":
+            attribute.i = window
+    graph.write_bytes(model.SerializeToString())
 
 
 def _checks(checkpoint: Checkpoint, trust_remote_code: bool, graph: Path) -> tuple[Check, ...]:

@@ -1,6 +1,7 @@
 """Open the two ports, with or without TLS, and close them without losing a request."""
 
 import asyncio
+import logging
 import socket
 import ssl
 from contextlib import AbstractContextManager, nullcontext
@@ -39,6 +40,14 @@ class _BoundedHeaders(HttpToolsProtocol):
             self._header_bytes += len(data)
             if self._header_bytes > _MOST_HEADER_BYTES:
                 self.send_400_response("The headers are too long.")
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback if a client's deadline passes just as its answer is sent."""
+    return not record.getMessage().startswith("ExecuteBatchError")
+
+
+logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
 
 
 class _Uvicorn(uvicorn.Server):
