@@ -12,18 +12,17 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-import onnx
 import pytest
 from onnx import numpy_helper
 
 from onnxsmith.cli.main import _parser
-from onnxsmith.model.graph_files import signature_of
+from onnxsmith.data.generated import generated_samples
+from onnxsmith.model.graph_files import declared_signature
 
 import toy_detectors
 import toys
 from docs import PAGES, ROOT, blocks, commands
-from serving import STORED, bundle, scaler
+from serving import STORED
 
 # These are only parsed. Other tests cover what they do, on smaller models or on stand-ins.
 NOT_RUN = {
@@ -143,25 +142,25 @@ def test_language_models(tmp_path):
 
 
 @pytest.mark.full
-def test_the_registry(tmp_path):
-    bundle(tmp_path / "first.bundle", scaler(1))
-    bundle(tmp_path / "second.bundle", scaler(2))
+def test_the_registry(tmp_path, int8_bundle):
+    shutil.copytree(int8_bundle, tmp_path / "second.bundle")
+    manifest = shutil.copytree(int8_bundle, tmp_path / "first.bundle") / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"created": "2', '"created": "1'))
     assert '"counted"' in follow("registry", tmp_path)
 
 
 @pytest.mark.full
 def test_the_pages_on_photos(tmp_path):
     toy_detectors.scenes(tmp_path)
-    shutil.copytree(tmp_path / "images", tmp_path / "photos")
-    shutil.copy(next((tmp_path / "images").iterdir()), tmp_path / "street.jpg")
+    photos = (tmp_path / "images").rename(tmp_path / "photos")
+    shutil.copy(next(photos.iterdir()), tmp_path / "street.jpg")
     shutil.copytree(STORED / "boxes", tmp_path / "model.bundle")
     source = next(STORED.glob("boxes/source-*/model.onnx"))
     for name in ("model", "edited", "detector"):
         shutil.copy(source, tmp_path / f"{name}.onnx")
     (tmp_path / "ort-next").symlink_to(sys.prefix)
 
-    [port] = signature_of(onnx.load(source)).inputs
-    feed = {port.name: np.ones([size if isinstance(size, int) else 1 for size in port.shape], "f")}
+    [feed] = generated_samples(declared_signature(source), 1).feeds()
     (recorded := tmp_path / "test_data/test_data_set_0").mkdir(parents=True)
     for kind, arrays in (("input", feed.values()), ("output", toys.reference(source, feed))):
         for number, array in enumerate(arrays):

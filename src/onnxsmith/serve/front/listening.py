@@ -43,7 +43,7 @@ class _BoundedHeaders(HttpToolsProtocol):
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """gRPC logs a traceback if a client's deadline passes just as its answer is sent."""
+    """gRPC logs a traceback for a call that has ended just as its answer is sent."""
     return not record.getMessage().startswith("ExecuteBatchError")
 
 
