@@ -7,6 +7,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 import pytest
 
 from clusters import ISOLATED
@@ -23,7 +24,15 @@ def test_on_two_nodes(tmp_path):
         lacking("it needs a network namespace, and `ip`")
     checks = Path(__file__).with_name("on_ray") / "checks.py"
     command = [sys.executable, "-m", "pytest", checks, "-p", "no:cacheprovider", "--durations=0"]
-    assert subprocess.run([*ISOLATED, *command, f"--basetemp={tmp_path}/on"]).returncode == 0
+    command = [*ISOLATED, *command, f"--basetemp={tmp_path}/on"]
+    process = subprocess.Popen(command, start_new_session=True)
+    try:
+        assert process.wait(timeout=15 * 60) == 0
+    finally:
+        if process.poll() is None:
+            for each in psutil.Process(process.pid).children(recursive=True):
+                each.kill()
+            process.kill()
 
 
 @pytest.mark.parametrize("address", ["", "local", "ray://head:10001", "head", "head:port"])

@@ -10,11 +10,12 @@ import os
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray import serve
@@ -24,19 +25,27 @@ from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.cluster.connection import NAMESPACE, NODE_ID
 from onnxsmith.cluster.parcels import Mirror, Parcel, Sender, node_folder
-from onnxsmith.errors import OnnxsmithError, one_line
+from onnxsmith.errors import OnnxsmithError
 from onnxsmith.model.signature import Feed
 from onnxsmith.release import code_digest
 from onnxsmith.serve.failures import FaultError, LateError, NoAnswerError
 from onnxsmith.serve.worker.process import Process
 from onnxsmith.serve.worker.running import Description, Done
 
+Result = TypeVar("Result")
 _PREFIX = "onnxsmith-"
 _RAYS_ERRORS = (ray.exceptions.RayError, RayServeException, RequestCancelledError)
 _LOST = "a replica was lost"
 _CALLS_A_REPLICA = 16  # above any worker's lanes: it is the server's queue that holds calls back
 
 _log = logging.getLogger("onnxsmith.serve")
+_POLL_SECONDS = 0.25
+_CONTROL = ThreadPoolExecutor(1, "onnxsmith-ray")
+
+
+async def _in_turn(work: Callable[..., Result], *arguments: Any) -> Result:
+    """Ray Serve's own functions block, and deadlock if two threads call them."""
+    return await asyncio.get_running_loop().run_in_executor(_CONTROL, work, *arguments)
 
 
 class _Keeper:
@@ -143,15 +152,18 @@ class Replicas:
         self, fleet: Fleet, name: str, patience: float, on_loss: Callable[[str], None]
     ) -> None:
         self._fleet, self._name, self._patience, self._on_loss = fleet, name, patience, on_loss
-        self._deploying: asyncio.Future[Any] | None = None
         self._calls: set[asyncio.Task[None]] = set()
         self._is_stopped, self._second_tries = asyncio.Event(), asyncio.Lock()
 
     async def start(self, make: Callable[..., object], order: tuple[Any, ...]) -> Description:
         """Once every replica is warm. The order begins with the bundle's path."""
         _log.info("%s goes to %d replicas.", order[0].name, self._fleet.replicas)
-        self._deploying = asyncio.ensure_future(asyncio.to_thread(self._deploy, make, order))
-        self._handle, steps = await asyncio.shield(self._deploying)
+        self._handle, steps = await _in_turn(self._deploy, make, order)
+        while (state := await _in_turn(self._state)) == "DEPLOYING":
+            await asyncio.sleep(_POLL_SECONDS)
+        if state != "RUNNING":
+            fault = await self._fleet.keeper.take_fault.remote(self._name)
+            raise OnnxsmithError(fault or f"its replicas have not started; Ray Serve says {state}")
         one: Description = await self._handle.describe.remote()
         # One call more for each, so that none waits for the network.
         lanes, crowd_lanes = (
@@ -192,12 +204,7 @@ class Replicas:
         await self._is_stopped.wait()
         for task in self._calls:
             task.cancel()
-        if deploying := self._deploying:
-            self._deploying = None
-            await asyncio.to_thread(self._delete)  # which also ends a deployment that is under way
-            await asyncio.wait([deploying])
-            if deploying.exception() or not hasattr(self, "_handle"):
-                await asyncio.to_thread(self._delete)
+        await _in_turn(self._delete)
         return "its replicas were stopped"
 
     async def _answer(
@@ -240,13 +247,14 @@ class Replicas:
             graceful_shutdown_wait_loop_s=0.1,
             logging_config={"enable_access_log": False},
         )(Replica)
-        try:
-            application = deployment.bind(fleet.name, self._name, code_digest())
-            handle = serve.run(application, name=self._name, route_prefix=None)
-        except (RuntimeError, *_RAYS_ERRORS) as error:
-            fault = ray.get(fleet.keeper.take_fault.remote(self._name))
-            raise OnnxsmithError(fault or one_line(error)) from error
+        application = deployment.bind(fleet.name, self._name, code_digest())
+        target = serve.RunTarget(application, self._name, route_prefix=None)
+        [handle] = serve.run_many([target], wait_for_applications_running=False)
         return handle, manifest and bundled_preprocessing(path, manifest)
+
+    def _state(self) -> str:
+        application = serve.status().applications.get(self._name)
+        return str(application.status.value) if application else "DELETED"
 
     def _delete(self) -> None:
         with suppress(*_RAYS_ERRORS):  # the cluster may be gone
