@@ -113,6 +113,8 @@ class Version:
     async def _run_a_worker(self) -> None:
         """Until it ends. Raises if it does not start."""
         began = time.monotonic()
+        if not self.problem:  # or each new try would say so
+            _log.info("%s is loading.", self)
         self.process = process = await self._spawn(self.hang_seconds, self._note_crash)
         try:
             async with asyncio.timeout(_LONGEST_START):

@@ -6,6 +6,7 @@ them and replaces those that are lost. Requests still come in at the server, whi
 
 import asyncio
 import logging
+import math
 import os
 import time
 import uuid
@@ -38,7 +39,6 @@ _RAYS_ERRORS = (ray.exceptions.RayError, RayServeException, RequestCancelledErro
 _LOST = "a replica was lost"
 _CALLS_A_REPLICA = 16  # above any worker's lanes: it is the server's queue that holds calls back
 
-_log = logging.getLogger("onnxsmith.serve")
 _POLL_SECONDS = 0.25
 _CONTROL = ThreadPoolExecutor(1, "onnxsmith-ray")
 
@@ -157,7 +157,6 @@ class Replicas:
 
     async def start(self, make: Callable[..., object], order: tuple[Any, ...]) -> Description:
         """Once every replica is warm. The order begins with the bundle's path."""
-        _log.info("%s goes to %d replicas.", order[0].name, self._fleet.replicas)
         self._handle, steps = await _in_turn(self._deploy, make, order)
         while (state := await _in_turn(self._state)) == "DEPLOYING":
             await asyncio.sleep(_POLL_SECONDS)
@@ -236,8 +235,10 @@ class Replicas:
         beside = [] if manifest else _weights_of(path)
         parcel = Sender().pack((make, order, beside))
         ray.get(fleet.keeper.keep.remote(self._name, parcel))
+        nodes = sum(node["Alive"] for node in ray.nodes())
         deployment = serve.deployment(
             num_replicas=fleet.replicas,
+            max_replicas_per_node=math.ceil(fleet.replicas / nodes),  # each uses all its cores
             # Or a canary and a standby could wait for ever for the cores that the live one holds.
             ray_actor_options={"num_cpus": 0},
             max_ongoing_requests=_CALLS_A_REPLICA,
