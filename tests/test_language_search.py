@@ -14,6 +14,7 @@ from onnxsmith.model.layer_weights import layer_weights
 from onnxsmith.progress import Progress
 
 from conftest import fix_speeds
+from serving import STORED
 
 pytestmark = pytest.mark.full
 torch = pytest.importorskip("torch", reason="`make test-full` installs the llm extra")
@@ -23,6 +24,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Co
 import toy_language  # noqa: E402
 
 TEXT = toy_language.TEXT
+# The toy as it was trained once: another CPU would train it to other weights.
+DECODER = next(STORED.glob("language/source-*"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -36,16 +39,10 @@ def weights(tmp_path_factory):
     return toy_language.save(tmp_path_factory.mktemp("weights"), tie_word_embeddings=True)
 
 
-@pytest.fixture(scope="module")
-def bundle(weights, tmp_path_factory):
+def optimized(model, folder, **options):
     with pytest.MonkeyPatch.context() as monkeypatch:
         fix_speeds(monkeypatch, ByBits())
-        output = tmp_path_factory.mktemp("bundle") / "toy.bundle"
-        return onnxsmith.optimize(weights, TEXT, output=output, max_drop="1%", use_cache=False)
-
-
-def source_of(bundle):
-    return (bundle.path / read_manifest(bundle.path).variants[-1].graph).parent
+        return onnxsmith.optimize(model, TEXT, output=folder / "toy.bundle", **options)
 
 
 def greedy_in_transformers(name, messages, count):
@@ -58,7 +55,8 @@ def greedy_in_transformers(name, messages, count):
     return prompt, [token for token in tokens if token != model.config.eos_token_id]
 
 
-def test_a_mix_wins_where_int4_loses_too_much_and_is_reported(bundle, weights):
+def test_a_mix_wins_where_int4_loses_too_much_and_is_reported(tmp_path):
+    bundle = optimized(DECODER, tmp_path, max_drop="1%")
     manifest = read_manifest(bundle.path)
     best, source = manifest.variants
     tried = {trial.recipe.passes: trial for trial in reversed(manifest.trials)}
@@ -81,8 +79,8 @@ def test_a_mix_wins_where_int4_loses_too_much_and_is_reported(bundle, weights):
         assert words in page.replace("&#39;", "'")
 
 
-def test_the_perplexity_is_that_of_transformers(bundle, weights):
-    manifest = read_manifest(bundle.path)
+def test_the_perplexity_is_that_of_transformers(weights, tmp_path):
+    manifest = read_manifest(optimized(weights, tmp_path, precisions="int8", max_drop="20%").path)
     passages = read_passages(TEXT, weights / "tokenizer.json", 512, Progress())
     checking = split_samples(passages, 0, 60, Progress()).checking
     tokens = torch.tensor([each.tokens for each in checking])
@@ -91,9 +89,9 @@ def test_the_perplexity_is_that_of_transformers(bundle, weights):
     assert 1 / manifest.variants[0].drop.source == pytest.approx(np.exp(float(loss)), rel=1e-4)
 
 
-def test_a_decoders_folder_is_a_model_too_and_pins_stay_float(bundle, tmp_path, cli, transcript):
+def test_the_smallest_wins_and_pins_stay_float(tmp_path, cli):
     flags = ("--data", TEXT, "--objective=size", "--precision=int8", "--keep-float=lm_head")
-    out, _ = cli("optimize", source_of(bundle), *flags, "--no-samples", "-o", "small")
+    out, _ = cli("optimize", DECODER, *flags, "--no-samples", "-o", "small")
     assert "Tokens/s" in out and "perplexity" in out and "onnxsmith generate small" in out
     manifest = read_manifest(tmp_path / "small")
     layers = layer_weights(tmp_path / "small" / manifest.variants[0].graph)
