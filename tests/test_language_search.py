@@ -75,7 +75,7 @@ def test_a_mix_wins_where_int4_loses_too_much_and_is_reported(tmp_path):
     assert 0.9 < best.drop.remarks["next-token agreement"] < 1
 
     page = bundle.report.read_text()
-    for words in ("Tokens a second", "INT4 throughout lost", "they expect next", "MatMulNBits"):
+    for words in ("Tokens/s", "INT4 throughout lost", "they expect next", "MatMulNBits"):
         assert words in page.replace("&#39;", "'")
 
 

@@ -1,13 +1,15 @@
 """Whole searches that mix precisions, merge tokens, follow an objective or use the cache."""
 
+import msgspec
 import numpy as np
 import pytest
 
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.cli.results import show_result
-from onnxsmith.host import _cpu_quota, usable_cores
+from onnxsmith.host import _cpu_quota, this_host, usable_cores
 from onnxsmith.search.cache import SearchCache
+from onnxsmith.search.lab import Lab
 from onnxsmith.search.racing import THOROUGH, Track
 from onnxsmith.search.worker import Worker
 
@@ -92,9 +94,13 @@ def test_as_many_tokens_are_merged_as_the_budget_allows(optimize, speeds):
     assert str(all_different.variants[0].recipe) == f"{base} 1x3x16x16"
 
 
+def pretend_two_cores(monkeypatch):
+    monkeypatch.setattr(Lab, "host", msgspec.structs.replace(this_host(), cores=2))
+
+
 @pytest.mark.full
 def test_a_trade_and_a_thread_count_stay_only_where_they_are_faster(optimize, speeds, monkeypatch):
-    monkeypatch.setattr("onnxsmith.search.tuning.usable_cores", lambda: 2)
+    pretend_two_cores(monkeypatch)
     base = "onnxruntime fp32"
     speeds.update({base: 1.5, f"{base} rewritten": 1.2, f"{base} fused": 1.4})
     speeds.update({f"{base} siblings": 2, f"{base} siblings threads=1": 3})
@@ -109,7 +115,7 @@ def test_a_trade_and_a_thread_count_stay_only_where_they_are_faster(optimize, sp
 def test_a_noisy_race_does_not_decide_a_step(
     optimize, speeds, monkeypatch, at_first, truly, is_kept
 ):
-    monkeypatch.setattr("onnxsmith.search.tuning.usable_cores", lambda: 2)
+    pretend_two_cores(monkeypatch)
     base, step = "onnxruntime fp32 1x64", "onnxruntime fp32 1x64 threads=1"
     speeds.update({base: 2, step: 2 * truly})
     steady, noisy_races = Track.race, []
@@ -147,8 +153,7 @@ def test_throughput_is_timed_with_streams_and_batches(optimize, tmp_path, capsys
 
 @pytest.mark.full
 def test_the_best_batch_is_kept_and_reported(optimize, speeds, tmp_path, capsys, monkeypatch):
-    for module in ("tuning", "proposals"):
-        monkeypatch.setattr(f"onnxsmith.search.{module}.usable_cores", lambda: 2)
+    pretend_two_cores(monkeypatch)
     speeds.update(
         {"openvino fp32 1x64 streams=2": 2, "openvino fp32 buckets=1 streams=2 batch=4": 5}
     )

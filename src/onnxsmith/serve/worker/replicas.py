@@ -158,7 +158,7 @@ class Replicas:
     async def start(self, make: Callable[..., object], order: tuple[Any, ...]) -> Description:
         """Once every replica is warm. The order begins with the bundle's path."""
         self._handle, steps = await _in_turn(self._deploy, make, order)
-        while (state := await _in_turn(self._state)) == "DEPLOYING":
+        while (state := await _in_turn(self._state)) in ("NOT_STARTED", "DEPLOYING"):
             await asyncio.sleep(_POLL_SECONDS)
         if state != "RUNNING":
             fault = await self._fleet.keeper.take_fault.remote(self._name)
