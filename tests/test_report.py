@@ -153,6 +153,7 @@ def test_no_samples_keeps_them_out_of_the_report(tmp_path):
     (data := tmp_path / "texts.txt").write_text("\n".join(texts))
     model = toys.text_folder(tmp_path / "model")
     with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr("onnxsmith.report.changes._ROUNDING", 0)  # with VNNI, INT8 is that near
         monkeypatch.setattr(
             AnyInt8Wins, "get", lambda _, recipe, slow: 3 if "int8" in recipe else slow
         )
