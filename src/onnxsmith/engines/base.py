@@ -60,9 +60,7 @@ class Recipe(Struct, frozen=True):
     engine: str
     precision: str
     passes: tuple[str, ...] = ()
-    float_layers: tuple[
-        str, ...
-    ] = ()  # those that the search took out of INT8, or a decoder's INT4
+    float_layers: tuple[str, ...] = ()  # which the search took out of INT8, or a decoder's INT4
     rest_in_bf16: bool = False  # what an INT8 graph leaves in float
     device: str = "cpu"
     shapes: Shapes | None = None  # None: whatever the source accepts

@@ -43,9 +43,8 @@ def build_decoder(checkpoint: Checkpoint, trust_remote_code: bool, target: Path)
         raise InputError(f"{checkpoint.origin}: no decoder can be built of it: {cause}") from error
     shutil.rmtree(unpacked, ignore_errors=True)
     config = AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=trust_remote_code)
-    if (window := getattr(config, "sliding_window", None)) and not getattr(
-        config, "layer_types", None
-    ):
+    window = getattr(config, "sliding_window", None)
+    if window and not getattr(config, "layer_types", None):
         _slide_every_layer(target, window)
     return Exported(_checks(checkpoint, trust_remote_code, target), ())
 

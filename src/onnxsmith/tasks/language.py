@@ -1,7 +1,6 @@
 """A causal language model: each position's logits foretell the next token."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -41,9 +40,6 @@ class LanguageModel(Task, frozen=True, tag="language"):
     def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
         each = [divergences(*pair) for pair in paired_outputs(source, candidate)]
         return float(np.concatenate(each).mean())
-
-    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
-        return {"perplexity": float(np.exp(reading[SURPRISE].mean()))}
 
     def remarks(self, source: Readings, candidate: Readings) -> dict[str, float]:
         pairs = paired_outputs(source, candidate)

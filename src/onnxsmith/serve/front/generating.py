@@ -77,9 +77,7 @@ class Generating:
         """Until the client hangs up."""
         key, timeout = request.routing_key or key, request.timeout
         work = asyncio.create_task(self._router.ask(endpoint, pinned, question, key, timeout))
-        hang_up = asyncio.ensure_future(
-            request.receive()
-        )  # the body is read, so nothing else comes
+        hang_up = asyncio.ensure_future(request.receive())  # after the body, nothing else comes
         try:
             await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
             if not work.done():
