@@ -32,6 +32,27 @@ def test_weights_linked_as_in_the_hugging_face_cache_become_plain_files(tmp_path
     )
 
 
+@pytest.mark.parametrize("shared", [["net.onnx"], ["any name.bin"], ["net.onnx", "any name.bin"]])
+def test_weights_in_the_blob_store_that_repositories_share(tmp_path, shared):
+    blobs, snapshot = tmp_path / "hub/models--a--b/blobs", tmp_path / "hub/models--a--b/snapshots/1"
+    with_weights_file(blobs)
+    snapshot.mkdir(parents=True)
+    for index, blob in enumerate(sorted(blobs.iterdir())):
+        (snapshot / blob.name).symlink_to(f"../../blobs/{index}")
+        if blob.name in shared:
+            (tmp_path / f"hub/blobs/0{index}").mkdir(parents=True)
+            (blobs / str(index)).symlink_to(f"../../blobs/0{index}/hash")
+        blob.rename((blobs / str(index)).resolve())
+    copy = copy_model(snapshot / "net.onnx", tmp_path / "copy")
+    np.testing.assert_array_equal(
+        toys.reference(copy, FEED), toys.reference(toys.classifier(), FEED)
+    )
+    weights = (blobs / "0").resolve()
+    weights.symlink_to(weights.rename(tmp_path / "hub/token"))
+    with pytest.raises(InputError, match="outside the model's folder"):
+        copy_model(snapshot / "net.onnx", tmp_path / "other")
+
+
 def test_missing_and_short_weights_are_named(tmp_path):
     path = with_weights_file(tmp_path)
     (tmp_path / "any name.bin").write_bytes(b"version https://git-lfs")
