@@ -6,14 +6,18 @@ from scipy import stats
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
+from onnxsmith.measure.budget import Budget
+from onnxsmith.measure.drop import measure_drop
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Port, Signature
+from onnxsmith.tasks.agreement import disagreement, likeness
 from onnxsmith.tasks.class_labels import match_labels
 from onnxsmith.tasks.classification import Classification, SourceProbability, Top1
 from onnxsmith.tasks.embedding import Embedding, Spearman
+from onnxsmith.tasks.forecast import forecast, harm
 from onnxsmith.tasks.inference import Clues, choose_task
 from onnxsmith.tasks.outputs import AnyOutputs, answer_error
-from onnxsmith.tasks.scores import unless_near_chance
+from onnxsmith.tasks.scores import label_free_score, unless_near_chance
 from onnxsmith.tasks.user_metric import UserMetric, load_metric
 
 import toys
@@ -47,6 +51,54 @@ def test_the_task_is_inferred(tmp_path, name, output, labels, expected):
     clues = Clues(ModelFiles("m", "m", tmp_path), signature, labelled(labels), [[output]])
     assert choose_task(clues, None) == expected
     assert choose_task(clues, "outputs") == AnyOutputs()
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "expected"),
+    [
+        ("logits", [0, 3, 0], Classification(0, 5, logits=True)),
+        ("embeddings", [0, 3, 0], Embedding(0, None)),
+        ("y", [3, 0], AnyOutputs()),
+        ("logits", [0, 0], AnyOutputs()),
+        ("embeddings", [0, 0], AnyOutputs()),
+    ],
+)
+def test_the_task_is_inferred_from_the_answers_that_have_rows(tmp_path, name, rows, expected):
+    signature = Signature((Port("x", "tensor(float)", []),), (Port(name, "tensor(float)", []),))
+    answers = [[toys.normal(count, 5)] for count in rows]
+    clues = Clues(ModelFiles("m", "m", tmp_path), signature, labelled([None]), answers)
+    assert choose_task(clues, None) == expected
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("task", "row"),
+    [
+        (Classification(0, 5, logits=True), (5,)),
+        (Classification(0, 2, logits=True), ()),
+        (Embedding(0, None), (5,)),
+        (Embedding(0, "mean"), (4, 5)),
+        (AnyOutputs(), (5,)),
+    ],
+)
+def test_no_rows_agree_with_no_rows_and_with_nothing_else(task, row):
+    signature = Signature((), (Port("y", "tensor(float)", []),))
+    outputs = [toys.normal(3, *row or (1,)) * 5]
+    some, none = (task.read({}, [outputs[0][:count]]) for count in (3, 0))
+    assert task.answer(none, signature)
+    assert (likeness(task, none, none), likeness(task, none, some)) == (1, 0)
+    assert disagreement(task, {}, [outputs[0][:0]], [outputs[0][:0]]) == 0
+
+    def losses(source, candidate):
+        source, candidate = ([[each] for each in side] for side in (source, candidate))
+        evidence = label_free_score(task).evidence(source, candidate, labelled([None] * 2))
+        drop = measure_drop("score", evidence, Budget.parse("1%"), finalists=1)
+        assert np.isfinite([drop.high, *task.remarks(source, candidate).values()]).all()
+        return [drop.value, harm(task, source, candidate), forecast(task, source, candidate)]
+
+    for same in ([none, none], [none, some]):
+        assert losses(same, same) == pytest.approx([0, 0, 0], abs=1e-9)
+    assert min(losses([some, some], [none, some]) + losses([none, some], [some, some])) > 0.1
 
 
 @pytest.mark.parametrize(

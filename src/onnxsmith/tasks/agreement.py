@@ -6,11 +6,12 @@ import numpy as np
 
 from onnxsmith.model.signature import Feed, Outputs
 from onnxsmith.tasks.base import Task
-from onnxsmith.tasks.classification import Classification
+from onnxsmith.tasks.classification import Classification, paired_probabilities
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.embedding import Embedding
 from onnxsmith.tasks.language import LanguageModel
 from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.rows import mean_or_zero
 
 _NOTHING_IN_COMMON = 1.0
 
@@ -25,7 +26,8 @@ def likeness(task: Task, first: Outputs, second: Outputs) -> float:
     if isinstance(task, Classification | Embedding) and first[0].shape != second[0].shape:
         return 0
     if isinstance(task, Classification):
-        return float(np.mean(first[0].argmax(axis=1) == second[0].argmax(axis=1)))
+        expected, actual = paired_probabilities([[first]], [[second]])
+        return 1 - mean_or_zero(expected.argmax(axis=1) != actual.argmax(axis=1))
     return float(np.clip(np.nan_to_num(1 - task.distance([[first]], [[second]])), 0, 1))
 
 

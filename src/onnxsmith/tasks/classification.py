@@ -12,7 +12,8 @@ from onnxsmith.model.signature import Array, Feed, Outputs, Signature
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.class_labels import label_keys
 from onnxsmith.tasks.evidence import Losses, PairedHits
-from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.rows import as_rows, mean_or_zero, paired_rows
 
 _SHOWN_CLASSES = 5
 
@@ -37,14 +38,14 @@ class Classification(Task, frozen=True, tag="classification"):
         if rows.shape[1] == 1:  # one number for the second of two classes
             rows = np.hstack([np.zeros_like(rows) if self.logits else 1 - rows, rows])
         if self.logits:
-            rows = np.exp(rows - rows.max(axis=1, keepdims=True))
+            rows = np.exp(rows - rows.max(axis=1, keepdims=True, initial=-np.inf))
             rows /= rows.sum(axis=1, keepdims=True)
         return [rows.astype(np.float32)]
 
     def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
         """The probability that moved to other classes (total variation)."""
-        pairs = paired_outputs(source, candidate)
-        return float(np.mean([np.abs(a - b).sum(axis=1).mean() / 2 for [a], [b] in pairs]))
+        expected, actual = paired_probabilities(source, candidate)
+        return mean_or_zero(np.abs(expected - actual).sum(axis=1) / 2)
 
     def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
         ranked = [
@@ -72,9 +73,16 @@ def as_tensor(output: Any) -> Any:
 
 
 def class_rows(answer: Any) -> Array:
-    """Rows of class scores, also from shapes such as 1x1000x1x1 and 1000."""
-    output: Array = as_tensor(answer)
-    return output.reshape(len(output), -1) if output.ndim > 1 else output.reshape(1, -1)
+    return as_rows(np.asarray(as_tensor(answer)))
+
+
+def paired_probabilities(
+    source: Iterable[Reading], candidate: Iterable[Reading]
+) -> tuple[Array, Array]:
+    def least_likely(rows: Array) -> Array:
+        return np.asarray(np.arange(rows.shape[1]) == rows.argmin(axis=1, keepdims=True), float)
+
+    return paired_rows(source, candidate, least_likely)
 
 
 @dataclass(frozen=True)
@@ -94,7 +102,7 @@ class Top1:
                     f"{sample.name}: has {len(truth)} labels for {len(probabilities)} answers. "
                     "Give one label for each row, or score it with --metric."
                 )
-            hits.append(probabilities.argmax(axis=1) == truth)
+            hits.append(probabilities.argmax(axis=1) == truth if truth else np.empty(0, bool))
         return np.concatenate(hits)
 
 
@@ -105,9 +113,8 @@ class SourceProbability:
     name: str = "source probability of the answer"
 
     def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Losses:
-        best, chosen = [], []
-        for [expected], [actual] in paired_outputs(source, candidate):
-            best.append(expected.max(axis=1))
-            chosen.append(expected[np.arange(len(expected)), actual.argmax(axis=1)])
-        earned = np.concatenate(best, dtype=np.float64)
-        return Losses(earned, earned - np.concatenate(chosen), worst_case=float(earned.max()))
+        expected, actual = paired_probabilities(source, candidate)
+        if not len(expected):  # both agree that there is nothing to classify
+            return Losses(np.ones(len(samples)), np.zeros(len(samples)), worst_case=1)
+        earned, chosen = expected.max(axis=1), expected[range(len(expected)), actual.argmax(axis=1)]
+        return Losses(earned, earned - chosen, worst_case=float(earned.max()))

@@ -13,7 +13,8 @@ from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.evidence import Losses, Resampled
-from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.rows import as_rows, mean_or_zero, paired_rows
 
 Pooling = Literal["mean", "cls", "last", "max"]
 POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
@@ -35,9 +36,11 @@ class Embedding(Task, frozen=True, tag="embedding"):
         return f"embedding ({pooled}{signature.outputs[self.output].name!r})"
 
     def read(self, feed: Feed, outputs: Outputs) -> Outputs:
-        output = np.atleast_2d(outputs[self.output]).astype(np.float32)
+        output = np.asarray(outputs[self.output], np.float32)
         if self.pooling is None:
-            return [output.reshape(len(output), -1)]
+            return [as_rows(output)]
+        if not output.size:
+            return [np.zeros((len(output), output.shape[-1]), np.float32)]
         mask = feed.get(self.mask_input or "")
         if mask is None or mask.shape != output.shape[:2]:
             mask = np.ones(output.shape[:2])
@@ -50,21 +53,18 @@ class Embedding(Task, frozen=True, tag="embedding"):
         return tokens.mean(axis=0) if self.pooling == "mean" else tokens.max(axis=0)
 
     def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
-        return float(
-            np.mean([_turn(a, b).mean() for [a], [b] in paired_outputs(source, candidate)])
-        )
+        return mean_or_zero(_turn(*paired_rows(source, candidate, np.zeros_like)))
 
     def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
         [vectors] = reading
         return {"embedding": vectors[0] if len(vectors) == 1 else vectors}
 
     def remarks(self, source: Readings, candidate: Readings) -> dict[str, float]:
-        pairs = list(islice(paired_outputs(source, candidate), _MAX_NEIGHBOUR_POOL))
+        first, second = (islice(side, _MAX_NEIGHBOUR_POOL) for side in (source, candidate))
         expected, actual = (
-            _unit(np.concatenate([pair[side][0] for pair in pairs])[:_MAX_NEIGHBOUR_POOL])
-            for side in (0, 1)
+            _unit(side[:_MAX_NEIGHBOUR_POOL]) for side in paired_rows(first, second, np.zeros_like)
         )
-        remarks = {"mean cosine": float(1 - _turn(expected, actual).mean())}
+        remarks = {"mean cosine": 1 - mean_or_zero(_turn(expected, actual))}
         # A text that comes twice would be its own neighbour.
         distinct = np.unique(expected, axis=0, return_index=True)[1]
         if (count := min(_NEIGHBOURS, len(distinct) // 4)) > 0:
@@ -81,7 +81,7 @@ class Cosine:
     def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Losses:
         # One figure a sample: the two texts of a pair are alike, and so not independent.
         lost = [
-            np.mean([_turn(a, b).mean() for [a], [b] in zip(expected, actual, strict=True)])
+            mean_or_zero(_turn(*paired_rows([expected], [actual], np.zeros_like)))
             for expected, actual in zip(source, candidate, strict=True)
         ]
         return Losses(np.ones(len(lost)), np.array(lost))

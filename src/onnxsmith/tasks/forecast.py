@@ -11,11 +11,12 @@ import numpy as np
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.box_agreement import shared_and_lost
-from onnxsmith.tasks.classification import Classification
+from onnxsmith.tasks.classification import Classification, paired_probabilities
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.embedding import Embedding
 from onnxsmith.tasks.language import LanguageModel
-from onnxsmith.tasks.readings import Reading, paired_outputs
+from onnxsmith.tasks.readings import Reading
+from onnxsmith.tasks.rows import mean_or_zero
 
 _RIVALS = 10  # of the likeliest classes
 _MOST_ROWS = 1000
@@ -27,7 +28,7 @@ def harm(task: Task, source: Iterable[Reading], candidate: Iterable[Reading]) ->
     """A distance that grows as the square of small errors, so that independent ones add up."""
     if isinstance(task, Classification):
         expected, actual = _probabilities(source, candidate)
-        return float(((np.sqrt(expected) - np.sqrt(actual)) ** 2).sum(axis=1).mean())
+        return mean_or_zero(((np.sqrt(expected) - np.sqrt(actual)) ** 2).sum(axis=1))
     if isinstance(task, Detection):
         earned, lost = shared_and_lost(source, candidate)
         return float(lost.sum() / earned.sum()) if earned.any() else 0
@@ -46,13 +47,14 @@ def forecast(task: Task, source: Iterable[Reading], candidate: Iterable[Reading]
 
 
 def _probabilities(source: Iterable[Reading], candidate: Iterable[Reading]) -> tuple[Array, Array]:
-    pairs = [(a, b) for [a], [b] in paired_outputs(source, candidate)]
-    expected, actual = (np.concatenate(side, dtype=float) for side in zip(*pairs, strict=True))
+    expected, actual = paired_probabilities(source, candidate)
     return expected.clip(_LEAST_PROBABILITY), actual.clip(_LEAST_PROBABILITY)
 
 
 def _lost_by_changed_answers(expected: Array, actual: Array) -> float:
     """Few answers really change, so each row also meets the errors of rows about as sure as it."""
+    if not len(expected):
+        return 0
     ranks = np.argsort(-expected[:_MOST_ROWS], axis=1)[:, :_RIVALS]
     wanted, found = (np.take_along_axis(side[:_MOST_ROWS], ranks, 1) for side in (expected, actual))
     order = np.argsort(wanted[:, 0] / wanted[:, 1])

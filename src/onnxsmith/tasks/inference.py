@@ -38,11 +38,13 @@ class Clues:
     pooling: Pooling | None = None  # the user's choice
 
     def floats(self) -> dict[int, Array]:
-        """The first answer's float tensors, by position."""
+        """The float tensors by position, each from the first answer in which it has values."""
+        columns = (list(map(as_tensor, column)) for column in zip(*self.answers, strict=True))
+        examples = (next(filter(_has_values, column), column[0]) for column in columns)
         return {
             index: output
-            for index, output in enumerate(map(as_tensor, self.answers[0]))
-            if isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.size
+            for index, output in enumerate(examples)
+            if isinstance(output, np.ndarray) and output.dtype.kind == "f"
         }
 
     def named(self, names: tuple[str, ...], among: dict[int, Array]) -> int | None:
@@ -55,6 +57,10 @@ class Clues:
             f"{self.model.graph}: {task} needs {needs}, but its float outputs are "
             f"[{', '.join(shapes)}]. Use --task outputs, or give a --metric."
         )
+
+
+def _has_values(output: object) -> bool:
+    return isinstance(output, np.ndarray) and output.size > 0
 
 
 def choose_task(clues: Clues, name: str | None) -> AnyTask:
@@ -75,12 +81,16 @@ def _class_outputs(clues: Clues) -> dict[int, Array]:
         index: output
         for index, output in clues.floats().items()
         if sum(size > 1 for size in output.shape[1:]) <= 1
-        and len({class_rows(answer[index]).shape[1] for answer in clues.answers}) == 1
+        and len({rows.shape[1] for rows in _tables(clues, index)}) == 1
     }
 
 
+def _tables(clues: Clues, index: int) -> list[Array]:
+    return list(filter(_has_values, (class_rows(answer[index]) for answer in clues.answers)))
+
+
 def _all_rows(clues: Clues, index: int) -> Array:
-    return np.concatenate([class_rows(answer[index]) for answer in clues.answers])
+    return np.concatenate(_tables(clues, index))
 
 
 def _looks_like_classifier(clues: Clues) -> bool:
@@ -127,7 +137,7 @@ def _vector_outputs(clues: Clues) -> dict[int, Array]:
     return {
         index: output
         for index, output in clues.floats().items()
-        if output.size > len(np.atleast_2d(output))
+        if output.size > len(np.atleast_2d(output)) > 0
         and (output.ndim <= 3 or output.size == output.shape[0] * output.shape[1])
     }
 
