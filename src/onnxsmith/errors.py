@@ -1,5 +1,6 @@
 """The error family, and quoting other people's text in a message."""
 
+import errno
 import re
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -15,6 +16,14 @@ class InputError(OnnxsmithError, ValueError):
 
 class BundleError(InputError):
     """A bundle is missing, damaged, or cannot run on this machine."""
+
+
+class DiskFullError(OnnxsmithError, OSError):
+    """A disk, or the user's quota on it, has no room for what must be written."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.errno = errno.ENOSPC
 
 
 class OnnxsmithWarning(UserWarning):

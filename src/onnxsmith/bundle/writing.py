@@ -6,25 +6,23 @@ step that switches from one bundle to the other.
 """
 
 import hashlib
-import os
 import re
 import shutil
 import tempfile
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 from filelock import FileLock
 
 from onnxsmith.bundle.checksums import file_record
 from onnxsmith.bundle.manifest import MANIFEST_NAME, REPORT_NAME, FileRecord, Manifest, holds_bundle
+from onnxsmith.disks import disk_full_error, says_disk_is_full
 from onnxsmith.errors import InputError
 from onnxsmith.files import sync_file
+from onnxsmith.scratch import is_scratch_name, scratch_folder
 
 _PART_NAME = re.compile(r"(source|graph|probes|tokenizer)-[0-9a-f]{12}")
-_STAGING_NAME = re.compile(r"\.onnxsmith-partial-(\d+)-[0-9a-f]{8}")
 _LOCK_NAME = ".lock"
 
 
@@ -46,6 +44,8 @@ def check_writable(folder: Path) -> None:
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
+        if says_disk_is_full(error):
+            raise disk_full_error(nearest) from error
         raise InputError(
             f"{folder}: cannot be written ({error.strerror}). Choose another output."
         ) from error
@@ -55,8 +55,7 @@ def _is_unused(folder: Path) -> bool:
     """Empty, but for what a killed run left."""
     names = (path.name for path in folder.iterdir())
     return all(
-        name == _LOCK_NAME or _STAGING_NAME.fullmatch(name) or _PART_NAME.fullmatch(name)
-        for name in names
+        name == _LOCK_NAME or is_scratch_name(name) or _PART_NAME.fullmatch(name) for name in names
     )
 
 
@@ -107,13 +106,6 @@ def staging(destination: Path) -> Iterator[Staging]:
     # On the destination's own file system, also where that is a mount point.
     home = destination if destination.is_dir() else destination.absolute().parent
     home.mkdir(parents=True, exist_ok=True)
-    for path in home.iterdir():
-        if (match := _STAGING_NAME.fullmatch(path.name)) and not psutil.pid_exists(int(match[1])):
-            shutil.rmtree(path, ignore_errors=True)
-    folder = home / f".onnxsmith-partial-{os.getpid()}-{uuid.uuid4().hex[:8]}"
-    folder.mkdir()
-    try:
+    with scratch_folder(home) as scratch:
+        (folder := scratch / "bundle").mkdir()  # with the usual permissions, unlike its parent
         yield Staging(folder, destination)
-    finally:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(folder)

@@ -1,6 +1,5 @@
 """Compile for a device that is not here. The artifact is for a fleet, and has never run."""
 
-import tempfile
 import uuid
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from onnxsmith.cache.records import Record, new_record, sync_files
 from onnxsmith.cache.remote import write_for_fleet
 from onnxsmith.cache.sources import Source
 from onnxsmith.engines.base import CrossCompiler, Recipe
+from onnxsmith.scratch import scratch_folder
 
 
 def compile_for_target(
@@ -16,7 +16,7 @@ def compile_for_target(
 ) -> tuple[Record, Path]:
     """With its metadata file. Whoever loads it asks the engine, and replays the probes."""
     key = make_key(source.digests, recipe, engine.platform_of(target))
-    with tempfile.TemporaryDirectory(prefix="onnxsmith-") as scratch:
+    with scratch_folder() as scratch:
         (folder := Path(scratch, f"{key.name}-{uuid.uuid4().hex[:8]}")).mkdir()
         source.files.check()
         strings = engine.compile_for(target, source.graph, recipe, folder)

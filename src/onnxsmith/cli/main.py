@@ -27,6 +27,7 @@ from onnxsmith.cli import (
 )
 from onnxsmith.cli.terminal import show_error, show_warning
 from onnxsmith.errors import InputError, OnnxsmithError, OnnxsmithWarning
+from onnxsmith.scratch import remove_abandoned
 
 _COMMANDS = {
     "optimize": optimize,
@@ -49,9 +50,14 @@ _INTERRUPTED = 128 + signal.SIGINT
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    # As an exception, so that workers and temporary files are cleaned up.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # As an exception, so that workers and temporary files are cleaned up. `nohup` is respected.
+    previous = {
+        number: signal.signal(number, lambda received, _: sys.exit(128 + received))
+        for number in signal.Signals
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) != signal.SIG_IGN
+    }
     try:
+        remove_abandoned()
         with warnings.catch_warnings(action="ignore"):
             warnings.simplefilter("always", OnnxsmithWarning)
             warnings.showwarning = lambda message, *_, **__: show_warning(str(message))
@@ -76,7 +82,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         show_error("Interrupted.", arguments.json)
         return _INTERRUPTED
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
     return status or 0
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from onnxsmith.errors import InputError
 from onnxsmith.host import Host, this_host
 from onnxsmith.progress import Progress
+from onnxsmith.scratch import scratch_folder
 from onnxsmith.search.clock import Clock
 from onnxsmith.search.worker import KILLED, Worker
 
@@ -146,8 +147,8 @@ def _on_a_node(
 
 @contextmanager
 def open_lab(clock: Clock, progress: Progress) -> Iterator[Lab]:
-    with tempfile.TemporaryDirectory(prefix="onnxsmith-", ignore_cleanup_errors=True) as scratch:
-        lab = Lab(Path(scratch).absolute(), clock, progress)
+    with scratch_folder() as scratch:
+        lab = Lab(scratch, clock, progress)
         try:
             yield lab
         except InputError as error:

@@ -1,7 +1,6 @@
 """What a bundle must pass to be published."""
 
 import statistics
-import tempfile
 import time
 import warnings
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from onnxsmith.bundle.session import Session, SessionInfo
 from onnxsmith.errors import InputError
 from onnxsmith.measure.budget import Budget
 from onnxsmith.registry.ports import misfits
+from onnxsmith.scratch import scratch_folder
 from onnxsmith.search.clock import Clock
 from onnxsmith.search.footprint import watching
 from onnxsmith.search.worker import Worker, WorkerError
@@ -103,8 +103,8 @@ def _latency_gate(run: _Run, limit: float) -> Gate:
 
 def _try_out(bundle: Path, is_timed: bool) -> tuple[_Run, int]:
     """In a process of its own, which an engine may crash. Also returns that one's peak memory."""
-    with tempfile.TemporaryDirectory(prefix="onnxsmith-") as scratch:
-        worker: Worker[None] = Worker(Path(scratch), Clock(None))
+    with scratch_folder() as scratch:
+        worker: Worker[None] = Worker(scratch, Clock(None))
         try:
             with watching(worker.process_id) as peak:
                 run = worker.call(_PATIENCE, _run, bundle, is_timed)
