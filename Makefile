@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # With the heavy extras. The first stays without them, as most installs are.
 TORCH_VENV := .venv-torch
 TORCH_BIN := $(TORCH_VENV)/bin
-ALL_EXTRAS := dev,serve,torch,llm,ray,tensorrt-rtx,webgpu
+ALL_EXTRAS := dev,libraries,serve,torch,llm,ray,tensorrt-rtx,webgpu
 HEADERS := build/headers
 VULKAN := build/vulkan
 PROMETHEUS := build/prometheus

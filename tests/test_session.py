@@ -6,8 +6,10 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -188,3 +190,67 @@ def test_an_invalid_index_is_not_passed_to_an_engine_that_overlooks_it(tmp_path)
     with pytest.raises(onnxsmith.InputError, match="out of data bounds"):
         session.run(None, {"x": np.array([7])})
     assert session.info.fallback is None
+
+
+def test_it_has_the_other_methods_that_callers_use(tmp_path):
+    built = toys.classifier()
+    built.doc_string, built.model_version = "Ösen", 3
+    onnx.helper.set_model_props(built, {"names": "{0: 'Öse'}", "stride": "32", "empty": ""})
+    path = toys.save(built, tmp_path / "m.onnx")
+    ours, theirs = onnxsmith.load(path, engine="openvino"), onnxruntime.InferenceSession(path)
+    for name in (name for name in dir(theirs.get_modelmeta()) if name[0] != "_"):
+        assert getattr(ours.get_modelmeta(), name) == getattr(theirs.get_modelmeta(), name)
+    assert ours.get_providers() == [*ours.get_provider_options()] == ["CPUExecutionProvider"]
+    ours.set_providers(["CUDAExecutionProvider", ("CPUExecutionProvider", {})])
+    with pytest.raises(InputError, match="cannot move to CUDA"):
+        ours.set_providers(["CUDAExecutionProvider"])
+    [expected] = ours.run(None, rows(2), onnxruntime.RunOptions())
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(rows(2)["x"])
+    np.testing.assert_array_equal(ours.run_with_ort_values(None, {"x": value})[0].numpy(), expected)
+    answers = SimpleQueue()
+    ours.run_async(None, rows(2), lambda *given: answers.put(given), "mine")
+    outputs, *rest = answers.get(timeout=30)
+    assert (outputs[0].tolist(), rest) == (expected.tolist(), ["mine", ""])
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_session_outlives_its_files(copy, is_replaced):
+    onnxsmith.compile(copy)
+    session = onnxsmith.load(copy)  # which leaves the two later variants unloaded
+    for path in [*copy.glob("*/*")]:
+        path.unlink()
+        if is_replaced:
+            path.write_bytes(b"another")
+    shutil.rmtree(compiled_folder())
+    assert 1e-4 < error(session, rows(2)) < 0.25
+    with pytest.warns(OnnxsmithWarning, match="values outside"):
+        assert error(session, {"x": 9 * rows(2)["x"]}) < 1e-5
+    assert session.get_modelmeta().graph_name == "g"
+
+
+FORKING = """
+import os, signal, sys, warnings
+import numpy as np, onnxsmith
+
+warnings.simplefilter("ignore")
+for _ in range(2):  # the first leaves idle threads behind in the engine
+    session = onnxsmith.load(sys.argv[1], background=sys.argv[2] == "background")
+plain = onnxsmith.load(sys.argv[3], threads=2)
+x = np.ones((2, 64), "f4")
+plain.run(None, {"x": x})
+if os.fork():
+    sys.exit(os.wait()[1] != 0)
+signal.alarm(60)
+for each in (session, onnxsmith.load(sys.argv[1]), plain):
+    answers = [each.run(None, {"x": feed})[0] for feed in (x[:1], x)]
+    print(each.info.engine, each.info.fallback, np.allclose(*answers, atol=0.5))
+print(np.allclose(session.run(None, {"x": 99 * x}), plain.run(None, {"x": 99 * x})))
+"""
+
+
+@pytest.mark.parametrize(("streams", "how"), [(1, "background"), (2, "at once")])
+def test_a_forked_child_gets_answers_and_can_exit(copy, streams, how):
+    edit_manifest(copy, lambda m: [v["recipe"].update(streams=streams) for v in m["variants"][:2]])
+    command = [sys.executable, "-c", FORKING, copy, how, next(copy.glob("source-*/model.onnx"))]
+    lines = subprocess.check_output(command, text=True, timeout=120).splitlines()
+    assert lines == [*["openvino None True"] * 2, "onnxruntime None True", "True"]

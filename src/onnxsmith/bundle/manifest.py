@@ -10,6 +10,7 @@ from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import BundleError
+from onnxsmith.evaluation.domain import Domain
 from onnxsmith.files import leaves_its_folder
 from onnxsmith.host import Host
 from onnxsmith.measure.budget import Budget
@@ -21,7 +22,7 @@ from onnxsmith.tasks.language import LanguageModel
 MANIFEST_NAME = "manifest.json"
 REPORT_NAME = "report.html"  # for people: nothing reads it, and it has no checksum
 FORMAT = "onnxsmith-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Outcome = Literal[
     "winner", "fallback", "slower", "larger", "over budget", "not proven", "unchecked", "failed"
@@ -82,6 +83,7 @@ class Variant(Struct, frozen=True):
     speedup: float | None
     drop: Drop | None  # None for the source, and where there was no data
     hardware: str | None = None  # the device that it was measured on, unless that is the CPU
+    domain: Domain | None = None  # None for the source and a decoder; in format 1, found at load
 
 
 class FileRecord(Struct, frozen=True):
@@ -127,6 +129,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def is_language_model(self) -> bool:
         return isinstance(self.task, LanguageModel)
 
+    @property
+    def has_winner(self) -> bool:
+        """False if the search verified nothing, and so left the source model alone."""
+        return any(trial.outcome == "winner" for trial in self.trials)
+
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
@@ -170,8 +177,12 @@ def read_manifest(folder: Path) -> Manifest:
 def _fault(manifest: Manifest) -> str | None:
     if not manifest.variants:
         return "it lists no variant"
-    if not any(trial.outcome == "winner" for trial in manifest.trials):
+    if not manifest.trials or (len(manifest.variants) > 1 and not manifest.has_winner):
         return "it names no winner"
+    inputs = {port.name for port in manifest.signature.inputs}
+    for domain in (variant.domain for variant in manifest.variants if variant.domain):
+        if not domain.inputs <= inputs:
+            return "a domain names an input that the model lacks"
     for name in manifest.files:
         if leaves_its_folder(name) or len(PureWindowsPath(name).parts) < 2:
             return f"{name!r} lies outside the bundle's parts"

@@ -1,24 +1,24 @@
 """The stages of a plain ONNX file: what the caller asked for, and then the file as it is."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self, get_args
 
 from msgspec import Struct, structs
 
+from onnxsmith.bundle.domains import DomainAtLoad
 from onnxsmith.bundle.stages import Stage
-from onnxsmith.cache.digests import digest, file_digest, seal, unseal
+from onnxsmith.cache.digests import digest, file_digest
 from onnxsmith.cache.judging import engine_verdict
 from onnxsmith.cache.sources import Source, SourceFiles
-from onnxsmith.cache.store import FACTS_SUFFIX, Store
+from onnxsmith.cache.store import Store
 from onnxsmith.cache.supply import Caching, Supply
 from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import CPU_ENGINES, get_engine, needs_profile, parse_device
 from onnxsmith.engines.options import BuildOptions, parse_options
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
-from onnxsmith.files import write_whole
+from onnxsmith.evaluation.domain import integer_inputs
 from onnxsmith.model.shape_ranges import End, ShapeRange, check_ranges, parse_ranges, shapes_at
 from onnxsmith.model.signature import Shapes, Signature
 from onnxsmith.model.weight_paths import weight_file
@@ -69,10 +69,15 @@ def plain_stages(
     as_it_is = [Recipe(each, facts.precision, threads=threads) for each in CPU_ENGINES]
     recipes = _at_shapes(wanted, wishes.ranges, facts.signature)
     recipes += [recipe for recipe in as_it_is if recipe not in recipes]
-    return facts.signature, [
+    stages = [
         Stage(recipe, Supply(source, recipe, caching), is_source=recipe in as_it_is)
         for recipe in recipes
     ]
+    if wanted.place != as_it_is[0].place and integer_inputs(facts.signature):
+        reference = recipes.index(as_it_is[0])
+        for stage in stages[:reference]:
+            stage.domain_at_load = DomainAtLoad(stages[reference].supply)
+    return facts.signature, stages
 
 
 def _open_source(path: Path, store: Store | None) -> tuple[Source, _Facts]:
@@ -90,14 +95,8 @@ def _open_source(path: Path, store: Store | None) -> tuple[Source, _Facts]:
 def _facts(path: Path, graph: str, store: Store | None) -> _Facts:
     if store is None:
         return _read_facts(path, graph)
-    kept = store.root / f"{graph}{FACTS_SUFFIX}"
-    with suppress(OSError, ValueError):
-        if (facts := unseal(kept.read_bytes(), _Facts)).graph == graph:
-            return facts
-    facts = _read_facts(path, graph)
-    with suppress(OSError):
-        store.root.mkdir(parents=True, exist_ok=True)
-        write_whole(kept, seal(facts))
+    if (facts := store.recall(graph, "facts", _Facts)) is None or facts.graph != graph:
+        store.keep(graph, "facts", facts := _read_facts(path, graph))
     return facts
 
 

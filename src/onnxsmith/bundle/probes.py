@@ -43,8 +43,8 @@ def write_probes(
     return tuple(max(_ERROR_FACTOR * error, LEAST_TOLERANCE) for error in errors)
 
 
-def read_probes(folder: Path, signature: Signature, probes: Probes) -> list[tuple[Feed, Outputs]]:
-    with np.load(folder / probes.file) as arrays:
+def read_probes(path: Path, signature: Signature, probes: Probes) -> list[tuple[Feed, Outputs]]:
+    with np.load(path) as arrays:
         return [
             (
                 {
@@ -57,8 +57,8 @@ def read_probes(folder: Path, signature: Signature, probes: Probes) -> list[tupl
         ]
 
 
-def replay_probes(folder: Path, manifest: Manifest, probes: Probes, runner: Runner) -> None:
-    recorded = read_probes(folder, manifest.signature, probes)
+def replay_probes(path: Path, manifest: Manifest, probes: Probes, runner: Runner) -> None:
+    recorded = read_probes(path, manifest.signature, probes)
     for (feed, expected), tolerance in zip(recorded, probes.tolerances, strict=True):
         error = disagreement(manifest.task, feed, expected, runner(None, feed))
         if error > tolerance:
@@ -73,7 +73,9 @@ def probe_feeds(folder: Path, manifest: Manifest) -> list[Feed]:
     for probes in (variant.probes for variant in manifest.variants if variant.probes):
         with suppress(BundleError):
             verify_files(folder, manifest, [probes.file])
-            return [feed for feed, _ in read_probes(folder, manifest.signature, probes)]
+            return [
+                feed for feed, _ in read_probes(folder / probes.file, manifest.signature, probes)
+            ]
     return []
 
 

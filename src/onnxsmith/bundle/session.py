@@ -1,4 +1,4 @@
-"""A loaded bundle: each call goes to the first variant that takes its shapes and works."""
+"""A loaded bundle: each call goes to the first variant that works and has it in its domain."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -7,14 +7,16 @@ from typing import Any, Literal
 
 from msgspec.structs import replace as replace_fields
 
+from onnxsmith.bundle import forking
 from onnxsmith.bundle.feeds import FeedChecker
+from onnxsmith.bundle.inference_session import InferenceSessionMethods
 from onnxsmith.bundle.replies import Reply
 from onnxsmith.bundle.stages import Lineup, Stage, faults_of
 from onnxsmith.cache.supply import CacheUse, Opened
 from onnxsmith.engines.base import DeviceError, cpu_share
 from onnxsmith.engines.decoding import Decoder
 from onnxsmith.errors import BundleError, InputError, OnnxsmithError, one_line
-from onnxsmith.model.signature import Feed, Port
+from onnxsmith.model.signature import Feed
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class SessionInfo:
     cpu_share: float | None = None  # of the nodes, which an execution provider leaves to the CPU
 
 
-class Session:
+class Session(InferenceSessionMethods):
     """Stands in for `onnxruntime.InferenceSession`, and is safe under threads.
 
     Get one from `onnxsmith.load`.
@@ -37,12 +39,13 @@ class Session:
 
     def __init__(self, lineup: Lineup, background: bool) -> None:
         self._lineup = lineup
-        self._signature = lineup.signature
         self._checker = FeedChecker(lineup.signature)
         self._lock = threading.Lock()
         self._announced: set[str] = set()
         self._failure: Exception | None = None
         self._compiler: threading.Thread | None = None
+        self._stages: list[Stage] = []
+        forking.sessions.add(self)
         if background and not lineup.is_compiled():
             interim = lineup.interim()
             self._switch([interim], "The source model answers until the compilation is done.")
@@ -57,7 +60,7 @@ class Session:
         return self._info
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Until no call will have to wait for anything to load. False if it is still compiling."""
+        """Until no call in a variant's domain will wait for a load. False if still compiling."""
         if self._compiler:
             self._compiler.join(timeout)
             if self._compiler.is_alive():
@@ -69,30 +72,32 @@ class Session:
                 break
         return True
 
-    def get_inputs(self) -> list[Port]:
-        return _copies(self._signature.inputs)
-
-    def get_outputs(self) -> list[Port]:
-        return _copies(self._signature.outputs)
-
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
-        run_options: None = None,
+        run_options: Any = None,
     ) -> list[Any]:
-        """The named outputs, or all of them for None. The arrays are the caller's own."""
-        if run_options is not None:
-            raise InputError("run_options are ONNX Runtime's own, and are not supported.")
+        """The named outputs, or all of them for None. The arrays are the caller's own.
+
+        Of an `onnxruntime.RunOptions`, only `terminate` counts, and only as the call begins.
+        """
+        if run_options is not None and run_options.terminate:
+            raise OnnxsmithError("The call is not run, since run_options.terminate is set.")
         feed = self._checker.check(output_names, input_feed)
         stages = self._stages  # a switch replaces the list, and this call ends on the old one
         failures: list[tuple[Stage, Exception]] = []
+        outside = None  # why a variant that takes its shapes was passed over
         for stage in stages:
             if not stage.takes(feed) or (failures and _would_hide(failures, stage)):
                 continue
-            if self._lineup.strict and stages[0].recipe.profile and not stage.recipe.profile:
+            is_profiled = stages[0].recipe.profile and not stage.recipe.profile
+            if is_profiled and self._lineup.strict and not outside:
                 raise _outside_profile(stages[0], feed)
             if not (opened := stage.opened or self._open(stage)):
+                continue
+            if objection := stage.objection(feed):
+                outside = outside or f"{stage.recipe} is not checked for calls in which {objection}"
                 continue
             try:
                 outputs = opened.runner(output_names, feed)
@@ -102,8 +107,14 @@ class Session:
                     break
                 continue
             if stage is not stages[0]:
-                self._note_step_down(stages[: stages.index(stage)], stage, failures, feed)
+                passed = stages[: stages.index(stage)]
+                self._note_step_down(passed, stage, failures, outside, feed)
             return outputs
+        if outside and not failures:
+            raise BundleError(
+                f"{self._lineup.name}: {outside}, and the source model cannot answer them. "
+                f"{faults_of(self._lineup.stages)}."
+            )
         if not failures:
             raise self._failure or self._lineup.cannot_run()
         last, cause = failures[-1]
@@ -146,6 +157,16 @@ class Session:
                     seed=seed,
                 )
         raise self._failure or self._lineup.cannot_run()
+
+    def _before_fork(self) -> None:
+        """An engine that is compiling holds locks, which nobody would free in the child."""
+        if self._compiler and self._compiler is not threading.current_thread():
+            self._compiler.join()
+
+    def _after_fork_in_child(self) -> None:
+        self._lock = threading.Lock()
+        for stage in {*self._lineup.stages, *self._stages}:
+            forking.inherit(stage)
 
     def _open(self, stage: Stage) -> Opened | None:
         if (opened := self._lineup.open(stage)) and opened.cache == "miss":
@@ -202,12 +223,19 @@ class Session:
                 self._switch(self._stages, self._info.fallback)
 
     def _note_step_down(
-        self, passed: list[Stage], stage: Stage, failures: list[tuple[Stage, Exception]], feed: Feed
+        self,
+        passed: list[Stage],
+        stage: Stage,
+        failures: list[tuple[Stage, Exception]],
+        outside: str | None,
+        feed: Feed,
     ) -> None:
         best = passed[0].recipe
         if failures:
             topic = f"{failures[0][0].recipe} failed"
             cause = f"{topic} ({one_line(failures[0][1], 200)})"
+        elif outside:
+            topic = cause = outside
         elif faults := faults_of(passed):
             topic = cause = faults
         elif misfit := best.outside_profile(feed):
@@ -247,7 +275,3 @@ def _outside_profile(best: Stage, feed: Feed) -> InputError:
         f"{best.recipe}: {misfit}. Give a wider --shape, or load it without `strict` to run such "
         "calls on the next variant."
     )
-
-
-def _copies(ports: Sequence[Port]) -> list[Port]:
-    return [replace_fields(port, shape=list(port.shape)) for port in ports]

@@ -6,10 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from onnxsmith.bundle.domains import DomainAtLoad
 from onnxsmith.cache.judging import CheckFailedError
 from onnxsmith.cache.supply import Opened, Supply
 from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import BundleError, one_line
+from onnxsmith.evaluation.guard import Guard
 from onnxsmith.model.signature import Feed, Signature
 
 if TYPE_CHECKING:
@@ -25,6 +27,8 @@ class Stage:
     opened: Opened | None = None
     fault: str | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
+    guard: Guard | None = None  # None: it takes any values
+    domain_at_load: DomainAtLoad | None = None  # gives it its guard as it is opened
 
     @property
     def wants_recompiling(self) -> bool:
@@ -37,6 +41,15 @@ class Stage:
         if self.recipe.profile and self.recipe.outside_profile(feed):
             return False
         return shapes is None or all(feed[name].shape == shape for name, shape in shapes.items())
+
+    def objection(self, feed: Feed) -> str | None:
+        """Why the feed lies outside its domain. Only known once it is opened."""
+        return self.guard.objection(feed) if self.guard else None
+
+    def is_compiled(self) -> bool:
+        """If so, its artifact is kept from eviction until it is opened."""
+        has_domain = not self.domain_at_load or self.domain_at_load.known(self.supply)
+        return bool(has_domain) and self.supply.reserve()
 
 
 @dataclass
@@ -75,7 +88,8 @@ class Lineup:
     def interim(self) -> Stage:
         """The source model as quickly as it can be had, without waiting for anyone's lock."""
         faults = []
-        for stage in (stage for stage in self.stages if stage.is_source):
+        sources = (stage for stage in self.stages if stage.is_source)
+        for stage in sorted(sources, key=lambda stage: stage.domain_at_load is not None):
             try:
                 opened = stage.supply.open_uncached("the source model runs uncompiled", "miss")
                 return Stage(stage.recipe, stage.supply, True, stage.measured_here, opened)
@@ -114,7 +128,10 @@ class Lineup:
 
     def _opened(self, stage: Stage) -> Opened:
         if not self._check_failed:
-            return stage.supply.open()
+            opened = stage.supply.open()
+            if stage.domain_at_load:
+                stage.guard = Guard(stage.domain_at_load.find(stage.supply, opened.runner))
+            return opened
         if not stage.is_source:
             raise CheckFailedError("passed over for that reason")
         return stage.supply.open_uncached("a compatibility check failed")
@@ -127,7 +144,7 @@ class Lineup:
 
     def _reserve(self, stage: Stage) -> bool:
         with suppress(Exception):  # opening it meets the same fault, and reports it
-            return not self._check_failed and stage.supply.reserve()
+            return not self._check_failed and stage.is_compiled()
         return False
 
 

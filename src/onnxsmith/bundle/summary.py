@@ -84,6 +84,8 @@ class Bundle:
 
 
 def verdict_sentence(manifest: Manifest) -> str:
+    if not manifest.has_winner:
+        return "nothing was verified, so it is the source model itself"
     if len(manifest.variants) == 1:
         return "the source model itself, so nothing is lost"
     if drop := manifest.variants[0].drop:
@@ -96,7 +98,8 @@ def holds_samples(manifest: Manifest) -> bool:
 
 
 def winning_trial(manifest: Manifest) -> Trial:
-    return next(trial for trial in manifest.trials if trial.outcome == "winner")
+    """The source's, if there is no winner."""
+    return next((each for each in manifest.trials if each.outcome == "winner"), manifest.trials[0])
 
 
 def cost(trial: Trial, manifest: Manifest) -> float:

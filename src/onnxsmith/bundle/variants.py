@@ -1,15 +1,17 @@
 """The stages of a bundle: its variants, each with the checks that it must pass."""
 
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from onnxsmith.bundle.answering import bundled_preprocessing
-from onnxsmith.bundle.checksums import file_record, verify_files
+from onnxsmith.bundle.checksums import file_record
+from onnxsmith.bundle.domains import DomainAtLoad
 from onnxsmith.bundle.manifest import Manifest, Variant, read_manifest
 from onnxsmith.bundle.plain_models import Wishes
-from onnxsmith.bundle.probes import replay_probes
+from onnxsmith.bundle.probes import probe_feeds, replay_probes
 from onnxsmith.bundle.stages import Lineup, Stage
 from onnxsmith.cache.digests import digest
 from onnxsmith.cache.sources import Source, SourceFiles
@@ -17,6 +19,7 @@ from onnxsmith.cache.supply import Caching, Supply
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.engines.catalogue import get_engine
 from onnxsmith.errors import InputError
+from onnxsmith.evaluation.guard import Guard
 from onnxsmith.host import this_host
 from onnxsmith.model.signature import Runner
 from onnxsmith.tasks.language import LanguageModel
@@ -52,19 +55,26 @@ def _stages(folder: Path, manifest: Manifest, caching: Caching, threads: int | N
     stages = []
     shared: dict[tuple[str, ...], SourceFiles] = {}  # variants of one graph hash it once
     for variant in manifest.variants:
-        files = shared.setdefault(variant.files, _source_files(folder, manifest, variant))
+        if variant.files not in shared:
+            shared[variant.files] = _held(folder, manifest, (variant.graph, *variant.files))
+        probes = _held(folder, manifest, [variant.probes.file] if variant.probes else [])
         source = Source(
             name=folder.name,
-            graph=folder / variant.graph,
+            path=folder / variant.graph,
             signature=manifest.signature,
             digests=_digests(manifest, variant),
-            files=files,
-            probe=partial(_probe, folder, manifest, variant),
+            files=shared[variant.files],
+            probe=partial(_probe, folder, manifest, variant, probes),
         )
         recipe = replace(variant.recipe, threads=threads or variant.recipe.threads)
         is_source = variant is manifest.variants[-1]
         supply = Supply(source, recipe, caching)
-        stages.append(Stage(recipe, supply, is_source, _is_measured_here(variant)))
+        guard = Guard(variant.domain) if variant.domain else None
+        stages.append(Stage(recipe, supply, is_source, _is_measured_here(variant), guard=guard))
+    at_load = DomainAtLoad(stages[-1].supply, partial(probe_feeds, folder, manifest), manifest)
+    for stage in stages[:-1]:
+        if not stage.guard and not stage.recipe.is_decoder:
+            stage.domain_at_load = at_load
     return stages
 
 
@@ -80,9 +90,9 @@ def _is_measured_here(variant: Variant) -> bool:
     )
 
 
-def _source_files(folder: Path, manifest: Manifest, variant: Variant) -> SourceFiles:
+def _held(folder: Path, manifest: Manifest, names: Iterable[str]) -> SourceFiles:
     files = SourceFiles(lambda path: file_record(path).sha256, "does not match its checksum")
-    for name in (variant.graph, *variant.files):
+    for name in names:
         files.expect(folder / name, manifest.files[name].sha256)
     return files
 
@@ -97,7 +107,9 @@ def _digests(manifest: Manifest, variant: Variant) -> dict[str, str]:
     }
 
 
-def _probe(folder: Path, manifest: Manifest, variant: Variant, runner: Runner) -> None:
+def _probe(
+    folder: Path, manifest: Manifest, variant: Variant, files: SourceFiles, runner: Runner
+) -> None:
     if variant.probes:
-        verify_files(folder, manifest, [variant.probes.file])
-        replay_probes(folder, manifest, variant.probes, runner)
+        files.check()
+        replay_probes(files.located(folder / variant.probes.file), manifest, variant.probes, runner)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from onnxsmith.cache.digests import seal
+from onnxsmith.cache.digests import Content, seal, unseal
 from onnxsmith.cache.locks import Lease, in_use
 from onnxsmith.cache.records import FOLDER_NAME, DamagedError, Record, decode_record, record_names
 from onnxsmith.files import PARTIAL_SUFFIX, write_whole
@@ -39,6 +39,18 @@ class Store:
                 with suppress(OSError, DamagedError):
                     found.append(self.read(name))
         return sorted(found, key=self.last_used, reverse=True)
+
+    def recall(self, graph: str, topic: str, kind: type[Content]) -> Content | None:
+        """What `keep` was given, if it is still whole."""
+        with suppress(OSError, ValueError):
+            return unseal(self._facts_path(graph, topic).read_bytes(), kind)
+        return None
+
+    def keep(self, graph: str, topic: str, facts: object) -> None:
+        """Keep something small about the graph of that digest, while it has an artifact."""
+        with suppress(OSError):
+            self.root.mkdir(parents=True, exist_ok=True)
+            write_whole(self._facts_path(graph, topic), seal(facts))
 
     def last_used(self, record: Record) -> float:
         with suppress(OSError):
@@ -95,7 +107,7 @@ class Store:
                 shutil.rmtree(folder, ignore_errors=True)
         graphs = {record.key.subject.get("graph") for record in self.records()}
         facts = self.root.glob(f"*{FACTS_SUFFIX}")
-        unused = (path for path in facts if path.name.removesuffix(FACTS_SUFFIX) not in graphs)
+        unused = (path for path in facts if path.name.partition(".")[0] not in graphs)
         for path in (*unused, *self.root.glob(f"*.json.*{PARTIAL_SUFFIX}")):
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > _ABANDONED:
@@ -108,6 +120,9 @@ class Store:
             return False
         except OSError:  # such as while Windows replaces the file
             return True
+
+    def _facts_path(self, graph: str, topic: str) -> Path:
+        return self.root / f"{graph}.{topic}{FACTS_SUFFIX}"
 
     def _path(self, name: str) -> Path:
         return self.root / f"{name}.json"

@@ -9,6 +9,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from onnxsmith.cache.digests import Content
 from onnxsmith.cache.judging import CheckFailedError, engine_verdict, judge, objection
 from onnxsmith.cache.keys import Key, make_key
 from onnxsmith.cache.location import timings_folder
@@ -103,6 +104,18 @@ class Supply:
         runner = load_runner(source.graph, self.recipe, source.signature)
         source.probe(runner)
         return Opened(runner, cache, reason)
+
+    def recall(self, topic: str, kind: type[Content]) -> Content | None:
+        """What `keep` was given for this recipe on this platform."""
+        store = self._caching.store
+        return store.recall(*self._facts_name(topic), kind) if store else None
+
+    def keep(self, topic: str, facts: object) -> None:
+        if store := self._caching.store:
+            store.keep(*self._facts_name(topic), facts)
+
+    def _facts_name(self, topic: str) -> tuple[str, str]:
+        return self.source.digests["graph"], f"{topic}-{self._key.name}"
 
     @cached_property
     def _key(self) -> Key:

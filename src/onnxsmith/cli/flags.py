@@ -54,6 +54,13 @@ def add_pytorch_flags(parser: ArgumentParser) -> None:
     add_trust_flags(group)
 
 
+def add_samples_flags(parser: ArgumentParser) -> None:
+    group = parser.add_mutually_exclusive_group()
+    add = partial(group.add_argument, dest="keep_samples", default=SUPPRESS)
+    add("--keep-samples", action="store_true", help="put a few in the bundle and its report")
+    add("--no-samples", action="store_false", help="put none there (the default)")
+
+
 def add_ray_flag(group: ArgumentParser | _ArgumentGroup, what: str) -> None:
     help_text = f"run {what} on the Ray cluster at HOST:PORT, or auto"
     group.add_argument("--ray", default=SUPPRESS, metavar="ADDRESS", help=help_text)

@@ -8,6 +8,7 @@ from onnxsmith.cli.flags import (
     add_engine_options,
     add_pytorch_flags,
     add_ray_flag,
+    add_samples_flags,
     given_options,
 )
 from onnxsmith.cli.terminal import live_progress, prints_aside, show_json
@@ -23,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--require-proof", action="store_true", help="the whole 95%% interval must be in budget")
     add("--objective", metavar="NAME", help="latency (the default), throughput, memory or size")
     add("--time-limit", metavar="TIME", help="such as 90s or 1h (default: 10m; 20m if slow)")
-    add("--no-samples", dest="keep_samples", action="store_false", help="put none in the bundle")
+    add_samples_flags(parser)
     add("--no-cache", dest="use_cache", action="store_false", help="reuse and keep no measurement")
     add("--seed", type=int, metavar="N", help="chooses how the samples are split (default: 0)")
 

@@ -6,7 +6,13 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from onnxsmith.cli.flags import add_data_flags, add_ray_flag, add_trust_flags, given_options
+from onnxsmith.cli.flags import (
+    add_data_flags,
+    add_ray_flag,
+    add_samples_flags,
+    add_trust_flags,
+    given_options,
+)
 from onnxsmith.cli.terminal import live_progress, plain, prints_aside, show, show_json, show_table
 from onnxsmith.quantities import format_figure
 
@@ -30,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     repeated("--engine", dest="engines", help="as `onnxsmith engines` lists it; repeatable")
     repeated("--precision", dest="precisions", help="fp32, bf16, fp16 or int8; repeatable")
     add("--threads", type=int, metavar="N", help="for each call (default: the fastest count)")
-    add("--no-samples", dest="keep_samples", action="store_false", help="put none in the bundles")
+    add_samples_flags(parser)
     add("--seed", type=int, metavar="N", help="chooses how the samples are split (default: 0)")
 
     add_data_flags(parser, "image-classification, text-classification, detection or embedding")

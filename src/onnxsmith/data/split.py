@@ -5,13 +5,14 @@ import random
 import time
 from collections import Counter, defaultdict
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from onnxsmith.data.samples import Sample, Samples, SomeRows, feed_digest
+from onnxsmith.data.statistics import Statistics, add_feed
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Shapes
 from onnxsmith.progress import Progress
@@ -31,6 +32,7 @@ class Split:
     shapes: tuple[tuple[Shapes, int], ...] = ()  # the feeds', each with how often it came
     digest: str = ""  # of the samples' contents and their order
     tuning_digests: tuple[str, ...] = ()  # enough to know those samples again
+    statistics: Statistics = field(default_factory=dict)
 
     @property
     def shared_shapes(self) -> Shapes | None:
@@ -44,7 +46,8 @@ def split_samples(
 
     `tune_on` holds names or `tuning_digests` from another split, to be on the same side here.
     """
-    distinct, rows, shapes = _survey(samples, seed, seconds, progress)
+    statistics: Statistics = {}
+    distinct, rows, shapes = _survey(samples, seed, seconds, progress, statistics)
     unit = "batches" if any(map(len, rows.values())) else "samples"
     if len(distinct) < MIN_SAMPLES:
         raise _too_few(samples, f"{len(distinct)} distinct {unit}")
@@ -72,7 +75,7 @@ def split_samples(
     tuning_samples = [sample for sample in counted[: len(tuning)] if sample]
     digest = hashlib.sha256(b"%d:" % len(tuning) + b"".join(map(b"".join, order))).hexdigest()
     sides = (samples.select(tuning_samples), samples.select(checking))
-    return Split(*sides, shapes, digest, tuple(sorted(map(_brief, tuning))))
+    return Split(*sides, shapes, digest, tuple(sorted(map(_brief, tuning))), statistics)
 
 
 def _brief(key: _Identity) -> str:
@@ -113,7 +116,7 @@ def _without_repeated_rows(
 
 
 def _survey(
-    samples: Samples, seed: int, seconds: float, progress: Progress
+    samples: Samples, seed: int, seconds: float, progress: Progress, statistics: Statistics
 ) -> tuple[dict[_Identity, Sample], dict[_Identity, Array], tuple[tuple[Shapes, int], ...]]:
     deadline = time.monotonic() + seconds
     distinct: dict[_Identity, Sample] = {}
@@ -127,6 +130,8 @@ def _survey(
         distinct.setdefault(key := tuple(map(feed_digest, feeds)), sample)
         rows[key] = _row_digests(feeds[0] if samples.repeats == 1 else {})
         shapes.update(tuple((name, array.shape) for name, array in feed.items()) for feed in feeds)
+        for feed in feeds:
+            add_feed(statistics, feed)
         read += 1
         progress.working_on(f"Reading the samples ({read:,} of {len(samples):,})")
     if read < (available := samples.available or len(samples)):

@@ -89,6 +89,11 @@ class Recipe(Struct, frozen=True):
         return None
 
     @property
+    def has_int64(self) -> bool:
+        """OpenVINO and many execution providers compute int64 in 32 bits or fewer."""
+        return self.place in ("onnxruntime", "onnxruntime:cuda") or self.engine == "tensorrt"
+
+    @property
     def is_decoder(self) -> bool:
         return self.engine == DECODER_ENGINE
 

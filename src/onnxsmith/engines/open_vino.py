@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,15 @@ _KERNELS = ("int8-static", "int8-nncf", "int8-storage")
 _DRIVERS = {"gpu": "an Intel GPU and its OpenCL driver", "npu": "an Intel NPU and its driver"}
 _THREADS = "INFERENCE_NUM_THREADS"
 _ISA_LIMITS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
+# It reuses idle threads, and in a forked child would wait for ever for those of the parent.
+_NO_THREADS = {"NUM_STREAMS": "0"}
+_overrides: dict[str, str] = {}
 
 
 @cache
 def _core() -> Any:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=partial(_overrides.update, _NO_THREADS))
     return ov.Core()
 
 
@@ -182,7 +187,7 @@ def _options(recipe: Recipe) -> dict[str, str]:
     if recipe.device != "cpu":
         return settings(recipe)
     # Left alone, it would count cores that a container's quota does not let it use.
-    return {_THREADS: str(recipe.threads_a_call), **settings(recipe)}
+    return {_THREADS: str(recipe.threads_a_call), **settings(recipe), **_overrides}
 
 
 def _compiled(

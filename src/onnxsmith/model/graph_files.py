@@ -1,7 +1,7 @@
 """Read, validate, copy and write an ONNX file together with its external weights."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,15 @@ def copy_model(path: Path, folder: Path) -> Path:
         (folder / relative).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(original, folder / relative)
     return folder / name
+
+
+def write_with_input_sizes(path: Path, target: Path, sizes: Mapping[tuple[str, int], int]) -> None:
+    """Copy the graph, but no external weights, with sizes declared by input name and axis."""
+    model = onnx.load(path, load_external_data=False)
+    inputs = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
+    for (name, axis), size in sizes.items():
+        inputs[name][axis].dim_value = size
+    target.write_bytes(model.SerializeToString())
 
 
 def structural_fault(path: Path) -> str | None:

@@ -12,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from onnxsmith.errors import InputError
+from onnxsmith.model.wire import SIZED, WireError, encode_varint, fields
 
 MAX_NESTING = 24  # graphs within graphs; protobuf itself gives up soon after
 _KEPT_BYTES = 1024  # shapes, axes and scales are smaller
@@ -27,8 +28,6 @@ _PARTS = {
     "tensor": {},
 }
 _TENSOR_DATA = (4, 5, 7, 9, 10, 11)
-_VARINT, _SIZED = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
 
 
 def read_skeleton(path: Path) -> onnx.ModelProto:
@@ -38,6 +37,8 @@ def read_skeleton(path: Path) -> onnx.ModelProto:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         try:
             slim = b"".join(_without_data(data, 0, len(data), "model", depth=0))
+        except WireError as error:
+            raise DecodeError from error
         except RecursionError as error:
             raise InputError(
                 f"{path}: nests graphs over {MAX_NESTING} deep, which is the limit. Flatten it."
@@ -54,35 +55,11 @@ def lacks_data(tensor: onnx.TensorProto) -> bool:
 def _without_data(data: mmap.mmap, at: int, end: int, kind: str, depth: int) -> Iterator[bytes]:
     if depth > MAX_NESTING + 1:
         raise RecursionError
-    while at < end:
-        start = at
-        key, after_key = _varint(data, at, end)
-        number, wire_type = key >> 3, key & 7
-        if wire_type == _SIZED:
-            size, body = _varint(data, after_key, end)
-            at = body + size
-        elif wire_type == _VARINT:
-            at = _varint(data, after_key, end)[1]
-        else:
-            at = after_key + _FIXED_SIZES.get(wire_type, end)
-        if at > end or number == 0:
-            raise DecodeError
-        part = _PARTS[kind].get(number) if wire_type == _SIZED else None
-        if part and (part != "tensor" or size > _KEPT_BYTES):
-            inner = b"".join(_without_data(data, body, at, part, depth + (part == "graph")))
-            yield data[start:after_key] + _encoded(len(inner)) + inner
-        elif kind != "tensor" or number not in _TENSOR_DATA:
-            yield data[start:at]
-
-
-def _varint(data: mmap.mmap, at: int, end: int) -> tuple[int, int]:
-    value = 0
-    for position in range(at, min(end, at + 10)):
-        value |= (data[position] & 0x7F) << 7 * (position - at)
-        if data[position] < 0x80:
-            return value, position + 1
-    raise DecodeError
-
-
-def _encoded(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _encoded(value >> 7)
+    for field in fields(data, at, end):
+        part = _PARTS[kind].get(field.number) if field.wire_type == SIZED else None
+        if part and (part != "tensor" or field.end - field.body > _KEPT_BYTES):
+            deeper = depth + (part == "graph")
+            inner = b"".join(_without_data(data, field.body, field.end, part, deeper))
+            yield data[field.start : field.after_key] + encode_varint(len(inner)) + inner
+        elif kind != "tensor" or field.number not in _TENSOR_DATA:
+            yield data[field.start : field.end]

@@ -27,6 +27,11 @@ class Pass:
     is_symmetric: bool = False  # its plan has no zero points
     keeps_plan: bool = False  # the layers and their ranges stay, so an earlier plan still holds
 
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether its graph clips what lies beyond the calibration set's ranges."""
+        return self.follows_plan or self.family == "int8-nncf"
+
 
 _quantizer = partial(Pass, quantizes=True)
 

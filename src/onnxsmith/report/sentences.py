@@ -47,14 +47,18 @@ def scores_phrase(drop: Drop, manifest: Manifest) -> str:
 
 def stop_sentence(manifest: Manifest) -> str | None:
     cause = manifest.search.stopped_by
-    return cause and f"Stopped by the {cause}: this is the best that was verified by then."
+    result = ": this is the best that was verified by then" * manifest.has_winner
+    return cause and f"Stopped by the {cause}{result}."
 
 
 def conclusions(manifest: Manifest) -> Iterator[str]:
     search, winner = manifest.search, manifest.variants[0]
     budget, wants_speed = search.budget, search.objective in ("latency", "throughput")
-    if len(manifest.variants) == 1 and search.stopped_by:
-        yield f"Winner: {winner.recipe}. No other was verified yet; let the search run longer."
+    if not manifest.has_winner:
+        remedy = "Let the search run longer" if search.stopped_by else "Every candidate failed"
+        yield f"Nothing was verified, so the bundle holds the source model alone. {remedy}."
+    elif len(manifest.trials) == 1:
+        yield "No other form was tried, so the bundle holds the source model alone."
     elif len(manifest.variants) == 1:
         better = "clearly faster" if wants_speed else "smaller"
         yield f"Winner: {winner.recipe}. No candidate was both {better} and within budget."
@@ -93,6 +97,7 @@ def remarks(manifest: Manifest) -> Iterator[str]:
             f"A budget of {budget_needed(rejected, manifest)} {certainty}."
         )
     yield from _on_a_device(manifest)
+    yield from _domain(manifest)
     if most := winner.recipe.largest_batch:
         yield (
             f"It does not pay on batches of over {most}, which run on "
@@ -105,8 +110,18 @@ def remarks(manifest: Manifest) -> Iterator[str]:
     if holds_samples(manifest):
         yield (
             "The bundle holds two of your samples as probes, and its report shows any that "
-            "changed most. --no-samples keeps them out."
+            "changed most."
         )
+
+
+def _domain(manifest: Manifest) -> Iterator[str]:
+    """Of the variant that takes the most shapes."""
+    checked = [variant for variant in manifest.variants if variant.domain]
+    widest = next(
+        (each for each in checked if not each.recipe.shapes), checked[0] if checked else None
+    )
+    if widest and widest.domain and (limits := widest.domain.limits()):
+        yield f"Checked for {'; '.join(limits)}. Other calls run on the source model."
 
 
 def _on_a_device(manifest: Manifest) -> Iterator[str]:

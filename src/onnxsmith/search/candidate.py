@@ -1,5 +1,6 @@
 """A recipe under trial: what is known of it so far, and the worker that runs it."""
 
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -80,6 +81,12 @@ class Candidate:
             raise
 
     @property
+    def loadable(self) -> tuple[Path, Recipe, Signature, Path | None]:
+        """The arguments of `load_as_shipped`."""
+        assert self.build is not None
+        return self.build.graph, self.recipe, self.signature, self._artifact
+
+    @property
     def identity(self) -> object:
         """All that its answers and its speed depend on, on one machine."""
         assert self.build is not None
@@ -92,7 +99,7 @@ class Candidate:
     def _peak_memory_here(self, samples: Samples) -> int:
         lab = self.lab
         try:
-            self._compile_once()
+            self._compile()  # apart, since compiling takes memory that running does not
             with lab.brief_worker() as worker:
                 feeds = worker.call(lab.most_patience, largest_feeds, samples)
             with lab.brief_worker() as worker:
@@ -113,10 +120,16 @@ class Candidate:
         self.outcome, self.reason = outcome, reason
         self.verified = self.verified and outcome in ("slower", "larger")
         self.unload()
+        if self._artifact and self.recipe.device == "cpu":  # it is as large as the model, or more
+            shutil.rmtree(self._artifact.parent, ignore_errors=True)
+            self._artifact = None
 
     def _loaded(self) -> Worker[Workbench]:
         if (worker := self._worker) is None:
-            self._compile_once()
+            if self.recipe.device != "cpu":  # that takes minutes, and no two builds need be alike
+                self._compile()
+            elif not self.lab.nodes:  # the first worker compiles, and later ones start sooner
+                self._artifact = self._artifact or self.lab.new_folder() / "compiled"
             started, lab = time.monotonic(), self.lab
             is_quick = self.load_seconds and self.recipe.device == "cpu"
             seconds = lab.patience(self.load_seconds) if is_quick else lab.most_patience
@@ -129,19 +142,14 @@ class Candidate:
         return worker
 
     def _load_in(self, worker: Worker[Workbench], seconds: float) -> None:
-        assert self.build is not None
-        worker.hold(
-            seconds, Workbench, self.build.graph, self.recipe, self.signature, self._artifact
-        )
+        worker.hold(seconds, Workbench, *self.loadable)
 
-    def _compile_once(self) -> None:
-        """For an accelerator that takes minutes, and no two builds need be alike."""
-        if self.recipe.device == "cpu" or self._artifact:
+    def _compile(self) -> None:
+        if self._artifact and self._artifact.exists():
             return
-        assert self.build is not None
-        lab, folder = self.lab, self.lab.new_folder()
+        lab, folder = self.lab, self.lab.new_folder() / "compiled"
         lab.progress.working_on(f"Compiling {self.recipe}")
-        subject = (self.build.graph, self.recipe, self.signature)
+        subject = self.loadable[:3]
         with lab.brief_worker() as worker:
             worker.call(lab.most_patience, compile_if_possible, *subject, folder, lab.timings)
         self._artifact = folder

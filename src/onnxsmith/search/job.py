@@ -27,7 +27,7 @@ class Settings:
     shapes: tuple[ShapeRange, ...] = ()
     threads: int | None = None
     engine_options: BuildOptions = field(default_factory=BuildOptions)
-    keep_samples: bool = True
+    keep_samples: bool = False
     seed: int = 0
     use_cache: bool = True
     tune_on: frozenset[str] = frozenset()  # samples' names, so that several models share a split

@@ -49,6 +49,13 @@ class Findings:
     merits: dict[Candidate, float] = field(default_factory=dict)
     stopped_by: Stop | None = None
 
+    @property
+    def verified_nothing(self) -> bool:
+        """Whether the source leads only because the search was cut short, or all else broke."""
+        source, *others = self.candidates
+        have_all_failed = bool(others) and all(each.outcome == "failed" for each in others)
+        return self.leader is source and (bool(self.stopped_by) or have_all_failed)
+
 
 def search(job: Job, proposals: Proposals) -> Findings:
     """Raises `CandidateError` only for the source model."""

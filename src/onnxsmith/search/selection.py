@@ -53,12 +53,15 @@ class Selection:
             if twin.outcome is None:
                 twin.verified = True
                 twin.reject("slower", "")
-            elif twin.outcome == "over budget" and twin.drop:
-                self._lab.progress.warn(
-                    "Compiled for any shape, the winner's graph rounds differently and loses "
-                    f"{self._judge.budget.format(twin.drop.value)}, so the winner may have passed "
-                    "by luck. Give more samples or a smaller budget, or use --require-proof."
-                )
+        if twin.outcome in ("over budget", "failed"):
+            drop = twin.drop or twin.tuning_drop
+            loss = drop and f"it loses {self._judge.budget.format(drop.value)}"
+            self._lab.progress.warn(
+                "Compiled for any shape, the winner's graph answers differently: "
+                f"{twin.reason if twin.outcome == 'failed' else loss}. So its file takes only the "
+                "shapes that were measured. If the loss is small, the winner may have passed by "
+                "luck: give more samples or a smaller budget, or use --require-proof."
+            )
 
     def _contenders(self) -> list[Candidate]:
         """The best few that may still beat the leader. Those that cannot are told why not."""

@@ -10,8 +10,10 @@ from onnxsmith.bundle.manifest import Manifest, Outcome, Probes, Search, Trial, 
 from onnxsmith.bundle.writing import Staging, staging
 from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, TextPreprocessing
+from onnxsmith.evaluation.domain import Domain
 from onnxsmith.files import without_folders
 from onnxsmith.search.candidate import Candidate
+from onnxsmith.search.domains import declaring_its_domain, domain_of
 from onnxsmith.search.job import Job
 from onnxsmith.search.judge import MAX_FINALISTS
 from onnxsmith.search.search import Findings
@@ -23,10 +25,11 @@ def write_bundle(
     job: Job, findings: Findings, destination: Path, report: Callable[[Manifest], str | None]
 ) -> None:
     lab, settings = job.source.candidate.lab, job.settings
-    lab.progress.working_on("Writing the bundle")
     shipped = _shipped(findings)
+    domains = {candidate: domain_of(candidate, job, findings) for candidate in shipped}
+    lab.progress.working_on("Writing the bundle")
     with staging(destination) as stage:
-        variants = tuple(_variant(candidate, job, stage) for candidate in shipped)
+        variants = tuple(_variant(candidate, domains, job, stage) for candidate in shipped)
         preprocessing = _portable(job.preprocessing, stage)
         manifest = Manifest(
             created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -72,9 +75,10 @@ def _shipped(findings: Findings) -> list[Candidate]:
     return list(dict.fromkeys([*shipped, findings.candidates[0]]))
 
 
-def _variant(candidate: Candidate, job: Job, stage: Staging) -> Variant:
-    build = candidate.build
-    assert build is not None
+def _variant(
+    candidate: Candidate, domains: dict[Candidate, Domain | None], job: Job, stage: Staging
+) -> Variant:
+    build = declaring_its_domain({c: d for c, d in domains.items() if c.build == candidate.build})
     part = stage.add_part("graph" if candidate.recipe.passes else "source", build.files)
     probes = None
     if candidate.probes:
@@ -91,6 +95,7 @@ def _variant(candidate: Candidate, job: Job, stage: Staging) -> Variant:
         speedup=candidate.speedup,
         drop=candidate.drop,
         hardware=candidate.hardware,
+        domain=domains[candidate],
     )
 
 
@@ -105,7 +110,8 @@ def _trial(candidate: Candidate, shipped: list[Candidate], findings: Findings, j
     outcome: Outcome
     reason = without_paths(candidate.reason, job)
     if candidate in shipped:
-        outcome, reason = "winner" if candidate is shipped[0] else "fallback", ""
+        has_won = candidate is shipped[0] and not findings.verified_nothing
+        outcome, reason = "winner" if has_won else "fallback", ""
     elif candidate.outcome:
         outcome = candidate.outcome
     elif findings.merits[candidate] <= findings.merits[shipped[0]]:
@@ -136,5 +142,10 @@ def _trial(candidate: Candidate, shipped: list[Candidate], findings: Findings, j
 
 
 def without_paths(message: str, job: Job) -> str:
+    """Also without the samples' names, which may be those of people."""
     scratch = job.source.candidate.lab.scratch
+    if job.has_data and not job.settings.keep_samples:
+        named = (each.name for each in (*job.split.tuning, *job.split.checking))
+        for name in sorted((name for name in named if name in message), key=len, reverse=True):
+            message = message.replace(name, "a sample")
     return without_folders(message, [scratch, Path(job.split.tuning.origin).parent])

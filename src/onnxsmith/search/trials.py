@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import needs_profile
+from onnxsmith.evaluation.domain import integer_inputs
+from onnxsmith.evaluation.integer_checks import LARGEST_INT32
 from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.search.ahead import side_by_side
 from onnxsmith.search.availability import EngineStatus
@@ -111,6 +113,7 @@ class Trials:
         self.candidates.append(candidate)
         try:
             candidate.build = self.builds.get(recipe.passes, recipe.float_layers)
+            self._refuse_large_integers(candidate)
             progress.working_on(f"Trying {recipe}")
             self.judge.screen(candidate)
             self._time(candidate)
@@ -142,6 +145,16 @@ class Trials:
         for candidate in self.candidates[1:]:
             if candidate is not sparing:
                 candidate.unload()
+
+    def _refuse_large_integers(self, candidate: Candidate) -> None:
+        """They would wrap around, and the guard would send every such call to the source."""
+        if candidate.recipe.has_int64 or not self.source.recipe.has_int64:
+            return
+        for port in integer_inputs(self.source.signature):
+            seen = self.job.split.statistics.get(port.name)
+            if seen and max(-seen.low, seen.high) > LARGEST_INT32:
+                reason = f"it computes integers in 32 bits, too few for the samples' {port.name!r}"
+                raise CandidateError(candidate, reason)
 
     def _is_worth_trying(self, recipe: Recipe) -> bool:
         unbuilt = (each.recipe.passes for each in self.candidates if each.build is None)

@@ -2,9 +2,11 @@
 
 import heapq
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -53,14 +55,29 @@ def read_signature(engine: str, graph: Path) -> Signature:
 
 
 def compile_if_possible(
-    graph: Path, recipe: Recipe, signature: Signature, folder: Path, timings: Path
+    graph: Path, recipe: Recipe, signature: Signature, folder: Path, timings: Path | None = None
 ) -> None:
-    """Else the folder is left empty, and the graph runs or fails uncompiled, as in `load`."""
+    """Make the folder. If it is left empty, the graph runs or fails uncompiled, as in `load`."""
+    unfinished = Path(tempfile.mkdtemp(dir=folder.parent))  # this process may be killed meanwhile
     try:
-        get_engine(recipe.engine).compile(graph, recipe, signature, folder, timings)
+        get_engine(recipe.engine).compile(graph, recipe, signature, unfinished, timings)
     except Exception:  # each engine raises its own types
-        shutil.rmtree(folder)
-        folder.mkdir()
+        shutil.rmtree(unfinished)
+        unfinished.mkdir()
+    unfinished.rename(folder)
+
+
+def load_as_shipped(
+    graph: Path, recipe: Recipe, signature: Signature, artifact: Path | None
+) -> Runner:
+    """Through its compiled form, as `load` does: an engine may answer differently from that."""
+    artifact = artifact or Path(tempfile.mkdtemp(), "compiled")  # within the worker's own folder
+    if not artifact.exists():
+        compile_if_possible(graph, recipe, signature, artifact)
+    if any(artifact.iterdir()):
+        with suppress(Exception):  # each engine raises its own types
+            return load_compiled_runner(artifact, recipe, signature)
+    return load_runner(graph, recipe, signature)
 
 
 def profile_kernels(graph: Path, recipe: Recipe, samples: Samples, runs: int) -> list[Kernel]:
@@ -131,11 +148,7 @@ class Workbench(Answerer):
     def __init__(
         self, graph: Path, recipe: Recipe, signature: Signature, artifact: Path | None = None
     ) -> None:
-        if artifact and any(artifact.iterdir()):
-            runner = load_compiled_runner(artifact, recipe, signature)
-        else:
-            runner = load_runner(graph, recipe, signature)
-        super().__init__(runner, signature)
+        super().__init__(load_as_shipped(graph, recipe, signature, artifact), signature)
         self._recipe = recipe
         self._callers = ThreadPoolExecutor(recipe.streams)
         self._timing_feeds: list[Feed] = []

@@ -31,6 +31,13 @@ def likeness(task: Task, first: Outputs, second: Outputs) -> float:
     return float(np.clip(np.nan_to_num(1 - task.distance([[first]], [[second]])), 0, 1))
 
 
+def output_disagreements(task: Task, feed: Feed, expected: Outputs, actual: Outputs) -> list[float]:
+    """For each output, but a single figure for those that only make sense together."""
+    if isinstance(task, Detection) and task.is_sorted_list:
+        return [disagreement(task, feed, expected, actual)]
+    return [answer_error([wanted], [found]) for wanted, found in zip(expected, actual, strict=True)]
+
+
 def disagreement(task: Task, feed: Feed, expected: Outputs, actual: Outputs) -> float:
     """A relative error. Sorted boxes are matched by content, since rounding reorders them."""
     if isinstance(task, LanguageModel):  # a token's logits are no channel with a scale of its own

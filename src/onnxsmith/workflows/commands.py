@@ -56,6 +56,6 @@ def search_flags(settings: Settings, options: DataOptions, exporting: ExportOpti
         "example": Path(example) if isinstance(example, str | os.PathLike) else None,
         "trust-remote-code": exporting.trust_remote_code,
         "allow-pickle": exporting.allow_pickle,
-        "no-samples": not settings.keep_samples,
+        "keep-samples": settings.keep_samples,
         "seed": settings.seed or None,
     }

@@ -23,6 +23,7 @@ from onnxsmith.search.candidate import CandidateError
 from onnxsmith.search.clock import Clock, parse_time_limit
 from onnxsmith.search.job import Job, Settings
 from onnxsmith.search.lab import Lab, open_lab
+from onnxsmith.search.probing import is_random
 from onnxsmith.search.proposals import propose
 from onnxsmith.search.search import Findings, search
 from onnxsmith.search.shipping import write_bundle
@@ -72,7 +73,7 @@ def optimize(
     mean: Numbers | None = None,
     std: Numbers | None = None,
     tokenizer: PathLike | None = None,
-    keep_samples: bool = True,
+    keep_samples: bool = False,
     use_cache: bool = True,
     seed: int = 0,
     example_inputs: Any = None,
@@ -176,6 +177,7 @@ def _patterns(written: str | Iterable[str]) -> tuple[str, ...]:
 def _search(
     source: Source, data: Path | None, settings: Settings, options: DataOptions
 ) -> tuple[Job, Findings]:
+    alone = Findings([source.candidate], source.candidate)
     if odd := [port for port in source.signature.inputs if port.dtype is None]:
         reason = f"samples cannot be given to the input {odd[0]}"
     elif not source.signature.inputs:
@@ -184,10 +186,16 @@ def _search(
         proposals = propose(source, settings, data is not None, source.candidate.lab)
         try:
             job = prepare_job(source, data, settings, options)
-            return job, search(job, proposals)
+            if not is_random(job):
+                return job, search(job, proposals)
+            source.candidate.lab.progress.warn(
+                "The model is random: it answers one input in two ways, so no other form of it can "
+                "be checked, and the bundle holds it alone. Export it without dropout, or with "
+                "the noise as an input."
+            )
+            return job, alone
         except CandidateError as error:
             if data is not None:
                 raise
             reason = f"{error}. Give real samples with --data"
-    alone = Findings([source.candidate], source.candidate)
     return job_without_samples(source, settings, reason), alone

@@ -5,6 +5,7 @@ from pathlib import Path
 from onnxsmith.data.generated import generated_samples, guessed_shapes
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.split import Split, split_samples
+from onnxsmith.data.statistics import statistics_of
 from onnxsmith.model.shape_ranges import shapes_at
 from onnxsmith.search.job import Job, Settings
 from onnxsmith.search.source import Source
@@ -48,10 +49,11 @@ def prepare_job(source: Source, data: Path | None, settings: Settings, options: 
 def _generated_split(samples: Samples, source: Source, settings: Settings) -> Split:
     """Guessed shapes are not worth compiling for, but those that the user has given are."""
     if not settings.shapes:
-        return Split(samples, samples.head(0))
+        return Split(samples, samples.head(0), statistics=statistics_of(samples.feeds()))
     shapes = shapes_at("usual", settings.shapes, source.signature, guessed_shapes(source.signature))
     samples = generated_samples(source.signature, len(samples), shapes)
-    return Split(samples, samples.head(0), ((shapes, len(samples)),))
+    statistics = statistics_of(samples.feeds())
+    return Split(samples, samples.head(0), ((shapes, len(samples)),), statistics=statistics)
 
 
 def job_without_samples(source: Source, settings: Settings, reason: str) -> Job:

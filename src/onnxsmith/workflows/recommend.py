@@ -70,7 +70,7 @@ def recommend(
     mean: Numbers | None = None,
     std: Numbers | None = None,
     tokenizer: PathLike | None = None,
-    keep_samples: bool = True,
+    keep_samples: bool = False,
     seed: int = 0,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,

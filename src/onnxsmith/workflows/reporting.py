@@ -94,7 +94,7 @@ def _changes(job: Job, findings: Findings, manifest: Manifest) -> Changes | str:
     if not source.readings or not winner.readings:
         return "There was no data to compare the answers on."
     if not job.settings.keep_samples:
-        return "Left out, by --no-samples."
+        return "Your samples are left out. --keep-samples shows those that changed most."
     samples = job.split.checking.head(len(winner.readings))
     answers = (source.readings, winner.readings)
     task = manifest.task if job.reader is job.task else job.reader  # with the data's class names

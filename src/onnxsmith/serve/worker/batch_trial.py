@@ -1,13 +1,13 @@
 """Find out, on this machine and before the first request, whether batches are right and pay."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from onnxsmith.bundle.stages import Lineup
+from onnxsmith.bundle.stages import Lineup, Stage
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.buckets import Padding, grown_axes, padded
@@ -26,7 +26,6 @@ _PADDED_BY = (1, 13)
 
 @dataclass(frozen=True)
 class BatchTrial:
-    run: Callable[[Feed], Outputs]
     lineup: Lineup
     task: Task
     feed: Feed
@@ -65,9 +64,21 @@ class BatchTrial:
             return "dynamic INT8 would let a row's answer depend on its batch mates"
         return None
 
+    def _stage_for(self, feed: Feed) -> Stage:
+        return next(
+            stage
+            for stage in self.lineup.stages
+            if stage.takes(feed) and self.lineup.open(stage) and not stage.objection(feed)
+        )
+
     def _recipe_for(self, feed: Feed) -> Recipe:
-        stages = (stage for stage in self.lineup.stages if not stage.fault and stage.takes(feed))
-        return next(stages).recipe.for_shapes(None)
+        return self._stage_for(feed).recipe.for_shapes(None)
+
+    def _run(self, feed: Feed, like: Feed | None = None) -> Outputs:
+        """On the variant that answers `like`, even if the feed's values lie outside its domain."""
+        opened = self._stage_for(like or feed).opened
+        assert opened is not None
+        return opened.runner(None, feed)
 
     def _sizes(self, most_rows: int) -> Iterator[int]:
         """In copies of the feed."""
@@ -85,14 +96,15 @@ class BatchTrial:
         among_equals = self._together([self.feed] * size)[0]
         first = self._together([self.feed, *mates])[0]
         last = self._together([*mates, self.feed])[-1]
-        alone, error = self.run(self.feed), partial(disagreement, self.task, self.feed)
+        alone, error = self._run(self.feed), partial(disagreement, self.task, self.feed)
         return error(among_equals, first) <= _INDEPENDENT and all(
             _same_shapes(alone, answer) and error(alone, answer) <= self.tolerance
             for answer in (first, last)
         )
 
     def _together(self, feeds: list[Feed]) -> list[Outputs]:
-        return Batching().part(feeds, self._names, self.run(Batching().join(feeds)))
+        batch, usual = Batching().join(feeds), Batching().join([self.feed] * len(feeds))
+        return Batching().part(feeds, self._names, self._run(batch, like=usual))
 
     def _paying_size(self, sizes: list[int]) -> int:
         batches = {size: Batching().join([self.feed] * size) for size in (1, *sizes)}
@@ -105,17 +117,18 @@ class BatchTrial:
 
     def _seconds(self, feed: Feed, _round: int = 0) -> float:
         started = time.perf_counter()
-        self.run(feed)
+        self._run(feed)
         return time.perf_counter() - started
 
     def _padding(self) -> Padding | None:
         padding = Padding(dict.fromkeys(self.feed, (1,)), {})
-        length, alone = padding.length(shapes_of(self.feed)), self.run(self.feed)
+        length, alone = padding.length(shapes_of(self.feed)), self._run(self.feed)
         try:
-            answers = [
-                self.run(padded(self.feed, padding.at_length(shapes_of(self.feed), length + more)))
-                for more in _PADDED_BY
-            ]
+            shapes = (padding.at_length(shapes_of(self.feed), length + more) for more in _PADDED_BY)
+            feeds = [padded(self.feed, each) for each in shapes]
+            if any(self._recipe_for(feed) != self._recipe_for(self.feed) for feed in feeds):
+                return None
+            answers = list(map(self._run, feeds))
         except Exception:  # each engine raises its own types
             return None
         padding = Padding(padding.inputs, grown_axes(self._names, alone, answers[0]))

@@ -4,7 +4,6 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,8 +71,7 @@ class Running:
         steps = bundled_preprocessing(path, manifest) if manifest else None
         self._batching = Batching(why_not="there is no input to try them with")
         if self._known_good:
-            run = partial(sessions.own.run, None)
-            trial = BatchTrial(run, sessions.lineup, task, self._known_good, _tolerance(manifest))
+            trial = BatchTrial(sessions.lineup, task, self._known_good, _tolerance(manifest))
             text = steps if isinstance(steps, TextPreprocessing) else None
             self._batching = trial.decide(max_batch, text)
         sessions.prepare_for_crowds(feeds)

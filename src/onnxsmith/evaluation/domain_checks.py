@@ -1,0 +1,101 @@
+"""Find a variant's domain, by comparing it with the source model away from the samples."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxsmith.data.statistics import Statistics
+from onnxsmith.engines.base import Recipe
+from onnxsmith.evaluation.comparison import Comparison
+from onnxsmith.evaluation.domain import Domain, Values, has_range, integer_inputs
+from onnxsmith.evaluation.float_checks import check_floats
+from onnxsmith.evaluation.integer_checks import EXACT_IN_FLOAT32, check_integers
+from onnxsmith.evaluation.mask_checks import check_masks, find_masks
+from onnxsmith.evaluation.shape_checks import axis_groups, check_sizes
+from onnxsmith.model.signature import Feed, Port, Runner, Shapes, Signature
+from onnxsmith.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class Experience:
+    """What a variant has been measured on."""
+
+    signature: Signature
+    task: Task
+    feeds: Sequence[Feed]  # a few of the samples
+    shapes: Sequence[Shapes]  # of them all
+    statistics: Statistics  # of them all
+    wanted: Sequence[Shapes] = field(default=())  # the largest that the user means to send
+
+
+def find_domain(
+    source: Runner,
+    variant: Runner,
+    recipe: Recipe,
+    experience: Experience,
+    is_calibrated: bool,
+    seconds: float,
+) -> Domain:
+    """What there is no time to check stays outside, so with 0 seconds it is the samples' own.
+
+    Args:
+        source: The source model.
+        variant: The variant, as `recipe` has it.
+        recipe: Tells which shapes the variant is compiled for.
+        experience: What the variant is known to be right on.
+        is_calibrated: Whether its quantization parameters come from those very samples.
+        seconds: After them, no further call begins.
+    """
+    comparison = Comparison(source, variant, experience.task, experience.feeds, seconds)
+    values = _check_values(
+        experience.signature.inputs, experience, recipe, is_calibrated, comparison
+    )
+    shapes = [*experience.shapes, *filter(None, recipe.compiled_shapes)]
+    groups = [] if recipe.shapes else axis_groups(experience.signature, shapes, comparison)
+    sizes = check_sizes(groups, shapes, experience.wanted, recipe, comparison)
+    masks = find_masks(experience.feeds, experience.statistics)
+    return Domain(sizes, values, check_masks(masks, sizes, comparison))
+
+
+def find_integer_domain(
+    source: Runner, variant: Runner, recipe: Recipe, experience: Experience, seconds: float
+) -> Domain:
+    """For the source's own graph on another engine, where only integers are known to differ."""
+    comparison = Comparison(source, variant, experience.task, experience.feeds, seconds)
+    ports = integer_inputs(experience.signature)
+    return Domain(values=_check_values(ports, experience, recipe, False, comparison))
+
+
+def _check_values(
+    ports: Iterable[Port],
+    experience: Experience,
+    recipe: Recipe,
+    is_calibrated: bool,
+    comparison: Comparison,
+) -> dict[str, Values]:
+    masks = find_masks(experience.feeds, experience.statistics)
+    values = {}
+    for port in filter(has_range, ports):
+        if not (seen := experience.statistics.get(port.name)):
+            continue
+        seen = seen if port.fixed_size(-1) else seen.pooled()
+        if port.name in masks:
+            values[port.name] = Values((0,), (1,))
+        elif port.kind == "f":
+            values[port.name] = check_floats(port, seen, is_calibrated, comparison)
+        else:
+            values[port.name] = check_integers(port, seen, recipe, comparison)
+    return values
+
+
+def assumed_domain(signature: Signature, recipe: Recipe) -> Domain:
+    """Where nothing can be compared: finite floats, and integers that the engine holds exactly."""
+    values = {}
+    for port in filter(has_range, signature.inputs):
+        if port.kind == "f":
+            largest = float(np.finfo(np.dtype(port.dtype)).max)
+            values[port.name] = Values((-largest,), (largest,))
+        elif not recipe.has_int64:
+            values[port.name] = Values((-EXACT_IN_FLOAT32,), (EXACT_IN_FLOAT32,))
+    return Domain(values=values)

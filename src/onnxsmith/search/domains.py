@@ -1,0 +1,114 @@
+"""Find each shipped variant's domain, and make its graph declare no shape outside it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from onnxsmith.bundle.domains import wanted_shapes
+from onnxsmith.data.samples import Samples
+from onnxsmith.engines.base import Recipe
+from onnxsmith.evaluation.domain import Axis, Domain
+from onnxsmith.evaluation.domain_checks import Experience, find_domain
+from onnxsmith.model.graph_files import write_with_input_sizes
+from onnxsmith.model.signature import Feed, Outputs, Signature, shapes_of
+from onnxsmith.passes.catalogue import PASSES
+from onnxsmith.search.builds import Build
+from onnxsmith.search.candidate import Candidate
+from onnxsmith.search.job import Job
+from onnxsmith.search.search import Findings
+from onnxsmith.search.workbench import load_as_shipped
+from onnxsmith.search.worker import WorkerError
+
+_Loadable = tuple[Path, Recipe, Signature, Path | None]
+
+_TIME_SHARE, _LEAST_SECONDS, _MOST_SECONDS = 0.1, 15, 90  # for each variant
+_SECONDS_IF_INTERRUPTED = 3
+_FEWEST_FEEDS, _MOST_FEEDS, _BASELINE_SHARE = 4, 16, 0.1
+
+
+def domain_of(candidate: Candidate, job: Job, findings: Findings) -> Domain | None:
+    """None for the source model, and for a decoder, whose engine is the source's."""
+    source, lab = job.source.candidate, candidate.lab
+    if candidate is source or candidate.recipe.is_decoder:
+        return None
+    seconds = min(max(_TIME_SHARE * lab.clock.limit, _LEAST_SECONDS), _MOST_SECONDS)
+    if findings.stopped_by == "interrupt":
+        seconds = _SECONDS_IF_INTERRUPTED
+    affordable = int(_BASELINE_SHARE * seconds * 1000 / (findings.source_milliseconds or 1))
+    samples = job.split.tuning.head(min(max(affordable, _FEWEST_FEEDS), _MOST_FEEDS))
+    shapes = [each for each, _ in job.split.shapes] or list(map(shapes_of, samples.feeds()))
+    wanted = wanted_shapes(job.preprocessing, job.settings.shapes)
+    experience = Experience(source.signature, job.task, (), shapes, job.split.statistics, wanted)
+    is_calibrated = any(PASSES[name].is_calibrated for name in candidate.recipe.passes)
+    lab.progress.working_on(f"Comparing {candidate.recipe} with the source at other inputs")
+    try:
+        with lab.brief_worker() as worker:
+            terms = (source.loadable, candidate.loadable, samples, experience, is_calibrated)
+            return worker.call(lab.most_patience + seconds, _find_in_worker, *terms, seconds)
+    except WorkerError as error:
+        lab.progress.warn(
+            f"{candidate.recipe} cannot be compared with the source at other inputs ({error}), so "
+            "it gets only calls with the samples' shapes and values."
+        )
+    experience = replace(experience, feeds=_first_feeds(samples))
+    return find_domain(_unused, _unused, candidate.recipe, experience, is_calibrated, seconds=0)
+
+
+def _find_in_worker(
+    source: _Loadable,
+    variant: _Loadable,
+    samples: Samples,
+    experience: Experience,
+    is_calibrated: bool,
+    seconds: float,
+) -> Domain:
+    runners = load_as_shipped(*source), load_as_shipped(*variant)
+    experience = replace(experience, feeds=_first_feeds(samples))
+    return find_domain(*runners, variant[1], experience, is_calibrated, seconds)
+
+
+def _first_feeds(samples: Samples) -> list[Feed]:
+    return [sample.feeds()[0] for sample in samples]
+
+
+def _unused(names: Sequence[str] | None, feed: Feed, /) -> Outputs:
+    raise AssertionError("nothing runs in no time")
+
+
+def declaring_its_domain(users: dict[Candidate, Domain | None]) -> Build:
+    """The graph that these variants share, with each axis fixed that is right at one size only.
+
+    The file may be loaded without onnxsmith, and then nothing else keeps other shapes away.
+    """
+    first, *_ = users
+    build, lab = first.build, first.lab
+    assert build is not None
+    each_fixed = [_fixed_sizes(candidate, domain) for candidate, domain in users.items()]
+    fixed = dict(set.intersection(*(set(each.items()) for each in each_fixed)))
+    if not fixed:
+        return build
+    folder = lab.new_folder()
+    for name, path in build.files.items():
+        if path != build.graph:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            os.link(path, folder / name)
+    write_with_input_sizes(build.graph, folder / build.graph.name, fixed)
+    return Build.of(folder / build.graph.name)
+
+
+def _fixed_sizes(candidate: Candidate, domain: Domain | None) -> dict[Axis, int]:
+    recipe = candidate.recipe
+    if domain is None or not recipe.passes or recipe.profile:  # a profile needs its dynamic axes
+        return {}
+    sizes = {
+        axis: each.least for each in domain.sizes if each.least == each.most for axis in each.axes
+    }
+    for name, shape in (recipe.shapes or {}).items():
+        sizes |= {(name, axis): size for axis, size in enumerate(shape)}
+    ports = {port.name: port for port in candidate.signature.inputs}
+    return {
+        (name, axis): size
+        for (name, axis), size in sizes.items()
+        if ports[name].shape and ports[name].fixed_size(axis) is None
+    }
