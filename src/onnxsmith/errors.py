@@ -42,3 +42,7 @@ def one_line(error: BaseException | str, limit: int = 400) -> str:
 def visible(text: str) -> str:
     """With its control characters spelled out, so that it cannot rearrange what is around it."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class UnimplementedError(InputError):
+    """A model's settings ask for something that onnxsmith does not do. The message names it."""

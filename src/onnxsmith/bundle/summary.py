@@ -131,4 +131,4 @@ def budget_needed(trial: Trial, manifest: Manifest) -> str:
 def _needed(trial: Trial, manifest: Manifest) -> float:
     drop = trial.drop or trial.tuning_drop
     assert drop is not None
-    return drop.high if manifest.search.require_proof else drop.value
+    return max(part.high if manifest.search.require_proof else part.value for part in drop.parts)

@@ -35,6 +35,14 @@ def add_data_flags(parser: ArgumentParser, task_help: str = _TASKS) -> None:
     add("--task", metavar="NAME", help=task_help)
     add("--pooling", metavar="NAME", help="of an embedding's tokens: mean, cls, last or max")
     add("--metric", metavar="FILE.py:FUNCTION", help="f(outputs, labels); higher is better")
+    add(
+        "--ignore-output",
+        dest="ignore_outputs",
+        action="append",
+        metavar="NAME",
+        help="an output that you do not use, and the budget need not cover; repeatable",
+    )
+    add("--reembed", action="store_true", help="vectors need not match the source's, only score")
     add_preprocessing_flags(parser)
 
 
@@ -44,6 +52,7 @@ def add_preprocessing_flags(parser: ArgumentParser) -> None:
     add("--resize", metavar="HOW", help="stretch, crop or letterbox")
     add("--mean", type=_numbers, metavar="R,G,B", help="subtracted from each channel")
     add("--std", type=_numbers, metavar="R,G,B", help="then divides each channel")
+    add("--bgr", action="store_true", help="the model takes blue first, as from OpenCV")
     add("--tokenizer", metavar="PATH", help="a tokenizer.json, or its folder")
 
 

@@ -55,9 +55,9 @@ def _row(trial: Trial, manifest: Manifest) -> list[Text]:
     budget = manifest.search.budget
     drop = ""
     if trial.drop:
-        drop = budget.format(trial.drop.value)
+        drop = budget.format(trial.drop.worst.value)
     elif trial.tuning_drop:
-        drop = f"~{budget.format(trial.tuning_drop.value)}"
+        drop = f"~{budget.format(trial.tuning_drop.worst.value)}"
     times = [trial.milliseconds]
     if manifest.is_language_model:
         times = [trial.milliseconds and 1000 / trial.milliseconds, trial.first_token_milliseconds]

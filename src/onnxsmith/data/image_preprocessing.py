@@ -29,6 +29,7 @@ class ImageOptions:
     resize: str | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    bgr: bool = False
 
 
 class ImagePreprocessing(Struct, frozen=True, tag="image", tag_field="kind"):

@@ -46,12 +46,12 @@ def check_floats(
     )
 
 
-def _with_margin(seen: InputStatistics) -> tuple[Array, Array]:
+def _with_margin(seen: InputStatistics, least: float = _LEAST_MARGIN) -> tuple[Array, Array]:
     """Fresh data passes the samples' extremes now and then, the further the longer its tails."""
     lows, highs = seen.lows.astype(float), seen.highs.astype(float)
     span = np.where(highs[0] > lows[0], highs[0] - lows[0], np.abs(highs[0]))
     below, above = (
-        np.clip(_TAIL_MARGIN * tail, _LEAST_MARGIN * span, _MOST_MARGIN * span)
+        np.clip(_TAIL_MARGIN * tail, least * span, _MOST_MARGIN * span)
         for tail in (lows[-1] - lows[0], highs[0] - highs[-1])
     )
     # Rounded outwards, so that no sample's value can be read from a bound.
@@ -61,7 +61,7 @@ def _with_margin(seen: InputStatistics) -> tuple[Array, Array]:
 
 def _by_feature(seen: InputStatistics, low: Array, high: Array) -> tuple[Array, Array]:
     """An age beside an income has a range of its own. A sparse feature's range is not known."""
-    own_low, own_high = _with_margin(seen)
+    own_low, own_high = _with_margin(seen, 2 * _LEAST_MARGIN)  # each has fewer values
     is_dense = (seen.highs[-1] > seen.lows[-1]) & (len(seen.highs) == EXTREMES_KEPT)
     is_small = is_dense & (own_high - own_low < _SMALL_FEATURE * (high - low))
     if not is_small.any():

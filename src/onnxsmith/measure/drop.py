@@ -1,7 +1,10 @@
 """Judge evidence against the budget."""
 
 import math
+from collections.abc import Mapping
+from typing import get_args
 
+from msgspec.structs import replace
 from scipy import optimize
 
 from onnxsmith.measure.budget import Budget
@@ -13,8 +16,26 @@ _MOST_SAMPLES = 10_000_000
 _ROUNDING = 1e-12
 
 
-def measure_drop(score: str, evidence: Evidence, budget: Budget, finalists: int) -> Drop:
-    """The intervals of `finalists` candidates hold all together at the stated confidence."""
+def measure_drop(
+    score: str,
+    evidence: Evidence,
+    budget: Budget,
+    finalists: int,
+    also: Mapping[str, Evidence] | None = None,
+) -> Drop:
+    """The intervals of `finalists` candidates hold all together at the stated confidence.
+
+    The scores in `also` need no correction for their number, since each must pass on its own.
+    """
+    own = _measure(score, evidence, budget, finalists)
+    others = tuple(_measure(*each, budget, finalists) for each in (also or {}).items())
+    verdict = max((part.verdict for part in (own, *others)), key=get_args(Verdict).index)
+    wanted = [part.more_samples for part in (own, *others) if part.verdict == "not proven"]
+    more = max(filter(None, wanted)) if verdict == "not proven" and all(wanted) else None
+    return replace(own, verdict=verdict, more_samples=more, also=others)
+
+
+def _measure(score: str, evidence: Evidence, budget: Budget, finalists: int) -> Drop:
     fitted = fit(evidence, (1 - CONFIDENCE) / finalists, budget.relative)
     low, high = fitted.bounds(1)
     verdict: Verdict = "over budget"

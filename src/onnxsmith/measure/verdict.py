@@ -24,16 +24,32 @@ class Drop(Struct, frozen=True):
     verdict: Verdict
     more_samples: int | None  # that a proof would take, if the drop stays as measured
     remarks: dict[str, float] = {}
+    # Of what the score does not see, such as further outputs. The verdict is the worst of all.
+    also: tuple["Drop", ...] = ()
+
+    @property
+    def parts(self) -> tuple["Drop", ...]:
+        return (self, *self.also)
+
+    @property
+    def worst(self) -> "Drop":
+        return max(self.parts, key=lambda part: part.value)
+
+    def phrase(self, budget: Budget) -> str:
+        """The largest drop, with its score unless that is the main one."""
+        worst = self.worst
+        return budget.format(worst.value) + (f" ({worst.score})" if worst is not self else "")
 
     def sentence(self, budget: Budget) -> str:
         if self.verdict == "proven":
             return "proven within budget"
         if self.verdict == "over budget":
             return "over budget"
+        high = max(part.high for part in self.parts)
         remedy = "it lies too near the budget for more samples to tell"
         if self.more_samples:
             remedy = f"about {self.more_samples:,} more samples would tell"
         return (
             "measured within budget, not proven: "
-            f"the true drop may be up to {budget.format(self.high)}, and {remedy}"
+            f"the true drop may be up to {budget.format(high)}, and {remedy}"
         )

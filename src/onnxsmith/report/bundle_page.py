@@ -84,7 +84,7 @@ def _trials_chart(trials: Sequence[Trial], manifest: Manifest) -> charts.Chart |
             marks.append(charts.Mark(f"{number} source", times, 0, None, colour))
             continue
         name = f"{number} winner" if trial.outcome == "winner" else str(number)
-        if drop:
+        if drop := drop and drop.worst:
             span = (100 * drop.low, 100 * drop.high)
             marks.append(charts.Mark(name, times, 100 * drop.value, span, colour, not trial.drop))
         else:

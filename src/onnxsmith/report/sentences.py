@@ -75,6 +75,8 @@ def conclusions(manifest: Manifest) -> Iterator[str]:
             f"{drop.samples:,} checking samples; finalists checked: {search.finalists} "
             f"(the interval allows for {search.max_finalists})."
         )
+        for part in drop.also:
+            yield f"Also within the budget, {part.score}: drop {budget.format(part.value)}."
 
 
 def remarks(manifest: Manifest) -> Iterator[str]:
@@ -96,6 +98,16 @@ def remarks(manifest: Manifest) -> Iterator[str]:
             f"{'Fastest' if wants_speed else 'Smallest'} rejected: {rejected.recipe}, {amount}. "
             f"A budget of {budget_needed(rejected, manifest)} {certainty}."
         )
+        if (drop := rejected.drop or rejected.tuning_drop) and drop.worst is not drop:
+            is_output = drop.worst.score.startswith("output ")
+            yield (
+                f"It lost most in {drop.worst.score}. "
+                + (
+                    "If you do not use that output, give --ignore-output."
+                    if is_output
+                    else "If you will embed everything anew, give --reembed."
+                )
+            )
     yield from _on_a_device(manifest)
     yield from _domain(manifest)
     if most := winner.recipe.largest_batch:
@@ -170,11 +182,12 @@ def _reason(trial: Trial, manifest: Manifest) -> str:
         case "over budget" if drop:
             where = "checking samples" if trial.drop else "tuning samples already"
             return (
-                f"It lost {budget.format(drop.value)} on the {drop.samples:,} {where}; "
+                f"It lost {drop.phrase(budget)} on the {drop.samples:,} {where}; "
                 f"the budget is {budget}."
             )
         case "not proven" if drop:
-            return f"It may lose up to {budget.format(drop.high)}, and a proof was asked for."
+            high = max(part.high for part in drop.parts)
+            return f"It may lose up to {budget.format(high)}, and a proof was asked for."
         case "slower" if not trial.reason and trial.speedup and winner.speedup:
             return f"It ran at {trial.speedup / winner.speedup:.0%} of the winner's speed."
         case "larger" if not trial.reason:

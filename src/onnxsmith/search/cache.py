@@ -6,24 +6,24 @@ the way out, so other searches may read, write and evict at the same time.
 
 import hashlib
 import json
-import pickle
 import shutil
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from onnxsmith.bundle.checksums import file_record
 from onnxsmith.cache.eviction import evict_oldest
 from onnxsmith.cache.location import size_limit
 from onnxsmith.files import folder_bytes
+from onnxsmith.model.packing import pack, unpack
 from onnxsmith.release import code_digest
+from onnxsmith.scratch import scratch_folder
 
 _LARGEST_ENTRY = 0.2  # of the whole
-_FILES, _VALUE, _DIGESTS = "files", "value.pickle", "digests.json"
+_FILES, _VALUE, _DIGESTS = "files", "value.msgpack", "digests.json"
 
 Value = TypeVar("Value")
 
@@ -42,8 +42,13 @@ class SearchCache:
         self._limit = size_limit()
         self._context = (context, code_digest(), _libraries()) if root else None
 
-    def remember(self, key: object, folder: Path, make: Callable[[], Value]) -> Value:
-        """What `make` returns. What it writes into the empty `folder` is there either way."""
+    def remember(
+        self, key: object, folder: Path, make: Callable[[], Value], kind: Any = Any
+    ) -> Value:
+        """What `make` returns. What it writes into the empty `folder` is there either way.
+
+        A value that is more than lists, dicts and numbers needs its type as `kind`.
+        """
         if self._root is None:
             return make()
         entry = self._root / hashlib.sha256(repr((self._context, key)).encode()).hexdigest()
@@ -52,7 +57,7 @@ class SearchCache:
             expected = json.loads((copy / _DIGESTS).read_bytes())
             (copy / _DIGESTS).unlink()
             if digests(copy) == expected:
-                value: Value = pickle.loads((copy / _VALUE).read_bytes())
+                value: Value = unpack((copy / _VALUE).read_bytes(), kind)
                 entry.touch()
                 for path in (copy / _FILES).iterdir():
                     path.rename(folder / path.name)
@@ -69,10 +74,10 @@ class SearchCache:
         if folder_bytes(folder) > _LARGEST_ENTRY * self._limit:
             return
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds users' answers
-        with tempfile.TemporaryDirectory(dir=entry.parent) as unfinished:
-            new = Path(unfinished) / "entry"
+        with scratch_folder(entry.parent) as unfinished:
+            new = unfinished / "entry"
             shutil.copytree(folder, new / _FILES)
-            (new / _VALUE).write_bytes(pickle.dumps(value))
+            (new / _VALUE).write_bytes(pack(value))
             (new / _DIGESTS).write_text(json.dumps(digests(new)), encoding="utf-8")
             shutil.rmtree(entry, ignore_errors=True)  # a damaged one
             new.rename(entry)

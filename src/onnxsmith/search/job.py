@@ -11,6 +11,7 @@ from onnxsmith.model.shape_ranges import ShapeRange
 from onnxsmith.search.source import Source
 from onnxsmith.tasks.base import Score, Task
 from onnxsmith.tasks.catalogue import AnyTask
+from onnxsmith.tasks.coverage import Extra
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.outputs import AnyOutputs
 from onnxsmith.tasks.user_metric import UserMetric
@@ -45,6 +46,7 @@ class Job:
     task: AnyTask
     score: Score | None  # None without data: the split then holds generated inputs
     split: Split
+    extras: tuple[Extra, ...] = ()
 
     @property
     def has_data(self) -> bool:

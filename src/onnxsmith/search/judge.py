@@ -1,8 +1,8 @@
 """Compare a candidate's answers with the source's: first on tuning, then on checking samples."""
 
-import dataclasses
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
 
 from msgspec.structs import replace
 
@@ -18,9 +18,9 @@ from onnxsmith.search.once import Once
 from onnxsmith.search.scoring import read_samples
 from onnxsmith.search.workbench import Run
 from onnxsmith.tasks.coco_map import MeanAveragePrecision
+from onnxsmith.tasks.coverage import extra_evidence
 from onnxsmith.tasks.forecast import forecast
 from onnxsmith.tasks.language import Perplexity
-from onnxsmith.tasks.readings import Readings
 from onnxsmith.tasks.scores import settle_score
 from onnxsmith.tasks.user_metric import UserMetric
 
@@ -126,7 +126,12 @@ class Judge:
                 reason = f"its outputs differ from the source's by {candidate.distance:.2g}"
                 raise CandidateError(candidate, reason)
             return
-        candidate.forecast = forecast(reader, expected, run.readings)
+        extras = self._job.extras
+        wanted = [readings.head(count) for readings in self._on_tuning.extras]
+        compared = zip(
+            (reader, *(each.task for each in extras)), (expected, *wanted), run.files, strict=True
+        )
+        candidate.forecast = max(starmap(forecast, compared))
         if not isinstance(self.score, UserMetric):
             candidate.expected_drop = self._expected_drop(candidate)
         is_rich = isinstance(self.score, Perplexity)  # a passage holds hundreds of answers
@@ -134,9 +139,12 @@ class Judge:
             return
         with suppress(InputError):  # a metric may need more samples than these
             evidence = self.score.evidence(expected, run.readings, samples)
-            candidate.tuning_drop = measure_drop(self.score.name, evidence, budget, finalists=1)
-        if candidate.tuning_drop and candidate.tuning_drop.low > budget.amount:
-            candidate.reject("over budget", "already on the tuning samples")
+            others = extra_evidence(extras, wanted, run.extras, samples)
+            candidate.tuning_drop = measure_drop(self.score.name, evidence, budget, 1, others)
+        if (drop := candidate.tuning_drop) and any(part.low > budget.amount for part in drop.parts):
+            candidate.reject(
+                "over budget", f"already on the tuning samples{_blamed(drop, ', in ')}"
+            )
 
     def check(self, candidate: Candidate) -> None:
         """The verdict, from samples that have had no part in making or ranking it."""
@@ -149,7 +157,7 @@ class Judge:
             remarks = self._job.reader.remarks(self._on_checking.readings, run.readings)
             candidate.drop, candidate.readings = replace(drop, remarks=remarks), run.readings
             if drop.verdict == "over budget":
-                candidate.reject("over budget", "")
+                candidate.reject("over budget", _blamed(drop, "in "))
             elif drop.verdict == "not proven" and self._job.settings.require_proof:
                 candidate.reject("not proven", "")
 
@@ -176,12 +184,15 @@ class Judge:
     def _drop(self, run: Run) -> Drop:
         assert self.score is not None and self._on_checking is not None
         evidence = self.score.evidence(self._on_checking.readings, run.readings, self.checking)
-        return measure_drop(self.score.name, evidence, self.budget, MAX_FINALISTS)
+        others = extra_evidence(
+            self._job.extras, self._on_checking.extras, run.extras, self.checking
+        )
+        return measure_drop(self.score.name, evidence, self.budget, MAX_FINALISTS, others)
 
     def _affordable(self, samples: Samples, share: float) -> Samples:
         pace = self._pace
         by_time = share * self._lab.clock.limit / pace.seconds
-        by_size = _MAX_READING_BYTES / pace.readings.path.stat().st_size
+        by_size = _MAX_READING_BYTES / sum(each.path.stat().st_size for each in pace.files)
         return samples.head(max(_FEWEST_SAMPLES, int(min(by_time, by_size) * len(pace.readings))))
 
     def _read(self, candidate: Candidate, samples: Samples, seconds: float) -> Run:
@@ -190,9 +201,11 @@ class Judge:
 
         def read() -> Run:
             path = self._lab.new_folder() / "readings"
-            work = partial(read_samples, candidate, self._job.reader, samples, path, seconds)
-            run = self._cache.remember(key, path.parent, work)
-            return dataclasses.replace(run, readings=Readings(path, len(run.readings)))
+            extras = [extra.task for extra in self._job.extras]
+            work = partial(
+                read_samples, candidate, self._job.reader, samples, path, seconds, extras
+            )
+            return self._cache.remember(key, path.parent, work, Run).moved_to(path.parent)
 
         return self._once(key, read)
 
@@ -207,3 +220,8 @@ class Judge:
             reason = f"it returns {output!r} as {element} of rank {rank}, unlike the source"
             raise CandidateError(candidate, reason)
         return run
+
+
+def _blamed(drop: Drop, before: str) -> str:
+    """What lost the most, unless that is the main score."""
+    return "" if drop.worst is drop else before + drop.worst.score.partition(": ")[0]

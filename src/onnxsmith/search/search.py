@@ -63,7 +63,7 @@ def search(job: Job, proposals: Proposals) -> Findings:
     prober = make_prober(job)
     prober.record(source)
     is_cached = job.settings.use_cache and job.has_data
-    context = (job.split.digest, job.reader, source.lab.host)
+    context = (job.split.digest, job.reader, job.extras, source.lab.host)
     cache = SearchCache(search_folder() if is_cached else None, context)
     check_pins_early(job, cache)
     running = None

@@ -55,7 +55,7 @@ class Selection:
                 twin.reject("slower", "")
         if twin.outcome in ("over budget", "failed"):
             drop = twin.drop or twin.tuning_drop
-            loss = drop and f"it loses {self._judge.budget.format(drop.value)}"
+            loss = drop and f"it loses {self._judge.budget.format(drop.worst.value)}"
             self._lab.progress.warn(
                 "Compiled for any shape, the winner's graph answers differently: "
                 f"{twin.reason if twin.outcome == 'failed' else loss}. So its file takes only the "
@@ -92,7 +92,7 @@ class Selection:
     def _has_second_chance(self, candidate: Candidate, failed: list[Candidate]) -> bool:
         """Noisy labels can fail a good finalist. One that is expected to lose little may follow."""
         drop = failed[0].drop
-        may_be_chance = drop is not None and drop.verdict == "over budget" and drop.low <= 0
+        may_be_chance = drop is not None and drop.verdict == "over budget" and drop.worst.low <= 0
         return len(failed) == 1 and may_be_chance and self._judge.is_forecast_safe(candidate)
 
     def _step(self, group: list[Candidate]) -> None:
@@ -150,7 +150,7 @@ class Selection:
         if drop := candidate.drop:
             budget = self._judge.budget
             self._lab.progress.say(
-                f"Checked {candidate.recipe}: drop {budget.format(drop.value)}, "
+                f"Checked {candidate.recipe}: drop {drop.phrase(budget)}, "
                 f"{'over' if drop.verdict == 'over budget' else 'within'} the budget"
             )
         if candidate.outcome is None:

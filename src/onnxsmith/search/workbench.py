@@ -4,10 +4,10 @@ import heapq
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -39,10 +39,19 @@ class Run:
     """One pass over some samples."""
 
     readings: Readings
+    extras: tuple[Readings, ...]  # for each further way to read the answers
     not_finite: frozenset[tuple[int, str]]  # (sample's place, output) with a NaN or an infinity
     forms: frozenset[tuple[str, str, int]]  # (output, element type, rank)
     seconds: float  # with the reading of the samples
     seconds_per_call: float
+
+    @property
+    def files(self) -> tuple[Readings, ...]:
+        return (self.readings, *self.extras)
+
+    def moved_to(self, folder: Path) -> "Run":
+        first, *others = (Readings(folder / each.path.name, len(each)) for each in self.files)
+        return replace(self, readings=first, extras=tuple(others))
 
 
 class Lap(NamedTuple):
@@ -113,13 +122,13 @@ class Answerer:
             for feed in sample.feeds()
         ]
 
-    def read(self, task: Task, samples: Samples, path: Path) -> Run:
+    def read(self, task: Task, samples: Samples, path: Path, extras: Sequence[Task] = ()) -> Run:
         started = time.perf_counter()
         not_finite, forms, call_seconds = set(), set(), []
 
-        def readings() -> Iterator[Reading]:
+        def readings() -> Iterator[list[Reading]]:
             for place, sample in enumerate(samples):
-                reading = []
+                row: list[Reading] = [[] for _ in (task, *extras)]
                 for feed in sample.feeds():
                     before = time.perf_counter()
                     outputs = self._answer(feed, sample)
@@ -130,12 +139,16 @@ class Answerer:
                         forms.add((name, str(output.dtype), output.ndim))
                         if output.dtype.kind == "f" and not np.isfinite(output).all():
                             not_finite.add((place, name))
-                    reading.append(_scorable(task, feed, outputs, sample, samples.repeats))
-                yield reading
+                    for reader, reading in zip((task, *extras), row, strict=True):
+                        reading.append(_scorable(reader, feed, outputs, sample, samples.repeats))
+                yield row
 
-        written = Readings.write(path, readings())
+        paths = [path, *(path.with_name(f"{path.name}-{n}") for n in range(len(extras)))]
+        written, *others = Readings.write_several(paths, readings())
         seconds, per_call = time.perf_counter() - started, float(np.median(call_seconds))
-        return Run(written, frozenset(not_finite), frozenset(forms), seconds, per_call)
+        return Run(
+            written, tuple(others), frozenset(not_finite), frozenset(forms), seconds, per_call
+        )
 
     def _answer(self, feed: Feed, sample: Sample) -> Outputs:
         try:

@@ -72,6 +72,10 @@ def as_tensor(output: Any) -> Any:
     return output
 
 
+def sum_to_one(rows: Array) -> bool:
+    return bool(rows.min(initial=0) >= 0 and np.allclose(rows.sum(axis=1), 1, atol=1e-2))
+
+
 def class_rows(answer: Any) -> Array:
     return as_rows(np.asarray(as_tensor(answer)))
 

@@ -1,14 +1,16 @@
 """What a task keeps of each answer, stored on disk so that memory stays flat."""
 
-import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from onnxsmith.model.packing import pack, unpack
 from onnxsmith.model.signature import Outputs
 
 Reading = list[Outputs]  # one sample: what was kept of each of its feeds' outputs
+_LENGTH_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -20,12 +22,19 @@ class Readings:
 
     @classmethod
     def write(cls, path: Path, readings: Iterable[Reading]) -> Self:
+        return cls.write_several([path], ([reading] for reading in readings))[0]
+
+    @classmethod
+    def write_several(cls, paths: Sequence[Path], rows: Iterable[Sequence[Reading]]) -> list[Self]:
+        """Each row has one sample's reading for each of the files."""
         count = 0
-        with path.open("wb") as file:
-            for reading in readings:
-                pickle.dump(reading, file, pickle.HIGHEST_PROTOCOL)
+        with ExitStack() as stack:
+            files = [stack.enter_context(path.open("wb")) for path in paths]
+            for row in rows:
+                for file, packed in zip(files, map(pack, row), strict=True):
+                    file.write(len(packed).to_bytes(_LENGTH_BYTES) + packed)
                 count += 1
-        return cls(path, count)
+        return [cls(path, count) for path in paths]
 
     def __len__(self) -> int:
         return self.count
@@ -33,7 +42,7 @@ class Readings:
     def __iter__(self) -> Iterator[Reading]:
         with self.path.open("rb") as file:
             for _ in range(self.count):
-                yield pickle.load(file)
+                yield unpack(file.read(int.from_bytes(file.read(_LENGTH_BYTES))), list)
 
     def head(self, count: int) -> Self:
         return replace(self, count=min(count, self.count))

@@ -57,6 +57,7 @@ def bench(
     resize: str | None = None,
     mean: Numbers | None = None,
     std: Numbers | None = None,
+    bgr: bool = False,
     tokenizer: PathLike | None = None,
     example_inputs: Any = None,
     trust_remote_code: bool = False,
@@ -77,7 +78,7 @@ def bench(
         raise InputError("--shape is for generated inputs. Leave out --shape or --data.")
     allowed = parse_share(max_regression or "10%", "--max-regression", most=10)
     ranges = parse_ranges(shapes)
-    options = data_options(None, None, None, image_size, resize, mean, std, tokenizer)
+    options = data_options(None, None, None, image_size, resize, mean, std, tokenizer, bgr=bgr)
     exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
     baseline_path = None if baseline is None else Path(baseline).expanduser()
     earlier = read_baseline(baseline_path) if baseline_path else None

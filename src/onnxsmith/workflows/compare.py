@@ -46,7 +46,10 @@ def compare(
     resize: str | None = None,
     mean: Numbers | None = None,
     std: Numbers | None = None,
+    bgr: bool = False,
     tokenizer: PathLike | None = None,
+    ignore_outputs: str | Iterable[str] = (),
+    reembed: bool = False,
     example_inputs: Any = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
@@ -58,7 +61,19 @@ def compare(
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"The tolerance is {tolerance}. Give a relative error such as 0.001.")
     gate = Gate(tolerance, None if max_drop is None else Budget.parse(max_drop), require_proof)
-    options = data_options(task, pooling, metric, image_size, resize, mean, std, tokenizer)
+    options = data_options(
+        task,
+        pooling,
+        metric,
+        image_size,
+        resize,
+        mean,
+        std,
+        tokenizer,
+        bgr=bgr,
+        ignore_outputs=ignore_outputs,
+        reembed=reembed,
+    )
     exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
     pythons = [pythons] if isinstance(pythons, str | os.PathLike) else pythons
     guests = [find_python(os.fspath(python)) for python in pythons]

@@ -86,11 +86,15 @@ def _drop_gate(manifest: Manifest, info: SessionInfo, limit: Budget) -> Gate:
         cause = "on other hardware" if drops else "without data"
         return Gate("drop", False, f"not measured here, since it was optimized {cause}")
     # The worst, since any variant may answer. The limit's unit need not be the search's.
-    worst = max(
-        (drop.source - drop.candidate) / ((abs(drop.source) or 1) if limit.relative else 1)
+    worst, score = max(
+        (
+            (part.source - part.candidate) / ((abs(part.source) or 1) if limit.relative else 1),
+            part.score,
+        )
         for drop in drops
+        for part in drop.parts
     )
-    finding = f"{limit.format(worst)} of {drops[0].score}; the limit is {limit}"
+    finding = f"{limit.format(worst)} of {score}; the limit is {limit}"
     return Gate("drop", round(worst, 12) <= limit.amount, finding)
 
 

@@ -33,6 +33,8 @@ def check_for_language(data: Path | None, settings: Settings, options: DataOptio
         "--shape": settings.shapes,
         "--metric": options.metric,
         "--pooling": options.pooling,
+        "--ignore-output": options.ignored_outputs,
+        "--reembed": options.reembed,
         "--tokenizer": options.tokenizer,
         "the image flags": options.image != ImageOptions(),
         "--task": options.task not in (None, "language"),

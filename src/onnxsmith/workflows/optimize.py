@@ -72,7 +72,10 @@ def optimize(
     resize: str | None = None,
     mean: Numbers | None = None,
     std: Numbers | None = None,
+    bgr: bool = False,
     tokenizer: PathLike | None = None,
+    ignore_outputs: str | Iterable[str] = (),
+    reembed: bool = False,
     keep_samples: bool = False,
     use_cache: bool = True,
     seed: int = 0,
@@ -103,7 +106,19 @@ def optimize(
         keep_samples=keep_samples,
         seed=checked_seed(seed),
     )
-    options = data_options(task, pooling, metric, image_size, resize, mean, std, tokenizer)
+    options = data_options(
+        task,
+        pooling,
+        metric,
+        image_size,
+        resize,
+        mean,
+        std,
+        tokenizer,
+        bgr=bgr,
+        ignore_outputs=ignore_outputs,
+        reembed=reembed,
+    )
     exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
     if data is None and (metric or require_proof):
         raise InputError("A metric or a proof needs samples. Give --data.")

@@ -32,6 +32,8 @@ class DataOptions:
     metric: Metric | None
     image: ImageOptions
     tokenizer: Path | None
+    ignored_outputs: tuple[str, ...] = ()
+    reembed: bool = False
 
 
 def data_options(
@@ -43,6 +45,10 @@ def data_options(
     mean: Numbers | None = None,
     std: Numbers | None = None,
     tokenizer: PathLike | None = None,
+    *,
+    bgr: bool = False,
+    ignore_outputs: str | Iterable[str] = (),
+    reembed: bool = False,
 ) -> DataOptions:
     options = DataOptions(
         task=None if task is None else one_of(TASK_NAMES, "task", task),
@@ -53,8 +59,11 @@ def data_options(
             resize=None if resize is None else one_of(RESIZES, "resize", resize),
             mean=_numbers(mean),
             std=_numbers(std),
+            bgr=bgr,
         ),
         tokenizer=None if tokenizer is None else Path(tokenizer).expanduser(),
+        ignored_outputs=tuple(name.strip() for name in several(ignore_outputs)),
+        reembed=reembed,
     )
     if options.pooling and options.task not in (None, "embedding"):
         raise InputError("--pooling is for the task embedding. Leave out one of the two.")

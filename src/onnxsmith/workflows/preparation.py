@@ -43,7 +43,7 @@ def prepare_job(source: Source, data: Path | None, settings: Settings, options: 
             )
         seconds = READING_SHARE * lab.clock.limit
         split = split_samples(samples, settings.seed, seconds, lab.progress, settings.tune_on)
-    return Job(source, settings, known.preprocessing, known.task, known.score, split)
+    return Job(source, settings, known.preprocessing, known.task, known.score, split, known.extras)
 
 
 def _generated_split(samples: Samples, source: Source, settings: Settings) -> Split:

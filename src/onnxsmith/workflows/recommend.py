@@ -69,7 +69,10 @@ def recommend(
     resize: str | None = None,
     mean: Numbers | None = None,
     std: Numbers | None = None,
+    bgr: bool = False,
     tokenizer: PathLike | None = None,
+    ignore_outputs: str | Iterable[str] = (),
+    reembed: bool = False,
     keep_samples: bool = False,
     seed: int = 0,
     trust_remote_code: bool = False,
@@ -92,7 +95,19 @@ def recommend(
         raise InputError(f"--min-score is {min_score}, and scores go up to 1. Write 0.8 or 80%.")
     zoo_tasks = [] if task is None or task == "outputs" else tasks_named(task)
     own_task = next((_OWN_TASKS[name] for name in zoo_tasks if name in _OWN_TASKS), task)
-    options = data_options(own_task, pooling, metric, image_size, resize, mean, std, tokenizer)
+    options = data_options(
+        own_task,
+        pooling,
+        metric,
+        image_size,
+        resize,
+        mean,
+        std,
+        tokenizer,
+        bgr=bgr,
+        ignore_outputs=ignore_outputs,
+        reembed=reembed,
+    )
     settings = Settings(
         budget=Budget.parse(max_drop),
         objective=one_of(get_args(Objective), "objective", objective or _objective(limits)),

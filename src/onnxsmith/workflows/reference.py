@@ -25,6 +25,7 @@ from onnxsmith.model.signature import Feed, Outputs
 from onnxsmith.search.lab import Lab
 from onnxsmith.tasks.base import Score, read_answer
 from onnxsmith.tasks.boxes import SCORE
+from onnxsmith.tasks.coverage import extra_evidence
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.outputs import FP32_TOLERANCE, AnyOutputs, answer_error, as_array
 from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
@@ -54,6 +55,7 @@ class Gate:
 class _Answers:
     outputs: Readings
     readings: Readings  # in the task's terms
+    extras: list[Readings]
 
 
 class Reference:
@@ -65,6 +67,7 @@ class Reference:
         self._first, self._samples, self._gate, self._lab = first, known.samples, gate, lab
         self._budget = gate.budget or Budget.parse("1%")  # for its unit
         self._reader = AnyOutputs() if isinstance(known.score, UserMetric) else known.task
+        self._extras = known.extras
         self.has_recorded_answers = not has_second and isinstance(
             known.samples.items[0], RecordedRun
         )
@@ -123,7 +126,7 @@ class Reference:
             return self.against(replace(side, name=name, runner=guest), with_layers=False)
 
     def _read(self, name: str, answer: Callable[[Feed, Sample], Outputs]) -> _Answers:
-        def both() -> Iterator[Reading]:
+        def both() -> Iterator[list[Reading]]:
             for number, sample in enumerate(self._samples, 1):
                 self._lab.progress.working_on(
                     f"Running {name} ({number:,} of {len(self._samples):,})"
@@ -132,22 +135,24 @@ class Reference:
                 outputs = [answer(feed, sample) for feed in feeds]
                 try:
                     with np.errstate(all="ignore"):
-                        pairs = zip(feeds, outputs, strict=True)
+                        pairs, repeats = (
+                            list(zip(feeds, outputs, strict=True)),
+                            self._samples.repeats,
+                        )
                         read = [
-                            read_answer(self._reader, *pair, sample, self._samples.repeats)
-                            for pair in pairs
+                            [read_answer(task, *pair, sample, repeats) for pair in pairs]
+                            for task in (self._reader, *(extra.task for extra in self._extras))
                         ]
                 except (ValueError, IndexError) as error:
                     raise SideError(
                         f"{name} answers {sample.name} in another form: {error}"
                     ) from error
-                yield [outputs, read]
+                yield [outputs, *read]
 
         folder = self._lab.new_folder()
-        stored = Readings.write(folder / "both", both())
-        halves = [Readings.write(folder / str(n), (pair[n] for pair in stored)) for n in (0, 1)]
-        stored.path.unlink()
-        return _Answers(*halves)
+        paths = [folder / str(number) for number in range(2 + len(self._extras))]
+        outputs, readings, *extras = Readings.write_several(paths, both())
+        return _Answers(outputs, readings, extras)
 
     def _judged(self, actual: _Answers) -> dict[str, Any]:
         expected, gate = self._expected, self._gate
@@ -169,9 +174,10 @@ class Reference:
         with suppress(ValueError, IndexError):
             if self._score:
                 evidence = self._score.evidence(expected.readings, actual.readings, self._samples)
-                drop = measure_drop(self._score.name, evidence, budget, finalists=1)
+                others = extra_evidence(self._extras, expected.extras, actual.extras, self._samples)
+                drop = measure_drop(self._score.name, evidence, budget, 1, others)
         if gate.budget and drop:
-            measured = f"the drop of {budget.format(drop.value)}"
+            measured = f"the drop of {drop.phrase(budget)}"
             words = f"against {budget}, {measured} is {drop.sentence(budget)}"
             enough = ("proven",) if gate.require_proof else ("proven", "not proven")
             findings.append((drop.verdict in enough, words))

@@ -20,8 +20,9 @@ from onnxsmith.progress import Progress
 from onnxsmith.search.lab import Lab
 from onnxsmith.tasks.base import Score
 from onnxsmith.tasks.catalogue import AnyTask
+from onnxsmith.tasks.coverage import Extra, extras_for, unread_outputs
 from onnxsmith.tasks.detection import Detection
-from onnxsmith.tasks.embedding import Embedding
+from onnxsmith.tasks.embedding import Embedding, Spearman
 from onnxsmith.tasks.inference import Clues, choose_task
 from onnxsmith.tasks.scores import choose_score
 from onnxsmith.tasks.user_metric import UserMetric
@@ -29,7 +30,6 @@ from onnxsmith.workflows.options import DataOptions
 
 _CLUE_SAMPLES = 8
 _GENERATED_SAMPLES = 8
-_LABEL_OUTPUTS = ("label", "output_label")
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Understanding:
     samples: Samples
     task: AnyTask
     score: Score | None  # None without data: the samples are then generated
+    extras: tuple[Extra, ...] = ()
 
 
 def understand(
@@ -88,8 +89,10 @@ def understand(
         return Understanding(steps, samples, task, UserMetric(options.metric, names))
     if isinstance(task, Detection):
         samples = with_yolo_labels(samples)
-    _warn_of_unscored_outputs(task, signature, progress)
-    return Understanding(steps, samples, task, choose_score(task, samples, progress))
+    score = choose_score(task, samples, progress)
+    if extras := _extras(subject, task, score, samples, options):
+        progress.say(f"The budget also covers {', '.join(extra.subject for extra in extras)}.")
+    return Understanding(steps, samples, task, score, extras)
 
 
 def _task(subject: Subject, samples: Samples, options: DataOptions, progress: Progress) -> AnyTask:
@@ -110,12 +113,14 @@ def _wants_letterbox(task: AnyTask, subject: Subject, options: DataOptions) -> b
     return isinstance(task, Detection) and task.form.startswith("yolo") and not is_told
 
 
-def _warn_of_unscored_outputs(task: AnyTask, signature: Signature, progress: Progress) -> None:
-    scored = task.scored_outputs
-    # scikit-learn's `label` is only the likeliest class of the probabilities beside it.
-    ports = ((i, p) for i, p in enumerate(signature.outputs) if p.name not in _LABEL_OUTPUTS)
-    if scored and (others := [repr(port.name) for index, port in ports if index not in scored]):
-        progress.warn(
-            f"The score does not cover the output {', '.join(others)}. "
-            "Use --task outputs to cover every output."
-        )
+def _extras(
+    subject: Subject, task: AnyTask, score: Score, samples: Samples, options: DataOptions
+) -> tuple[Extra, ...]:
+    extras = []
+    if unread := unread_outputs(task, subject.signature, options.ignored_outputs):
+        answers = subject.answer(samples.head(_CLUE_SAMPLES))
+        extras = extras_for(unread, task, subject.signature, answers)
+    # Vectors may keep their order and yet drift from those that an index already holds.
+    if isinstance(score, Spearman) and not options.reembed:
+        extras.append(Extra(task, "the vectors"))
+    return tuple(extras)

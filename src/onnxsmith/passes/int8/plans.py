@@ -1,7 +1,6 @@
 """All that the samples decide, worked out once. Any mix of INT8 and float is written from it."""
 
 import math
-import pickle
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import numpy as np
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.host import this_host
+from onnxsmith.model.packing import pack, unpack
 from onnxsmith.model.signature import Array
 from onnxsmith.passes.editing import Editor
 from onnxsmith.passes.int8.activations import Activations, measure_activations
@@ -62,12 +62,11 @@ def make_plan(source: Path, calibration: Samples, kept: KeptFloat, symmetric: bo
 def write_plan(
     source: Path, target: Path, calibration: Samples, kept: KeptFloat, symmetric: bool = False
 ) -> None:
-    target.write_bytes(pickle.dumps(make_plan(source, calibration, kept, symmetric)))
+    target.write_bytes(pack(make_plan(source, calibration, kept, symmetric)))
 
 
 def read_plan(path: Path) -> Plan:
-    plan: Plan = pickle.loads(path.read_bytes())
-    return plan
+    return unpack(path.read_bytes(), Plan)
 
 
 def _plan_region(region: Region, seen: dict[Tensor, Activations], symmetric: bool) -> RegionPlan:
