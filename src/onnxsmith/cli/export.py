@@ -43,6 +43,13 @@ def execute(arguments: Namespace) -> None:
 
         exported = export_file(source, output, export_options(**options))
     if arguments.json:
-        show_json({"model": str(output), "checks": exported.checks, "warnings": exported.warnings})
+        show_json(
+            {
+                "model": str(output),
+                "checks": exported.checks,
+                "library": exported.library,
+                "warnings": exported.warnings,
+            }
+        )
     else:
         show(f"Wrote {output}.")

@@ -7,7 +7,7 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace, _Ar
 from functools import partial
 from typing import Any
 
-_TASKS = "classification, detection, embedding or outputs"
+_TASKS = "classification, multi-label, regression, detection, embedding or outputs"
 
 
 def given_options(arguments: Namespace) -> dict[str, Any]:
@@ -33,7 +33,11 @@ def add_data_flags(parser: ArgumentParser, task_help: str = _TASKS) -> None:
     add = partial(parser.add_argument_group("samples and scoring").add_argument, default=SUPPRESS)
     add("--data", metavar="PATH", help=".npz, photos, COCO JSON, or TXT, CSV, TSV or JSONL")
     add("--task", metavar="NAME", help=task_help)
-    add("--pooling", metavar="NAME", help="of an embedding's tokens: mean, cls, last or max")
+    add(
+        "--pooling",
+        metavar="NAME",
+        help="of an embedding's tokens: mean, cls, last, max, mean-sqrt or weighted-mean",
+    )
     add("--metric", metavar="FILE.py:FUNCTION", help="f(outputs, labels); higher is better")
     add(
         "--ignore-output",

@@ -66,7 +66,7 @@ def _add_promotion(parser: ArgumentParser) -> None:
     add("--max-extra-errors", help="of its requests, beyond the live version's (default: 1%%)")
     add("--max-slowdown", help="of the median and the 95th percentile (default: 50%%)")
     add("--max-outcome-drop", help="of the outcomes that clients report (default: 1%%)")
-    add("--min-agreement", help="with the live version's answers (default: not compared)")
+    add("--min-agreement", help="with the live version's answers (default: 70%%)")
 
 
 def execute(arguments: Namespace) -> int:

@@ -1,7 +1,7 @@
 """Answer photos, text or .npz files with a bundle."""
 
 import tempfile
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +18,37 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--min-score", type=float, default=0.4, metavar="S", help="of a box (default: 0.4)"
     )
+    parser.add_argument("--prompt-name", metavar="NAME", help="one of an embedding model's prompts")
+    parser.add_argument(
+        "--header",
+        action=BooleanOptionalAction,
+        help="whether a table's first row names its columns",
+    )
     parser.add_argument("--strict", action="store_true", help="fail rather than fall back")
     parser.add_argument("--remote", metavar="URL", help="or a folder that `compile -o` has filled")
     parser.add_argument("--threads", type=int, metavar="N", help="default: as it was optimized")
 
 
-def execute(arguments: Namespace) -> None:
-    from onnxsmith.workflows.answer_files import as_json, check_answer_file, write_answers
+def execute(arguments: Namespace) -> int:
+    from onnxsmith.workflows.answer_files import (
+        as_json,
+        check_answer_file,
+        fields_of,
+        write_answers,
+    )
     from onnxsmith.workflows.drawing import drawn
     from onnxsmith.workflows.run import Running
 
     if arguments.output:
         check_answer_file(arguments.output, arguments.inputs, arguments.bundle)
     running = Running(
-        arguments.bundle, arguments.min_score, arguments.strict, arguments.threads, arguments.remote
+        arguments.bundle,
+        arguments.min_score,
+        arguments.strict,
+        arguments.threads,
+        arguments.remote,
+        arguments.prompt_name,
+        arguments.header,
     )
     answers = running.answers(arguments.inputs)
     if arguments.draw:
@@ -49,12 +66,20 @@ def execute(arguments: Namespace) -> None:
             show_bytes(document)
     else:
         for answer in answers:
-            show(answer.input, "bold")
-            for line in _lines(running.task.answer(answer.reading, running.signature)):
+            own_id = "" if answer.id is None else f"{answer.id}: "
+            show(own_id + answer.input, "bold")
+            for line in _lines(fields_of(running, answer)):
                 show(f"  {line}")
+    if running.failures:
+        show_note(
+            f"No answer for {running.failures:,} of the inputs; each has an error in its place."
+        )
+    return 2 if running.failures else 0
 
 
 def _lines(fields: dict[str, Any]) -> list[str]:
+    if "error" in fields:
+        return ["no answer"]
     if (boxes := fields.get("detections")) is not None:
         boxes = [box for entry in boxes for box in (entry if isinstance(entry, list) else [entry])]
         return [

@@ -4,23 +4,41 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import TextIO
 
 from onnxsmith.errors import InputError
+from onnxsmith.progress import current_progress
 
 MAX_FIELD_CHARACTERS = 1_000_000
+MAX_LINE_CHARACTERS = 16_000_000  # room for two such fields, with every character escaped
 MAX_TITLE_ROWS = 10
+LOOKED_AT = 50  # rows, from which the columns' meaning is told
 _LOOKAHEAD_CHARACTERS = 1_000_000
 
 # A spreadsheet or pandas quotes whole TSV fields; corpora use quotes as ordinary characters.
 _TSV_FIELD = r'(?:"(?:[^"\t]|"")*+"|[^"\t\n]*+)'
 _QUOTED_TSV = re.compile(rf"{_TSV_FIELD}(?:[\t\n]{_TSV_FIELD})*+")
 
-Line = tuple[int, list[str]]  # its number, and its fields
+Line = tuple[int, list[str]]  # its number, and its fields; none for an empty line
+RowId = str | int | None  # as the table has it; None without such a column
+_ID_NAMES = ("id", "idx", "index", "unnamed0", "")  # the last two are pandas' index
+
+
+@dataclass(frozen=True)
+class RowRules:
+    """A search can do without a few rows. Answers must match the rows one for one."""
+
+    every_row: bool = False  # blank ones too, and no guess at whether the first is a header
+    header: bool | None = None  # whether there is one; None: tell from the table
+
+
+SAMPLING = RowRules()
 
 
 @contextmanager
@@ -32,14 +50,70 @@ def opened_text(path: Path) -> Iterator[TextIO]:
         raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def read_lines(path: Path, known_names: Callable[[list[str]], int] = lambda _: 0) -> Iterator[Line]:
-    """All but the blank ones. `known_names` counts the fields that could be a header's."""
+def text_lines(path: Path) -> Iterator[str]:
+    """A line past the limit is refused before it is read whole."""
     with opened_text(path) as file:
-        head = "".join(file.readlines(_LOOKAHEAD_CHARACTERS))
-        file.seek(0)
-        delimiter = _delimiter(head, path, known_names)
-        quoted = delimiter != "\t" or _QUOTED_TSV.fullmatch(head) is not None
-        yield from _split(file, delimiter, quoted, path)
+        for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS), ""), 1):
+            if len(line) == MAX_LINE_CHARACTERS:
+                raise InputError(
+                    f"{path}, line {number}: is far past the limit of {MAX_FIELD_CHARACTERS:,} "
+                    "characters for a text. Put one sample on each line."
+                )
+            yield line
+
+
+def read_lines(path: Path, known_names: Callable[[list[str]], int] = lambda _: 0) -> Iterator[Line]:
+    """`known_names` counts the fields that could be a header's."""
+    head = io.StringIO()
+    for line in takewhile(lambda _: head.tell() < _LOOKAHEAD_CHARACTERS, text_lines(path)):
+        head.write(line)
+    delimiter = _delimiter(head.getvalue(), path, known_names)
+    quoted = delimiter != "\t" or _QUOTED_TSV.fullmatch(head.getvalue()) is not None
+    return _split(text_lines(path), delimiter, quoted, path)
+
+
+def first_lines(lines: Iterable[Line]) -> list[Line]:
+    return list(islice((line for line in lines if not is_blank(line[1])), LOOKED_AT))
+
+
+def data_lines(
+    lines: Iterable[Line], after: int, columns: int, rules: RowRules, path: Path
+) -> Iterator[Line]:
+    """Those that are rows, after the line of that number.
+
+    An empty line is a row only in a single column, where it is how an empty cell is saved. Editors
+    and spreadsheets leave blank lines at the end, so there only one written as "" is a row.
+    """
+    waiting: list[tuple[int, int]] = []  # blank lines: their numbers, and their counts of fields
+    for number, fields in (line for line in lines if line[0] > after):
+        if not is_blank(fields) or (rules.every_row and fields == [""] and columns == 1):
+            yield from ((each, [""] * columns) for each, _ in waiting)
+            yield number, fields
+            waiting.clear()
+        elif rules.every_row and (len(fields) > 1 or columns == 1):
+            waiting.append((number, len(fields)))
+    if dropped := [number for number, count in waiting if count > 1]:
+        current_progress().warn(
+            f"{path}: ends in {len(dropped):,} rows of empty cells, from line {dropped[0]}. They "
+            "are taken for a spreadsheet's leftovers, and get no answer."
+        )
+
+
+def ambiguous_header(path: Path, line: Line) -> InputError:
+    return InputError(
+        f"{path}, line {line[0]}: {','.join(line[1])[:60]!r} may be a header or a row. Give "
+        "--header or --no-header."
+    )
+
+
+def id_columns(header: Sequence[str]) -> list[int]:
+    """The more telling first."""
+    names = list(map(plain_name, header))
+    return [at for wanted in _ID_NAMES for at, name in enumerate(names) if name == wanted]
+
+
+def is_blank(fields: list[str]) -> bool:
+    return not any(field.strip() for field in fields)
 
 
 def _split(file: Iterable[str], delimiter: str, quoted: bool, path: Path) -> Iterator[Line]:
@@ -54,8 +128,7 @@ def _split(file: Iterable[str], delimiter: str, quoted: bool, path: Path) -> Ite
     start = 1
     try:
         for fields in reader:
-            if any(field.strip() for field in fields):
-                yield start, fields
+            yield start, fields
             start = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
@@ -66,11 +139,11 @@ def _split(file: Iterable[str], delimiter: str, quoted: bool, path: Path) -> Ite
 
 def _delimiter(head: str, path: Path, known_names: Callable[[list[str]], int]) -> str:
     """The one that splits a header into known names; or else most rows alike, into numbers."""
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    usual = "," if path.suffix.lower() == ".csv" else "\t"
 
     def merit(delimiter: str) -> tuple[int, int, float, bool]:
         lines = (line[:100_000] for line in io.StringIO(head) if line.strip())
-        rows = [next(csv.reader([line], delimiter=delimiter)) for line in islice(lines, 50)]
+        rows = [next(csv.reader([line], delimiter=delimiter)) for line in islice(lines, LOOKED_AT)]
         names = max(map(known_names, rows[:MAX_TITLE_ROWS]), default=0)
         alike = max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
         fields = [field for row in rows for field in row]

@@ -1,19 +1,32 @@
 """Samples from a table of features, as scikit-learn's models take them."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 
 from onnxsmith.data.arrays import fit_to_port
-from onnxsmith.data.delimited import Line, is_number, plain_name, read_lines, without_empty_tail
+from onnxsmith.data.delimited import (
+    Line,
+    RowId,
+    RowRules,
+    ambiguous_header,
+    data_lines,
+    first_lines,
+    id_columns,
+    is_number,
+    plain_name,
+    read_lines,
+    without_empty_tail,
+)
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Port, Signature
 
 _LABEL_NAMES = ("label", "labels", "target", "class", "y")
-_ID_NAMES = ("", "id", "idx", "index", "unnamed0")
+_BOOLEANS = ("true", "false")
 _MISSING = ("", "na", "n/a", "nan", "null")
 
 
@@ -23,6 +36,7 @@ class FeatureRow:
     cells: tuple[tuple[Port, tuple[str, ...]], ...]
     label: str | None
     decimal_comma: bool
+    id: RowId = None
 
     def feeds(self) -> list[Feed]:
         return [{port.name: self._array(port, cells) for port, cells in self.cells}]
@@ -35,7 +49,7 @@ class FeatureRow:
         return fit_to_port(row if len(port.shape) == 1 else row[np.newaxis], port, self.name)
 
     def _number(self, cell: str) -> float:
-        if cell.lower() in ("true", "false"):
+        if cell.lower() in _BOOLEANS:
             return int(cell.lower() == "true")
         if cell.lower() in _MISSING:
             return np.nan
@@ -44,38 +58,74 @@ class FeatureRow:
                 f"{self.name}: {cell[:40]!r} is not a plain number. Write it like 1234.5, with "
                 "no unit and no separator of thousands."
             )
-        return int(cell) if cell.isdigit() and len(cell) < 19 else float(cell.replace(",", "."))
+        is_whole = cell.lstrip("+-").isdigit() and abs(float(cell)) < 2**63
+        return int(cell) if is_whole else float(cell.replace(",", "."))
 
 
 def takes_features(signature: Signature) -> bool:
     return all(port.dtype is not None and len(port.shape) in (1, 2) for port in signature.inputs)
 
 
-def feature_rows(path: Path, signature: Signature) -> Iterator[FeatureRow]:
-    lines = read_lines(path)
-    first = list(islice(lines, 50))
-    if not first:
+def feature_rows(path: Path, signature: Signature, rules: RowRules) -> Iterator[FeatureRow]:
+    if not (lines := first_lines(read_lines(path))):
         raise InputError(f"{path}: holds no samples. Put one on each line.")
-    widths = [len(without_empty_tail(fields)) for _, fields in first]
-    first = first[next((i for i, width in enumerate(widths) if width > 1), 0) :]  # after any title
-    header = first[0][1]
-    has_header = not any(map(is_number, header)) or _is_numbered(header)
-    names = [plain_name(name) for name in without_empty_tail(header)] if has_header else None
-    count = len(names) if names else max(widths)
-    columns, label = _columns(names, count, signature, path)
-    rows = first[has_header:]
-    cells = [
-        fields[i] for _, fields in rows for own in columns.values() for i in own if i < len(fields)
-    ]
+    widths = [len(without_empty_tail(fields)) for _, fields in lines]
+    is_title = (
+        width == 1 < max(widths) and not _is_value(f[0])
+        for width, (_, f) in zip(widths, lines, strict=True)
+    )
+    titles = len(list(takewhile(bool, is_title)))
+    first = lines[titles:]
+    has_header = _has_header(first, rules, path) if rules.header is None else rules.header
+    header = without_empty_tail(first[0][1]) if has_header else []
+    count = len(header) or max(widths)
+    columns, label = _columns(list(map(plain_name, header)), count, signature, path)
+    used = [at for own in columns.values() for at in own]
+    cells = [fields[at] for _, fields in first[has_header:] for at in used if at < len(fields)]
     decimal_comma = _has_decimal_commas(cells)
-    for number, fields in chain(rows, lines):
-        yield _row((number, fields), count, columns, label, decimal_comma, signature, path)
+    own_id = next((at for at in id_columns(header) if at not in used), None)
+    after = lines[titles + has_header - 1][0] if titles or has_header else 0
+    for number, given in data_lines(read_lines(path), after, count, rules, path):
+        where, fields = f"{path}, line {number}", [field.strip() for field in given]
+        if not len(without_empty_tail(fields)) <= count <= len(fields):
+            raise InputError(
+                f"{where}: has {len(fields)} columns where {count} are expected. Mend it."
+            )
+        yield FeatureRow(
+            where,
+            tuple((p, tuple(fields[at] for at in columns[p.name])) for p in signature.inputs),
+            None if label is None else fields[label] or None,
+            decimal_comma,
+            None if own_id is None else fields[own_id],
+        )
 
 
-def _is_numbered(header: list[str]) -> bool:
-    """pandas writes 0,1,2,... for columns that have no names."""
-    numbers = [field.strip() for field in header if is_number(field)]
-    return len(numbers) > 2 and numbers == [str(index) for index in range(len(numbers))]
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or cell.strip().lower() in (*_BOOLEANS, *_MISSING)
+
+
+def _has_header(lines: list[Line], rules: RowRules, path: Path) -> bool:
+    """Numbers may be names too: years, or the 0,1,2,... that pandas writes for want of any."""
+    first = [cell.strip() for cell in without_empty_tail(lines[0][1])]
+    numbers = [cell for cell in first if is_number(cell)]
+    if not numbers:
+        return not all(map(_is_value, first))
+    others = [cell for _, fields in lines[1:] for cell in fields if is_number(cell)]
+    is_counted = numbers == [str(index) for index in range(len(numbers))] and bool(others)
+    are_years = _are_years(numbers) and len(set(numbers)) == len(numbers) and not _are_years(others)
+    if not is_counted and not are_years:
+        return False
+    if len(numbers) < len(first) and (not first[0] or not all(map(_is_value, first))):
+        return True  # beside pandas' index, or a column with a name
+    if is_counted and len(numbers) > 2 and not all(cell.strip().isdigit() for cell in others):
+        return True  # a row of such a table would not be whole numbers that count up
+    if rules.every_row:
+        raise ambiguous_header(path, lines[0])
+    return len(numbers) > 1
+
+
+def _are_years(cells: list[str]) -> bool:
+    return all(re.fullmatch(r"(19|20)\d\d", cell.strip()) for cell in cells)
 
 
 def _has_decimal_commas(cells: list[str]) -> bool:
@@ -87,18 +137,17 @@ def _has_decimal_commas(cells: list[str]) -> bool:
 
 
 def _columns(
-    names: list[str] | None, count: int, signature: Signature, path: Path
+    known: list[str], count: int, signature: Signature, path: Path
 ) -> tuple[dict[str, list[int]], int | None]:
     """Each input's columns, and the label's."""
     ports = signature.inputs
-    known = names or []
     wanted = [plain_name(port.name) for port in ports]
     label = next((known.index(n) for n in _LABEL_NAMES if n in known and n not in wanted), None)
     widths = [port.fixed_size(1) if len(port.shape) == 2 else 1 for port in ports]
     if set(wanted) <= set(known) and set(widths) <= {1, None}:
         return {p.name: [known.index(name)] for p, name in zip(ports, wanted, strict=True)}, label
     if len(ports) == 1:
-        features = [i for i in range(count) if i != label and not (known and known[i] in _ID_NAMES)]
+        features = [i for i in range(count) if i != label and i not in id_columns(known)]
         if widths[0] in (None, len(features)):
             return {ports[0].name: features}, label
         if widths[0] == count and {"x", "y"} <= set(known) and known[label or 0] == "y":
@@ -106,25 +155,9 @@ def _columns(
         raise InputError(
             f"{path}: has {len(features)} columns of features, not counting a label or an id, "
             f"but the model takes {signature.describe_inputs()}. Add or remove columns; rename "
-            f"a feature that is called one of {', '.join((*_LABEL_NAMES, *_ID_NAMES[1:4]))}."
+            f"a feature that is called one of {', '.join(_LABEL_NAMES)}, id, idx or index."
         )
     raise InputError(
         f"{path}: has {count} columns, but the model takes {signature.describe_inputs()}. "
         "Give a header, a column named after each input, and optionally a column `label`."
     )
-
-
-def _row(
-    line: Line,
-    count: int,
-    columns: dict[str, list[int]],
-    label: int | None,
-    decimal_comma: bool,
-    signature: Signature,
-    path: Path,
-) -> FeatureRow:
-    where, fields = f"{path}, line {line[0]}", [field.strip() for field in line[1]]
-    if not len(without_empty_tail(fields)) <= count <= len(fields):
-        raise InputError(f"{where}: has {len(fields)} columns where {count} are expected. Mend it.")
-    cells = tuple((p, tuple(fields[index] for index in columns[p.name])) for p in signature.inputs)
-    return FeatureRow(where, cells, None if label is None else fields[label] or None, decimal_comma)

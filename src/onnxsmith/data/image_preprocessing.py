@@ -1,24 +1,24 @@
 """From a photo to a model's input."""
 
 import io
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal, cast, get_args
 
-import msgspec
 import numpy as np
 from msgspec import Struct
 
+from onnxsmith.data.image_settings import CONFIG_NAME, ImageSettings, Resize, image_settings
 from onnxsmith.data.photo_files import PhotoFile, read_photo
-from onnxsmith.errors import InputError
+from onnxsmith.errors import InputError, UnimplementedError
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Array, Feed, Port, Signature
 
-Resize = Literal["stretch", "crop", "letterbox"]
-RESIZES: tuple[Resize, ...] = get_args(Resize)
-CONFIG_NAME = "preprocessor_config.json"
-_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # Pillow's numbering
+RESIZES: tuple[Resize, ...] = ("stretch", "crop", "letterbox")  # that users can choose
 _LETTERBOX_GREY = 114
-_CROP_PCT_UP_TO = 384  # ConvNeXt's processor, which ResNets share, stretches from this size on
+_MOST_ELONGATION = 16  # where the library sets no limit, a thin photo could fill the memory
+
+_Pair = tuple[int, int]  # across, and down
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,20 @@ class ImagePreprocessing(Struct, frozen=True, tag="image", tag_field="kind"):
     std: tuple[float, ...]
     sizes_input: Port | None = None  # gets the photo's width and height
     mask_input: Port | None = None  # says which pixels are not padding: all
+    longest_side: int | None = None  # for "fit"
+    multiple: int = 1  # "fit" rounds the sides down to it; "letterbox" pads only up to it
+    rounds_crop: bool = False  # half a pixel goes to the even offset, as in torchvision
+    crops_first: bool = False
 
     def describe(self) -> str:
         size = f"{self.height}x{self.width}"
         geometry = f"{self.resize} to {size}"
-        if isinstance(self.resize_to, int):
+        if self.resize == "fit":
+            limit = f", the longer to at most {self.longest_side}" * bool(self.longest_side)
+            geometry = f"shorter side to {self.height}{limit}"
+        elif self.multiple > 1:
+            geometry = f"letterbox within {size}, to multiples of {self.multiple}"
+        elif isinstance(self.resize_to, int):
             geometry = f"shorter side to {self.resize_to}, centre crop {size}"
         elif self.resize_to:
             geometry = f"stretch to {self.resize_to[0]}x{self.resize_to[1]}, centre crop {size}"
@@ -65,7 +74,8 @@ class ImagePreprocessing(Struct, frozen=True, tag="image", tag_field="kind"):
 
     def feed(self, path: PhotoFile) -> Feed:
         photo = read_photo(path, "L" if self.colour == "L" else "RGB")
-        pixels = np.atleast_3d(np.asarray(self._resized(photo), np.float32))
+        picture = self._resized(photo)
+        pixels = np.atleast_3d(np.asarray(picture, np.float32))
         if self.colour == "BGR":
             pixels = pixels[..., ::-1]
         mean, std = np.array([self.mean, self.std], np.float32)
@@ -77,7 +87,7 @@ class ImagePreprocessing(Struct, frozen=True, tag="image", tag_field="kind"):
         if sizes := self.sizes_input:
             feed[sizes.name] = np.array([photo.size] * self.batch, sizes.dtype)
         if mask := self.mask_input:
-            sides = (mask.fixed_size(1) or self.height, mask.fixed_size(2) or self.width)
+            sides = (mask.fixed_size(1) or picture.height, mask.fixed_size(2) or picture.width)
             feed[mask.name] = np.ones((self.batch, *sides), mask.dtype)
         return feed
 
@@ -89,61 +99,66 @@ class ImagePreprocessing(Struct, frozen=True, tag="image", tag_field="kind"):
 
     def to_photo(self, corners: Array, photo_size: tuple[int, int]) -> Array:
         """From shares of the model's input picture to shares of the photo that it was made of."""
-        size, corner = self._placement(photo_size)
-        pixels = corners * np.tile((self.width, self.height), 2)
-        return np.asarray((pixels - np.tile(corner, 2)) / np.tile(size, 2))
+        picture, size, corner = self._placement(photo_size)
+        return np.asarray((corners * np.tile(picture, 2) - np.tile(corner, 2)) / np.tile(size, 2))
 
-    def _placement(self, photo_size: tuple[int, int]) -> tuple[tuple[int, int], tuple[int, int]]:
-        """The scaled photo's size, and where its top left corner lies in the input picture."""
-        width, height = photo_size
-        if self.resize == "stretch":
-            return (self.width, self.height), (0, 0)
+    def _placement(self, photo_size: _Pair) -> tuple[_Pair, _Pair, _Pair]:
+        """The input picture's size, the scaled photo's, and where its top left corner lies."""
+        (width, height), picture = photo_size, (self.width, self.height)
+        if self.resize in ("stretch", "fit"):
+            picture = self._fitted(photo_size) if self.resize == "fit" else picture
+            return picture, picture, (0, 0)
         if self.resize == "letterbox":
             ratio = min(self.width / width, self.height / height)
             size = (max(1, round(width * ratio)), max(1, round(height * ratio)))
-            return size, ((self.width - size[0]) // 2, (self.height - size[1]) // 2)
+            across, down = (whole - part for whole, part in zip(picture, size, strict=True))
+            if self.multiple > 1:
+                across, down = across % self.multiple, down % self.multiple
+            return (size[0] + across, size[1] + down), size, (across // 2, down // 2)
         if isinstance(self.resize_to, tuple):
             size = self.resize_to[::-1]
         else:
-            shorter = self.resize_to or max(self.width, self.height)
+            shorter = self.resize_to or max(picture)
             size = (width * shorter // min(photo_size), height * shorter // min(photo_size))
-        return size, (-((size[0] - self.width) // 2), -((size[1] - self.height) // 2))
+        cut = round if self.rounds_crop else math.floor
+        return picture, size, (-cut((size[0] - self.width) / 2), -cut((size[1] - self.height) / 2))
+
+    def _fitted(self, photo_size: _Pair) -> _Pair:
+        """The shorter side gets its length, unless the longer would then pass its limit."""
+        shorter, longer = sorted(photo_size)
+        limit = self.longest_side or _MOST_ELONGATION * self.height
+        exact = self.height if longer / shorter * self.height <= limit else limit * shorter / longer
+        sides = [round(exact), longer if round(exact) == shorter else int(exact * longer / shorter)]
+        first, second = (max(side - side % self.multiple, self.multiple) for side in sides)
+        return (first, second) if photo_size[0] < photo_size[1] else (second, first)
 
     def _resized(self, photo: Any) -> Any:
         from PIL import Image
 
-        resample = Image.Resampling[self.filter.upper()]
-        target = (self.width, self.height)
-        if self.resize == "letterbox":
-            size, corner = self._placement(photo.size)
-            canvas = Image.new(photo.mode, target, (_LETTERBOX_GREY,) * len(photo.mode))
-            canvas.paste(photo.resize(size, resample), corner)
-            return canvas
+        picture, size, corner = self._placement(photo.size)
+        if self.crops_first:
+            share = min(photo.size) / np.max(self.resize_to or picture)
+            kept = np.maximum(np.multiply(picture, share).astype(int), 1)
+            start = (photo.size - kept) // 2
+            return self._scaled(photo.crop((*start, *(start + kept))), picture)
         # Resampling only the part that is kept bounds the memory for a very long, thin photo.
-        kept = self.to_photo(np.array([0, 0, 1, 1]), photo.size).clip(0, 1) * np.tile(photo.size, 2)
-        return photo.resize(target, resample, box=tuple(kept))
+        start, end = np.maximum(corner, 0), np.minimum(np.add(corner, size), picture)
+        box = (np.array([start, end]) - corner) * photo.size / size
+        part = self._scaled(photo, tuple(end - start), tuple(box.ravel()))
+        if part.size == picture:
+            return part
+        fill = _LETTERBOX_GREY if self.resize == "letterbox" else 0
+        canvas = Image.new(photo.mode, picture, (fill,) * len(photo.mode))
+        canvas.paste(part, tuple(start))
+        return canvas
 
+    def _scaled(self, photo: Any, size: tuple[int, ...], box: Any = None) -> Any:
+        from PIL import Image
 
-class _Size(Struct):
-    height: int | None = None
-    width: int | None = None
-    shortest_edge: int | None = None
-
-
-class _Config(Struct):
-    """The fields of a Hugging Face image processor that matter here."""
-
-    size: int | _Size | tuple[int, int] | None = None
-    crop_size: int | _Size | tuple[int, int] | None = None
-    do_center_crop: bool | None = None
-    crop_pct: float | None = None
-    resample: Literal[0, 1, 2, 3, 4, 5] = 2
-    do_rescale: bool = True
-    rescale_factor: float = 1 / 255
-    do_normalize: bool = True
-    do_flip_channel_order: bool = False
-    image_mean: float | tuple[float, ...] | None = None
-    image_std: float | tuple[float, ...] | None = None
+        if self.filter == "linear":  # as OpenCV has it: nothing is smoothed before it is shrunk
+            box = box or (0, 0, *photo.size)
+            return photo.transform(size, Image.Transform.EXTENT, box, Image.Resampling.BILINEAR)
+        return photo.resize(size, Image.Resampling[self.filter.upper()], box=box)
 
 
 def photo_input(signature: Signature) -> Port | None:
@@ -176,33 +191,21 @@ def _layout(port: Port) -> Literal["NCHW", "NHWC"] | None:
 def image_preprocessing(
     port: Port, signature: Signature, model: ModelFiles, options: ImageOptions
 ) -> ImagePreprocessing:
-    config = _read_config(model.settings(CONFIG_NAME), str(model.sidecar(CONFIG_NAME)))
+    own = image_settings(model) or ImageSettings()
+    if own.unimplemented and not options.resize:
+        raise UnimplementedError(
+            f"{model.origin}: prepares photos with {own.unimplemented}, which onnxsmith does not "
+            "implement. Give an .npz of prepared inputs, or say how with --resize and the other "
+            "image flags."
+        )
     layout = _layout(port) or "NCHW"
     channel_axis, *side_axes = (1, 2, 3) if layout == "NCHW" else (3, 1, 2)
     channels = port.fixed_size(channel_axis) or 3
-    configured, resize, resize_to = _configured_geometry(config)
-    fixed = tuple(port.fixed_size(axis) for axis in side_axes)
-    if options.size and any(side not in (None, options.size) for side in fixed):
-        raise InputError(
-            f"--image-size {options.size} does not fit the input {port}. Leave it out."
-        )
-    height, width = (fixed[axis] or options.size or configured[axis] for axis in (0, 1))
-    if not height or not width:
-        raise InputError(
-            f"The input {port} takes photos of any size, and no {CONFIG_NAME} names one. "
-            "Give --image-size."
-        )
-    if options.resize and options.resize != resize:
-        resize, resize_to = options.resize, None
-    elif resize_to and (height, width) != configured:  # keep the share that the crop cuts away
-        before = resize_to if isinstance(resize_to, int) else min(resize_to)
-        resize_to = max(height, width) * before // (configured[0] or before)
-    if resize not in RESIZES:
-        raise InputError(f"Unknown resize {resize!r}. Choose from {', '.join(RESIZES)}.")
+    own = _with_sides(own, port, [port.fixed_size(axis) for axis in side_axes], options)
+    assert own.height and own.width
     is_float = port.kind == "f"
-    normalised = is_float and config.do_normalize
-    mean = _per_channel("mean", options.mean or (normalised and config.image_mean) or 0, channels)
-    std = _per_channel("std", options.std or (normalised and config.image_std) or 1, channels)
+    mean = _per_channel("mean", options.mean or (own.mean if is_float else 0), channels)
+    std = _per_channel("std", options.std or (own.std if is_float else 1), channels)
     if min(std) <= 0 or (not is_float and (options.mean or options.std)):
         raise InputError(f"--mean and --std need a float input and a std above 0; it is {port}.")
     # A mean or std such as 123.7 or 58.4 is meant for pixels in 0..255.
@@ -212,55 +215,50 @@ def image_preprocessing(
         dtype=str(port.dtype),
         layout=layout,
         batch=port.fixed_size(0) or 1,
-        colour="L" if channels == 1 else "BGR" if config.do_flip_channel_order else "RGB",
-        height=height,
-        width=width,
-        resize=resize,
-        resize_to=resize_to,
-        filter=_FILTERS[config.resample],
-        scale=config.rescale_factor if is_float and config.do_rescale and not in_byte_units else 1,
+        colour="L" if channels == 1 else "BGR" if own.bgr or options.bgr else "RGB",
+        height=own.height,
+        width=own.width,
+        resize=own.resize,
+        resize_to=own.resize_to,
+        filter=own.filter,
+        scale=own.scale if is_float and not in_byte_units else 1,
         mean=mean,
         std=std,
         sizes_input=sizes_input(signature),
         mask_input=_mask_input(signature),
+        longest_side=own.longest_side,
+        multiple=own.multiple,
+        rounds_crop=own.rounds_crop,
+        crops_first=own.crops_first,
     )
 
 
-def configured_sides(settings: dict[str, Any], where: str) -> tuple[int, int] | None:
-    """The height and width that a `preprocessor_config.json` leads to."""
-    height, width = _configured_geometry(_read_config(settings, where))[0]
-    return (height, width) if height and width else None
-
-
-def _read_config(settings: dict[str, Any], where: str) -> _Config:
-    try:
-        return msgspec.convert({k: v for k, v in settings.items() if v is not None}, _Config)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{where}: {error}. Correct that field.") from error
-
-
-def _configured_geometry(
-    config: _Config,
-) -> tuple[tuple[int | None, int | None], str, int | tuple[int, int] | None]:
-    """The final height and width, the way there, and the size before any crop."""
-    size, crop = _sides(config.size), _sides(config.crop_size)
-    if size is None:
-        return (None, None), "stretch", None
-    if crop is not None and config.do_center_crop is not False:
-        final = (crop, crop) if isinstance(crop, int) else crop
-        too_small = isinstance(size, int) and size < max(final)
-        return final, "crop", max(final) if too_small else size
-    if isinstance(size, tuple):
-        return size, "stretch", None
-    if config.crop_pct and size < _CROP_PCT_UP_TO:
-        return (size, size), "crop", int(size / min(config.crop_pct, 1))
-    return (size, size), "stretch", None
-
-
-def _sides(size: int | _Size | tuple[int, int] | None) -> int | tuple[int, int] | None:
-    if not isinstance(size, _Size):
-        return size
-    return (size.height, size.width) if size.height and size.width else size.shortest_edge
+def _with_sides(
+    own: ImageSettings, port: Port, fixed: list[int | None], options: ImageOptions
+) -> ImageSettings:
+    """The graph's own size goes before the user's, and that before the library's."""
+    if options.size and any(side not in (None, options.size) for side in fixed):
+        raise InputError(
+            f"--image-size {options.size} does not fit the input {port}. Leave it out."
+        )
+    height, width = (fixed[0] or options.size or own.height, fixed[1] or options.size or own.width)
+    if not height or not width:
+        raise InputError(
+            f"The input {port} takes photos of any size, and no {CONFIG_NAME} names one. "
+            "Give --image-size."
+        )
+    resize = options.resize or own.resize
+    if any(fixed) or options.size or options.resize:  # then every photo gets that one size
+        own = replace(own, multiple=1, longest_side=None)
+        resize = "stretch" if resize == "fit" else resize
+    if resize not in get_args(Resize):
+        raise InputError(f"Unknown resize {resize!r}. Choose from {', '.join(RESIZES)}.")
+    if resize != own.resize:
+        own = replace(own, resize=cast(Resize, resize), resize_to=None, crops_first=False)
+    elif own.resize_to and (height, width) != (own.height, own.width):
+        before = int(np.min(own.resize_to))  # keep the share that the crop cuts away
+        own = replace(own, resize_to=max(height, width) * before // (own.height or before))
+    return replace(own, height=height, width=width)
 
 
 def _per_channel(name: str, values: float | tuple[float, ...], channels: int) -> tuple[float, ...]:

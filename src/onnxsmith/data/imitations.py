@@ -34,7 +34,9 @@ def _imitated(
         )
         return np.asarray(random.integers(*ends, dtype=like.dtype, endpoint=True))
     noise = _patchwork(like.shape, random) if like.ndim > 3 else random.normal(size=like.shape)
-    values = (seen.mean + seen.deviation * noise).clip(seen.lows[0], seen.highs[0])
+    # Short of the extremes, which are values of the samples.
+    low, high = (0.9 * extreme[0] + 0.1 * seen.mean for extreme in (seen.lows, seen.highs))
+    values = (seen.mean + seen.deviation * noise).clip(low, high)
     return np.asarray(values.round() if seen.is_whole else values, like.dtype).reshape(like.shape)
 
 

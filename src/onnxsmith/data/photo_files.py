@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,6 +11,7 @@ import numpy as np
 from onnxsmith.errors import InputError, one_line
 
 PhotoFile = Path | BinaryIO
+_FLAT = 0.8
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "AVIF")
 _EXIF_ORIENTATION, _ON_ITS_SIDE = 0x0112, (5, 6, 7, 8)
@@ -20,10 +21,25 @@ def read_photo(path: PhotoFile, mode: str) -> Any:
     from PIL import Image, ImageOps
 
     with _opened(path) as photo:
+        # A camera's second picture in a JPEG is a preview or a depth map.
+        if (frames := getattr(photo, "n_frames", 1)) > 1 and photo.format != "MPO":
+            raise InputError(
+                f"{path}: has {frames:,} frames, and one answer would stand for only the first. "
+                "Save each frame as a photo."
+            )
         upright = ImageOps.exif_transpose(photo)
         if upright.mode.startswith("I;16"):  # Pillow's conversion would clip it to white
             upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
         return upright.convert(mode)
+
+
+def is_flat(path: Path) -> bool:
+    """Whether nearly every pixel equals its neighbour, as in a mask and in no photo."""
+    with suppress(InputError), _opened(path) as photo:
+        pixels = np.atleast_3d(photo)
+        is_same = (pixels[:, 1:] == pixels[:, :-1]).all(axis=2)
+        return bool(is_same.size and is_same.mean() > _FLAT)
+    return False
 
 
 def photo_size(path: PhotoFile) -> tuple[int, int]:
@@ -45,6 +61,8 @@ def _opened(path: PhotoFile) -> Iterator[Any]:
             if photo.width * photo.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield photo
+    except InputError:
+        raise
     except Image.DecompressionBombError as error:
         raise InputError(f"{path}: has over {MAX_PIXELS:,} pixels. Scale it down.") from error
     except (OSError, ValueError, SyntaxError) as error:

@@ -1,6 +1,7 @@
 """Samples from photos: a folder, or a `file,label` table."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,13 +9,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from onnxsmith.data.delimited import RowId, RowRules
 from onnxsmith.data.image_preprocessing import ImagePreprocessing
+from onnxsmith.data.photo_files import is_flat
+from onnxsmith.data.samples import Sample, Unreadable
 from onnxsmith.data.tables import Row
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Feed
+from onnxsmith.progress import current_progress
 
 PHOTO_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif")
 PHOTO_SUFFIXES_WITHOUT_DECODER = (".heic", ".heif")  # listed, so that they are named, not dropped
+_MASK_WORDS = r"(mask|label|annotation|ann|seg|segmentation|trimap|gt|ground.?truth)s?"
+_MASK_FOLDER = re.compile(rf"(\w+[_-])?{_MASK_WORDS}([_-]\w+|class|object)?", re.IGNORECASE)
+_MASK_ENDING = re.compile(rf"[_.-]{_MASK_WORDS}$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class Photo:
     path: Path
     label: Any  # a class, or an `Annotation`
     preprocessing: ImagePreprocessing
+    id: RowId = None
 
     @property
     def name(self) -> str:
@@ -56,15 +65,48 @@ def folder_photos(folder: Path, paths: list[Path], steps: ImagePreprocessing) ->
         yield Photo(path, part[0] if labelled else None, steps)
 
 
-def table_photos(table: Path, rows: Iterable[Row], steps: ImagePreprocessing) -> Iterator[Photo]:
+def without_masks(folder: Path, paths: list[Path]) -> list[Path]:
+    """A mask is named as one, has a photo of the same name, and is made of flat areas."""
+
+    def stem(path: Path) -> str:
+        return _MASK_ENDING.sub("", path.stem)
+
+    def is_named_so(path: Path) -> bool:
+        folders = path.relative_to(folder).parts[:-1]
+        return stem(path) != path.stem or any(map(_MASK_FOLDER.fullmatch, folders))
+
+    stems = {path.stem for path in paths if not is_named_so(path)}
+    masks = {path for path in paths if is_named_so(path) and stem(path) in stems and is_flat(path)}
+    # Others lie beside their JPEG, under its very name.
+    jpegs = {path.with_suffix("") for path in paths if path.suffix.lower() in (".jpg", ".jpeg")}
+    twins = (
+        path for path in paths if path.suffix.lower() == ".png" and path.with_suffix("") in jpegs
+    )
+    masks |= set(filter(is_flat, twins))
+    if masks:
+        current_progress().warn(
+            f"{folder}: {len(masks):,} files such as {min(masks).relative_to(folder)} are masks of "
+            "the photos beside them, and are left out."
+        )
+    return [path for path in paths if path not in masks]
+
+
+def table_photos(
+    table: Path, rows: Iterable[Row], steps: ImagePreprocessing, rules: RowRules
+) -> Iterator[Sample]:
     finder = PhotoFinder(table.parent)
     for row in rows:
-        if len(row.values) > 1 or not is_photo(Path(row.values[0])):
+        if len(row.values) > 1 or (row.values[0] and not is_photo(Path(row.values[0]))):
             raise InputError(
                 f"{row.where}: {row.values[0][:60]!r} is not a photo's file name, and this model "
                 "takes photos. Give a file,label table or a folder of photos."
             )
-        yield Photo(finder.find(row.values[0], row.where), row.label, steps)
+        try:
+            yield Photo(finder.find(row.values[0], row.where), row.label, steps, row.id)
+        except InputError as error:
+            if not rules.every_row:
+                raise
+            yield Unreadable(row.where, str(error), row.id)
 
 
 @dataclass

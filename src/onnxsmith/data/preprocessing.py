@@ -3,21 +3,22 @@
 from pathlib import Path
 
 from onnxsmith.data.image_preprocessing import (
-    CONFIG_NAME,
     ImageOptions,
     ImagePreprocessing,
     image_preprocessing,
     photo_input,
 )
+from onnxsmith.data.image_settings import image_settings
 from onnxsmith.data.text_preprocessing import (
     TextPreprocessing,
     find_tokenizer,
     text_inputs,
     text_preprocessing,
 )
-from onnxsmith.errors import InputError
+from onnxsmith.errors import InputError, UnimplementedError
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Signature
+from onnxsmith.progress import current_progress
 
 Preprocessing = ImagePreprocessing | TextPreprocessing
 
@@ -39,8 +40,14 @@ def choose_preprocessing(
             f"{model.graph}: takes {signature.describe_inputs()}, which are not {kind}. "
             f"Leave out {flags}."
         )
-    if port and (flagged or data_needs_it or model.sidecar(CONFIG_NAME)):
-        return image_preprocessing(port, signature, model, image)
+    if port and (flagged or data_needs_it or image_settings(model)):
+        try:
+            return image_preprocessing(port, signature, model, image)
+        except UnimplementedError as error:
+            if flagged or data_needs_it:
+                raise
+            current_progress().warn(f"It will take no photos. {error}")
+            return None
     if inputs and (path := find_tokenizer(model, tokenizer)):
         return text_preprocessing(inputs, signature, model, path)
     return None

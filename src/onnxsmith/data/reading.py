@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxsmith.data import arrays, photos
 from onnxsmith.data.annotations import coco_photos
+from onnxsmith.data.delimited import SAMPLING, RowRules
 from onnxsmith.data.features import FeatureRow, feature_rows, takes_features
 from onnxsmith.data.image_preprocessing import ImagePreprocessing, photo_input
 from onnxsmith.data.preprocessing import Preprocessing
@@ -89,7 +90,11 @@ def open_samples(
 
 
 def stream_samples(
-    path: Path, signature: Signature, steps: Preprocessing | None, scratch: Path
+    path: Path,
+    signature: Signature,
+    steps: Preprocessing | None,
+    scratch: Path,
+    rules: RowRules = SAMPLING,
 ) -> tuple[str, Iterator[Sample]]:
     """The kind of the samples, and all of them in the order of the file."""
     files = data_files(path)
@@ -104,24 +109,28 @@ def stream_samples(
             raise _misfit(path, "photos", signature)
         if not photos.is_photo(files[0]):
             return "photos", coco_photos(path, steps)
-        return "photos", photos.folder_photos(path, files, steps)
+        kept = photos.without_masks(path, files) if path.is_dir() else files
+        return "photos", photos.folder_photos(path, kept, steps)
     if steps is None and takes_features(signature) and not _takes_tokens(signature):
         [port, *others] = signature.inputs
         if port.kind == "O" and not others and (port.shape[1:] or [1])[0] in (1, None):
             whole = (
-                FeatureRow(r.where, ((port, r.values),), r.label, False) for r in read_rows(path)
+                FeatureRow(r.where, ((port, r.values),), r.label, False, r.id)
+                for r in read_rows(path, rules)
             )
             return "table rows", whole  # the model has its own tokenizer
         if path.suffix.lower() in (".csv", ".tsv"):
-            return "table rows", feature_rows(path, signature)
-    rows = read_rows(path)
+            return "table rows", feature_rows(path, signature, rules)
+    rows = read_rows(path, rules)
     if (first := next(rows, None)) is None:
         raise InputError(f"{path}: holds no samples. Put one on each line.")
     if isinstance(steps, ImagePreprocessing):
-        return "photos", photos.table_photos(path, chain([first], rows), steps)
+        return "photos", photos.table_photos(path, chain([first], rows), steps, rules)
     if not isinstance(steps, TextPreprocessing) or _names_a_photo(first):
         raise _misfit(path, "photos" if _names_a_photo(first) else "text", signature)
-    texts = (Text(row.where, row.values, row.label, steps) for row in chain([first], rows))
+    texts = (
+        Text(row.where, row.values, row.label, steps, id=row.id) for row in chain([first], rows)
+    )
     return "text pairs" if len(first.values) == 2 else "texts", texts
 
 

@@ -7,6 +7,8 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
+from onnxsmith.data.delimited import RowId
+from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Feed
 
 # More samples than this add little certainty; a larger set is thinned by the seed.
@@ -46,6 +48,19 @@ class SomeRows:
 
     def feeds(self) -> list[Feed]:
         return self.whole.feeds()
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Keeps the place of a row that can get no answer."""
+
+    name: str
+    reason: str
+    id: RowId = None
+    label: None = None
+
+    def feeds(self) -> list[Feed]:
+        raise InputError(self.reason)
 
 
 def counted_rows(values: list[Any], sample: Sample | None, repeats: int) -> list[Any]:

@@ -1,21 +1,29 @@
 """Rows of text from TXT, CSV, TSV and JSONL files, with what each column means."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from onnxsmith.data.delimited import (
     MAX_FIELD_CHARACTERS,
     MAX_TITLE_ROWS,
+    SAMPLING,
     Line,
+    RowId,
+    RowRules,
+    ambiguous_header,
+    data_lines,
+    first_lines,
+    id_columns,
     is_number,
-    opened_text,
     plain_name,
     read_lines,
+    text_lines,
     without_empty_tail,
 )
 from onnxsmith.errors import InputError
@@ -45,7 +53,9 @@ _LABEL_NAMES = (
     "category",
     "sentiment",
 )
-_ID_NAMES = ("", "id", "idx", "index")
+_KEY = re.compile(r"(?i:[_ -]id|^uuid|^guid)$|[a-z]I[dD]$")  # such as doc_id
+# One word, or a few that are not a sentence: "Description", "user_note", "Customer Feedback".
+_NAME = re.compile(r"[^\W\d]\w{0,30}|[A-Z][a-z]*( [A-Z][a-z]*){1,2}")
 _KNOWN_NAMES = {*chain(*_PAIR_NAMES), *_TEXT_NAMES, *_FILE_NAMES, *_LABEL_NAMES}
 
 
@@ -54,6 +64,7 @@ class Row:
     where: str
     values: tuple[str, ...]  # one text or file name, or two texts
     label: str | None
+    id: RowId = None
 
 
 @dataclass(frozen=True)
@@ -61,27 +72,37 @@ class _Columns:
     values: tuple[int, ...]
     label: int | None
     count: int
+    id: int | None = None
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """Stream the rows; blank ones are passed over."""
-    if path.suffix.lower() not in (".txt", ".jsonl"):
-        yield from _delimited_rows(path)
-        return
-    with opened_text(path) as file:
-        yield from (_plain_rows if path.suffix.lower() == ".txt" else _json_rows)(file, path)
+_ONE_COLUMN = _Columns((0,), None, 1)
 
 
-def _plain_rows(file: TextIO, path: Path) -> Iterator[Row]:
-    for number, line in enumerate(file, 1):
-        if line.strip():
-            yield _row([line], _Columns((0,), None, 1), f"{path}, line {number}")
+def read_rows(path: Path, rules: RowRules = SAMPLING) -> Iterator[Row]:
+    if path.suffix.lower() == ".jsonl":
+        return _json_rows(path, rules)
+    if path.suffix.lower() == ".txt" and not _is_a_table(path, rules):
+        return _plain_rows(path, rules)
+    return _delimited_rows(path, rules)
 
 
-def _json_rows(file: TextIO, path: Path) -> Iterator[Row]:
+def _is_a_table(path: Path, rules: RowRules) -> bool:
+    """Excel saves "Text (tab delimited)" as .txt."""
+    fields = next(filter(str.strip, text_lines(path)), "").strip("\n").split("\t")
+    has_header = _known_names(fields) and all(map(_is_like_a_name, filter(None, fields)))
+    return len(fields) > 1 and bool(has_header if rules.header is None else rules.header)
+
+
+def _plain_rows(path: Path, rules: RowRules) -> Iterator[Row]:
+    lines = ((n, [line] if line.strip() else []) for n, line in enumerate(text_lines(path), 1))
+    for number, fields in data_lines(lines, int(bool(rules.header)), 1, rules, path):
+        yield _row(fields, _ONE_COLUMN, f"{path}, line {number}", rules)
+
+
+def _json_rows(path: Path, rules: RowRules) -> Iterator[Row]:
     keys: list[str] = []
     columns = None
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(text_lines(path), 1):
         if not line.strip():
             continue
         where = f"{path}, line {number}"
@@ -93,51 +114,71 @@ def _json_rows(file: TextIO, path: Path) -> Iterator[Row]:
             record = {"text": record}
         if not isinstance(record, dict):
             raise InputError(f'{where}: is not an object. Write lines like {{"text": "..."}}.')
-        record = {plain_name(key): value for key, value in record.items()}
+        named = {plain_name(key): value for key, value in record.items()}
         if columns is None:
-            keys = list(record)
-            columns = _columns_by_name(keys, path)
-        fields = [record.get(key) for key in keys]
-        if any(not isinstance(fields[index], str) for index in columns.values):
+            keys, columns = list(map(plain_name, record)), _columns_by_name(list(record), path)
+        if not all(isinstance(named.get(keys[at], 0), str | None) for at in columns.values):
             wanted = " and ".join(repr(keys[index]) for index in columns.values)
             raise InputError(f"{where}: needs text under {wanted}, as on the first line.")
-        yield _row(["" if field is None else str(field) for field in fields], columns, where)
+        fields = [named.get(key) for key in keys]
+        row = _row(["" if each is None else str(each) for each in fields], columns, where, rules)
+        own_id = None if columns.id is None else fields[columns.id]
+        yield replace(row, id=own_id) if type(own_id) is int else row
 
 
-def _delimited_rows(path: Path) -> Iterator[Row]:
-    lines = read_lines(path, _known_names)
-    first = list(islice(lines, 50))
-    if not first:
+def _delimited_rows(path: Path, rules: RowRules) -> Iterator[Row]:
+    if not (first := first_lines(read_lines(path, _known_names))):
         return
-    header = _header_position(first)
+    header = None if rules.header is False else _header_position(first)
+    if header is None and rules.header:
+        header = 0
     if header is None:
         columns = _columns_by_position(first, path)
+        if rules.every_row and rules.header is None and _may_begin_with_a_header(first):
+            raise ambiguous_header(path, first[0])
     else:
         columns = _columns_by_name(without_empty_tail(first[header][1]), path)
-    for number, fields in chain(first[0 if header is None else header + 1 :], lines):
+    after = 0 if header is None else first[header][0]
+    for number, fields in data_lines(
+        read_lines(path, _known_names), after, columns.count, rules, path
+    ):
         where = f"{path}, line {number}"
         if len(without_empty_tail(fields)) > columns.count:
             raise InputError(
                 f"{where}: has {len(fields)} columns where {columns.count} are expected. "
                 "Put double quotes around text that contains the separator."
             )
-        yield _row(fields + [""] * columns.count, columns, where)
+        yield _row(fields + [""] * columns.count, columns, where, rules)
 
 
 def _header_position(lines: list[Line]) -> int | None:
-    usual_width = Counter(len(without_empty_tail(fields)) for _, fields in lines).most_common(1)[0][
-        0
-    ]
-    for position, (_, fields) in enumerate(lines[:MAX_TITLE_ROWS]):
+    widths = [len(without_empty_tail(fields)) for _, fields in lines]
+    [(usual_width, _)] = Counter(widths).most_common(1)
+    for position, (number, fields) in enumerate(lines[:MAX_TITLE_ROWS]):
         is_data = any(is_number(field) for field in fields)
-        is_title = len(without_empty_tail(fields)) == 1 < usual_width
-        if _known_names(fields) and not is_data and not is_title:
+        is_title = widths[position] == 1 < usual_width
+        # A text or a label may happen to be a column's name, and what stands above it is then data.
+        is_set_apart = position == 0 or number > lines[position - 1][0] + 1
+        follows_titles = is_set_apart or all(
+            width < widths[position] for width in widths[:position]
+        )
+        if _known_names(fields) and not is_data and not is_title and follows_titles:
             return position
     if _known_names(lines[0][1]) == len(lines[0][1]):
         return 0
     # Unknown names still show as a header when they stand above a column of numbers.
     numeric = [is_number(without_empty_tail(fields)[-1]) for _, fields in lines]
     return 0 if len(lines) > 1 and not numeric[0] and all(numeric[1:]) else None
+
+
+def _may_begin_with_a_header(lines: list[Line]) -> bool:
+    """Its first line is like names, and most of the others are not."""
+    first, *others = (all(map(_is_like_a_name, without_empty_tail(f))) for _, f in lines)
+    return first and 2 * sum(others) < len(others)
+
+
+def _is_like_a_name(field: str) -> bool:
+    return _NAME.fullmatch(field.strip()) is not None
 
 
 def _columns_by_name(header: Sequence[str], path: Path) -> _Columns:
@@ -149,17 +190,16 @@ def _columns_by_name(header: Sequence[str], path: Path) -> _Columns:
             break
     else:
         values = ()
-    rest = [
-        i for i, name in enumerate(names) if i not in (*values, label) and name not in _ID_NAMES
-    ]
+    ids = id_columns(header) + [at for at, name in enumerate(header) if _KEY.search(name.strip())]
+    rest = [at for at in range(len(names)) if at not in (*values, label, *ids)]
     if not values and (len(rest) == 1 or (len(rest) == 2 and label is not None)):
-        return _Columns(tuple(rest), label, len(names))
+        values, rest = tuple(rest), []
     if not values or (rest and label is None):
         raise InputError(
             f"{path}: cannot tell what the columns {list(header)} mean. Name them text[,label], "
             "sentence1,sentence2[,score] or file[,label], and remove the others."
         )
-    return _Columns(values, label, len(names))
+    return _Columns(values, label, len(names), min(ids, key=lambda at: not names[at], default=None))
 
 
 def _columns_by_position(lines: list[Line], path: Path) -> _Columns:
@@ -169,7 +209,7 @@ def _columns_by_position(lines: list[Line], path: Path) -> _Columns:
     # Labels are numbers, or a few names that come again and again.
     labelled = all(map(is_number, last)) or len(set(last)) <= len(last) / 2
     if count == 1:
-        return _Columns((0,), None, 1)
+        return _ONE_COLUMN
     if count <= 3 and labelled and not all(is_number(row[0]) for row in rows):
         return _Columns(tuple(range(count - 1)), count - 1, count)
     raise InputError(
@@ -178,17 +218,19 @@ def _columns_by_position(lines: list[Line], path: Path) -> _Columns:
     )
 
 
-def _row(fields: list[str], columns: _Columns, where: str) -> Row:
+def _row(fields: list[str], columns: _Columns, where: str, rules: RowRules) -> Row:
     values = tuple(fields[index].strip() for index in columns.values)
-    if not all(values):
+    if not all(values) and not rules.every_row:
         raise InputError(f"{where}: the text or file name is empty. Fill it in or remove the row.")
     if any(len(value) > MAX_FIELD_CHARACTERS or "\0" in value for value in values):
         raise InputError(
             f"{where}: is not a UTF-8 text of at most {MAX_FIELD_CHARACTERS:,} characters. "
             "Save the file as UTF-8, with one sample a line."
         )
-    label = None if columns.label is None else fields[columns.label].strip() or None
-    return Row(where, values, label)
+    label, own_id = (
+        None if at is None else fields[at].strip() for at in (columns.label, columns.id)
+    )
+    return Row(where, values, label or None, own_id)
 
 
 def _known_names(fields: list[str]) -> int:

@@ -2,17 +2,21 @@
 
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self, TypeGuard
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Feed, Signature
 
 TOKENIZER_NAME = "tokenizer.json"
+SENTENCE_CONFIG_NAME = "config_sentence_transformers.json"
+Side = Literal["left", "right"]
 _DEFAULT_MAX_TOKENS = 512
+_POSITIONS_FROM_2 = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
 _NO_LIMIT = 100_000  # transformers writes 1e30 where it knows no limit
 _ROLES = {
     "ids": ("input_ids", "input_word_ids", "token_ids", "ids", "tokens"),
@@ -35,6 +39,12 @@ class TextPreprocessing(Struct, frozen=True, tag="text", tag_field="kind"):
     max_tokens: int
     pad_to_max: bool
     pad_id: int
+    prompt: str = ""  # goes before each text
+    prompts: dict[str, str] = {}  # the model's own, by name
+    lowercase: bool | None = None  # None: as the tokenizer has it, and so for the next
+    strip_accents: bool | None = None
+    truncation_side: Side = "right"
+    padding_side: Side = "right"
 
     @property
     def mask_input(self) -> str | None:
@@ -43,12 +53,40 @@ class TextPreprocessing(Struct, frozen=True, tag="text", tag_field="kind"):
     def describe(self) -> str:
         length = "padded or cut to" if self.pad_to_max else "unpadded, at most"
         names = ", ".join(port.name for port in self.inputs)
-        return f"{Path(self.tokenizer).name}, {length} {self.max_tokens} tokens, into {names}"
+        further = {
+            f", after the prompt {self.prompt!r}": self.prompt,
+            ", cut on the left": self.truncation_side == "left",
+            ", padded on the left": self.pad_to_max and self.padding_side == "left",
+        }
+        words = "".join(text for text, applies in further.items() if applies)
+        return (
+            f"{Path(self.tokenizer).name}, {length} {self.max_tokens} tokens{words}, into {names}"
+        )
+
+    def with_prompt(self, name: str) -> Self:
+        if name not in self.prompts:
+            known = f"Choose from {', '.join(self.prompts)}" if self.prompts else "It has none"
+            raise InputError(f"The model has no prompt named {name!r}. {known}.")
+        return replace(self, prompt=self.prompts[name])
+
+    @property
+    def prompt_tokens(self) -> int:
+        """With the special tokens before it."""
+        if not self.prompt:
+            return 0
+        encoding = self._tokenizer.encode(self.prompt)
+        real = np.array(encoding.special_tokens_mask)[np.array(encoding.attention_mask) == 1]
+        return len(real) - int(real[-1:].sum())
+
+    @property
+    def _tokenizer(self) -> Any:
+        sides = (self.truncation_side, self.padding_side if self.pad_to_max else None)
+        casing = (self.lowercase, self.strip_accents)
+        return _tokenizer(self.tokenizer, self.max_tokens, self.pad_id, *sides, *casing)
 
     def feed(self, *texts: str) -> Feed:
         """One text, or two that the model reads together."""
-        tokenizer = _tokenizer(self.tokenizer, self.max_tokens, self.pad_to_max, self.pad_id)
-        encoding = tokenizer.encode(*texts)
+        encoding = self._tokenizer.encode(self.prompt + texts[0], *texts[1:])
         feed = {}
         for port in self.inputs:
             row = range(len(encoding)) if port.role == "positions" else getattr(encoding, port.role)
@@ -78,13 +116,28 @@ def whole_tokenizer(path: Path) -> Any:
 
 
 @lru_cache(maxsize=32)  # a server has one for each version
-def _tokenizer(path: str, max_tokens: int, pad_to_max: bool, pad_id: int) -> Any:
+def _tokenizer(
+    path: str,
+    max_tokens: int,
+    pad_id: int,
+    truncation_side: Side,
+    padding_side: Side | None,
+    lowercase: bool | None,
+    strip_accents: bool | None,
+) -> Any:
+    from tokenizers import normalizers
+
     tokenizer = _read_tokenizer(path)
-    tokenizer.enable_truncation(max_tokens)
+    if isinstance(own := tokenizer.normalizer, normalizers.BertNormalizer):
+        own.lowercase = own.lowercase if lowercase is None else lowercase
+        own.strip_accents = own.strip_accents if strip_accents is None else strip_accents
+    elif lowercase:
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [own])])
+    tokenizer.enable_truncation(max_tokens, direction=truncation_side)
     # Padding saved in the file is a leftover of training, and would multiply the work.
     tokenizer.no_padding()
-    if pad_to_max:
-        tokenizer.enable_padding(length=max_tokens, pad_id=pad_id)
+    if padding_side:
+        tokenizer.enable_padding(padding_side, length=max_tokens, pad_id=pad_id)
     return tokenizer
 
 
@@ -119,14 +172,15 @@ def text_preprocessing(
     tokenizer = _read_tokenizer(path)
     config = model.settings("config.json")
     ids = next(p for p, text in zip(signature.inputs, inputs, strict=True) if text.role == "ids")
+    own, sentence = map(model.settings, ("tokenizer_config.json", "sentence_bert_config.json"))
     limits = (
         ids.fixed_size(1),
-        model.settings("sentence_bert_config.json").get("max_seq_length"),
-        model.settings("tokenizer_config.json").get("model_max_length"),
+        sentence.get("max_seq_length"),
+        min(filter(_is_limit, (own.get("model_max_length"), _positions(config))), default=None),
         (tokenizer.truncation or {}).get("max_length"),
-        config.get("max_position_embeddings"),
         _DEFAULT_MAX_TOKENS,
     )
+    prompts, prompt = _prompts(model)
     pad_ids = (
         (tokenizer.padding or {}).get("pad_id"),
         config.get("pad_token_id"),
@@ -137,7 +191,60 @@ def text_preprocessing(
         tokenizer=str(path.absolute()),
         inputs=inputs,
         batch=ids.fixed_size(0) or 1,
-        max_tokens=next(n for n in limits if isinstance(n, int) and 0 < n < _NO_LIMIT),
+        max_tokens=next(filter(_is_limit, limits)),
         pad_to_max=ids.fixed_size(1) is not None,
         pad_id=next(n for n in pad_ids if isinstance(n, int) and n >= 0),
+        prompt=prompt,
+        prompts=prompts,
+        **_casing(tokenizer, own, sentence),
+        truncation_side=_side(own.get("truncation_side"), tokenizer.truncation),
+        padding_side=_side(own.get("padding_side"), tokenizer.padding),
     )
+
+
+def _is_limit(value: object) -> TypeGuard[int]:
+    return isinstance(value, int) and 0 < value < _NO_LIMIT
+
+
+def _positions(config: dict[str, Any]) -> int | None:
+    if not _is_limit(count := config.get("max_position_embeddings")):
+        return None
+    return count - 2 if config.get("model_type") in _POSITIONS_FROM_2 else count
+
+
+def _side(configured: object, in_tokenizer: dict[str, Any] | None) -> Side:
+    return "left" if (configured or (in_tokenizer or {}).get("direction")) == "left" else "right"
+
+
+def _casing(tokenizer: Any, own: dict[str, Any], sentence: dict[str, Any]) -> dict[str, Any]:
+    """Only where the settings beside the tokenizer overrule it, as they do in the libraries."""
+    from tokenizers.normalizers import BertNormalizer
+
+    if not isinstance(normalizer := tokenizer.normalizer, BertNormalizer):
+        return {"lowercase": True if sentence.get("do_lower_case") else None}
+    lowercase, strip_accents = (
+        own[key] if isinstance(own.get(key), bool) else present
+        for key, present in (
+            ("do_lower_case", normalizer.lowercase),
+            ("strip_accents", normalizer.strip_accents),
+        )
+    )
+    if sentence.get("do_lower_case") and not lowercase:  # that alone leaves the accents
+        lowercase, strip_accents = True, bool(strip_accents)
+    return {
+        "lowercase": None if lowercase == normalizer.lowercase else lowercase,
+        "strip_accents": None if strip_accents == normalizer.strip_accents else strip_accents,
+    }
+
+
+def _prompts(model: ModelFiles) -> tuple[dict[str, str], str]:
+    """All of them, and the one that applies unless another is named."""
+    settings = model.settings(SENTENCE_CONFIG_NAME)
+    listed, name = settings.get("prompts"), settings.get("default_prompt_name")
+    prompts = {k: str(v or "") for k, v in listed.items()} if isinstance(listed, dict) else {}
+    if name is not None and str(name) not in prompts:
+        raise InputError(
+            f"{model.origin}: the default_prompt_name {name!r} of its {SENTENCE_CONFIG_NAME} is "
+            "none of its prompts. Correct it."
+        )
+    return prompts, prompts.get(str(name), "")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from onnxsmith.data.delimited import RowId
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.model.signature import Feed
@@ -14,6 +15,7 @@ class Text:
     label: str | None
     preprocessing: TextPreprocessing
     joined: bool = False
+    id: RowId = None
 
     def feeds(self) -> list[Feed]:
         if self.joined:

@@ -19,6 +19,7 @@ MakeFeed = Callable[[int], Feed]  # another feed of the same kind for each numbe
 # Times the variant's worst error on the samples. The worst of only a few says less.
 _ERROR_FACTOR, _FACTOR_FOR_FEW, _FEW_FEEDS = 2, 3, 4
 _ATTEMPTS = 3
+_BLOW_UP, _QUICK_SECONDS = 8, 0.05
 
 
 class Comparison:
@@ -29,7 +30,7 @@ class Comparison:
     ) -> None:
         self.feeds = feeds  # of the samples
         self.last_seconds = 0.0  # of the source's latest call
-        self.last_bytes = 0  # of its answer
+        self._last_bytes = 0  # of its answer
         self._source, self._variant, self._task = source, variant, task
         self._deadline = time.monotonic() + seconds
 
@@ -79,6 +80,15 @@ class Comparison:
     def source_takes(self, feed: Feed) -> bool:
         return self.has_time and self._expected(feed) is not None
 
+    def growth_check(self) -> Callable[[], bool]:
+        """Tells whether the source's latest call was far larger than one on a sample.
+
+        An input that does that sets a size or a count, and a larger value could fill the memory.
+        """
+        self.source_takes(self.sample(0))
+        seconds, size = _BLOW_UP * self.last_seconds + _QUICK_SECONDS, _BLOW_UP * self._last_bytes
+        return lambda: self.last_seconds > seconds or self._last_bytes > size
+
     def source_limit(self, taken: int, refused: int, make: Callable[[int], Feed]) -> int:
         """The last number from `taken` towards `refused` whose feed the source takes."""
         middle = taken + (1 if refused > taken else -1)  # the limit is often reached already
@@ -111,7 +121,7 @@ class Comparison:
         started = time.perf_counter()
         outputs = _answer(self._source, feed)
         self.last_seconds = time.perf_counter() - started
-        self.last_bytes = sum(as_array(output).nbytes for output in outputs or ())
+        self._last_bytes = sum(as_array(output).nbytes for output in outputs or ())
         return outputs
 
 

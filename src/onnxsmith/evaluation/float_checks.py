@@ -73,12 +73,15 @@ def _stretch(comparison: Comparison, name: str, seen: InputStatistics, extreme: 
     """How far the values on the extreme's side of the mean can be stretched."""
     mean, reached = float(seen.mean[0]), extreme
     largest = float(np.finfo(seen.lows.dtype).max)
+    has_grown = comparison.growth_check()
     for factor in _STRETCHES:
         target = float(f"{mean + factor * (extreme - mean):.2g}")
         make = partial(_stretched, comparison, name, target)
         if abs(target) > largest or comparison.outcome(make) != "agrees":
             break
         reached = target
+        if has_grown():
+            break
     return reached
 
 

@@ -18,7 +18,6 @@ from onnxsmith.model.signature import Feed, Port
 EXACT_IN_FLOAT32 = 2**24  # an engine without int64 runs some integer operators in float32
 LARGEST_INT32 = 2**31 - 1
 _SMALL = 4096  # below it a number may be a size, so it grows in small steps
-_BLOW_UP, _QUICK_SECONDS = 8, 0.05
 
 _Columns = slice
 
@@ -76,17 +75,15 @@ def _steps(
     comparison: Comparison, make: Callable[[int], Feed], start: int, limit: int
 ) -> tuple[list[int], bool]:
     """Ever larger values that the source takes, and whether it refuses the one after the last."""
-    comparison.source_takes(comparison.sample(0))
-    steps, seconds, size = [start], comparison.last_seconds, comparison.last_bytes
+    steps, has_grown = [start], comparison.growth_check()
     while (last := steps[-1]) != limit and comparison.has_time:
         distance = max(abs(last), 1) * (3 if abs(last) < _SMALL else 31)
         target = min(last + distance, limit) if limit > last else max(last - distance, limit)
         if not comparison.source_takes(make(target)):
             return [*steps, comparison.source_limit(last, target, make)], True
         steps.append(target)
-        is_slow = comparison.last_seconds > _BLOW_UP * seconds + _QUICK_SECONDS
-        if is_slow or comparison.last_bytes > _BLOW_UP * size:
-            break  # the input sets a size or a count, and the next step could fill the memory
+        if has_grown():
+            break
     return steps, False
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 import onnx
 
 from onnxsmith.model.graph_files import read_structure
-from onnxsmith.model.locate import SIDECARS, ModelFiles
+from onnxsmith.model.locate import MODULES_NAME, SIDECARS, ULTRALYTICS_NAME, ModelFiles
 
 KEY_PREFIX = "onnxsmith/"  # and then the name that the file would have
+_NO_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 def with_embedded_settings(model: ModelFiles, folder: Path) -> ModelFiles:
@@ -19,14 +20,29 @@ def with_embedded_settings(model: ModelFiles, folder: Path) -> ModelFiles:
     skeleton = read_structure(model.graph)
     metadata = {entry.key: entry.value for entry in skeleton.metadata_props}
     files = {
-        name: metadata[KEY_PREFIX + name] for name in SIDECARS if KEY_PREFIX + name in metadata
+        name: text
+        for key, text in metadata.items()
+        if (name := key.removeprefix(KEY_PREFIX)) != key and name in (*SIDECARS, MODULES_NAME)
     }
-    with suppress(KeyError, ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    if "imgsz" in metadata and "task" in metadata:
+        files[ULTRALYTICS_NAME] = json.dumps(_literals(metadata))
+    with suppress(KeyError, *_NO_LITERAL):
         names = dict(ast.literal_eval(metadata["names"]))  # as Ultralytics writes its classes
         files.setdefault("config.json", json.dumps({"id2label": names}))
     if labels := _class_labels(skeleton.graph):
         files.setdefault("config.json", json.dumps({"id2label": dict(enumerate(labels))}))
     return with_settings(model, files, folder)
+
+
+def _literals(metadata: dict[str, str]) -> dict[str, object]:
+    """Ultralytics writes each value as Python prints it."""
+    found: dict[str, object] = {key: metadata[key] for key in ("task", "head") if key in metadata}
+    if "head" not in found and "detr" in metadata.get("description", "").lower():
+        found["head"] = "RTDETRDecoder"  # older versions name only the model
+    for key in ("imgsz", "stride"):
+        with suppress(KeyError, *_NO_LITERAL):
+            found[key] = json.loads(json.dumps(ast.literal_eval(metadata[key])))
+    return found
 
 
 def _class_labels(graph: onnx.GraphProto) -> list[str]:

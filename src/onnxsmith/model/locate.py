@@ -14,12 +14,19 @@ from onnxsmith.model.hub import download
 SIDECARS = (
     "config.json",
     "preprocessor_config.json",
+    "processor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "sentence_bert_config.json",
     "modules.json",
+    "config_sentence_transformers.json",
     "1_Pooling/config.json",
 )
+# The settings and weights of sentence-transformers' modules, each in a folder such as 2_Dense.
+MODULE_FILES = ("[0-9]*_*/config.json", "[0-9]*_*/model.safetensors")
+# Settings that only come from inside an ONNX file.
+MODULES_NAME = "sentence_modules.json"  # those modules, as `export` writes them
+ULTRALYTICS_NAME = "ultralytics.json"
 _USUAL_NAMES = ("model.onnx", "onnx/model.onnx")
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 _TORCH_SUFFIXES = (".pt2", ".pt", ".pth", ".ckpt", ".bin")
@@ -147,9 +154,10 @@ def _wanted_files(
     if weights := _torch_weights(files, prefer_torch):
         if not weights[0].endswith(".safetensors") and not allow_pickle:
             raise pickled_weights(where)
-        return [*weights, *(f for f in files if f.endswith(_LOADER_SUFFIXES) and "onnx/" not in f)]
+        settings = (f for f in files if f.endswith(_LOADER_SUFFIXES) and "onnx/" not in f)
+        return [*weights, *settings, *MODULE_FILES]
     graph = _choose_graph([file for file in files if file.endswith(".onnx")], where)
-    return [graph, *SIDECARS, *(f"onnx/{name}" for name in SIDECARS)]
+    return [graph, *SIDECARS, *MODULE_FILES, *(f"onnx/{name}" for name in SIDECARS)]
 
 
 def pickled_weights(where: str) -> InputError:

@@ -11,6 +11,7 @@ from onnxsmith.engines.catalogue import get_engine, load_runner
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.model.signature import Feed, Outputs, Runner, Signature, format_shape
 from onnxsmith.pytorch.entry import Check, Exported
+from onnxsmith.pytorch.library_check import check_with_library
 from onnxsmith.pytorch.torch_model import BATCH, TorchModel
 from onnxsmith.tasks.outputs import FP32_TOLERANCE, answer_error
 
@@ -35,7 +36,8 @@ def check_export(model: TorchModel, path: Path) -> Exported:
                 f"The model's code branches on the axis {axis.name!r}: the export is wrong for "
                 f"sizes of {size} and {'more' if size > axis.size else 'less'}."
             )
-    return Exported(tuple(filter(None, checks)), tuple(warnings))
+    library = check_with_library(model, runner, signature)
+    return Exported(tuple(filter(None, checks)), tuple(warnings), library)
 
 
 def _check(model: TorchModel, runner: Runner, signature: Signature, feed: Feed) -> Check | None:

@@ -1,9 +1,11 @@
 """Build a causal language model's float decoder, and hold it to PyTorch's answers."""
 
+import json
 import runpy
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,17 +14,39 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from onnxsmith.engines.base import DECODER_ENGINE, Recipe
 from onnxsmith.engines.catalogue import get_engine, load_runner
-from onnxsmith.errors import InputError, one_line
-from onnxsmith.model.decoders import TOKENS, read_decoder_config
-from onnxsmith.model.locate import Checkpoint
+from onnxsmith.engines.decoding import Decoder, Sampling
+from onnxsmith.errors import InputError, UnimplementedError, one_line
+from onnxsmith.model.decoders import CONFIG_NAME, TOKENS, read_decoder_config
+from onnxsmith.model.locate import Checkpoint, read_json
 from onnxsmith.pytorch.entry import Check, Exported
 from onnxsmith.tasks.outputs import FP32_TOLERANCE, answer_error
 
 _CHECKED_LENGTHS = (7, 300)  # the engine reads the second in two parts, through its cache
+_CHECKED_REPLY, _NEAR_TIE = 12, 1e-3  # tokens; logits
+# Each setting, with the value that transformers takes in its absence.
+_GENERATION = {
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "repetition_penalty": 1.0,
+}
+_UNIMPLEMENTED: dict[str, object] = {
+    **dict.fromkeys(("num_beams", "guidance_scale"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha")),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "stop_strings")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
+}
+_UNIMPLEMENTED_SAMPLING: dict[str, object] = {
+    "typical_p": 1,
+    **dict.fromkeys(("min_p", "top_h", "epsilon_cutoff", "eta_cutoff")),
+}
 
 
 def build_decoder(checkpoint: Checkpoint, trust_remote_code: bool, target: Path) -> Exported:
     """In a worker: the builder is a program, which reads `sys.argv`."""
+    generation = _generation_settings(checkpoint)
     unpacked = target.parent / "unpacked"
     sys.argv[1:] = [
         *("--input", str(checkpoint.path), "--output", str(target.parent)),
@@ -46,7 +70,25 @@ def build_decoder(checkpoint: Checkpoint, trust_remote_code: bool, target: Path)
     window = getattr(config, "sliding_window", None)
     if window and not getattr(config, "layer_types", None):
         _slide_every_layer(target, window)
-    return Exported(_checks(checkpoint, trust_remote_code, target), ())
+    built = read_json(path := target.with_name(CONFIG_NAME))
+    built["search"] |= generation
+    path.write_text(json.dumps(built, indent=4), encoding="utf-8")
+    return Exported(_checks(checkpoint, trust_remote_code, target), (), "transformers")
+
+
+def _generation_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The builder reads only some of them. Older models keep them in config.json."""
+    path = checkpoint.path / "generation_config.json"
+    saved = read_json(path := path if path.is_file() else path.with_name("config.json"))
+    saved = {name: value for name, value in saved.items() if value is not None}
+    unusual = _UNIMPLEMENTED | (_UNIMPLEMENTED_SAMPLING if saved.get("do_sample") else {})
+    for name, usual in unusual.items():
+        if saved.get(name) and saved[name] != usual:
+            raise UnimplementedError(
+                f"{checkpoint.origin}: sets {name} in its {path.name}, which onnxsmith does not "
+                "implement, so its replies would differ. Remove it from a copy of the folder."
+            )
+    return {name: saved.get(name, usual) for name, usual in _GENERATION.items()}
 
 
 def _slide_every_layer(graph: Path, window: int) -> None:
@@ -67,6 +109,15 @@ def _checks(checkpoint: Checkpoint, trust_remote_code: bool, graph: Path) -> tup
     )
     with torch.inference_mode():
         expected = [model(torch.from_numpy(tokens)).logits.numpy() for tokens in inputs]
+        prompt, greedy = torch.from_numpy(inputs[0]), {"do_sample": False, "output_scores": True}
+        most = min(_CHECKED_REPLY, config.context_length - prompt.shape[1])
+        reply = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=most,
+            return_dict_in_generate=True,
+            **greedy,
+        )
     del model
     signature = get_engine(DECODER_ENGINE).read_signature(graph)
     runner = load_runner(graph, Recipe(DECODER_ENGINE, "fp32"), signature)
@@ -81,4 +132,16 @@ def _checks(checkpoint: Checkpoint, trust_remote_code: bool, graph: Path) -> tup
                 f"{FP32_TOLERANCE} is allowed), so the builder has misread its config.json."
             )
         checks.append(Check({TOKENS: tokens.shape}, error))
+    assert isinstance(runner, Decoder)
+    ours = runner.tokens(inputs[0][0].tolist(), most, Sampling(temperature=0))
+    for [scores], token in zip(
+        reply.scores, (each for each in ours if each is not None), strict=False
+    ):
+        if scores.max() - scores[token] > _NEAR_TIE:
+            raise UnimplementedError(
+                f"{checkpoint.origin}: its greedy reply differs from that of transformers, though "
+                "its logits agree. Its generation_config.json has an unimplemented setting."
+            )
+        if token != scores.argmax():  # a tie, after which the two replies part
+            break
     return tuple(checks)

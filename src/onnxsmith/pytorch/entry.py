@@ -34,6 +34,7 @@ class Check(Struct, frozen=True):
 class Exported(Struct, frozen=True):
     checks: tuple[Check, ...]
     warnings: tuple[str, ...]
+    library: str | None = None  # whose final answers to raw inputs it gives
 
 
 def is_module(model: object) -> bool:

@@ -30,8 +30,13 @@ def export_checked(model: TorchModel, target: Path) -> Exported:
         except OnnxsmithError as error:
             failures.append(error)
             continue
-        notes = (*model.warnings, *_fixed_axes(model, axes), *checked.warnings)
-        return Exported(checked.checks, notes)
+        notes = (
+            *model.warnings,
+            *model.library.warnings,
+            *_fixed_axes(model, axes),
+            *checked.warnings,
+        )
+        return Exported(checked.checks, notes, checked.library)
     raise OnnxsmithError(f"{model.name}: {failures[0]}") from failures[0]
 
 
@@ -66,7 +71,9 @@ def _write(model: TorchModel, signature: Signature, tracer: Tracer, target: Path
     for node in graph.graph.all_nodes():
         # Stack traces hold the paths of the machine that exported it.
         node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
-    graph.metadata_props.update({KEY_PREFIX + name: text for name, text in model.settings.items()})
+    graph.metadata_props.update(
+        {KEY_PREFIX + name: text for name, text in model.library.files.items()}
+    )
     axes = _name_axes(graph.graph, model)
     save_model(graph, target)
     return axes

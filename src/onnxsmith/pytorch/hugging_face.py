@@ -8,19 +8,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxsmith.data.image_preprocessing import CONFIG_NAME, configured_sides
+from onnxsmith.data.image_settings import CONFIG_NAME, ImageSettings, of_processor
 from onnxsmith.errors import InputError, one_line
-from onnxsmith.model.locate import SIDECARS, Checkpoint, pickled_weights, read_json
+from onnxsmith.model.locate import (
+    MODULE_FILES,
+    SIDECARS,
+    Checkpoint,
+    ModelFiles,
+    pickled_weights,
+    read_json,
+)
 from onnxsmith.model.signature import Feed
 from onnxsmith.pytorch.detectors import DETECTOR_AXES, detect, detector_example
 from onnxsmith.pytorch.entry import ExportOptions, require_extra
+from onnxsmith.pytorch.library_settings import of_timm, of_transformers
 from onnxsmith.pytorch.torch_model import Axes, Flat, TorchModel, usual_axes
+from onnxsmith.tasks.sentence_modules import has_modules
 
-_POOLING = "1_Pooling/config.json"
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _EXAMPLE_TOKENS = 11
 _EXAMPLE_AUDIO = 16_000
-_PILLOW_FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
+_SIDES = {2: "height", 3: "width"}
 
 
 def load_folder(checkpoint: Checkpoint, options: ExportOptions) -> tuple[Any, Path]:
@@ -51,7 +59,7 @@ def _load_transformer(
     import transformers
 
     architecture = (config.get("architectures") or ["AutoModel"])[0]
-    if (folder / _POOLING).is_file():
+    if has_modules(ModelFiles(name, name, folder, (folder,))) and "Encoder" not in architecture:
         architecture = "AutoModel"  # an embedding model may still name its pretraining head
     remote = {auto: code for auto, code in config.get("auto_map", {}).items() if "Model" in auto}
     if remote and options.trust_remote_code:
@@ -75,6 +83,8 @@ def _load_transformer(
             f"{name}: lacks weights that {architecture} needs, such as {missing[0]}; they would be "
             "random. Correct `architectures` in its config.json."
         )
+    if report["missing_keys"] and hasattr(model, "pooler"):
+        model.pooler = None  # it would be random
     return model
 
 
@@ -88,7 +98,11 @@ def folder_of(module: Any) -> Path | None:
     import huggingface_hub as hub
 
     try:
-        return Path(hub.snapshot_download(origin, allow_patterns=[*SIDECARS, "*.txt", "*.model"]))
+        return Path(
+            hub.snapshot_download(
+                origin, allow_patterns=[*SIDECARS, *MODULE_FILES, "*.txt", "*.model"]
+            )
+        )
     except Exception:  # offline, or no repository: the model still exports, without settings
         return None
 
@@ -106,40 +120,30 @@ def recognise(
 def _timm_model(model: Any, name: str, example: Feed | None, options: ExportOptions) -> TorchModel:
     from timm import data
 
-    config = data.resolve_model_data_config(model)
-    channels, *sides = config["input_size"]
+    channels, *sides = data.resolve_model_data_config(model)["input_size"]
     example = example or {"pixel_values": _pictures(channels, options.image_size or sides)}
     [(input_name, pictures)] = example.items()
-    height, width = pictures.shape[2:]
-    scaled = {"height": int(height / config["crop_pct"]), "width": int(width / config["crop_pct"])}
-    preprocessing = {
-        "size": scaled
-        if config["crop_mode"] == "squash"
-        else {"shortest_edge": max(scaled.values())},
-        "crop_size": {"height": height, "width": width},
-        "resample": _PILLOW_FILTERS.get(config["interpolation"], 3),
-        "image_mean": config["mean"],
-        "image_std": config["std"],
-    }
-    names = model.pretrained_cfg.get("label_names") or ()
-    if not names and (subset := data.infer_imagenet_subset(model)):
-        info = data.ImageNetInfo(subset)
-        names = [info.index_to_description(index) for index in range(info.num_classes())]
-    labels = {"id2label": dict(enumerate(names))}
-    settings = {CONFIG_NAME: json.dumps(preprocessing), "config.json": json.dumps(labels)}
+    library = of_timm(model, pictures.shape[2:])
     output = "logits" if getattr(model, "num_classes", 1) else "embedding"
     module = Flat(model, lambda net, inputs: {output: net(*inputs.values())}, [input_name])
-    return TorchModel(name, module, example, {input_name: {0: "batch"}}, settings)
+    return TorchModel(name, module, example, {input_name: {0: "batch"}}, library)
 
 
 def _transformer(
     model: Any, folder: Path | None, name: str, example: Feed | None, options: ExportOptions
 ) -> TorchModel:
-    settings, warnings = _settings(model, folder, options)
+    library = of_transformers(model, folder, name, options.trust_remote_code)
+    photos = of_processor(json.loads(library.files.get(CONFIG_NAME, "{}")), name)
+    # The library then gives each photo a size of its own.
+    has_free_sides = photos.resize == "fit" and not (
+        photos.unimplemented or options.image_size or example
+    )
     config, takes = model.config, inspect.signature(model.forward).parameters
     axes: Axes | None = None
     if example is None and model.main_input_name == "pixel_values":
-        sides = options.image_size or _configured_sides(settings, config, name)
+        sides = options.image_size or _configured_sides(photos, config, name)
+        if has_free_sides:  # unequal, or the tracer takes them for one
+            sides, axes = np.add(sides, (0, 64)), {"pixel_values": {0: "batch", **_SIDES}}
         example = {"pixel_values": _pictures(getattr(config, "num_channels", 3), sides)}
     elif example is None and model.main_input_name == "input_ids" and not config.is_encoder_decoder:
         has_types = "token_type_ids" in takes and getattr(config, "type_vocab_size", 0) > 1
@@ -162,7 +166,8 @@ def _transformer(
     if type(model).__name__.endswith("ForObjectDetection"):
         example = detector_example(example["pixel_values"])
         module = Flat(model, detect, list(example))
-        return TorchModel(name, module, example, DETECTOR_AXES, settings, warnings=warnings)
+        axes = {"images": {0: "batch", **(_SIDES if has_free_sides else {})}}
+        return TorchModel(name, module, example, DETECTOR_AXES | axes, library)
 
     def call(net: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         no_cache = {"use_cache": False} if "use_cache" in takes else {}
@@ -173,50 +178,13 @@ def _transformer(
         return {key: value for key, value in outputs.items() if isinstance(value, torch.Tensor)}
 
     module = Flat(model, call, list(example))
-    return TorchModel(
-        name, module, example, axes or usual_axes(example), settings, warnings=warnings
-    )
+    return TorchModel(name, module, example, axes or usual_axes(example), library)
 
 
-def _settings(
-    model: Any, folder: Path | None, options: ExportOptions
-) -> tuple[dict[str, str], list[str]]:
-    """Through the library's own classes, which know the defaults that old files leave out."""
-    import transformers
-
-    config = model.config.to_dict()
-    kept = ("id2label", "pad_token_id", "max_position_embeddings", "problem_type")
-    settings = {"config.json": json.dumps({key: config[key] for key in kept if key in config})}
-    if folder is None:
-        return settings, []
-    for name in ("sentence_bert_config.json", _POOLING):
-        if (folder / name).is_file():
-            settings[name] = json.dumps(read_json(folder / name))
-    warnings = [
-        f"Its step {path.name} comes after the pooling, and is not exported."
-        for path in folder.glob("*_Dense")
-    ]
-    has_tokenizer = any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
-    trust = {"trust_remote_code": options.trust_remote_code}
-    try:
-        if (folder / CONFIG_NAME).is_file() and model.main_input_name == "pixel_values":
-            processor = transformers.AutoImageProcessor.from_pretrained(folder, **trust)
-            settings[CONFIG_NAME] = processor.to_json_string()
-        elif has_tokenizer and model.main_input_name == "input_ids":
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
-            settings["tokenizer.json"] = tokenizer.backend_tokenizer.to_str()
-            limit = {"model_max_length": tokenizer.model_max_length}
-            settings["tokenizer_config.json"] = json.dumps(limit)
-    except Exception as error:  # these classes raise many types
-        warnings.append(
-            f"Its preprocessing cannot be read, and is left out: {one_line(error, 200)}"
-        )
-    return settings, warnings
-
-
-def _configured_sides(settings: dict[str, str], config: Any, name: str) -> Any:
-    sides = configured_sides(json.loads(settings.get(CONFIG_NAME, "{}")), name)
-    if sides := sides or getattr(config, "image_size", None):
+def _configured_sides(own: ImageSettings, config: Any, name: str) -> Any:
+    if own.height and own.width:
+        return own.height, own.width
+    if sides := getattr(config, "image_size", None):
         return sides
     raise InputError(f"{name}: names no size for its photos. Give --image-size.")
 

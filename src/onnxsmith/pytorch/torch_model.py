@@ -12,6 +12,7 @@ import torch
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Feed, Outputs, Port, Signature, tensor_type
 from onnxsmith.pytorch.examples import as_numpy
+from onnxsmith.pytorch.library_settings import Library
 
 Call = Callable[[Any, dict[str, Any]], Any]  # (the model, its inputs by name) to its outputs
 Axes = dict[str, dict[int, str]]  # for each input, the names of the axes that may vary
@@ -73,7 +74,7 @@ class TorchModel:
     module: Flat
     example: Feed
     axes: Axes
-    settings: dict[str, str] = field(default_factory=dict)  # the text of its files, by name
+    library: Library = field(default_factory=Library)
     program: Any = None  # where it came as a traced program already
     warnings: list[str] = field(default_factory=list)
     # The nearest sizes at which, by the tracer's word, the model's code takes another path.

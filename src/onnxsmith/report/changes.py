@@ -20,10 +20,11 @@ from onnxsmith.model.signature import Array, Outputs, Signature
 from onnxsmith.tasks.base import Score, Task
 from onnxsmith.tasks.boxes import CLASS, CORNERS, SCORE, match_boxes
 from onnxsmith.tasks.class_labels import label_keys
-from onnxsmith.tasks.classification import Classification, Top1
+from onnxsmith.tasks.classification import Classification, Top1, ranked_classes
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.embedding import Embedding, cosines
 from onnxsmith.tasks.language import LIKELIEST, LOG_PROBABILITY, LanguageModel, divergences
+from onnxsmith.tasks.multi_label import MultiLabel
 from onnxsmith.tasks.outputs import as_array
 from onnxsmith.tasks.readings import Reading, Readings
 
@@ -34,6 +35,7 @@ _PHOTO_SIDE, _LONGEST_TEXT = 480, 300
 _NEIGHBOUR_POOL = 2000
 _DISTANCES: dict[type[Task], str] = {
     Classification: "the probability that moved to other classes",
+    MultiLabel: "the share of the classes' probabilities that moved",
     Detection: "the share of the boxes' confidence that moved",
     Embedding: "1 minus the cosine between the two vectors",
     LanguageModel: "the mean divergence between the two's next tokens, in nats",
@@ -124,8 +126,8 @@ class Changes:
         match self.task:
             case LanguageModel() if isinstance(sample, Passage):
                 texts, answers = _next_tokens(sample, source[0], bundle[0])
-            case Classification():
-                answers = _classes(self.task, source[0][0], bundle[0][0])
+            case Classification() | MultiLabel():
+                answers = _classes(self.task.class_names, source[0][0], bundle[0][0])
             case Detection():
                 pairs = ((source[0][0], bundle[0][0]), (bundle[0][0], source[0][0]))
                 answers = [_boxes(self.task, own, other, sample) for own, other in pairs]
@@ -133,7 +135,9 @@ class Changes:
                 sides = ((source, self.source), (bundle, self.bundle))
                 answers = [self._likeness(place, *side) for side in sides]
             case _:
-                answers = _values(self.signature, source[0], bundle[0])
+                ports = self.signature.outputs
+                read = [ports[at].name for at in self.task.scored_outputs or range(len(ports))]
+                answers = _values(read, source[0], bundle[0])
         return Change(
             self._name(sample),
             distance,
@@ -174,15 +178,15 @@ class Changes:
         return _short(", ".join(labels))
 
 
-def _classes(task: Classification, source: Array, bundle: Array) -> list[Answer]:
+def _classes(names: tuple[str, ...], source: Array, bundle: Array) -> list[Answer]:
     """Of a batch, the row that has moved most."""
     is_overturned = source.argmax(axis=1) != bundle.argmax(axis=1)
     row = np.argmax(np.abs(source - bundle).sum(axis=1) + 2 * is_overturned)
     return [
         Answer(
             [
-                (task.class_name(index), f"{own[index]:.1%}")
-                for index in np.argsort(-own, kind="stable")[:_SHOWN_LINES]
+                (each["label"], f"{each['probability']:.1%}")
+                for each in ranked_classes(own, names, _SHOWN_LINES)
             ]
         )
         for own in (source[row], bundle[row])
@@ -216,11 +220,11 @@ def _boxes(task: Detection, own: Array, other: Array, sample: Sample) -> Answer:
     return Answer([], boxes)
 
 
-def _values(signature: Signature, source: Outputs, bundle: Outputs) -> list[Answer]:
+def _values(names: list[str], source: Outputs, bundle: Outputs) -> list[Answer]:
     """Of each output, the value that has moved most."""
     sides: tuple[list[tuple[str, str]], ...] = ([], [])
-    for port, *outputs in zip(signature.outputs, source, bundle, strict=True):
-        for lines, line in zip(sides, _moved(port.name, *map(as_array, outputs)), strict=False):
+    for name, *outputs in zip(names, source, bundle, strict=True):
+        for lines, line in zip(sides, _moved(name, *map(as_array, outputs)), strict=False):
             lines.append(line)
     return [Answer(lines[:_SHOWN_BOXES]) for lines in sides]
 

@@ -34,6 +34,10 @@ class Generation:
     has_begun: bool = False
     is_spent: bool = False
 
+    @property
+    def is_repeatable(self) -> bool:
+        return self.options.get("temperature") == 0 or self.options.get("top_k") == 1
+
     def check(self, version: Version) -> None:
         if not version.description.generates:
             raise RequestError(

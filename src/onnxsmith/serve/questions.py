@@ -45,6 +45,10 @@ class Question(Protocol):
     def is_spent(self) -> bool:
         """Whether the caller has a part of one version's answer, so that no other can take over."""
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether one model would answer it alike twice, so that two can be compared on it."""
+
     def check(self, version: Version) -> None:
         """Raises `RequestError` if that version takes no such request."""
 
@@ -78,6 +82,7 @@ def tensor_misfits(own: Description, wanted: Description) -> Iterator[str]:
 class Tensors:
     inference: Inference
     has_begun = is_spent = False
+    is_repeatable = True
 
     def check(self, version: Version) -> None:
         _refuse_language_model(version)
@@ -126,6 +131,7 @@ class Prediction:
     texts: list[tuple[str, ...]]
     min_score: float
     has_begun = is_spent = False
+    is_repeatable = True
 
     def check(self, version: Version) -> None:
         _refuse_language_model(version)

@@ -10,6 +10,7 @@ from onnxsmith.tasks.classification import Classification, paired_probabilities
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.embedding import Embedding
 from onnxsmith.tasks.language import LanguageModel
+from onnxsmith.tasks.multi_label import MultiLabel
 from onnxsmith.tasks.outputs import answer_error
 from onnxsmith.tasks.rows import mean_or_zero
 
@@ -23,7 +24,10 @@ def likeness(task: Task, first: Outputs, second: Outputs) -> float:
     if isinstance(task, LanguageModel):  # of two replies: once they part, they stay apart
         same = [a == b for a, b in zip_longest(first[0], second[0])]
         return float(np.cumprod(same).mean()) if same else 1
-    if isinstance(task, Classification | Embedding) and first[0].shape != second[0].shape:
+    if (
+        isinstance(task, Classification | Embedding | MultiLabel)
+        and first[0].shape != second[0].shape
+    ):
         return 0
     if isinstance(task, Classification):
         expected, actual = paired_probabilities([[first]], [[second]])

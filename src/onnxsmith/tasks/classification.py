@@ -15,7 +15,7 @@ from onnxsmith.tasks.evidence import Losses, PairedHits
 from onnxsmith.tasks.readings import Reading, Readings
 from onnxsmith.tasks.rows import as_rows, mean_or_zero, paired_rows
 
-_SHOWN_CLASSES = 5
+SHOWN_CLASSES = 5
 
 
 class Classification(Task, frozen=True, tag="classification"):
@@ -48,21 +48,21 @@ class Classification(Task, frozen=True, tag="classification"):
         return mean_or_zero(np.abs(expected - actual).sum(axis=1) / 2)
 
     def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
-        ranked = [
-            [
-                {
-                    "index": int(index),
-                    "label": self.class_name(index),
-                    "probability": float(row[index]),
-                }
-                for index in np.argsort(-row, kind="stable")[:_SHOWN_CLASSES]
-            ]
-            for row in reading[0]
-        ]
+        ranked = [ranked_classes(row, self.class_names, SHOWN_CLASSES) for row in reading[0]]
         return {"classes": ranked[0] if len(ranked) == 1 else ranked}
 
     def class_name(self, index: int) -> str:
         return self.class_names[index] if self.class_names else str(index)
+
+
+def ranked_classes(row: Array, names: tuple[str, ...], count: int) -> list[dict[str, Any]]:
+    """Empty for an answer that is NaN, in which no class is likelier than another."""
+    order = np.argsort(-row, kind="stable")[:count].tolist()
+    return [
+        {"index": at, "label": names[at] if names else str(at), "probability": float(row[at])}
+        for at in order
+        if not np.isnan(row[at])
+    ]
 
 
 def as_tensor(output: Any) -> Any:

@@ -19,7 +19,16 @@ from onnxsmith.tasks.boxes import (
 )
 from onnxsmith.tasks.readings import Reading, paired_outputs
 
-Form = Literal["listed", "detr-softmax", "detr-sigmoid", "yolo", "yolo-objectness", "yolo-listed"]
+Form = Literal[
+    "listed",
+    "detr-softmax",
+    "detr-sigmoid",
+    "yolo",
+    "yolo-objectness",
+    "yolo-listed",
+    "centres-listed",
+    "centres-scored",
+]
 _DESCRIPTIONS = {
     "listed": "labels, boxes and scores",
     "detr-softmax": "DETR queries with a no-object class",
@@ -27,6 +36,8 @@ _DESCRIPTIONS = {
     "yolo": "YOLO anchors, with NMS applied",
     "yolo-objectness": "YOLO anchors with objectness, with NMS applied",
     "yolo-listed": "YOLO rows of corners, score and class",
+    "centres-listed": "rows of centre, size, score and class",
+    "centres-scored": "queries with centre, size and a score for each class",
 }
 _NMS_OVERLAP, _NMS_LEAST_SCORE, _NMS_CANDIDATES = 0.7, 0.001, 3000
 
@@ -47,7 +58,7 @@ class Detection(Task, frozen=True, tag="detection"):
 
     @property
     def is_sorted_list(self) -> bool:
-        return self.form in ("listed", "yolo-listed")
+        return self.form in ("listed", "yolo-listed", "centres-listed")
 
     @property
     def has_anchors(self) -> bool:
@@ -108,6 +119,11 @@ class Detection(Task, frozen=True, tag="detection"):
             return box_rows(corners, scores, labels)
         if self.form == "yolo-listed":
             return box_rows(parts[0][:, CORNERS], parts[0][:, SCORE], parts[0][:, CLASS])
+        if self.form == "centres-listed":
+            return box_rows(from_centres(parts[0]), parts[0][:, SCORE], parts[0][:, CLASS])
+        if self.form == "centres-scored":
+            scores = parts[0][:, SCORE:]
+            return box_rows(from_centres(parts[0]), scores.max(axis=1), scores.argmax(axis=1))
         if self.has_anchors:
             return _decode_anchors(parts[0], self.form == "yolo-objectness")
         logits, corners = parts[0].astype(np.float64), from_centres(parts[1])

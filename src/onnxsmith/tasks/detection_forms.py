@@ -3,19 +3,24 @@
 import numpy as np
 
 from onnxsmith.data.image_preprocessing import photo_input, sizes_input
+from onnxsmith.model.locate import ULTRALYTICS_NAME, ModelFiles
 from onnxsmith.model.signature import Array, Outputs, Signature
 from onnxsmith.tasks.detection import Detection, Form, anchor_rows
 
 _LEAST_ANCHORS = 20
 _SURE, _BACKGROUND = 0.25, 0.02  # scores
+_MOSTLY = 0.8
 _MOST_SHARE = 2  # a coordinate beyond this is in pixels
 
 
 def recognise_detector(
-    signature: Signature, answers: list[Outputs], class_names: tuple[str, ...]
+    signature: Signature, answers: list[Outputs], model: ModelFiles
 ) -> Detection | None:
     picture = photo_input(signature)
-    first = answers[0]
+    first, class_names = answers[0], model.class_names()
+    ultralytics = model.settings(ULTRALYTICS_NAME)
+    if ultralytics.get("task", "detect") != "detect":  # such as masks, keypoints or angles
+        return None
     if picture is None or not all(isinstance(output, np.ndarray) for output in first):
         return None
 
@@ -28,6 +33,8 @@ def recognise_detector(
 
     def found(form: Form, outputs: tuple[int, ...], coordinates: Array) -> Detection:
         unit = "picture" if np.abs(coordinates).max(initial=0) > _MOST_SHARE else "shares"
+        if ultralytics:  # where no box was found, its size tells nothing
+            unit = "shares" if form.startswith("centres") else "picture"
         if unit == "picture" and (sizes := sizes_input(signature)):
             unit = sizes.name
         return Detection(form, outputs, picture.name, unit, class_names)
@@ -45,13 +52,17 @@ def recognise_detector(
             )
     if first[0].ndim != 3 or first[0].dtype.kind != "f":
         return None
+    if ultralytics.get("head") == "RTDETRDecoder":
+        is_listed = _ends_in_a_class(queries := rows(0))
+        return found("centres-listed" if is_listed else "centres-scored", (0,), queries[:, :4])
     table = np.concatenate([anchor_rows(photo) for answer in answers for photo in answer[0]])
     if max(first[0].shape[1:]) < _LEAST_ANCHORS or table.shape[1] < 5:
         return None
     has_anchors_first = first[0].shape[1] > first[0].shape[2]
-    ends_in_a_class = table.shape[1] == 6 and (table[:, 5] == table[:, 5].round()).all()
-    if has_anchors_first and ends_in_a_class and _are_scores(table[:, 4]):
-        return found("yolo-listed", (0,), table[:, :4])
+    if has_anchors_first and _ends_in_a_class(table) and _are_scores(table[:, 4]):
+        # A second corner lies below and right of the first, which a size seldom does.
+        are_corners = ultralytics or (table[:, 2:4] >= table[:, :2]).all(axis=1).mean() > _MOSTLY
+        return found("yolo-listed" if are_corners else "centres-listed", (0,), table[:, :4])
     # Tokens of a vision transformer have this rank too, but not pixels beside probabilities.
     if (
         not _are_scores(table[:, 4:])
@@ -64,6 +75,10 @@ def recognise_detector(
         return None  # such as an angle: only the task `outputs` covers it
     has_objectness = extra == 1 if class_names else has_anchors_first and _has_objectness(table)
     return found("yolo-objectness" if has_objectness else "yolo", (0,), table[:, :4])
+
+
+def _ends_in_a_class(table: Array) -> bool:
+    return bool(table.shape[1] == 6 and (table[:, 5] == table[:, 5].round()).all())
 
 
 def _has_objectness(table: Array) -> bool:

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Literal, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
+from msgspec.structs import replace
 
 from onnxsmith.data.delimited import is_number
 from onnxsmith.data.samples import Sample, Samples
@@ -15,8 +16,8 @@ from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.evidence import Losses, Resampled
 from onnxsmith.tasks.readings import Reading, Readings
 from onnxsmith.tasks.rows import as_rows, mean_or_zero, paired_rows
+from onnxsmith.tasks.sentence_modules import Layer, Pooling
 
-Pooling = Literal["mean", "cls", "last", "max"]
 POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
 _NEIGHBOURS = 10
 _MAX_NEIGHBOUR_POOL = 2000
@@ -26,31 +27,48 @@ class Embedding(Task, frozen=True, tag="embedding"):
     output: int
     pooling: Pooling | None  # None where the model returns one vector a row
     mask_input: str | None = None
+    more_poolings: tuple[Pooling, ...] = ()  # joined to the first, end to end
+    layers: tuple[Layer, ...] = ()  # after the pooling
+    dimensions: int | None = None  # that are kept, from the first
+    prompt_tokens: int | None = None  # that the pooling leaves out; None if it pools prompts too
 
     @property
     def scored_outputs(self) -> tuple[int, ...]:
         return (self.output,)
 
     def describe(self, signature: Signature) -> str:
-        pooled = f"{self.pooling} pooling of " if self.pooling else ""
-        return f"embedding ({pooled}{signature.outputs[self.output].name!r})"
+        poolings = " and ".join(filter(None, (self.pooling, *self.more_poolings)))
+        steps = [
+            f"{poolings} pooling of " * bool(poolings) + repr(signature.outputs[self.output].name)
+        ]
+        steps += [type(layer).__name__ for layer in self.layers]
+        steps += [f"the first {self.dimensions} values"] * bool(self.dimensions)
+        return f"embedding ({', then '.join(steps)})"
+
+    def after_prompt(self, tokens: int) -> Self:
+        """For texts that begin with a prompt of that length."""
+        return self if self.prompt_tokens is None else replace(self, prompt_tokens=tokens)
 
     def read(self, feed: Feed, outputs: Outputs) -> Outputs:
         output = np.asarray(outputs[self.output], np.float32)
-        if self.pooling is None:
-            return [as_rows(output)]
+        vectors = self._pooled(feed, output) if self.pooling else as_rows(output)
+        for layer in self.layers:
+            vectors = layer(vectors)
+        return [vectors[:, : self.dimensions]]
+
+    def _pooled(self, feed: Feed, output: Array) -> Array:
+        poolings = (self.pooling, *self.more_poolings)
         if not output.size:
-            return [np.zeros((len(output), output.shape[-1]), np.float32)]
+            return np.zeros((len(output), len(poolings) * output.shape[-1]), np.float32)
         mask = feed.get(self.mask_input or "")
         if mask is None or mask.shape != output.shape[:2]:
             mask = np.ones(output.shape[:2])
-        rows = zip(output, mask != 0, strict=True)
-        return [np.stack([self._pool(row[real] if real.any() else row) for row, real in rows])]
-
-    def _pool(self, tokens: Array) -> Any:
-        if self.pooling in ("cls", "last"):
-            return tokens[0 if self.pooling == "cls" else -1]
-        return tokens.mean(axis=0) if self.pooling == "mean" else tokens.max(axis=0)
+        rows = []
+        for row, real in zip(output, mask != 0, strict=True):
+            tokens = row[real] if real.any() else row
+            skipped = min(self.prompt_tokens or 0, len(tokens) - 1)
+            rows.append(np.concatenate([_pool(how, tokens, skipped) for how in poolings]))
+        return np.stack(rows)
 
     def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
         return mean_or_zero(_turn(*paired_rows(source, candidate, np.zeros_like)))
@@ -104,6 +122,20 @@ class Spearman:
             return float(first), float(second)
 
         return Resampled(len(truth), scores)
+
+
+def _pool(how: Pooling | None, tokens: Array, skipped: int) -> Any:
+    kept = tokens[skipped:]
+    match how:
+        case "cls" | "last":
+            return kept[0 if how == "cls" else -1]
+        case "max":
+            return kept.max(axis=0)
+        case "mean-sqrt":
+            return kept.sum(axis=0) / len(kept) ** 0.5
+        case "weighted-mean":
+            return np.average(kept, 0, np.arange(skipped, len(tokens), dtype=np.float32) + 1)
+    return kept.mean(axis=0)
 
 
 def pair_score(sample: Sample) -> float:

@@ -15,6 +15,7 @@ from onnxsmith.tasks.classification import Classification, paired_probabilities
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.embedding import Embedding
 from onnxsmith.tasks.language import LanguageModel
+from onnxsmith.tasks.multi_label import MultiLabel, label_losses
 from onnxsmith.tasks.readings import Reading
 from onnxsmith.tasks.rows import mean_or_zero
 
@@ -41,6 +42,9 @@ def forecast(task: Task, source: Iterable[Reading], candidate: Iterable[Reading]
         return _lost_by_changed_answers(*_probabilities(source, candidate))
     if isinstance(task, Detection):
         return harm(task, source, candidate)
+    if isinstance(task, MultiLabel):
+        earned, lost = label_losses(source, candidate)
+        return float(lost.sum() / (earned.sum() or len(earned) or 1))
     if isinstance(task, LanguageModel):  # the divergence is the surprise that is to be expected
         return float(-np.expm1(-task.distance(source, candidate)))
     return task.distance(source, candidate)

@@ -5,28 +5,39 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxsmith.data.image_preprocessing import photo_input
 from onnxsmith.data.samples import Samples
-from onnxsmith.errors import InputError
-from onnxsmith.model.locate import ModelFiles
+from onnxsmith.data.text_preprocessing import SENTENCE_CONFIG_NAME
+from onnxsmith.errors import InputError, UnimplementedError
+from onnxsmith.model.locate import ULTRALYTICS_NAME, ModelFiles
 from onnxsmith.model.signature import Array, Outputs, Signature, format_shape
 from onnxsmith.tasks.catalogue import AnyTask
 from onnxsmith.tasks.class_labels import could_be_classes, distinct_labels
-from onnxsmith.tasks.classification import Classification, as_tensor, class_rows
+from onnxsmith.tasks.classification import Classification, as_tensor, class_rows, sum_to_one
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.detection_forms import recognise_detector
-from onnxsmith.tasks.embedding import Embedding, Pooling
+from onnxsmith.tasks.embedding import Embedding
+from onnxsmith.tasks.multi_label import MultiLabel
 from onnxsmith.tasks.outputs import AnyOutputs
+from onnxsmith.tasks.regression import Regression
+from onnxsmith.tasks.sentence_modules import Pooling, SentenceModules, has_modules, read_modules
 
 # Output names, the more telling first.
 _CLASS_OUTPUTS = ("logits", "logit", "probabilities", "probs", "prob", "softmax")
 _VECTOR_OUTPUTS = ("sentence_embedding", "text_embeds", "image_embeds", "embeddings", "embedding")
 _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 _IMAGENET_CLASSES = (1000, 1001)
-_POOLING_FLAGS: dict[str, Pooling] = {
-    "pooling_mode_cls_token": "cls",
-    "pooling_mode_lasttoken": "last",
-    "pooling_mode_max_tokens": "max",
-}
+# Vision models whose first token stands for the whole image.
+_CLASS_TOKEN_MODELS = (
+    "vit",
+    "deit",
+    "dinov2",
+    "dinov2_with_registers",
+    "dinov3_vit",
+    "vit_msn",
+    "vit_mae",
+)
+_PROBLEMS = {"multi_label_classification": "multi-label", "regression": "regression"}
 
 
 @dataclass(frozen=True)
@@ -67,8 +78,11 @@ def choose_task(clues: Clues, name: str | None) -> AnyTask:
     """Where the clues are weak, `outputs` is the safe guess: it lets no change go unseen."""
     if name is None:
         name = "outputs"
-        if recognise_detector(clues.signature, clues.answers, clues.model.class_names()):
+        problem = _PROBLEMS.get(str(clues.model.settings("config.json").get("problem_type")))
+        if recognise_detector(clues.signature, clues.answers, clues.model):
             name = "detection"
+        elif problem and not clues.pooling and _has_logits(clues):
+            name = problem
         elif clues.pooling or _looks_like_embedding(clues):
             name = "embedding"
         elif _looks_like_classifier(clues):
@@ -93,6 +107,13 @@ def _all_rows(clues: Clues, index: int) -> Array:
     return np.concatenate(_tables(clues, index))
 
 
+def _has_logits(clues: Clues) -> bool:
+    """For a whole sample. An encoder's config.json may be left over from a classifier."""
+    tables = {index: output for index, output in clues.floats().items() if output.ndim <= 2}
+    is_only_output = len(tables) == len(clues.floats()) == 1 and not _looks_like_embedding(clues)
+    return clues.named(_CLASS_OUTPUTS, tables) is not None or is_only_output
+
+
 def _looks_like_classifier(clues: Clues) -> bool:
     outputs = _class_outputs(clues)
     if len(outputs) != 1 or len(clues.floats()) != 1:
@@ -110,7 +131,7 @@ def _looks_like_classifier(clues: Clues) -> bool:
     )
     return (
         has_logits_name
-        or (rows.min() >= 0 and np.allclose(rows.sum(axis=1), 1, atol=1e-2))
+        or sum_to_one(rows)
         or rows.shape[1] == len(clues.model.class_names())
         or (rows.shape[1] in _IMAGENET_CLASSES and clues.samples.kind == "photos")
         or (could_be_classes(labels) and one_label_a_row and len(labels) <= rows.shape[1])
@@ -125,10 +146,12 @@ def _classification(clues: Clues) -> Classification:
     index = min(outputs) if named is None else named
     rows, names = _all_rows(clues, index), clues.model.class_names()
     classes = max(rows.shape[1], 2)
+    # A few logits may well lie between 0 and 1.
+    says_logits = "logit" in clues.signature.outputs[index].name.lower() and not sum_to_one(rows)
     return Classification(
         output=index,
         classes=classes,
-        logits=bool(rows.min() < 0 or rows.max() > 1.001),
+        logits=says_logits or bool(rows.min() < 0 or rows.max() > 1.001),
         class_names=names if len(names) == classes else (),
     )
 
@@ -142,15 +165,25 @@ def _vector_outputs(clues: Clues) -> dict[int, Array]:
     }
 
 
+def _vector_names(clues: Clues) -> tuple[str, ...]:
+    """A text's pooler is a leftover of pretraining; an image's is what its library returns."""
+    if any(port.kind == "i" for port in clues.signature.inputs):
+        return (*_VECTOR_OUTPUTS, *_TOKEN_OUTPUTS)
+    if not photo_input(clues.signature):
+        return _VECTOR_OUTPUTS
+    return (*_VECTOR_OUTPUTS, "pooler_output", *(_TOKEN_OUTPUTS if _has_class_token(clues) else ()))
+
+
+def _has_class_token(clues: Clues) -> bool:
+    return clues.model.settings("config.json").get("model_type") in _CLASS_TOKEN_MODELS
+
+
 def _looks_like_embedding(clues: Clues) -> bool:
     outputs = _vector_outputs(clues)
     if clues.named(_CLASS_OUTPUTS, clues.floats()) is not None:
         return False
-    takes_tokens = any(port.kind == "i" for port in clues.signature.inputs)
-    names = (*_VECTOR_OUTPUTS, *(_TOKEN_OUTPUTS if takes_tokens else ()))
-    return clues.named(names, outputs) is not None or (
-        bool(outputs) and clues.model.sidecar("1_Pooling/config.json") is not None
-    )
+    is_named = clues.named(_vector_names(clues), outputs) is not None
+    return is_named or (bool(outputs) and has_modules(clues.model))
 
 
 def _embedding(clues: Clues) -> Embedding:
@@ -160,19 +193,52 @@ def _embedding(clues: Clues) -> Embedding:
     if not outputs:
         each = "token" if clues.pooling else "sample or token"
         raise clues.unfit("embedding", f"a vector for each {each}")
-    named = clues.named((*_VECTOR_OUTPUTS, *_TOKEN_OUTPUTS), outputs)
+    named = clues.named((*_vector_names(clues), *_TOKEN_OUTPUTS), outputs)
     index = min(outputs) if named is None else named
-    if outputs[index].ndim != 3:
-        return Embedding(output=index, pooling=None)
-    settings = clues.model.settings("1_Pooling/config.json")
-    configured = (pooling for flag, pooling in _POOLING_FLAGS.items() if settings.get(flag))
+    dimensions = clues.model.settings(SENTENCE_CONFIG_NAME).get("truncate_dim")
+    if outputs[index].ndim != 3:  # the graph has pooled already, and holds any further layers
+        return Embedding(index, None, dimensions=dimensions)
+    modules = SentenceModules(("cls" if _has_class_token(clues) else "mean",))
+    if has_modules(clues.model):
+        modules = read_modules(clues.model)
+    pooling, *more = (clues.pooling,) if clues.pooling else modules.poolings
     masks = (port.name for port in clues.signature.inputs if "mask" in port.name.lower())
-    return Embedding(index, clues.pooling or next(configured, "mean"), next(masks, None))
+    skipped = None if modules.pools_prompt else 0
+    task = Embedding(
+        index, pooling, next(masks, None), tuple(more), modules.layers, dimensions, skipped
+    )
+    try:
+        task.read({}, clues.answers[0])
+    except ValueError as error:
+        raise InputError(
+            f"{clues.model.origin}: its layers after the pooling do not fit the vectors of "
+            f"{clues.signature.outputs[index].name!r}. Leave out --pooling, or check its modules."
+        ) from error
+    return task
+
+
+def _multi_label(clues: Clues) -> MultiLabel:
+    single = _classification(clues)
+    classes = _all_rows(clues, single.output).shape[1]
+    names = clues.model.class_names()
+    return MultiLabel(single.output, classes, single.logits, names if len(names) == classes else ())
+
+
+def _regression(clues: Clues) -> Regression:
+    if not (outputs := {i: output for i, output in clues.floats().items() if output.ndim <= 2}):
+        raise clues.unfit("regression", "a number or a row of numbers for each sample")
+    named = clues.named(_CLASS_OUTPUTS, outputs)
+    return Regression(min(outputs) if named is None else named)
 
 
 def _detection(clues: Clues) -> Detection:
-    if task := recognise_detector(clues.signature, clues.answers, clues.model.class_names()):
+    if task := recognise_detector(clues.signature, clues.answers, clues.model):
         return task
+    if (own := clues.model.settings(ULTRALYTICS_NAME).get("task", "detect")) != "detect":
+        raise UnimplementedError(
+            f"{clues.model.graph}: has Ultralytics' task {own!r}, which is more than boxes. Leave "
+            "out --task."
+        )
     raise clues.unfit(
         "detection", "labels, boxes and scores, or logits and pred_boxes, or one raw YOLO tensor"
     )
@@ -182,5 +248,7 @@ TASKS: dict[str, Callable[[Clues], AnyTask]] = {
     "classification": _classification,
     "detection": _detection,
     "embedding": _embedding,
+    "multi-label": _multi_label,
+    "regression": _regression,
     "outputs": lambda clues: AnyOutputs(),
 }

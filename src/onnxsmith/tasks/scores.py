@@ -16,8 +16,10 @@ from onnxsmith.tasks.classification import Classification, SourceProbability, To
 from onnxsmith.tasks.coco_map import MeanAveragePrecision
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.embedding import Cosine, Embedding, Spearman, pair_score
+from onnxsmith.tasks.multi_label import F1, LabelAgreement, MultiLabel, true_labels
 from onnxsmith.tasks.outputs import OutputError
 from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.regression import Correlation, Regression, true_values
 
 _NEAR_CHANCE = 0.15  # of the way from guessing to a perfect score
 _NO_DETECTIONS = 0.05  # mAP; a small detector that works can be under 0.15
@@ -29,6 +31,8 @@ def label_free_score(task: Task) -> Score:
         return SourceProbability()
     if isinstance(task, Detection):
         return BoxAgreement()
+    if isinstance(task, MultiLabel):
+        return LabelAgreement()
     return Cosine() if isinstance(task, Embedding) else OutputError()
 
 
@@ -45,6 +49,14 @@ def choose_score(task: Task, samples: Samples, progress: Progress) -> Score:
     if isinstance(task, Classification):
         class_of = match_labels(samples, task.classes, task.class_names, progress)
         return Top1(class_of) if class_of else label_free_score(task)
+    if isinstance(task, MultiLabel) and not samples.labels_from_folders:
+        for sample in samples:
+            true_labels(sample, task)  # a bad one is refused now, not after the search
+        return F1(task)
+    if isinstance(task, Regression) and not samples.labels_from_folders:
+        for sample in samples:
+            true_values(sample)
+        return Correlation()
     if isinstance(task, Embedding) and samples.kind == "text pairs":
         for sample in samples:
             pair_score(sample)  # a bad one is refused now, not after the search
@@ -81,11 +93,9 @@ def unless_near_chance(
     """A source that only guesses cannot get worse by its labels, so any candidate would pass."""
     if isinstance(score, Top1) and isinstance(task, Classification):
         value, chance = float(score.hits(source, samples).mean()), 1 / task.classes
-    elif isinstance(score, Spearman | MeanAveragePrecision):
-        value, chance = (
-            score.evidence(source, source, samples).scores(np.arange(len(samples)))[0],
-            0,
-        )
+    elif isinstance(score, Spearman | MeanAveragePrecision | F1 | Correlation):
+        evidence = score.evidence(source, source, samples)
+        value, chance = evidence.scores(np.arange(evidence.count))[0], 0
     else:
         return score
     margin = _NO_DETECTIONS if isinstance(score, MeanAveragePrecision) else _NEAR_CHANCE

@@ -2,7 +2,6 @@
 
 import os
 import zipfile
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,6 +11,7 @@ import numpy as np
 from onnxsmith.bundle.answering import ANSWER_ENCODER
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array
+from onnxsmith.scratch import scratch_folder
 from onnxsmith.tasks.embedding import Embedding
 from onnxsmith.tasks.outputs import as_array
 from onnxsmith.workflows.run import Answer, Running
@@ -39,39 +39,64 @@ def as_json(running: Running, answers: Iterable[Answer]) -> Iterator[bytes]:
 
 def write_answers(path: Path, running: Running, answers: Iterable[Answer]) -> None:
     """The file appears whole or not at all."""
-    partial = path.with_name(f".onnxsmith-{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
+    with scratch_folder(path.parent) as scratch:
+        with (unfinished := scratch / path.name).open("wb") as file:
             if path.suffix.lower() == ".npz":
                 _write_arrays(file, running, answers)
             elif path.suffix.lower() == ".jsonl":
                 file.writelines(_encode(running, answer) + b"\n" for answer in answers)
             else:
                 file.writelines(as_json(running, answers))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        unfinished.replace(path)
+
+
+def fields_of(running: Running, answer: Answer) -> dict[str, Any]:
+    if answer.error:
+        return {"error": _valid(answer.error)}
+    return running.task.answer(answer.reading, running.signature)
 
 
 def _encode(running: Running, answer: Answer) -> bytes:
-    fields: dict[str, Any] = running.task.answer(answer.reading, running.signature)
-    name = answer.input.encode(errors="replace").decode()  # a file's name may be any bytes
-    return ANSWER_ENCODER.encode({"input": name, **fields})
+    own_id = {} if answer.id is None else {"id": answer.id}
+    return ANSWER_ENCODER.encode(
+        {"input": _valid(answer.input), **own_id, **fields_of(running, answer)}
+    )
+
+
+def _valid(text: str) -> str:
+    """A file's name may be any bytes."""
+    return text.encode(errors="replace").decode()
+
+
+def _arrays(running: Running, answer: Answer) -> dict[str, Array]:
+    task, names = running.task, [port.name for port in running.signature.outputs]
+    outputs = dict(zip(names, map(as_array, answer.outputs), strict=True))
+    if isinstance(task, Embedding) and (task.pooling or task.dimensions):
+        if answer.is_text and task.pooling:
+            del outputs[names[task.output]]  # token vectors mean little without their tokens
+        outputs.setdefault("embeddings", answer.reading[0])
+    return {
+        name: np.atleast_1d(output.astype(str) if output.dtype == object else output)
+        for name, output in outputs.items()
+    }
 
 
 def _write_arrays(file: BinaryIO, running: Running, answers: Iterable[Answer]) -> None:
-    task, names = running.task, [port.name for port in running.signature.outputs]
-    columns: dict[str, list[Array]] = defaultdict(list)
+    rows, ids, errors = [], [], []
     for answer in answers:
-        outputs = dict(zip(names, map(as_array, answer.outputs), strict=True))
-        if isinstance(task, Embedding) and task.pooling:
-            if answer.is_text:
-                del outputs[names[task.output]]  # token vectors mean little without their tokens
-            outputs.setdefault("embeddings", answer.reading[0])
-        for name, output in outputs.items():
-            columns[name].append(
-                np.atleast_1d(output.astype(str) if output.dtype == object else output)
-            )
+        rows.append({} if answer.error else _arrays(running, answer))
+        ids.append(answer.id)
+        errors.append(_valid(answer.error or ""))
+    # A row that failed keeps its place.
+    blanks = {
+        name: np.full_like(part, np.nan) if part.dtype.kind == "f" else np.zeros_like(part)
+        for name, part in next(filter(None, rows), {}).items()
+    }
+    columns = {name: [row.get(name, blank) for row in rows] for name, blank in blanks.items()}
+    if any(each is not None for each in ids):
+        columns.setdefault("input_id", [np.array(["" if each is None else each for each in ids])])
+    if any(errors):
+        columns.setdefault("input_error", [np.array(errors)])
     # Not numpy.savez, which takes an output called "file" for its own argument.
     with zipfile.ZipFile(file, "w") as archive:
         for name, parts in columns.items():

@@ -23,6 +23,9 @@ def drawn(answers: Iterable[Answer], task: Task, folder: Path) -> Iterator[Answe
         raise InputError("--draw is for a detector's bundle, which `optimize` makes.")
     folder.mkdir(parents=True, exist_ok=True)
     for answer in answers:
+        if answer.error:
+            yield answer
+            continue
         if answer.photo is None:
             raise InputError(f"{answer.input}: is no photo, so there is nothing to draw on.")
         photo = read_photo(answer.photo, "RGB")

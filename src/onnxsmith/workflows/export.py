@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from onnxsmith.model.locate import Checkpoint, ModelFiles, locate_model
 from onnxsmith.model.signature import format_shape
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.entry import Exported, ExportOptions, export_decoder, export_to, is_module
+from onnxsmith.scratch import scratch_folder
 from onnxsmith.search.clock import Clock
 from onnxsmith.search.lab import Lab, open_lab
 from onnxsmith.search.worker import WorkerError
@@ -65,10 +65,10 @@ def export_file(source: Any, output: Path, options: ExportOptions) -> Exported:
         if isinstance(found, ModelFiles):
             raise InputError(f"{found.origin}: is ONNX already. Give it to `optimize` as it is.")
         output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".onnxsmith-", dir=output.parent) as folder:
-            exported = _export(found, options, Path(folder).absolute() / output.name, lab)
+        with scratch_folder(output.parent) as folder:
+            exported = _export(found, options, folder / output.name, lab)
             # The graph last, since it names the weights file.
-            for path in sorted(Path(folder).iterdir(), key=lambda path: path.name == output.name):
+            for path in sorted(folder.iterdir(), key=lambda path: path.name == output.name):
                 shutil.move(path, output.with_name(path.name))
     return exported
 
@@ -133,4 +133,6 @@ def _export(found: Any, options: ExportOptions, target: Path, lab: Lab) -> Expor
         f"The export matches PyTorch at {', '.join(shapes)} "
         f"(relative error at most {max(check.error for check in exported.checks):.1g})."
     )
+    if exported.library:
+        lab.progress.say(f"From raw input to the final answer, it matches {exported.library}.")
     return exported

@@ -14,7 +14,8 @@ from onnxsmith.engines.catalogue import PRECISIONS, parse_place
 from onnxsmith.errors import InputError
 from onnxsmith.search.lab import Lab
 from onnxsmith.tasks.catalogue import TASK_NAMES
-from onnxsmith.tasks.embedding import POOLINGS, Pooling
+from onnxsmith.tasks.embedding import POOLINGS
+from onnxsmith.tasks.sentence_modules import Pooling
 from onnxsmith.tasks.user_metric import Metric, load_metric
 
 PathLike = str | os.PathLike[str]

@@ -1,21 +1,28 @@
 """`run`: photos, text or arrays through a bundle's own preprocessing, to answers."""
 
 import os
-import tempfile
+from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import numpy as np
 
 from onnxsmith.bundle.answering import bundled_preprocessing, refuse_language_model, sure_boxes
 from onnxsmith.bundle.loading import load
 from onnxsmith.bundle.manifest import read_manifest
+from onnxsmith.data.arrays import ArrayRows
+from onnxsmith.data.delimited import RowId, RowRules
 from onnxsmith.data.photos import Photo
 from onnxsmith.data.reading import data_files, is_data_name, stream_samples
-from onnxsmith.data.samples import Sample, counted_rows
+from onnxsmith.data.samples import Sample, SomeRows, counted_rows
+from onnxsmith.data.tables import TABLE_SUFFIXES
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.data.texts import Text, joined
 from onnxsmith.errors import BundleError, InputError
 from onnxsmith.model.signature import Outputs, Signature
+from onnxsmith.progress import Prefixed, current_progress, reporting_to
+from onnxsmith.scratch import scratch_folder
 from onnxsmith.tasks.base import read_answer
 from onnxsmith.tasks.catalogue import AnyTask
 from onnxsmith.tasks.detection import Detection
@@ -26,17 +33,26 @@ from onnxsmith.tasks.outputs import AnyOutputs
 @dataclass(frozen=True)
 class Answer:
     input: str  # the text itself, or where the photo or the arrays are
-    is_text: bool
-    outputs: Outputs
-    reading: Outputs  # in the task's terms
+    id: RowId
+    is_text: bool = False
+    outputs: Outputs = field(default_factory=list)
+    reading: Outputs = field(default_factory=list)  # in the task's terms
     photo: Path | None = None
+    error: str | None = None  # why it has no outputs
 
 
 class Running:
     """A loaded bundle, or a plain ONNX file, with what it takes to feed and to read it."""
 
     def __init__(
-        self, path: Path, min_score: float, strict: bool, threads: int | None, remote: str | None
+        self,
+        path: Path,
+        min_score: float,
+        strict: bool,
+        threads: int | None,
+        remote: str | None,
+        prompt_name: str | None = None,
+        header: bool | None = None,
     ) -> None:
         if not 0 <= min_score <= 1:
             raise InputError(
@@ -51,18 +67,49 @@ class Running:
         self.signature = Signature(*map(tuple, ports))
         self.task: AnyTask = manifest.task if manifest else AnyOutputs()
         self._steps = bundled_preprocessing(path, manifest) if manifest else None
+        self._rules = RowRules(every_row=True, header=header)
+        self.failures = 0
+        if prompt_name is not None:
+            if not isinstance(self._steps, TextPreprocessing):
+                raise InputError(f"{path}: takes no text. Leave out --prompt-name.")
+            self._steps = self._steps.with_prompt(prompt_name)
+            if isinstance(self.task, Embedding):
+                self.task = self.task.after_prompt(self._steps.prompt_tokens)
 
     def answers(self, inputs: Sequence[str]) -> Iterator[Answer]:
-        """An input is a file or a folder; for a text model, anything else is a text."""
-        for given in inputs:
-            if not self._is_text(given):
-                data_files(Path(given))  # refuse a wrong path before any answer is shown
-        with tempfile.TemporaryDirectory(prefix="onnxsmith-") as scratch:
+        """One for each row, in order; one that fails has an `error`, unless they all do.
+
+        An input is a file or a folder; for a text model, anything else is a text.
+        """
+        held_back: list[Answer] | None = []  # until one succeeds
+        for answer in self._every_answer(inputs):
+            if answer.error and held_back is not None:
+                held_back.append(answer)
+                continue
+            for each in (*(held_back or ()), answer):
+                if each.error:
+                    self.failures += 1
+                    current_progress().warn(each.error)
+                yield each
+            held_back = None
+        if held_back:
+            raise InputError(held_back[0].error)
+
+    def _every_answer(self, inputs: Sequence[str]) -> Iterator[Answer]:
+        with scratch_folder() as scratch:
             for given in inputs:
-                kind, samples = self._samples(given, Path(scratch))
+                self._check(given, scratch)
+            for given in inputs:
+                kind, samples = self._samples(given, scratch)
                 repeats = self._steps.batch if self._steps and kind != "arrays" else 1
                 for sample in samples:
-                    yield from self._answer(sample, repeats)
+                    yield from self._answers_to(sample, repeats)
+
+    def _check(self, given: str, scratch: Path) -> None:
+        """A wrong path or a broken table is refused before any work is done that it would waste."""
+        if self._is_text(given) or data_files(Path(given))[0].suffix.lower() in TABLE_SUFFIXES:
+            with reporting_to(Prefixed(current_progress(), given, is_quiet=True)):
+                deque(self._samples(given, scratch)[1], maxlen=0)
 
     def _is_text(self, given: str) -> bool:
         # Not Path.exists, which raises for a text longer than a file name can be.
@@ -73,28 +120,62 @@ class Running:
 
     def _samples(self, given: str, scratch: Path) -> tuple[str, Iterator[Sample]]:
         if not self._is_text(given):
-            return stream_samples(Path(given), self.signature, self._steps, scratch)
+            return stream_samples(Path(given), self.signature, self._steps, scratch, self._rules)
         assert isinstance(self._steps, TextPreprocessing)
-        if not given.strip() or given != given.encode(errors="replace").decode():
-            raise InputError(f"The text {given!r} is empty or not UTF-8. Give a text or a file.")
-        return "texts", iter([Text(given, (given,), None, self._steps)])
+        if given != given.encode(errors="replace").decode():
+            raise InputError(f"The text {given!r} is not UTF-8. Give a text or a file.")
+        return "texts", iter([Text(repr(given), (given,), None, self._steps)])
 
-    def _answer(self, sample: Sample, repeats: int) -> Iterator[Answer]:
-        names = [sample.name]
-        if isinstance(sample, Text):
-            reads_each_alone = isinstance(self.task, Embedding)
-            names = list(sample.texts) if reads_each_alone else [" | ".join(sample.texts)]
-            sample = sample if reads_each_alone else joined(sample)
-        for name, feed in zip(names, sample.feeds(), strict=True):
+    def _answers_to(self, sample: Sample, repeats: int) -> Iterator[Answer]:
+        parts = [sample]
+        if isinstance(sample, Text):  # an embedding model reads each text of a pair alone
+            alone = [replace(sample, texts=(text,)) for text in sample.texts]
+            parts = [*alone] if isinstance(self.task, Embedding) else [joined(sample)]
+        for part in parts:
+            name = " | ".join(part.texts) if isinstance(part, Text) else part.name
+            empty = Answer(name, getattr(part, "id", None), isinstance(part, Text))
             try:
-                outputs = self.session.run(None, feed)
+                yield from self._answer(part, repeats, empty)
             except BundleError:
                 raise
             except InputError as error:
-                raise InputError(f"{sample.name}: {error}") from error
-            reading = read_answer(self.task, feed, outputs, sample, repeats)
-            photo = sample.path if isinstance(sample, Photo) else None
+                for row in _rows_of(part) or [name]:
+                    yield replace(empty, input=row, error=str(error))
+
+    def _answer(self, sample: Sample, repeats: int, empty: Answer) -> list[Answer]:
+        [feed] = sample.feeds()
+        try:
+            outputs = self.session.run(None, feed)
+        except BundleError:
+            raise
+        except InputError as error:
+            raise InputError(f"{sample.name}: {error}") from error
+        parts = [(empty.input, sample)]
+        size = len(next(iter(feed.values()))) if (rows := _rows_of(sample)) else 0
+        if rows and all(np.shape(output)[:1] == (size,) for output in outputs):
+            parts = [(name, SomeRows(sample, size, (row,))) for row, name in enumerate(rows)]
+        photo, answers = sample.path if isinstance(sample, Photo) else None, []
+        for name, part in parts:
+            with np.errstate(all="ignore"):
+                reading = read_answer(self.task, feed, outputs, part, repeats)
+            is_raw = isinstance(self.task, AnyOutputs)
+            if not is_raw and any(np.isnan(each).any() for each in reading):
+                error_text = (
+                    f"{part.name}: the model answers it with NaN. Look for a missing value."
+                )
+                answers.append(replace(empty, input=name, error=error_text))
+                continue
             if isinstance(self.task, Detection):
                 reading = sure_boxes(reading, self._min_score, self._steps, photo)
-            outputs = counted_rows(outputs, sample, repeats)
-            yield Answer(name, isinstance(sample, Text), outputs, reading, photo)
+            own = counted_rows(outputs, part, repeats)
+            answers.append(replace(empty, input=name, outputs=own, reading=reading, photo=photo))
+        return answers
+
+
+def _rows_of(sample: Sample) -> list[str]:
+    """The names of an archive's rows, where a fixed batch makes one feed of several."""
+    whole = sample.whole if isinstance(sample, SomeRows) else sample
+    if not isinstance(whole, ArrayRows) or whole.count == 1:
+        return []
+    count = len(sample.rows) if isinstance(sample, SomeRows) else whole.count
+    return [replace(whole, start=whole.start + row, count=1).name for row in range(count)]

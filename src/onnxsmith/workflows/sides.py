@@ -69,7 +69,7 @@ def open_side(found: Any, engine: str | None, options: ExportOptions, lab: Lab) 
         return _onnx_model(found, engine or CPU_ENGINES[0], lab)
     model = open_torch_model(found, options)
     files = with_settings(
-        ModelFiles(model.name, model.name, Path(model.name)), model.settings, lab.new_folder()
+        ModelFiles(model.name, model.name, Path(model.name)), model.library.files, lab.new_folder()
     )
     name = f"{model_name(found)} on PyTorch"
     subject = _subject(name, files, model.signature(), model.run)

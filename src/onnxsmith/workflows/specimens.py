@@ -14,7 +14,8 @@ from onnxsmith.bundle.checksums import file_record
 from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.bundle.probes import probe_feeds
 from onnxsmith.data.generated import generated_samples, guessed_shapes
-from onnxsmith.data.image_preprocessing import CONFIG_NAME, ImageOptions, ImagePreprocessing
+from onnxsmith.data.image_preprocessing import ImageOptions, ImagePreprocessing
+from onnxsmith.data.image_settings import image_settings
 from onnxsmith.data.preprocessing import Preprocessing, choose_preprocessing
 from onnxsmith.data.reading import needs_preprocessing, open_samples
 from onnxsmith.data.samples import Samples
@@ -136,7 +137,7 @@ def _may_borrow(model: ModelFiles, bundle: Manifest, inputs: Inputs) -> bool:
     if file_record(model.graph) == bundle.files[bundle.variants[-1].graph]:
         return True
     has_flags = inputs.options.tokenizer or inputs.options.image != ImageOptions()
-    return not has_flags and not (model.sidecar(CONFIG_NAME) or model.sidecar(TOKENIZER_NAME))
+    return not has_flags and not (image_settings(model) or model.sidecar(TOKENIZER_NAME))
 
 
 def _ports(model: _Model) -> list[object]:

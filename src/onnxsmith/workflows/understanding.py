@@ -8,10 +8,12 @@ from msgspec.structs import replace
 
 from onnxsmith.data.annotations import with_yolo_labels
 from onnxsmith.data.generated import generated_samples
-from onnxsmith.data.image_preprocessing import CONFIG_NAME, ImagePreprocessing
+from onnxsmith.data.image_preprocessing import ImagePreprocessing
+from onnxsmith.data.image_settings import image_settings
 from onnxsmith.data.preprocessing import Preprocessing, choose_preprocessing
 from onnxsmith.data.reading import needs_preprocessing, open_samples
 from onnxsmith.data.samples import Samples
+from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.data.texts import join_pairs
 from onnxsmith.errors import InputError
 from onnxsmith.model.locate import ModelFiles
@@ -76,6 +78,8 @@ def understand(
     if isinstance(steps, ImagePreprocessing) and _wants_letterbox(task, subject, options):
         steps = replace(steps, resize="letterbox")
         samples = read_samples(steps)
+    if isinstance(task, Embedding) and isinstance(steps, TextPreprocessing):
+        task = task.after_prompt(steps.prompt_tokens)
     if steps:
         progress.say(f"Preprocessing: {steps.describe()}")
     how = "" if options.task else " (inferred; --task overrides it)"
@@ -109,7 +113,7 @@ def _task(subject: Subject, samples: Samples, options: DataOptions, progress: Pr
 
 def _wants_letterbox(task: AnyTask, subject: Subject, options: DataOptions) -> bool:
     """YOLO is trained on padded photos; the DETR family, like the default, on stretched ones."""
-    is_told = subject.preprocessing or options.image.resize or subject.model.sidecar(CONFIG_NAME)
+    is_told = subject.preprocessing or options.image.resize or image_settings(subject.model)
     return isinstance(task, Detection) and task.form.startswith("yolo") and not is_told
 
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from onnxsmith.data.image_preprocessing import CONFIG_NAME
+from onnxsmith.data.image_settings import CONFIG_NAME
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.files import leaves_its_folder
 from onnxsmith.zoo.entries import ZOO_TASKS, Entry, File, Sha256, Size, ZooTask

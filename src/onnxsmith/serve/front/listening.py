@@ -17,29 +17,64 @@ from onnxsmith.serve.front.routes import Application
 from onnxsmith.serve.settings import Settings
 
 _IDLE_SECONDS = 75  # longer than a load balancer's, so that it is the one that hangs up
+# A short --timeout is meant for the model, and not for a handshake.
+_LEAST_ARRIVAL_SECONDS, _MOST_ARRIVAL_SECONDS = 2, 3600
 _MOST_HEADER_BYTES = 1_000_000
 _LAST_SECONDS = 5  # beyond a request's own time, for its answer to be sent
 
 
-class _BoundedHeaders(HttpToolsProtocol):
-    """The parser would collect headers without end."""
+class _BoundedRequests(HttpToolsProtocol):
+    """Uvicorn would collect headers without end, and wait for the rest of a request for ever."""
 
+    arrival_seconds: float
     _header_bytes: int | None = None
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._expect_a_request()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_expecting()
+        super().connection_lost(exc)
 
     def on_message_begin(self) -> None:
         self._header_bytes = 0
+        self._expect_a_request()
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
         self._header_bytes = None
         super().on_headers_complete()
 
+    def on_message_complete(self) -> None:
+        self._stop_expecting()
+        super().on_message_complete()
+
     def data_received(self, data: bytes) -> None:
+        self._expect_a_request()  # also for blank lines, which begin none but end the idle limit
         super().data_received(data)
         if self._header_bytes is not None:
             self._header_bytes += len(data)
             if self._header_bytes > _MOST_HEADER_BYTES:
                 self.send_400_response("The headers are too long.")
+
+    def _expect_a_request(self) -> None:
+        self._deadline = self._deadline or self.loop.call_later(self.arrival_seconds, self._give_up)
+
+    def _stop_expecting(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = None
+
+    def _give_up(self) -> None:
+        self._deadline = None
+        if (
+            self.cycle and not self.cycle.response_complete
+        ):  # its own limit ends that, with a reason
+            self._expect_a_request()
+        else:
+            self.transport.close()
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -60,12 +95,20 @@ class Listeners:
         self._settings = settings
         self._http = _Uvicorn(_http_config(application, settings))
         self._socket = _bound(settings.host, settings.port, "--port")
+        if hasattr(
+            socket, "TCP_USER_TIMEOUT"
+        ):  # drops a client that has stopped reading its answer
+            self._socket.setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _IDLE_SECONDS
+            )
         address, port = self._socket.getsockname()[:2]
         options = {
             "grpc.max_receive_message_length": min(settings.max_body, 2**31 - 1),
             "grpc.so_reuseport": 0,  # or a second server would silently share the port
             # Or it grows each call's window, and takes in messages that nobody has asked to read.
             "grpc.http2.bdp_probe": 0,
+            "grpc.server_handshake_timeout_ms": round(1000 * _arrival_seconds(settings)),
+            "grpc.max_connection_idle_ms": 1000 * _IDLE_SECONDS,
         }
         self._grpc = grpc.aio.server(handlers=[methods.handler()], options=list(options.items()))
         _bound(address, settings.grpc_port, "--grpc-port").close()  # gRPC would not say why not
@@ -92,6 +135,10 @@ class Listeners:
         return self._grpc.add_secure_port(address, credentials)
 
 
+def _arrival_seconds(settings: Settings) -> float:
+    return min(max(settings.timeout, _LEAST_ARRIVAL_SECONDS), _MOST_ARRIVAL_SECONDS)
+
+
 def _bound(host: str, port: int, flag: str) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -102,10 +149,13 @@ def _bound(host: str, port: int, flag: str) -> socket.socket:
 
 
 def _http_config(application: Any, settings: Settings) -> uvicorn.Config:
+    class Protocol(_BoundedRequests):
+        arrival_seconds = _arrival_seconds(settings)
+
     config = uvicorn.Config(
         application,
         interface="asgi3",
-        http=_BoundedHeaders,
+        http=Protocol,
         ws="none",
         lifespan="off",
         log_config=None,

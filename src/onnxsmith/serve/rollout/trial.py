@@ -10,7 +10,7 @@ from onnxsmith.model.signature import Outputs
 from onnxsmith.registry.records import Rollout
 from onnxsmith.serve.failures import NoAnswerError, UnavailableError
 from onnxsmith.serve.questions import Question, aside
-from onnxsmith.serve.rollout.decision import Decision, decide
+from onnxsmith.serve.rollout.decision import FEWEST_COMPARED, Decision, decide
 from onnxsmith.serve.rollout.figures import Record
 from onnxsmith.serve.scheduler import Run
 from onnxsmith.serve.version import Version
@@ -18,7 +18,7 @@ from onnxsmith.tasks.agreement import likeness
 from onnxsmith.tasks.outputs import AnyOutputs
 
 _MOST_COPIES = 16  # under way; further requests are not copied
-_COMPARED_SHARE = 0.1  # of the live version's answers, for a canary that must agree with them
+_COMPARED_SHARE = 0.1  # of the live version's answers that a canary gets too
 
 
 def place_of(key: bytes, model: str, version: int) -> float:
@@ -53,20 +53,32 @@ class Trial:
             return
         (live, canary), policy = self.records.values(), self.rollout.policy
         outcomes = self.live.record.total.outcomes.count
-        self.decision = decide(live.total, canary.total, policy, now - self.started, outcomes)
+        terms = (outcomes, self.live.description.generates)
+        self.decision = decide(live.total, canary.total, policy, now - self.started, *terms)
         # Or hours of good service would hide that it has begun to fail.
         if self.decision.action != "rollback":
-            of_late = decide(live.recent, canary.recent, policy, 0)
+            of_late = decide(live.recent, canary.recent, policy, 0, *terms)
             self.decision = of_late if of_late.action == "rollback" else self.decision
 
     def copy(self, question: Question, runs: list[Run]) -> None:
         """Of a request that the live version has answered."""
-        is_wanted = self.rollout.mode == "shadow" or (
-            self.rollout.policy.min_agreement is not None and random.random() < _COMPARED_SHARE
-        )
-        if is_wanted and len(self._copies) < _MOST_COPIES and self.rival.state == "ready":
+        if (
+            self._wants(question)
+            and len(self._copies) < _MOST_COPIES
+            and self.rival.state == "ready"
+        ):
             self._copies.add(task := asyncio.create_task(self._compare(question, runs)))
             task.add_done_callback(self._copies.discard)
+
+    def _wants(self, question: Question) -> bool:
+        least = self.rollout.policy.min_agreement
+        if self.rollout.mode == "shadow":
+            return True
+        if least == 0 or (least is None and not question.is_repeatable):
+            return False
+        # The first few come one at a time, so that a wrong canary shows before it has served many.
+        is_early = self.records[self.rival].total.agreement.count < FEWEST_COMPARED
+        return (is_early and not self._copies) or random.random() < _COMPARED_SHARE
 
     async def _compare(self, question: Question, runs: list[Run]) -> None:
         figures, is_shadow = self.records[self.rival].total, self.rollout.mode == "shadow"

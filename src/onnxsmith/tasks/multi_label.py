@@ -1,0 +1,132 @@
+"""Multi-label classification: each class has a probability of its own, and any number may hold."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxsmith.data.samples import Sample, Samples
+from onnxsmith.errors import InputError
+from onnxsmith.model.signature import Array, Feed, Outputs, Signature
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.class_labels import plain_name
+from onnxsmith.tasks.classification import SHOWN_CLASSES, class_rows, ranked_classes
+from onnxsmith.tasks.evidence import Losses, Resampled
+from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.rows import paired_rows
+
+_THRESHOLD = 0.5
+_NO_LABEL = ("", "none")
+
+
+class MultiLabel(Task, frozen=True, tag="multi-label"):
+    output: int
+    classes: int
+    logits: bool  # False where the model returns probabilities
+    class_names: tuple[str, ...] = ()
+
+    @property
+    def scored_outputs(self) -> tuple[int, ...]:
+        return (self.output,)
+
+    def describe(self, signature: Signature) -> str:
+        form = "logits" if self.logits else "probabilities"
+        name = signature.outputs[self.output].name
+        return f"multi-label, {self.classes} classes ({form} in {name!r})"
+
+    def read(self, feed: Feed, outputs: Outputs) -> Outputs:
+        rows = class_rows(outputs[self.output]).astype(np.float64)
+        return [(np.exp(-np.logaddexp(0, -rows)) if self.logits else rows).astype(np.float32)]
+
+    def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+        """The share of the probability that moved."""
+        expected, actual = _paired(source, candidate)
+        return float(np.abs(expected - actual).sum() / ((expected + actual).sum() or 1))
+
+    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
+        """Every class that holds, and at least the likeliest few."""
+        ranked = [
+            ranked_classes(row, self.class_names, max(SHOWN_CLASSES, (row > _THRESHOLD).sum()))
+            for row in reading[0]
+        ]
+        return {"classes": ranked[0] if len(ranked) == 1 else ranked}
+
+
+@dataclass(frozen=True)
+class LabelAgreement:
+    """A changed label costs as much as the source was sure of it."""
+
+    name: str = "source probability of the labels"
+
+    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Losses:
+        earned, lost = label_losses(source, candidate)
+        if not earned.any():  # the source gives no label, so each invented one counts against a row
+            earned = np.ones(max(len(earned), 1))
+            lost = lost if len(lost) else np.zeros(1)
+        return Losses(earned, lost, worst_case=1)
+
+
+def label_losses(source: Iterable[Reading], candidate: Iterable[Reading]) -> tuple[Array, Array]:
+    expected, actual = _paired(source, candidate)
+    holds = expected > _THRESHOLD
+    changed = holds != (actual > _THRESHOLD)
+    return (expected * holds).sum(axis=1), (np.abs(2 * expected - 1) * changed).sum(axis=1)
+
+
+@dataclass(frozen=True)
+class F1:
+    task: MultiLabel
+    name: str = "F1"  # over all classes at once
+
+    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Resampled:
+        counts = np.array([self._counts(side, samples) for side in (source, candidate)])
+
+        def scores(indices: Array) -> tuple[float, float]:
+            hits, sizes = counts[:, indices].sum(axis=1).T
+            first, second = (2 * hits / sizes.clip(1)).tolist()
+            return first, second
+
+        return Resampled(len(samples), scores)
+
+    def _counts(self, readings: Readings, samples: Samples) -> list[tuple[int, int]]:
+        """For each sample the right labels, and those given and those true together."""
+        counts = []
+        for [[probabilities]], sample in zip(readings, samples, strict=True):
+            truth, given = true_labels(sample, self.task), probabilities > _THRESHOLD
+            if truth.shape != given.shape:
+                raise InputError(
+                    f"{sample.name}: has {len(truth)} rows of labels for {len(given)}."
+                )
+            counts.append(((truth & given).sum(), truth.sum() + given.sum()))
+        return counts
+
+
+def true_labels(sample: Sample, task: MultiLabel) -> Array:
+    """From rows of zeros and ones, or from a text of names or numbers such as "toxic; insult"."""
+    label = np.asarray(sample.label)
+    if label.dtype.kind in "biuf" and label.shape[-1:] == (task.classes,):
+        return label.reshape(-1, task.classes) > _THRESHOLD
+    known = {str(index): index for index in range(task.classes)}
+    known |= {plain_name(name): index for index, name in enumerate(task.class_names)}
+    truth = np.zeros((label.size, task.classes), bool)
+    for row, text in zip(truth, label.astype(str).ravel().tolist(), strict=True):
+        is_one = plain_name(text) in known
+        parts = [text] if is_one else re.split(r"[;|,]", text.strip("[] "))
+        names = [plain_name(part.strip("'\" ")) for part in parts]
+        if len(names) == task.classes > 2 and set(names) <= {"0", "1"}:
+            row[:] = [name == "1" for name in names]
+            continue
+        for name in (name for name in names if name in known or name not in _NO_LABEL):
+            if name not in known:
+                raise InputError(
+                    f"{sample.name}: the label {name!r} is none of the model's {task.classes} "
+                    "classes. Give their names or numbers with ; between, or `none`."
+                )
+            row[known[name]] = True
+    return truth
+
+
+def _paired(source: Iterable[Reading], candidate: Iterable[Reading]) -> tuple[Array, Array]:
+    return paired_rows(source, candidate, lambda rows: 1 - rows)
