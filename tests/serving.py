@@ -20,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.bundle.writing import staging
+from onnxsmith.evaluation.domain import Domain
 from onnxsmith.host import this_host
 from onnxsmith.model.graph_files import signature_of
 from onnxsmith.registry.registry import Registry, Why
@@ -53,7 +54,8 @@ def bundle(folder, *models, task=None, drop=None):
             files = {"model.onnx": toys.save(model, Path(scratch, "model.onnx"))}
             graph = f"{staged.add_part('graph', files)}/model.onnx"
             own = {"graph": graph, "files": (graph,), "host": this_host(), "probes": None}
-            own["drop"] = None if model is models[-1] else drop
+            if model is not models[-1]:
+                own |= {"drop": drop, "domain": Domain()}
             variants.append(replace(stored.variants[-1], **own))
         own = {"signature": signature_of(models[-1]), "task": task or AnyOutputs()}
         staged.commit(replace(stored, **own, variants=tuple(variants), files=staged.files))

@@ -81,7 +81,7 @@ def test_a_model_that_takes_a_map_is_bundled_as_it_is(bundled, transcript):
     assert "source model alone" in transcript.warnings[-1]
 
 
-def test_a_stateful_audio_model_with_a_branch_on_a_scalar(bundled, transcript, speeds):
+def test_a_stateful_audio_model_with_a_branch_on_a_scalar(bundled, speeds):
     model = toys.model(
         """g (float[n, 32] audio, float[1, n, 16] state, int64 rate)
             => (float[n, 1] speech, float[1, n, 16] next_state) {
@@ -107,9 +107,28 @@ def test_a_stateful_audio_model_with_a_branch_on_a_scalar(bundled, transcript, s
     speeds.update({f"onnxruntime int8-dynamic{shape}": 3 for shape in ("", " 1x1x16")})
     manifest, session = bundled(model, feeds, precisions=(), max_drop="10%")
     assert manifest.variants[0].recipe.precision == "int8"
-    assert "looks like a state" in transcript.warnings[0]
     feed = {"audio": toys.normal(3, 32), "state": toys.normal(1, 3, 16), "rate": np.array(8000)}
     np.testing.assert_allclose(session.run(None, feed)[1], toys.reference(model, feed)[1], atol=0.1)
+
+
+def test_a_candidate_whose_errors_add_up_over_a_stream_fails(bundled, speeds):
+    rotation = np.linalg.qr(toys.normal(32, 32))[0]  # under which no error fades
+    model = toys.model(
+        """g (float[1, 32] x, float[1, 32] state) => (float[1, 32] y, float[1, 32] next_state) {
+            turned = MatMul(state, rotation)
+            next_state = Add(turned, x)
+            y = Neg(next_state)
+        }""",
+        rotation=rotation,
+    )
+    feeds = [
+        {"x": toys.normal(1, 32, seed=n), "state": 4 * toys.normal(1, 32, seed=-n % 99)}
+        for n in range(30)
+    ]
+    speeds["onnxruntime int8-dynamic"] = 3
+    manifest, _ = bundled(model, feeds, precisions="int8", max_drop="3%")
+    assert manifest.variants[0].recipe.precision == "fp32"
+    assert any("on its own state its error grows" in trial.reason for trial in manifest.trials)
 
 
 def test_a_loop_with_scalars_and_a_sequence(bundled):

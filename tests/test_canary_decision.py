@@ -10,7 +10,7 @@ from onnxsmith.serve.rollout.figures import Figures, Mean, Record, difference
 from onnxsmith.serve.rollout.trial import place_of
 
 
-def figures(requests, errors=0, seconds=0.02, slow=0, outcomes=(0, 0), agreement=(0, 0)):
+def figures(requests, errors=0, seconds=0.02, slow=0, outcomes=(0, 0), agreement=(30, 27)):
     found = Figures(outcomes=Mean(*outcomes), agreement=Mean(*agreement))
     for number in range(requests - errors):
         found.add_answer(seconds * (20 if number < slow else 1))
@@ -40,6 +40,11 @@ def figures(requests, errors=0, seconds=0.02, slow=0, outcomes=(0, 0), agreement
         ({"outcomes": (900, 810)}, {"outcomes": (200, 140)}, {}, "rollback", "outcome is 0.700"),
         ({"outcomes": (900, 810)}, {"outcomes": (200, 190)}, {}, "advance", ""),
         ({}, {"agreement": (200, 120)}, {"min_agreement": 0.9}, "rollback", "by 60.0%"),
+        ({}, {"agreement": (30, 8)}, {}, "rollback", "by 26.7% on 30 answers, under 70%"),
+        ({}, {"agreement": (30, 19)}, {}, "hold", "may be chance"),
+        ({}, {"agreement": (29, 29)}, {}, "hold", "too few answers"),
+        ({}, {"agreement": (30, 8)}, {"manual": True}, "hold", "agrees with the live version by"),
+        ({}, {"agreement": (0, 0)}, {"min_agreement": 0}, "advance", ""),
         ({}, {"agreement": (20, 20)}, {"min_agreement": 0.9}, "hold", "too few answers"),
         ({}, {"agreement": (200, 199)}, {"min_agreement": 0.9}, "advance", ""),
     ],
@@ -56,6 +61,12 @@ def test_the_decision(live, canary, policy, action, reason):
 def test_it_waits_for_outcomes_if_clients_report_them(ever, reported, action):
     live, canary = (figures(300, outcomes=(n, n)) for n in (min(ever, 90), reported))
     assert decide(live, canary, Policy(), 60, ever).action == action
+
+
+def test_one_that_disagrees_and_has_good_outcomes_waits_for_a_person():
+    live, canary = (figures(300, outcomes=(90, 90), agreement=(90, 9)) for _ in range(2))
+    decision = decide(live, canary, Policy(), 60, outcomes_ever=90)
+    assert decision.action == "hold" and "promoted by hand" in decision.reason
 
 
 def test_a_canary_as_good_as_the_live_version_is_hardly_ever_rolled_back():

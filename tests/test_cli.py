@@ -36,7 +36,7 @@ def test_photos_from_optimize_to_run(cli, tmp_path, speeds):
     assert "Task: classification, 3 classes" in err
     assert "Winner: onnxruntime fp32, 2.00x" in out
     assert "top-1 1.0000 to 1.0000" in out
-    assert "holds two of your samples" in out
+    assert "your samples" not in out and "Other calls run on the source model" in out
     exec(out.splitlines()[-1].strip(), loaded := {})
     assert loaded["session"].info.precision == "fp32"
 

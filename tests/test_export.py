@@ -123,13 +123,18 @@ def test_nested_states_constants_keywords_and_an_input_that_is_returned(tmp_path
     np.testing.assert_array_equal(kept, rows[3:])
 
 
-def test_a_branch_beyond_the_checked_lengths_is_said(tmp_path, transcript):
+def test_an_export_refuses_the_lengths_at_which_the_code_takes_another_branch(tmp_path, transcript):
     class Windowed(torch.nn.Module):
         def forward(self, x):
             return x * 2 if x.shape[1] > 64 else x * 3
 
-    onnxsmith.export(Windowed(), tmp_path / "model.onnx", torch.ones(2, 10, 4))
-    assert "wrong for sizes of 65 and more" in transcript.warnings[0]
+    path = onnxsmith.export(Windowed(), tmp_path / "model.onnx", torch.ones(2, 10, 4))
+    assert "refuses sizes of 65 and more" in transcript.warnings[0]
+    for engine in ("onnxruntime", "openvino"):
+        session = onnxsmith.load(path, engine=engine)
+        assert (session.run(None, {"x": np.ones((3, 64, 4), "f4")})[0] == 3).all()
+        with pytest.raises(onnxsmith.InputError, match="cannot run this feed"):
+            session.run(None, {"x": np.ones((1, 65, 4), "f4")})
 
 
 def test_a_hidden_state_is_refused_and_left_as_it_was(tmp_path):

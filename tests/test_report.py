@@ -73,7 +73,9 @@ def photos_bundle(tmp_path_factory):
         Image.fromarray(pixels).save(
             folder / "my photos" / f"{index}{HOSTILE}.jpg", comment="private"
         )
-    return optimized(model, folder / "my photos", folder / "it's.bundle", mean=[-0.5], seed=3)
+    return optimized(
+        model, folder / "my photos", folder / "it's.bundle", mean=[-0.5], seed=3, keep_samples=True
+    )
 
 
 def section(page, name):
@@ -114,6 +116,7 @@ def test_its_command_and_its_code_work(photos_bundle, monkeypatch):
     _, *words = shlex.split(code(page, "reproduce"))
     given = vars(_parser().parse_args(words))
     assert given == {
+        "keep_samples": True,
         "command": "optimize",
         "json": False,
         "model": f"{HOSTILE}.onnx",
@@ -148,7 +151,7 @@ def test_a_report_that_fails_costs_no_bundle_and_leaves_no_stale_one(
 
 
 @pytest.mark.full
-def test_no_samples_keeps_them_out_of_the_report(tmp_path):
+def test_samples_stay_out_of_the_report_unless_asked_for(tmp_path):
     texts = [f"{sentence} zebra" for sentence in toys.sentences(40)]
     (data := tmp_path / "texts.txt").write_text("\n".join(texts))
     model = toys.text_folder(tmp_path / "model")
@@ -163,7 +166,7 @@ def test_no_samples_keeps_them_out_of_the_report(tmp_path):
         )
     assert "zebra" in kept and "texts.txt, line" in kept
     assert "zebra" not in left_out and "texts.txt, line" not in left_out
-    assert "--no-samples" in code(left_out, "reproduce")
+    assert "--keep-samples" in code(kept, "reproduce")
 
 
 @pytest.mark.parametrize("name", ["arrays", "text", "boxes"])

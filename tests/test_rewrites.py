@@ -7,12 +7,13 @@ import pytest
 from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import load_runner
 from onnxsmith.model.graph_files import declared_signature
+from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.passes.tracing import trace_shapes
 from onnxsmith.tasks.outputs import answer_error
 
 import toy_transformers as nets
 import toys
-from toy_transformers import WIDTH, Writer, text_feed
+from toy_transformers import WIDTH, Writer, gelu, text_feed
 from toys import applied, operators
 
 TEXTS = [text_feed(0), text_feed(1, rows=3, tokens=12), text_feed(2, rows=2, tokens=4)]
@@ -30,7 +31,7 @@ def assert_same(model, path, feeds, engine="onnxruntime"):
 
 def shape_of_last(op_type, path, feed):
     node = [node for node in onnx.load(path).graph.node if node.op_type == op_type][-1]
-    return trace_shapes(path, toys.samples_of([feed]))[node.output[0]]
+    return trace_shapes(path, toys.samples_of([feed]))[0][node.output[0]]
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -98,6 +99,74 @@ def test_a_window_longer_than_the_traced_sample_is_kept(tmp_path, name, bounds):
     model = w.model(f"float[n, t, {WIDTH}] x", result, f"n, t, {WIDTH}")
     feeds = [{"x": toys.normal(1, tokens, WIDTH)} for tokens in (5, 9)]
     assert_same(model, applied(tmp_path, model, name, feeds=feeds[:1]), feeds)
+
+
+def windowed_attention(window):
+    w = Writer(0)
+    query, key, value = (
+        w.Transpose(w.Reshape(w.linear("x", WIDTH, WIDTH), [-1, window, 4, 4]), perm=order)
+        for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+    )
+    mixed = w.Transpose(w.MatMul(w.Softmax(w.MatMul(query, key)), value), perm=[0, 2, 1, 3])
+    result = w.linear(gelu(w, w.Reshape(mixed, w.Shape("x"))), WIDTH, WIDTH)
+    return w.model(f"float[n, t, {WIDTH}] x", result, f"n, t, {WIDTH}")
+
+
+def sometimes_broadcast():
+    """`z` has one token in the samples, and as many as `x` later."""
+    w = Writer(0)
+    hidden = w.linear(w.Add(w.linear("x", WIDTH, WIDTH), "z"), WIDTH, WIDTH)
+    inputs = f"float[n, 2, {WIDTH}] x, float[n, s, {WIDTH}] z"
+    return w.model(inputs, w.Gather(hidden, 1, axis=1), f"n, {WIDTH}")
+
+
+def grid_sampling():
+    return toys.model(
+        """g (float[n, 3, h, w] x, float[n, a, b, 2] z) => (float[n, 3, a, b] y) {
+            y = GridSample(x, z)
+        }"""
+    )
+
+
+def sized(**shapes):
+    return {name: toys.normal(*shape) for name, shape in shapes.items()}
+
+
+def frames(*lengths):
+    return [sized(x=(1 + length % 3, length, WIDTH)) for length in lengths]
+
+
+ANY_TEXT = [text_feed(0, 1, 1), *(text_feed(n, 1 + n % 3, n) for n in (2, 7, 14, 33))]
+PICTURES = [sized(x=(1 + side % 3, 4, side, 4)) for side in (1, 2, 4, 7, 16)]
+# By rewrite: models, each with feeds. It is traced at each of the first two, and run at all.
+ACROSS_SHAPES = {
+    "clean": [(nets.text_model(3), ANY_TEXT)],
+    "rewritten": [
+        (nets.text_model(1), ANY_TEXT),
+        (nets.text_model(2, reads=0), ANY_TEXT),
+        (windowed_attention(6), frames(6, 12, 48)),
+        (sometimes_broadcast(), [sized(x=(2, 2, WIDTH), z=(2, s, WIDTH)) for s in (1, 2)]),
+        (lambda: random_convolutions(0), PICTURES),
+    ],
+    "fused": [(nets.text_model(4), ANY_TEXT), (windowed_attention(6), frames(6, 12, 48))],
+    "siblings": [(lambda: random_convolutions(1), PICTURES)],
+    "unjoined": [(lambda: random_convolutions(2), PICTURES)],
+    "gathers": [(grid_sampling(), [sized(x=(n, 3, n, 5), z=(n, 1, n, 2)) for n in (1, 2, 7)])],
+}
+
+
+@pytest.mark.parametrize(
+    "name", [n for n, each in PASSES.items() if each.function in ("clean", "save_work", "trade")]
+)
+def test_a_rewrite_holds_at_every_shape_whichever_it_was_traced_at(tmp_path, name):
+    changed = 0
+    for model, feeds in ACROSS_SHAPES[name]:
+        model = model() if callable(model) else model
+        for traced in feeds[:2]:
+            if path := applied(tmp_path, model, name, feeds=[traced]):
+                assert_same(model, path, feeds)
+                changed += 1
+    assert changed
 
 
 def test_cross_attention_shares_a_mask_but_not_its_length(tmp_path):

@@ -67,7 +67,7 @@ def test_promotion_and_rollback_lose_no_request(tmp_path):
 
 
 def test_a_bad_canary_is_rolled_back_and_a_good_one_goes_live(tmp_path):
-    registry = registry_of(tmp_path, m=[scaler(1), scaler(2, takes=3), scaler(3)])
+    registry = registry_of(tmp_path, m=[scaler(1), scaler(2, takes=3), scaler(3), scaler(4)])
     with (
         serving(tmp_path) as server,
         constant_load(lambda: answered_by(server, "m")) as results,
@@ -83,10 +83,15 @@ def test_a_bad_canary_is_rolled_back_and_a_good_one_goes_live(tmp_path):
         registry.roll_out("m", 2, "canary", 0.3, Policy(**QUICK), WHY)
         until(lambda: server.log.count("Alert rollback firing") == 2)
         until(lambda: not registry.model("m").rollout)
-        registry.roll_out("m", 3, "canary", 0.2, Policy(steps=(0.5,), **QUICK), WHY)
+        registry.roll_out("m", 4, "canary", 0.2, Policy(**QUICK), WHY)
+        until(lambda: not registry.model("m").rollout)
+        assert "it agrees with the live version by 0.0%" in registry.history("m")[-1].reason
+        registry.roll_out(
+            "m", 3, "canary", 0.2, Policy(steps=(0.5,), min_agreement=0, **QUICK), WHY
+        )
         until(lambda: registry.model("m").live.number == 3)
         await_only(results, 3)
-    assert set(results) == {1, 3} and set(nonsense) == set(malformed) == {400}
+    assert set(results) - {4} == {1, 3} and set(nonsense) == set(malformed) == {400}
     assert [each.action for each in registry.history("m")[-3:]] == ["canary", "canary", "promote"]
 
 

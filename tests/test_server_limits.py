@@ -2,10 +2,12 @@
 
 import asyncio
 import signal
+import socket
 import ssl
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import httpx2
@@ -247,3 +249,25 @@ def test_a_bad_flag_is_refused_before_anything_listens(cli, model, flags, messag
 def test_a_bundle_that_cannot_load_ends_the_server(cli, tmp_path):
     (tmp_path / "m.onnx").write_text("no model")
     assert "'m' cannot be served" in cli("serve", "m.onnx", "--port=0", status=2).err
+
+
+def test_a_connection_that_stalls_is_closed(tmp_path, model):
+    head = b"POST /v2/models/m/infer HTTP/1.1\r\nHost: localhost\r\n"
+    whole = b"GET /v2/health/live HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    starts = [b"", head, head + b"Content-Length: 100\r\n\r\nabc", whole + head, whole]
+    with serving(tmp_path, model, "--timeout=2s") as server, ExitStack() as stack:
+        addresses = [*[server.address] * len(starts), server.grpc]
+        clients = [
+            stack.enter_context(socket.create_connection(each.split(":"), timeout=40))
+            for each in addresses
+        ]
+        for client, start in zip(clients, starts, strict=False):
+            client.sendall(start)
+        clients[-2].recv(9999)
+        clients[-2].sendall(b"\r\n")  # which begins no request, and yet is not idleness
+        assert server.infer("m").status_code == 200
+        for client in clients:
+            with suppress(ConnectionResetError):
+                while client.recv(9999):
+                    pass
+        assert server.infer("m").status_code == 200

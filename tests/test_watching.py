@@ -44,8 +44,9 @@ def webhook():
 def server(tmp_path_factory, webhook):
     folder = tmp_path_factory.mktemp("watching")
     registry = registry_of(folder, **{NAME: [scaler(1), scaler(2)]})
-    registry.roll_out(NAME, 2, "canary", 0.3, Policy(manual=True, max_slowdown=100), WHY)
-    # As INT8 does, it clips what lies beyond the range that it was calibrated on.
+    policy = Policy(manual=True, max_slowdown=100, min_agreement=0)
+    registry.roll_out(NAME, 2, "canary", 0.3, policy, WHY)
+    # As INT8 may deep inside, where no guard sees it, it clips what is larger than it has met.
     clipping = toys.model("g (float[n, 2] x) => (float[n, 2] y) { y = Min(x, top) }", top=10.0)
     published(registry, "clipping", bundle(folder / "clipping", clipping, scaler(1)))
     flags = ("--replay=100%", "--alert=latency=0.001ms", "--alert=memory=1MB")

@@ -1,9 +1,9 @@
 """Change a graph, knowing the shape that each of its tensors takes on a real sample."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from onnxsmith.model.signature import Array
 from onnxsmith.passes.tracing import Shape, trace_shapes
 
 Operand = ir.Value | Array | np.generic | None
+Found = TypeVar("Found")
 RUNTIME_DOMAIN = "com.microsoft"
 
 
@@ -27,6 +28,7 @@ class Editor:
         self.graph = self.model.graph
         self.is_changed = False
         self._samples = samples
+        self._trace = 0  # the one that `shape` reads
         self._names = {node.name for node in self.graph.all_nodes()}
         self._names |= {value.name for node in self.graph.all_nodes() for value in node.outputs}
         self._names |= {*self.graph.initializers, *(value.name for value in self.graph.inputs)}
@@ -49,10 +51,29 @@ class Editor:
     def shape(self, value: ir.Value | None) -> Shape | None:
         if value is not None and value.const_value is not None:
             return tuple(value.const_value.shape.numpy())
-        return self._shapes.get(value.name or "") if value else None
+        return self._traces[self._trace].get(value.name or "") if value else None
+
+    def at_each_size(self, look: Callable[[], Found]) -> list[Found]:
+        """What `look` finds with the sample's shapes, and then with those at other input sizes.
+
+        A pattern that holds at only some of them is a coincidence, such as one window that is as
+        long as the sample.
+        """
+        found, earlier = [], self._trace
+        try:
+            for number in range(len(self._traces)):
+                self._trace = number
+                found.append(look())
+        finally:
+            self._trace = earlier
+        return found
+
+    def have_one_shape(self, first: ir.Value, second: ir.Value) -> bool:
+        pairs = self.at_each_size(lambda: (self.shape(first), self.shape(second)))
+        return all(a is not None and a == b for a, b in pairs)
 
     @cached_property
-    def _shapes(self) -> dict[str, Shape]:
+    def _traces(self) -> list[dict[str, Shape]]:
         return trace_shapes(self._source, self._samples)
 
     def add(self, op_type: str, *inputs: Operand, name: str = "", **attributes: Any) -> ir.Value:
@@ -107,8 +128,12 @@ class Editor:
             new = self.add("Identity", new)
             new.name, old.name = old.name, new.name
             new.type, new.shape = old.type, old.shape
-        elif "_shapes" in vars(self) and (shape := self.shape(old)) is not None and new.name:
-            self._shapes.setdefault(new.name, shape)
+        elif "_traces" in vars(self) and new.name:
+            for trace, shape in zip(
+                self._traces, self.at_each_size(lambda: self.shape(old)), strict=True
+            ):
+                if shape is not None:
+                    trace.setdefault(new.name, shape)
         ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
         self.is_changed = True
         self._drop_unused(old)

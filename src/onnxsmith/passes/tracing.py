@@ -1,11 +1,12 @@
 """Run a graph to see inside it. Shape inference gives up on most exported graphs; this cannot."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 
 from onnxsmith.data.samples import Samples
@@ -50,8 +51,11 @@ def session_with_outputs(
         path.unlink(missing_ok=True)
 
 
-def trace_shapes(source: Path, samples: Samples) -> dict[str, Shape]:
-    """With two rows if the model takes them, so that no batch axis passes for a broadcast one."""
+def trace_shapes(source: Path, samples: Samples) -> list[dict[str, Shape]]:
+    """Each tensor's shape on a sample, and then with each dynamic axis at another size.
+
+    The first has two rows if the model takes them, so that no batch axis passes for a broadcast.
+    """
     watched: dict[str, str] = {}
 
     def add_shape_nodes(graph: onnx.GraphProto) -> Iterable[str]:
@@ -68,12 +72,40 @@ def trace_shapes(source: Path, samples: Samples) -> dict[str, Shape]:
         found = {name: tuple(shape.tolist()) for name, shape in zip(watched, shapes, strict=True)}
         return found | {name: array.shape for name, array in feed.items()}
 
+    def first_taken(*feeds: Feed) -> tuple[Feed, dict[str, Shape]] | None:
+        for feed in feeds:
+            with suppress(Exception):  # the engine's own types: it does not take that size
+                return feed, trace(feed)
+        return None
+
     feeds = samples.head(_FEEDS_LOOKED_AT).feeds()
-    largest = max(feeds, key=lambda feed: sum(array.size for array in feed.values()))
-    if all(array.shape[:1] == (1,) for array in largest.values()):
-        with suppress(Exception):  # the engine's own types: the batch size is fixed
-            return trace({name: np.concatenate([array, array]) for name, array in largest.items()})
-    return trace(largest)
+    feed = max(feeds, key=lambda feed: sum(array.size for array in feed.values()))
+    is_one_row = all(array.shape[:1] == (1,) for array in feed.values())
+    rows = {(name, 0) for name in feed}
+    feed, first = (is_one_row and first_taken(_scaled(feed, rows, 2))) or (feed, trace(feed))
+    others = (
+        first_taken(_scaled(feed, axes, 2), _scaled(feed, axes, 0.5))
+        for axes in _dynamic_axes(session)
+    )
+    return [first, *(found[1] for found in others if found)]
+
+
+def _dynamic_axes(session: Any) -> set[frozenset[tuple[str, int]]]:
+    """Those that may have to change together: by their name, and by their position."""
+    groups = defaultdict(set)
+    for port in session.get_inputs():
+        for axis, size in enumerate(port.shape):
+            for key in () if isinstance(size, int) else {size or axis, axis}:
+                groups[key].add((port.name, axis))
+    return set(map(frozenset, groups.values()))
+
+
+def _scaled(feed: Feed, axes: Iterable[tuple[str, int]], factor: float) -> Feed:
+    scaled = dict(feed)
+    for name, axis in axes:
+        if size := scaled[name].shape[axis]:
+            scaled[name] = scaled[name].take(range(math.ceil(factor * size)), axis, mode="wrap")
+    return scaled
 
 
 def _makes_tensors(node: onnx.NodeProto) -> bool:

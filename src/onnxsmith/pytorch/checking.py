@@ -12,6 +12,7 @@ from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.model.signature import Feed, Outputs, Runner, Signature, format_shape
 from onnxsmith.pytorch.entry import Check, Exported
 from onnxsmith.pytorch.library_check import check_with_library
+from onnxsmith.pytorch.size_limits import refuse_sizes
 from onnxsmith.pytorch.torch_model import BATCH, TorchModel
 from onnxsmith.tasks.outputs import FP32_TOLERANCE, answer_error
 
@@ -26,17 +27,20 @@ def check_export(model: TorchModel, path: Path) -> Exported:
     except Exception as error:  # the engine raises its own types
         raise OnnxsmithError(f"its export does not load: {one_line(error)}") from error
     checks = [_check(model, runner, signature, feed) for feed in _trial_feeds(model)]
-    warnings = []
+    warnings, limits = [], []
     usual = {axis: 1 if axis.name == BATCH else axis.size for axis in model.free_axes}
     for axis, size in dict.fromkeys(model.edges):
         try:
             _check(model, runner, signature, model.resized(usual | {axis: size}))
         except OnnxsmithError:
+            limits.append((axis, size))
             warnings.append(
-                f"The model's code branches on the axis {axis.name!r}: the export is wrong for "
+                f"The model's code branches on the axis {axis.name!r}: the export refuses "
                 f"sizes of {size} and {'more' if size > axis.size else 'less'}."
             )
     library = check_with_library(model, runner, signature)
+    if limits:
+        refuse_sizes(model, path, limits)
     return Exported(tuple(filter(None, checks)), tuple(warnings), library)
 
 

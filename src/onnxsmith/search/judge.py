@@ -16,6 +16,7 @@ from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.job import Job
 from onnxsmith.search.once import Once
 from onnxsmith.search.scoring import read_samples
+from onnxsmith.search.stream_check import stream_check
 from onnxsmith.search.workbench import Run
 from onnxsmith.tasks.coco_map import MeanAveragePrecision
 from onnxsmith.tasks.coverage import extra_evidence
@@ -59,6 +60,7 @@ class Judge:
         self.seconds_per_call = self._on_tuning.seconds_per_call
         patience = self._lab.patience(self._pace.seconds)
         self._batches = batch_check(source, job.task, self.tuning, patience)
+        self._stream = stream_check(source, self.tuning, self.seconds_per_call, patience)
         self.score, self._source_score = job.score, 1.0
         self._on_checking = self._score_source() if self.score else None
 
@@ -148,6 +150,8 @@ class Judge:
 
     def check(self, candidate: Candidate) -> None:
         """The verdict, from samples that have had no part in making or ranking it."""
+        if self._stream:
+            self._stream.verify(candidate, self.budget.amount)
         if self._on_checking:
             run = self._compared(candidate, self.checking, self._on_checking)
             try:

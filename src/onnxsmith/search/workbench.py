@@ -115,6 +115,17 @@ class Answerer:
     def answer(self, feeds: list[Feed]) -> list[Outputs]:
         return [self._runner(None, feed) for feed in feeds]
 
+    def answer_stream(
+        self, feeds: list[Feed], states: dict[str, int]
+    ) -> tuple[list[Feed], list[Outputs]]:
+        """Each feed takes those inputs from the answer before. Also returns the feeds as run."""
+        run: list[Feed] = []
+        answers: list[Outputs] = []
+        for feed in feeds:
+            run.append(feed | {name: answers[-1][at] for name, at in states.items() if answers})
+            answers.append(self._runner(None, run[-1]))
+        return run, answers
+
     def answer_samples(self, samples: Samples) -> list[Outputs]:
         return [
             counted_rows(self._answer(feed, sample), sample, samples.repeats)

@@ -56,12 +56,15 @@ def recognise_detector(
         is_listed = _ends_in_a_class(queries := rows(0))
         return found("centres-listed" if is_listed else "centres-scored", (0,), queries[:, :4])
     table = np.concatenate([anchor_rows(photo) for answer in answers for photo in answer[0]])
+    if ultralytics:  # its heads have the classes first, unless they list the boxes
+        is_listed = first[0].shape[2] == 6 and _ends_in_a_class(rows(0))
+        return found("yolo-listed" if is_listed else "yolo", (0,), table[:, :4])
     if max(first[0].shape[1:]) < _LEAST_ANCHORS or table.shape[1] < 5:
         return None
     has_anchors_first = first[0].shape[1] > first[0].shape[2]
     if has_anchors_first and _ends_in_a_class(table) and _are_scores(table[:, 4]):
         # A second corner lies below and right of the first, which a size seldom does.
-        are_corners = ultralytics or (table[:, 2:4] >= table[:, :2]).all(axis=1).mean() > _MOSTLY
+        are_corners = (table[:, 2:4] >= table[:, :2]).all(axis=1).mean() > _MOSTLY
         return found("yolo-listed" if are_corners else "centres-listed", (0,), table[:, :4])
     # Tokens of a vision transformer have this rank too, but not pixels beside probabilities.
     if (

@@ -36,11 +36,6 @@ def prepare_job(source: Source, data: Path | None, settings: Settings, options: 
         )
         split = _generated_split(samples, source, settings)
     else:
-        if states := source.signature.carried_states():
-            lab.progress.warn(
-                f"The input {states[0].name!r} looks like a state. The drop is that of single "
-                "steps from your samples' states; over a long stream, errors may add up."
-            )
         seconds = READING_SHARE * lab.clock.limit
         split = split_samples(samples, settings.seed, seconds, lab.progress, settings.tune_on)
     return Job(source, settings, known.preprocessing, known.task, known.score, split, known.extras)

@@ -59,7 +59,7 @@ def _fold_preceding_steps(editor: Editor, layer: Layer) -> None:
         ]
         if value.is_graph_output() or len(takers) < len(readers):
             return
-        if editor.shape(step.source) != editor.shape(value) or editor.shape(value) is None:
+        if not editor.have_one_shape(step.source, value):
             return
         for each in takers:
             bias = each.bias + each.response(each.weights, step.shift)

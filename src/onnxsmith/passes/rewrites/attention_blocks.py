@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -54,7 +55,8 @@ class Block:
 
 
 def attention_blocks(editor: Editor) -> list[Block]:
-    return [block for node in editor.nodes("Softmax") if (block := _block(editor, node))]
+    found = (editor.at_each_size(partial(_block, editor, node)) for node in editor.nodes("Softmax"))
+    return [block for block, *others in found if block and all(each == block for each in others)]
 
 
 def _block(editor: Editor, softmax: ir.Node) -> Block | None:

@@ -1,5 +1,7 @@
 """Which operators treat the rows along an axis each on its own."""
 
+from functools import partial
+
 import onnx_ir as ir
 
 from onnxsmith.passes.editing import RUNTIME_DOMAIN, Editor, constant, is_op
@@ -50,10 +52,18 @@ def input_axes(editor: Editor, output: ir.Value, axis: int) -> dict[int, int] | 
 
 
 def _broadcast_axes(editor: Editor, node: ir.Node, from_the_end: int) -> dict[int, int] | None:
+    outputs = editor.at_each_size(partial(editor.shape, node.outputs[0]))
+    rows = [each[-from_the_end] if each and len(each) >= from_the_end else 0 for each in outputs]
     axes = {}
     for position, value in enumerate(node.inputs):
-        if (shape := editor.shape(value) if value else ()) is None:
+        shapes = editor.at_each_size(partial(editor.shape, value)) if value else [()]
+        if (shape := shapes[0]) is None or any(len(each or ()) != len(shape) for each in shapes):
             return None
-        if len(shape) >= from_the_end and shape[-from_the_end] != 1:
+        if len(shape) < from_the_end:
+            continue
+        sizes = [(each or shape)[-from_the_end] for each in shapes]
+        if sizes == rows and rows != [1] * len(rows):
             axes[position] = len(shape) - from_the_end
+        elif set(sizes) != {1}:  # it is broadcast at some sizes, and not at others
+            return None
     return axes

@@ -1,5 +1,6 @@
 """What is wrong at this moment."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
@@ -72,7 +73,9 @@ def _of_version(version: Version, thresholds: Thresholds, now: float) -> Iterato
     if now - when < _REMEMBERED_SECONDS:
         yield "crash", f"was restarted, since {cause}"
     if version.has_started and version.info.fallback:
-        yield "variant", f"does not always run its best variant: {version.info.fallback}"
+        # An engine's error may quote a caller's value, and alerts leave the machine.
+        cause = re.sub(r" failed \(.*\)\. ", " failed. ", version.info.fallback)
+        yield "variant", f"does not always run its best variant: {cause}"
     if (drift := version.replay.drift) and drift.is_alarming:
         yield "drift", str(drift)
     if (recent := version.record.recent).requests < _FEWEST_REQUESTS:

@@ -1,0 +1,80 @@
+"""Samples are single steps, yet a stateful model runs on its own state: check that errors fade."""
+
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+import numpy as np
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.model.signature import Feed, Outputs, Signature, shapes_of
+from onnxsmith.search.candidate import Candidate, CandidateError
+from onnxsmith.search.workbench import Workbench
+from onnxsmith.tasks.outputs import FP32_TOLERANCE, AnyOutputs
+
+_FEEDS_LOOKED_AT = 64
+_FEWEST_STEPS, _MOST_STEPS, _SECONDS = 16, 400, 1
+_ERROR_FACTOR = 2
+
+
+@dataclass(frozen=True)
+class StreamCheck:
+    states: dict[str, int]  # by input, the output that it is fed from
+    feeds: list[Feed]  # with the source's own states
+    expected: list[Outputs]
+    seconds: float
+
+    def verify(self, candidate: Candidate, budget: float) -> None:
+        """Against the error of single steps, which the verdict covers."""
+        single = candidate.ask(self.seconds, Workbench.answer, self.feeds)
+        _, carried = candidate.ask(self.seconds, Workbench.answer_stream, self.feeds, self.states)
+        own_error, error = self._late_error(single), self._late_error(carried)
+        if error > max(_ERROR_FACTOR * own_error, budget, FP32_TOLERANCE):
+            raise CandidateError(
+                candidate,
+                f"on its own state its error grows to {error:.2g} within {len(self.feeds)} steps, "
+                f"from {own_error:.2g} in one",
+            )
+
+    def _late_error(self, answers: list[Outputs]) -> float:
+        count = len(answers[0])
+        read = [at for at in range(count) if at not in self.states.values()] or range(count)
+        expected, actual = (
+            [[[outputs[at] for at in read]] for outputs in side[len(side) // 2 :]]
+            for side in (self.expected, answers)
+        )
+        return AnyOutputs().distance(expected, actual)
+
+
+def stream_check(
+    source: Candidate, samples: Samples, seconds_per_call: float, patience: float
+) -> StreamCheck | None:
+    """None unless each input that looks like a state comes back as an output of its shape."""
+    if not source.signature.carried_states():
+        return None
+    first, *others = islice(samples.feeds(), _FEEDS_LOOKED_AT)
+    alike = [first, *(feed for feed in others if shapes_of(feed) == shapes_of(first))]
+    [outputs] = source.ask(patience, Workbench.answer, [first])
+    if not (states := _paired_states(source.signature, first, outputs)):
+        return None
+    steps = int(np.clip(_SECONDS / seconds_per_call, _FEWEST_STEPS, _MOST_STEPS))
+    patience = source.lab.patience(steps * seconds_per_call)
+    stream = list(islice(cycle(alike), steps))
+    feeds, expected = source.ask(patience, Workbench.answer_stream, stream, states)
+    return StreamCheck(states, feeds, expected, patience)
+
+
+def _paired_states(signature: Signature, feed: Feed, outputs: Outputs) -> dict[str, int]:
+    """In order, from the end: models return their states last."""
+    states: dict[str, int] = {}
+    for port in reversed(signature.carried_states()):
+        form = (feed[port.name].shape, feed[port.name].dtype)
+        fitting = [
+            at
+            for at, output in enumerate(outputs)
+            if isinstance(output, np.ndarray) and (output.shape, output.dtype) == form
+            if at not in states.values()
+        ]
+        if not fitting:
+            return {}
+        states[port.name] = fitting[-1]
+    return states
