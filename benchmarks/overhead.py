@@ -4,6 +4,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ import onnxsmith  # before the engines: it switches their telemetry off
 from onnxsmith.bundle.manifest import MANIFEST_NAME, read_manifest
 from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import get_engine
+from onnxsmith.evaluation.domain import Domain, Sizes, Values
+from onnxsmith.evaluation.guard import Guard
 from onnxsmith.measure.timing import time_in_turn
 
 CALLS = 2000
@@ -35,6 +38,29 @@ RECIPES = (
 )
 
 
+def text_domain(names):
+    """Of ids, a mask and token types."""
+    sizes = (Sizes(tuple((name, axis) for name in names), 1, 512) for axis in (0, 1))
+    values = {name: Values((0,), (top,)) for name, top in zip(names, (30521, 1, 1), strict=True)}
+    return Domain(tuple(sizes), values, {names[1]: ("full", "right")})
+
+
+def guarded_calls():
+    def floats(shape, features=1):
+        values = Values((-9.0,) * features, (9.0,) * features, least_peak=0.1)
+        domain = Domain((Sizes((("x", 0),), 1, None),), {"x": values})
+        return domain, {"x": np.random.default_rng(0).normal(size=shape).astype(np.float32)}
+
+    padded = np.arange(128) < np.arange(97, 129)[:, np.newaxis]
+    return {
+        "a text of 16 tokens": (text_domain("abc"), FEED),
+        "32 texts, padded to 128": (text_domain("abc"), dict.fromkeys("abc", padded.astype(int))),
+        "a row of 64 features, each with its range": floats((1, 64), 64),
+        "a photo of 224x224": floats((1, 3, 224, 224)),
+        "a photo of 640x640": floats((1, 3, 640, 640)),
+    }
+
+
 def bare_call(graph, recipe):
     if recipe.engine == "onnxruntime":
         import onnxruntime
@@ -54,7 +80,7 @@ def bare_call(graph, recipe):
 def session_call(bundle, manifest, recipe):
     """Each kind of variant in turn is made the bundle's first, whichever won."""
     source = manifest.variants[-1]
-    variants = (replace(source, recipe=recipe), source)
+    variants = (replace(source, recipe=recipe, domain=text_domain("abc")), source)
     (bundle / MANIFEST_NAME).write_bytes(replace(manifest, variants=variants).encode())
     session = onnxsmith.load(bundle, strict=True)
     return lambda: session.run(None, FEED)
@@ -83,6 +109,11 @@ def main():
                 "fixed shapes" if recipe.shapes else "row limit" if recipe.max_rows else "general"
             )
             print(f"| {recipe.engine}, {kind} | {bare:.1f} | {ours:.1f} | {ours - bare:.1f} |")
+    print("\n| The guard alone, on | us |\n| --- | --- |")
+    for name, (domain, feed) in guarded_calls().items():
+        assert (check := partial(Guard(domain).objection, feed))() is None
+        [times] = time_in_turn([microseconds(check)], 1, 5)
+        print(f"| {name} | {statistics.median(times):.1f} |")
 
 
 if __name__ == "__main__":
