@@ -111,7 +111,8 @@ def main():
             print(f"| {recipe.engine}, {kind} | {bare:.1f} | {ours:.1f} | {ours - bare:.1f} |")
     print("\n| The guard alone, on | us |\n| --- | --- |")
     for name, (domain, feed) in guarded_calls().items():
-        assert (check := partial(Guard(domain).objection, feed))() is None
+        check = partial(Guard(domain).objection, feed)
+        assert check() is None
         [times] = time_in_turn([microseconds(check)], 1, 5)
         print(f"| {name} | {statistics.median(times):.1f} |")
 

@@ -1,7 +1,11 @@
 """A variant is compared with the source away from the samples, and other calls are kept from it."""
 
 import json
+import os
+import platform
 import shutil
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -12,6 +16,7 @@ import pytest
 
 import onnxsmith
 from onnxsmith import InputError, OnnxsmithWarning
+from onnxsmith.data.imitations import imitation
 from onnxsmith.data.statistics import statistics_of
 from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import load_runner
@@ -253,6 +258,46 @@ def test_a_stored_bundle_gets_its_domain_at_load_and_only_once(monkeypatch):
     monkeypatch.setattr("onnxsmith.evaluation.domain_checks.find_domain", None)
     with pytest.raises(InputError, match="out of data bounds"):
         onnxsmith.load(STORED / "text").run(None, text("11") | {"input_ids": np.array([[1, 60]])})
+
+
+def test_a_stored_int8_bundle_is_kept_to_its_calibrated_range(int8_bundle, tmp_path):
+    copy = shutil.copytree(int8_bundle, tmp_path / "b")
+    manifest = json.loads((copy / "manifest.json").read_text()) | {"format_version": 1}
+    for variant in manifest["variants"]:
+        del variant["domain"]
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    session, rows = onnxsmith.load(copy, strict=True), normal(200, 1, 64, seed=5)
+    with warnings.catch_warnings(action="ignore"):
+        errors = [
+            answer_error(toys.reference(toys.classifier(), {"x": x}), session.run(None, {"x": x}))
+            for x in rows[:40]
+        ]
+    assert np.mean(np.array(errors) > 1e-4) > 0.9  # fresh rows stay on INT8
+    for x in (4 * rows[:, 0], np.where(rows[0] > 1, np.float32("nan"), rows[0])):
+        ends_as_on_the_source(session, toys.classifier(), {"x": x})
+
+
+SATURATING = """
+import sys, numpy as np, onnxsmith
+session = onnxsmith.load(sys.argv[1], engine="openvino", use_cache=False)
+np.save(sys.argv[2], session.run(None, {"x": np.load(sys.argv[2])})[0])
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only AVX2 saturates")
+def test_generated_probes_catch_a_cpu_on_which_int8_saturates(tmp_path):
+    graph = next(STORED.glob("arrays/graph-*/model.onnx"))  # its weights have all eight bits
+    samples = [{"x": row[None]} for row in toys.classifier_data()["x"]]
+    feeds = [imitation(samples[0], statistics_of(samples), seed) for seed in range(6)]
+    np.save(tmp_path / "x.npy", np.concatenate([feed["x"] for feed in feeds]))
+    command = [sys.executable, "-c", SATURATING, graph, tmp_path / "x.npy"]
+    subprocess.run(command, env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)
+    caught = 0
+    for feed, saturated in zip(feeds, np.load(tmp_path / "x.npy"), strict=True):
+        exact = toys.reference(graph, feed)
+        own_error = answer_error(toys.reference(toys.classifier(), feed), exact)
+        caught += answer_error(exact, [saturated[None]]) > 2 * own_error
+    assert caught >= 5
 
 
 def hashing():

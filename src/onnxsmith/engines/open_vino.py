@@ -19,6 +19,9 @@ _KERNELS = ("int8-static", "int8-nncf", "int8-storage")
 _DRIVERS = {"gpu": "an Intel GPU and its OpenCL driver", "npu": "an Intel NPU and its driver"}
 _THREADS = "INFERENCE_NUM_THREADS"
 _ISA_LIMITS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
+# Kernels that it keeps for the shapes that it has met. Its own 5,000 convolutions take 600 MB.
+# A text model's are small, and each of its many lengths needs several.
+_KEPT_KERNELS, _KEPT_FOR_TOKENS = 192, 1024
 # It reuses idle threads, and in a forked child would wait for ever for those of the parent.
 _NO_THREADS = {"NUM_STREAMS": "0"}
 _overrides: dict[str, str] = {}
@@ -96,7 +99,8 @@ def load_compiled(folder: Path, recipe: Recipe, signature: Signature) -> list[Ru
     for number in range(len(recipe.compiled_shapes)):
         blob = ov.tensor_from_file(folder / f"{number}.blob")  # mapped, not read
         # A blob forgets its settings, the precision among them.
-        compiled = _core().import_model(blob, _own_name(recipe.device), _options(recipe))
+        options = _options(recipe) | _kernel_limit(recipe, signature)
+        compiled = _core().import_model(blob, _own_name(recipe.device), options)
         runners.append(_Requests(compiled, signature, blob))
     return runners
 
@@ -180,7 +184,8 @@ def _compile_each(graph: Path, recipe: Recipe, signature: Signature) -> Iterator
         raise OnnxsmithError("this CPU has no BF16 instructions")
     model = _core().read_model(graph)
     inputs = _input_names(model, {port.name for port in signature.inputs})
-    return (_compiled(model, recipe, inputs, shapes) for shapes in recipe.compiled_shapes)
+    limit = _kernel_limit(recipe, signature)
+    return (_compiled(model, recipe, inputs, shapes, **limit) for shapes in recipe.compiled_shapes)
 
 
 def _options(recipe: Recipe) -> dict[str, str]:
@@ -188,6 +193,12 @@ def _options(recipe: Recipe) -> dict[str, str]:
         return settings(recipe)
     # Left alone, it would count cores that a container's quota does not let it use.
     return {_THREADS: str(recipe.threads_a_call), **settings(recipe), **_overrides}
+
+
+def _kernel_limit(recipe: Recipe, signature: Signature) -> dict[str, str]:
+    takes_tokens = all(port.kind != "f" and len(port.shape) <= 2 for port in signature.inputs)
+    count = _KEPT_FOR_TOKENS if takes_tokens else _KEPT_KERNELS
+    return {"CPU_RUNTIME_CACHE_CAPACITY": str(count)} if recipe.device == "cpu" else {}
 
 
 def _compiled(

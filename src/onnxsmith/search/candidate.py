@@ -17,7 +17,13 @@ from onnxsmith.model.signature import Signature
 from onnxsmith.search.builds import Build
 from onnxsmith.search.footprint import watching
 from onnxsmith.search.lab import Lab
-from onnxsmith.search.workbench import Workbench, compile_if_possible, largest_feeds, resident_bytes
+from onnxsmith.search.workbench import (
+    Loadable,
+    Workbench,
+    compile_if_possible,
+    largest_feeds,
+    resident_bytes,
+)
 from onnxsmith.search.worker import Worker, WorkerError
 from onnxsmith.tasks.readings import Readings
 
@@ -81,8 +87,7 @@ class Candidate:
             raise
 
     @property
-    def loadable(self) -> tuple[Path, Recipe, Signature, Path | None]:
-        """The arguments of `load_as_shipped`."""
+    def loadable(self) -> Loadable:
         assert self.build is not None
         return self.build.graph, self.recipe, self.signature, self._artifact
 

@@ -3,24 +3,19 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from onnxsmith.bundle.domains import wanted_shapes
-from onnxsmith.data.samples import Samples
-from onnxsmith.engines.base import Recipe
 from onnxsmith.evaluation.domain import Axis, Domain
 from onnxsmith.evaluation.domain_checks import Experience, find_domain
 from onnxsmith.model.graph_files import write_with_input_sizes
-from onnxsmith.model.signature import Feed, Outputs, Signature, shapes_of
+from onnxsmith.model.signature import Feed, Outputs, shapes_of
 from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.search.builds import Build
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.job import Job
 from onnxsmith.search.search import Findings
-from onnxsmith.search.workbench import load_as_shipped
+from onnxsmith.search.workbench import find_loaded_domain, first_feeds
 from onnxsmith.search.worker import WorkerError
-
-_Loadable = tuple[Path, Recipe, Signature, Path | None]
 
 _TIME_SHARE, _LEAST_SECONDS, _MOST_SECONDS = 0.1, 15, 90  # for each variant
 _SECONDS_IF_INTERRUPTED = 3
@@ -45,31 +40,14 @@ def domain_of(candidate: Candidate, job: Job, findings: Findings) -> Domain | No
     try:
         with lab.brief_worker() as worker:
             terms = (source.loadable, candidate.loadable, samples, experience, is_calibrated)
-            return worker.call(lab.most_patience + seconds, _find_in_worker, *terms, seconds)
+            return worker.call(lab.most_patience + seconds, find_loaded_domain, *terms, seconds)
     except WorkerError as error:
         lab.progress.warn(
             f"{candidate.recipe} cannot be compared with the source at other inputs ({error}), so "
             "it gets only calls with the samples' shapes and values."
         )
-    experience = replace(experience, feeds=_first_feeds(samples))
+    experience = replace(experience, feeds=first_feeds(samples))
     return find_domain(_unused, _unused, candidate.recipe, experience, is_calibrated, seconds=0)
-
-
-def _find_in_worker(
-    source: _Loadable,
-    variant: _Loadable,
-    samples: Samples,
-    experience: Experience,
-    is_calibrated: bool,
-    seconds: float,
-) -> Domain:
-    runners = load_as_shipped(*source), load_as_shipped(*variant)
-    experience = replace(experience, feeds=_first_feeds(samples))
-    return find_domain(*runners, variant[1], experience, is_calibrated, seconds)
-
-
-def _first_feeds(samples: Samples) -> list[Feed]:
-    return [sample.feeds()[0] for sample in samples]
 
 
 def _unused(names: Sequence[str] | None, feed: Feed, /) -> Outputs:

@@ -9,7 +9,7 @@ from onnxsmith.data.imitations import imitation
 from onnxsmith.model.signature import Feed, Outputs, shapes_of
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.job import Job
-from onnxsmith.search.workbench import Workbench
+from onnxsmith.search.workbench import Workbench, first_feeds
 from onnxsmith.tasks.agreement import disagreement
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.outputs import FP32_TOLERANCE
@@ -56,7 +56,7 @@ def make_prober(job: Job) -> Prober:
 
 def is_random(job: Job) -> bool:
     """Whether the source model answers one input in two ways."""
-    source, feeds = job.source.candidate, _first_feeds(job, _PROBES)
+    source, feeds = job.source.candidate, _short_feeds(job, _PROBES)
     first, second = (
         source.ask(source.lab.most_patience, Workbench.answer, feeds) for _ in range(2)
     )
@@ -66,15 +66,15 @@ def is_random(job: Job) -> bool:
 
 def _choices(job: Job) -> Iterator[list[Feed]]:
     """The best first."""
-    feeds = _first_feeds(job, _IMITATIONS)
+    feeds = _short_feeds(job, _IMITATIONS)
     if job.settings.keep_samples or not job.has_data:
         yield feeds[:_PROBES]
     yield [imitation(feed, job.split.statistics, seed) for seed, feed in enumerate(feeds)]
     yield list(generated_samples(job.source.signature, _PROBES, shapes_of(feeds[0])).feeds())
 
 
-def _first_feeds(job: Job, count: int) -> list[Feed]:
-    feeds = [sample.feeds()[0] for sample in job.split.tuning.head(count)]
+def _short_feeds(job: Job, count: int) -> list[Feed]:
+    feeds = first_feeds(job.split.tuning.head(count))
     if job.source.model.is_decoder:
         return [{name: row[:, :_DECODER_TOKENS] for name, row in feed.items()} for feed in feeds]
     return feeds

@@ -22,12 +22,16 @@ from onnxsmith.engines.batches import join_feeds
 from onnxsmith.engines.catalogue import get_engine, load_compiled_runner, load_runner
 from onnxsmith.engines.decoding import GREEDY, Decoder
 from onnxsmith.errors import OnnxsmithError, one_line
+from onnxsmith.evaluation.domain import Domain
+from onnxsmith.evaluation.domain_checks import Experience, find_domain
 from onnxsmith.measure.timing import time_in_turn, wait_until_quiet
 from onnxsmith.model.decoders import TOKENS
 from onnxsmith.model.signature import Feed, Outputs, Runner, Signature, feed_bytes
 from onnxsmith.tasks.base import Task, read_answer
 from onnxsmith.tasks.outputs import AnyOutputs, as_array
 from onnxsmith.tasks.readings import Reading, Readings
+
+Loadable = tuple[Path, Recipe, Signature, Path | None]  # the arguments of `load_as_shipped`
 
 _TIMING_FEEDS, _TIMING_BYTES = 64, 200_000_000
 _PROFILED_AMONG = 8
@@ -87,6 +91,23 @@ def load_as_shipped(
         with suppress(Exception):  # each engine raises its own types
             return load_compiled_runner(artifact, recipe, signature)
     return load_runner(graph, recipe, signature)
+
+
+def find_loaded_domain(
+    source: Loadable,
+    variant: Loadable,
+    samples: Samples,
+    experience: Experience,
+    is_calibrated: bool,
+    seconds: float,
+) -> Domain:
+    runners = load_as_shipped(*source), load_as_shipped(*variant)
+    experience = replace(experience, feeds=first_feeds(samples))
+    return find_domain(*runners, variant[1], experience, is_calibrated, seconds)
+
+
+def first_feeds(samples: Samples) -> list[Feed]:
+    return [sample.feeds()[0] for sample in samples]
 
 
 def profile_kernels(graph: Path, recipe: Recipe, samples: Samples, runs: int) -> list[Kernel]:
