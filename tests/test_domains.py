@@ -19,6 +19,7 @@ from onnxsmith import InputError, OnnxsmithWarning
 from onnxsmith.data.imitations import imitation
 from onnxsmith.data.statistics import statistics_of
 from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.buckets import Buckets, Padding
 from onnxsmith.engines.catalogue import load_runner
 from onnxsmith.evaluation.domain import Domain, Values, mask_forms
 from onnxsmith.evaluation.domain_checks import Experience, find_domain
@@ -143,6 +144,33 @@ def test_a_mask_on_which_it_is_wrong_is_not_taken(form):
     guard = guard_for(built, variant, texts())
     assert not guard.objection(text("1111"))
     assert [name for name, rows in MASKS.items() if guard.objection(text(*rows))] == [form]
+
+
+def test_a_left_padded_call_is_kept_from_buckets_that_would_pad_it_on_the_right(tmp_path):
+    built = toys.model(
+        """g (int64[n, t] input_ids, int64[n, t] attention_mask) => (float[n, 1, 8] y) {
+            count = ReduceSum(attention_mask, one)
+            length = Shape<start=1>(attention_mask)
+            last = Gather<axis=1>(attention_mask, minus_one)
+            ends_real = Equal(last, one)
+            end = Where(ends_real, length, count)
+            place = Sub(end, one)
+            id = GatherElements<axis=1>(input_ids, place)
+            y = Gather(table, id)
+        }""",
+        one=np.array([1]),
+        minus_one=np.array([-1]),
+        table=normal(50, 8),
+    )
+    names = ("input_ids", "attention_mask")
+    shapes = tuple(dict.fromkeys(names, (1, length)) for length in (6, 9, 12))
+    recipe = Recipe(
+        "openvino", "fp32", buckets=Buckets(shapes, Padding(dict.fromkeys(names, (1,)), {}))
+    )
+    variant = load_runner(toys.save(built, tmp_path / "m.onnx"), recipe, signature_of(built))
+    guard, left = guard_for(built, variant, texts(), recipe), text("0000111")
+    assert answer_error(toys.reference(built, left), variant(None, left)) > 0.5
+    assert taken(guard, [left, text("1110000"), text("111", "110")]) == [False, True, True]
 
 
 def test_ids_end_with_their_table(tmp_path):
@@ -292,12 +320,12 @@ def test_generated_probes_catch_a_cpu_on_which_int8_saturates(tmp_path):
     np.save(tmp_path / "x.npy", np.concatenate([feed["x"] for feed in feeds]))
     command = [sys.executable, "-c", SATURATING, graph, tmp_path / "x.npy"]
     subprocess.run(command, env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)
-    caught = 0
+    errors = []
     for feed, saturated in zip(feeds, np.load(tmp_path / "x.npy"), strict=True):
         exact = toys.reference(graph, feed)
         own_error = answer_error(toys.reference(toys.classifier(), feed), exact)
-        caught += answer_error(exact, [saturated[None]]) > 2 * own_error
-    assert caught >= 5
+        errors.append((own_error, answer_error(exact, [saturated[None]])))
+    assert all(error > 2 * own_error for own_error, error in sorted(errors)[:2])  # those that ship
 
 
 def hashing():
