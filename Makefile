@@ -9,6 +9,8 @@ HEADERS := build/headers
 VULKAN := build/vulkan
 PROMETHEUS := build/prometheus
 MLSERVER := build/mlserver
+# The tests start thousands of processes, and each would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-full gpu-check lint bench bench-holdout bench-costs bench-start bench-serve bench-differences bench-recommend bench-language bench-label-free backend-cases constraints
 

@@ -77,10 +77,10 @@ def bare_call(graph, recipe):
     return lambda: request.infer(FEED)
 
 
-def session_call(bundle, manifest, recipe):
+def session_call(bundle, manifest, recipe, domain):
     """Each kind of variant in turn is made the bundle's first, whichever won."""
     source = manifest.variants[-1]
-    variants = (replace(source, recipe=recipe, domain=text_domain("abc")), source)
+    variants = (replace(source, recipe=recipe, domain=domain), source)
     (bundle / MANIFEST_NAME).write_bytes(replace(manifest, variants=variants).encode())
     session = onnxsmith.load(bundle, strict=True)
     return lambda: session.run(None, FEED)
@@ -97,18 +97,23 @@ def microseconds(call):
 
 
 def main():
-    print("| Variant | Bare engine, us | session.run, us | Added, us |\n| --- | --- | --- | --- |")
+    print("| Variant | Bare engine, us | session.run, us | Of that the guard, us |")
+    print("| --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         bundle = onnxsmith.optimize(onnx.parser.parse_model(MODEL), output=Path(folder, "b")).path
         manifest = read_manifest(bundle)
         for recipe in RECIPES:
             graph = bundle / manifest.variants[-1].graph
-            calls = (bare_call(graph, recipe), session_call(bundle, manifest, recipe))
-            bare, ours = map(statistics.median, time_in_turn([*map(microseconds, calls)], 5, 15))
+            calls = [bare_call(graph, recipe)]
+            calls += [
+                session_call(bundle, manifest, recipe, d) for d in (Domain(), text_domain("abc"))
+            ]
+            times = time_in_turn([*map(microseconds, calls)], 5, 15)
+            bare, unguarded, ours = map(statistics.median, times)
             kind = (
                 "fixed shapes" if recipe.shapes else "row limit" if recipe.max_rows else "general"
             )
-            print(f"| {recipe.engine}, {kind} | {bare:.1f} | {ours:.1f} | {ours - bare:.1f} |")
+            print(f"| {recipe.engine}, {kind} | {bare:.1f} | {ours:.1f} | {ours - unguarded:.1f} |")
     print("\n| The guard alone, on | us |\n| --- | --- |")
     for name, (domain, feed) in guarded_calls().items():
         check = partial(Guard(domain).objection, feed)

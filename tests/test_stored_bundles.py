@@ -15,7 +15,7 @@ from onnxsmith.tasks.outputs import answer_error
 import toys
 
 STORED = Path(__file__).with_name("bundles")
-FORMAT_1 = STORED / "format-1"
+FORMAT_1, FORMAT_2 = STORED / "format-1", STORED / "format-2"
 pytestmark = pytest.mark.filterwarnings("ignore::onnxsmith.OnnxsmithWarning")  # other hardware
 
 
@@ -32,12 +32,14 @@ def test_each_format_has_its_bundles():
     assert names == {f"format-{version}" for version in range(1, FORMAT_VERSION + 1)}
 
 
-@pytest.mark.parametrize("name", ["arrays", "text", "boxes", "language"])
-def test_format_1_opens_whole(name, cli):
-    stored = json.loads((FORMAT_1 / name / "manifest.json").read_bytes())
-    assert holds(msgspec.json.decode(read_manifest(FORMAT_1 / name).encode()), stored)
-    assert onnxsmith.Bundle(FORMAT_1 / name).speedup == stored["variants"][0]["speedup"]
-    cli("inspect", FORMAT_1 / name)
+@pytest.mark.parametrize(
+    "path", sorted(STORED.glob("*/*/manifest.json")), ids=lambda p: p.parent.name
+)
+def test_it_opens_whole(path, cli):
+    stored = json.loads(path.read_bytes())
+    assert holds(msgspec.json.decode(read_manifest(path.parent).encode()), stored)
+    assert onnxsmith.Bundle(path.parent).speedup == stored["variants"][0]["speedup"]
+    cli("inspect", path.parent)
 
 
 def test_format_1_runs_int8_for_any_batch():
@@ -61,3 +63,27 @@ def test_format_1_finds_the_box(cli):
     out, _ = cli("run", FORMAT_1 / "boxes", FORMAT_1 / "scene.png", "--strict", "--json")
     [found] = json.loads(out)["answers"][0]["detections"]
     assert (found["label"], found["box"]) == ("blue", pytest.approx([6, 0, 30, 24], abs=2))
+
+
+def test_format_2_has_a_domain_and_independent_labels(cli):
+    np.savez("x.npz", x=(x := toys.normal(1, 64) * np.float32([[1], [9]])))
+    found = json.loads(cli("run", FORMAT_2 / "multi-label", "x.npz", "--strict", "--json").out)
+    assert (
+        found["session"]["precision"] == "int8" and "values outside" in found["session"]["fallback"]
+    )
+    [logits] = toys.reference(toys.classifier(), {"x": x})
+    for answer, row in zip(found["answers"], logits, strict=True):
+        by_name = {each["label"]: each["probability"] for each in answer["classes"]}
+        np.testing.assert_allclose(
+            [by_name[n] for n in "abcd"], (1 + np.tanh(row / 2)) / 2, atol=0.1
+        )
+
+
+def test_format_2_has_a_prompt_and_layers_after_the_pooling(cli):
+    out, _ = cli("run", FORMAT_2 / "sentences", "w0 w7", "--strict", "--json")
+    feed = {"input_ids": np.array([[10, 1, 8]]), "attention_mask": np.ones((1, 3), np.int64)}
+    [[tokens]] = toys.reference(toys.text_encoder(), feed)
+    pooled = np.concatenate([tokens[1], tokens[1:].mean(axis=0)])
+    vector = np.tanh(toys.normal(4, 128, scale=0.1) @ pooled + toys.normal(4))
+    found = json.loads(out)["answers"][0]["embedding"]
+    np.testing.assert_allclose(found, vector / np.linalg.norm(vector), atol=1e-4)

@@ -95,8 +95,6 @@ def integer_inputs(signature: Signature) -> list[Port]:
 
 def mask_forms(mask: Array) -> set[MaskForm]:
     """Along the last axis. A zero stands for padding."""
-    if not mask.size or mask.item(mask.argmin()) > 0:
-        return {"full"}
     real = mask != 0
     rises, falls = (real[..., 1:] > real[..., :-1]).any(), (real[..., 1:] < real[..., :-1]).any()
     forms: set[MaskForm] = set()

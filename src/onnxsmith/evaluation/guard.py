@@ -1,7 +1,8 @@
 """Tell, in microseconds, whether a call lies in a variant's domain."""
 
+import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 
@@ -27,9 +28,9 @@ class Guard:
         self._sizes = domain.sizes
         self._sized = list(dict.fromkeys(name for each in domain.sizes for name, _ in each.axes))
         self._shape_objection = lru_cache(_SHAPES_REMEMBERED)(self._check_shapes)
-        self._checks: list[tuple[str, _Check]] = [
-            *((name, _range_check(values)) for name, values in domain.values.items()),
-            *((name, partial(_check_mask, set(forms))) for name, forms in domain.masks.items()),
+        self._checks = [
+            (name, _check(domain.values.get(name), domain.masks.get(name)))
+            for name in domain.values | domain.masks
         ]
 
     def objection(self, feed: Feed) -> str | None:
@@ -53,21 +54,25 @@ class Guard:
         return None
 
 
-def _range_check(values: Values) -> _Check:
+def _check(values: Values | None, forms: tuple[MaskForm, ...] | None) -> _Check:
+    """One function for all of an input, since a call costs as much as the checking does."""
+    values, allowed = values or Values((-math.inf,), (math.inf,)), set(forms or ())
     low, high, least_peak = min(values.low), max(values.high), values.least_peak
     lows, highs, is_by_feature = np.array(values.low), np.array(values.high), len(values.low) > 1
-    outside = f"has values outside {values}"
+    outside, takes_full = f"has values outside {values}", "full" in allowed
 
     def check(array: Array) -> str | None:
         # Several times quicker than `min` and `max` on small arrays. Both find a NaN.
         least, most = array.item(array.argmin()), array.item(array.argmax())
         if not (low <= least and most <= high):
             return "holds NaN" if most != most else outside
-        if 0 < max(most, -least) < least_peak:
+        if least_peak and 0 < max(most, -least) < least_peak:
             return f"has no value as large as {least_peak:g}"
         if is_by_feature and np.count_nonzero((array < lows) | (array > highs)):
             return outside
-        return None
+        if forms is None or (least > 0 and takes_full):
+            return None
+        return _MASK_WORDS[min(others)] if (others := mask_forms(array) - allowed) else None
 
     def check_finite_part(array: Array) -> str | None:
         nan, posinf, neginf = (
@@ -77,8 +82,3 @@ def _range_check(values: Values) -> _Check:
         return check(np.nan_to_num(np.atleast_1d(array), nan=nan, posinf=posinf, neginf=neginf))
 
     return check_finite_part if values.not_finite else check
-
-
-def _check_mask(allowed: set[MaskForm], mask: Array) -> str | None:
-    others = mask_forms(mask) - allowed
-    return _MASK_WORDS[min(others)] if others else None

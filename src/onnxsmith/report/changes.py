@@ -20,7 +20,7 @@ from onnxsmith.model.signature import Array, Outputs, Signature
 from onnxsmith.tasks.base import Score, Task
 from onnxsmith.tasks.boxes import CLASS, CORNERS, SCORE, match_boxes
 from onnxsmith.tasks.class_labels import label_keys
-from onnxsmith.tasks.classification import Classification, Top1, ranked_classes
+from onnxsmith.tasks.classification import Classification, ClassScores, Top1
 from onnxsmith.tasks.detection import Detection
 from onnxsmith.tasks.embedding import Embedding, cosines
 from onnxsmith.tasks.language import LIKELIEST, LOG_PROBABILITY, LanguageModel, divergences
@@ -126,8 +126,8 @@ class Changes:
         match self.task:
             case LanguageModel() if isinstance(sample, Passage):
                 texts, answers = _next_tokens(sample, source[0], bundle[0])
-            case Classification() | MultiLabel():
-                answers = _classes(self.task.class_names, source[0][0], bundle[0][0])
+            case ClassScores():
+                answers = _classes(self.task, source[0][0], bundle[0][0])
             case Detection():
                 pairs = ((source[0][0], bundle[0][0]), (bundle[0][0], source[0][0]))
                 answers = [_boxes(self.task, own, other, sample) for own, other in pairs]
@@ -178,7 +178,7 @@ class Changes:
         return _short(", ".join(labels))
 
 
-def _classes(names: tuple[str, ...], source: Array, bundle: Array) -> list[Answer]:
+def _classes(task: ClassScores, source: Array, bundle: Array) -> list[Answer]:
     """Of a batch, the row that has moved most."""
     is_overturned = source.argmax(axis=1) != bundle.argmax(axis=1)
     row = np.argmax(np.abs(source - bundle).sum(axis=1) + 2 * is_overturned)
@@ -186,7 +186,7 @@ def _classes(names: tuple[str, ...], source: Array, bundle: Array) -> list[Answe
         Answer(
             [
                 (each["label"], f"{each['probability']:.1%}")
-                for each in ranked_classes(own, names, _SHOWN_LINES)
+                for each in task.ranked(own, _SHOWN_LINES)
             ]
         )
         for own in (source[row], bundle[row])

@@ -15,10 +15,12 @@ from onnxsmith.tasks.evidence import Losses, PairedHits
 from onnxsmith.tasks.readings import Reading, Readings
 from onnxsmith.tasks.rows import as_rows, mean_or_zero, paired_rows
 
-SHOWN_CLASSES = 5
+_SHOWN_CLASSES = 5
 
 
-class Classification(Task, frozen=True, tag="classification"):
+class ClassScores(Task, frozen=True):
+    """What the tasks share that read a score for each class."""
+
     output: int
     classes: int
     logits: bool  # False where the model returns probabilities
@@ -31,8 +33,29 @@ class Classification(Task, frozen=True, tag="classification"):
     def describe(self, signature: Signature) -> str:
         form = "logits" if self.logits else "probabilities"
         name = signature.outputs[self.output].name
-        return f"classification, {self.classes} classes ({form} in {name!r})"
+        return f"{self.__struct_config__.tag}, {self.classes} classes ({form} in {name!r})"
 
+    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
+        ranked = [self.ranked(row, self._shown(row)) for row in reading[0]]
+        return {"classes": ranked[0] if len(ranked) == 1 else ranked}
+
+    def ranked(self, row: Array, count: int) -> list[dict[str, Any]]:
+        """Empty for an answer that is NaN, in which no class is likelier than another."""
+        order = np.argsort(-row, kind="stable")[:count].tolist()
+        return [
+            {"index": index, "label": self.class_name(index), "probability": float(row[index])}
+            for index in order
+            if not np.isnan(row[index])
+        ]
+
+    def class_name(self, index: int) -> str:
+        return self.class_names[index] if self.class_names else str(index)
+
+    def _shown(self, row: Array) -> int:
+        return _SHOWN_CLASSES
+
+
+class Classification(ClassScores, frozen=True, tag="classification"):
     def read(self, feed: Feed, outputs: Outputs) -> Outputs:
         rows = class_rows(outputs[self.output]).astype(np.float64)
         if rows.shape[1] == 1:  # one number for the second of two classes
@@ -46,23 +69,6 @@ class Classification(Task, frozen=True, tag="classification"):
         """The probability that moved to other classes (total variation)."""
         expected, actual = paired_probabilities(source, candidate)
         return mean_or_zero(np.abs(expected - actual).sum(axis=1) / 2)
-
-    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
-        ranked = [ranked_classes(row, self.class_names, SHOWN_CLASSES) for row in reading[0]]
-        return {"classes": ranked[0] if len(ranked) == 1 else ranked}
-
-    def class_name(self, index: int) -> str:
-        return self.class_names[index] if self.class_names else str(index)
-
-
-def ranked_classes(row: Array, names: tuple[str, ...], count: int) -> list[dict[str, Any]]:
-    """Empty for an answer that is NaN, in which no class is likelier than another."""
-    order = np.argsort(-row, kind="stable")[:count].tolist()
-    return [
-        {"index": at, "label": names[at] if names else str(at), "probability": float(row[at])}
-        for at in order
-        if not np.isnan(row[at])
-    ]
 
 
 def as_tensor(output: Any) -> Any:

@@ -3,16 +3,14 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from onnxsmith.data.samples import Sample, Samples
 from onnxsmith.errors import InputError
-from onnxsmith.model.signature import Array, Feed, Outputs, Signature
-from onnxsmith.tasks.base import Task
+from onnxsmith.model.signature import Array, Feed, Outputs
 from onnxsmith.tasks.class_labels import plain_name
-from onnxsmith.tasks.classification import SHOWN_CLASSES, class_rows, ranked_classes
+from onnxsmith.tasks.classification import ClassScores, class_rows
 from onnxsmith.tasks.evidence import Losses, Resampled
 from onnxsmith.tasks.readings import Reading, Readings
 from onnxsmith.tasks.rows import paired_rows
@@ -21,21 +19,7 @@ _THRESHOLD = 0.5
 _NO_LABEL = ("", "none")
 
 
-class MultiLabel(Task, frozen=True, tag="multi-label"):
-    output: int
-    classes: int
-    logits: bool  # False where the model returns probabilities
-    class_names: tuple[str, ...] = ()
-
-    @property
-    def scored_outputs(self) -> tuple[int, ...]:
-        return (self.output,)
-
-    def describe(self, signature: Signature) -> str:
-        form = "logits" if self.logits else "probabilities"
-        name = signature.outputs[self.output].name
-        return f"multi-label, {self.classes} classes ({form} in {name!r})"
-
+class MultiLabel(ClassScores, frozen=True, tag="multi-label"):
     def read(self, feed: Feed, outputs: Outputs) -> Outputs:
         rows = class_rows(outputs[self.output]).astype(np.float64)
         return [(np.exp(-np.logaddexp(0, -rows)) if self.logits else rows).astype(np.float32)]
@@ -45,13 +29,9 @@ class MultiLabel(Task, frozen=True, tag="multi-label"):
         expected, actual = _paired(source, candidate)
         return float(np.abs(expected - actual).sum() / ((expected + actual).sum() or 1))
 
-    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
+    def _shown(self, row: Array) -> int:
         """Every class that holds, and at least the likeliest few."""
-        ranked = [
-            ranked_classes(row, self.class_names, max(SHOWN_CLASSES, (row > _THRESHOLD).sum()))
-            for row in reading[0]
-        ]
-        return {"classes": ranked[0] if len(ranked) == 1 else ranked}
+        return max(super()._shown(row), int((row > _THRESHOLD).sum()))
 
 
 @dataclass(frozen=True)
