@@ -42,7 +42,7 @@ def features(path, width, rules=EVERY_ROW):
         ("a.csv", "text,label\none,1\n\n,\n,0\ntwo,1\n,\n", ["one", "", "", "two"]),
         ("a.txt", "text\tlabel\r\none\t1\r\ntwo\t0\r\n", ["one", "two"]),
         ("a.txt", "a text\twith a tab\nanother\n", ["a text\twith a tab", "another"]),
-        ("a.csv", "I liked it\nreview\nIt was dull\n", ["I liked it", "review", "It was dull"]),
+        ("a.csv", "sep=,\n# Exported today\ntext\nIt was dull\n", ["It was dull"]),
         ("a.jsonl", '{"text": "one"}\n\n{"text": null}\n{"text": ""}\n', ["one", "", ""]),
     ],
 )
@@ -76,6 +76,13 @@ def test_numbers_that_may_be_a_header_are_not_guessed_at(tmp_path, content):
     with pytest.raises(InputError, match=r"line 1: .* may be a header or a row"):
         features(path, width)
     assert [len(features(path, width, RowRules(True, has))) for has in (True, False)] == [1, 2]
+
+
+def test_a_text_that_is_a_column_s_name_loses_no_row_above_it(tmp_path):
+    path = written(tmp_path, "a.csv", "I liked it\nreview\nIt was dull\n")
+    with pytest.raises(InputError, match="line 2: 'review' may be a header or a row"):
+        list(read_rows(path, EVERY_ROW))
+    assert [len(list(read_rows(path, RowRules(True, has)))) for has in (True, False)] == [1, 3]
 
 
 @pytest.mark.parametrize("seed", range(30))

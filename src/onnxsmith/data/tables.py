@@ -137,6 +137,8 @@ def _delimited_rows(path: Path, rules: RowRules) -> Iterator[Row]:
         if rules.every_row and rules.header is None and _may_begin_with_a_header(first):
             raise ambiguous_header(path, first[0])
     else:
+        if rules.every_row and rules.header is None and not _follows_titles(first, header):
+            raise ambiguous_header(path, first[header])
         columns = _columns_by_name(without_empty_tail(first[header][1]), path)
     after = 0 if header is None else first[header][0]
     for number, fields in data_lines(
@@ -154,21 +156,27 @@ def _delimited_rows(path: Path, rules: RowRules) -> Iterator[Row]:
 def _header_position(lines: list[Line]) -> int | None:
     widths = [len(without_empty_tail(fields)) for _, fields in lines]
     [(usual_width, _)] = Counter(widths).most_common(1)
-    for position, (number, fields) in enumerate(lines[:MAX_TITLE_ROWS]):
+    for position, (_, fields) in enumerate(lines[:MAX_TITLE_ROWS]):
         is_data = any(is_number(field) for field in fields)
         is_title = widths[position] == 1 < usual_width
-        # A text or a label may happen to be a column's name, and what stands above it is then data.
-        is_set_apart = position == 0 or number > lines[position - 1][0] + 1
-        follows_titles = is_set_apart or all(
-            width < widths[position] for width in widths[:position]
-        )
-        if _known_names(fields) and not is_data and not is_title and follows_titles:
+        if _known_names(fields) and not is_data and not is_title:
             return position
     if _known_names(lines[0][1]) == len(lines[0][1]):
         return 0
     # Unknown names still show as a header when they stand above a column of numbers.
     numeric = [is_number(without_empty_tail(fields)[-1]) for _, fields in lines]
     return 0 if len(lines) > 1 and not numeric[0] and all(numeric[1:]) else None
+
+
+def _follows_titles(lines: list[Line], position: int) -> bool:
+    """Else the line may be a row, whose text or label only happens to be a column's name."""
+    number, header = lines[position]
+    is_set_apart = position == 0 or number > lines[position - 1][0] + 1
+    return is_set_apart or all(
+        len(without_empty_tail(fields)) < len(without_empty_tail(header))
+        or fields[0].startswith(("#", "sep=", "```"))
+        for _, fields in lines[:position]
+    )
 
 
 def _may_begin_with_a_header(lines: list[Line]) -> bool:
