@@ -229,6 +229,23 @@ def test_the_range_of_another_variant_ends_where_it_overflows_or_drowns():
     guard = guard_for(RELU, variant, frames(10))
     calls = [{"x": scale * normal(1, 10, 4)} for scale in (0, 1e-7, 0.01, 50, 2000)]
     assert taken(guard, calls) == [True, False, True, True, False]
+    batches = [{"x": np.concatenate([calls[3]["x"], call["x"]])} for call in calls[:3]]
+    assert taken(guard, batches) == [True, False, True]
+
+
+@pytest.mark.parametrize(("brightest", "expected"), [(79, [True, False]), (240, [True, True])])
+def test_an_image_of_bytes_keeps_to_its_calibrated_range(brightest, expected):
+    built = toys.model("g (uint8[n, 4, 4, 3] x) => (float[n, 4, 4, 3] y) { y = Cast<to=1>(x) }")
+    run, random = runner_of(built), np.random.default_rng(0)
+
+    def photo(top):
+        return {"x": random.integers(0, top, (1, 4, 4, 3), np.uint8, endpoint=True)}
+
+    def clipping(names, feed):
+        return run(names, {"x": feed["x"].clip(0, brightest)})
+
+    guard = guard_for(built, clipping, [photo(brightest) for _ in range(20)], is_calibrated=True)
+    assert taken(guard, [photo(brightest + 5), photo(255)]) == expected
 
 
 def test_missing_values_are_taken_only_if_it_handles_them_as_the_source_does():

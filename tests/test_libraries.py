@@ -195,6 +195,18 @@ def test_the_problem_type_decides_how_logits_are_read(problem, tmp_path, answers
     assert any("matches transformers" in line for line in transcript.said)
 
 
+def test_a_cross_encoder_s_own_activation_holds_whatever_the_labels(tmp_path, answers, transcript):
+    library = pytest.importorskip("sentence_transformers")
+    identity = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}
+    folder = bert(tmp_path / "m", "BertForSequenceClassification", num_labels=1, **identity)
+    pairs = [(f"w{n} w1", f"w2 w{n + 9}") for n in range(20)]
+    rows = (f"{query},{passage},{n % 2}" for n, (query, passage) in enumerate(pairs))
+    (data := tmp_path / "pairs.csv").write_text("\n".join(["query,passage,label", *rows]))
+    found = [each["value"] for each in answers(folder, data, data=data)]
+    np.testing.assert_allclose(found, library.CrossEncoder(str(folder)).predict(pairs), atol=1e-3)
+    assert any("matches transformers" in line for line in transcript.said)
+
+
 def test_dinov2_gives_its_class_token(tmp_path, answers, photos):
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     config = transformers.Dinov2Config(**sizes, image_size=224, initializer_range=0.2)

@@ -62,6 +62,8 @@ def test_every_row_of_text_is_kept(tmp_path, name, content, texts):
         (",0,1\n0,4,5\n", [[4, 5]]),
         ("0,1,2\n1.5,2,3\n", [[1.5, 2, 3]]),
         ("id,2021,2022\n9,1,2\n", [[1, 2]]),
+        ("customer_id,a,b\n9,1,2\n", [[1, 2]]),
+        ("customer_id,a\n9,?\n", [[9, np.nan]]),
         ("1,2,3\n4.5,5,6\n", [[1, 2, 3], [4.5, 5, 6]]),
         ("2021,2022\n1999,2005\n", [[2021, 2022], [1999, 2005]]),
     ],
@@ -79,10 +81,20 @@ def test_numbers_that_may_be_a_header_are_not_guessed_at(tmp_path, content):
 
 
 def test_a_text_that_is_a_column_s_name_loses_no_row_above_it(tmp_path):
-    path = written(tmp_path, "a.csv", "I liked it\nreview\nIt was dull\n")
-    with pytest.raises(InputError, match="line 2: 'review' may be a header or a row"):
+    path = written(tmp_path, "a.csv", "I liked it\n\nreview\nIt was dull\n")
+    with pytest.raises(InputError, match="line 3: 'review' may be a header or a row"):
         list(read_rows(path, EVERY_ROW))
-    assert [len(list(read_rows(path, RowRules(True, has)))) for has in (True, False)] == [1, 3]
+    assert [len(list(read_rows(path, RowRules(True, has)))) for has in (True, False)] == [3, 4]
+
+
+def test_words_that_may_be_a_header_are_not_guessed_at(tmp_path):
+    signature = Signature((Port("x", "tensor(string)", ["n", 2]),), ())
+    with pytest.raises(InputError, match="may be a header or a row"):
+        list(
+            feature_rows(
+                written(tmp_path, "a.csv", "red,small\nblue,large\n"), signature, EVERY_ROW
+            )
+        )
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -28,6 +28,7 @@ _QUOTED_TSV = re.compile(rf"{_TSV_FIELD}(?:[\t\n]{_TSV_FIELD})*+")
 Line = tuple[int, list[str]]  # its number, and its fields; none for an empty line
 RowId = str | int | None  # as the table has it; None without such a column
 _ID_NAMES = ("id", "idx", "index", "unnamed0", "")  # the last two are pandas' index
+_KEY = re.compile(r"(?i:[_ -]id|^uuid|^guid)$|[a-z]I[dD]$")
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,13 @@ def ambiguous_header(path: Path, line: Line) -> InputError:
 
 def id_columns(header: Sequence[str]) -> list[int]:
     """The more telling first."""
-    names = list(map(plain_name, header))
+    names = [plain_name(name) or name.strip() for name in header]
     return [at for wanted in _ID_NAMES for at, name in enumerate(names) if name == wanted]
+
+
+def key_columns(header: Sequence[str]) -> list[int]:
+    """Those with names such as doc_id, which among features may be one."""
+    return [at for at, name in enumerate(header) if _KEY.search(name.strip())]
 
 
 def is_blank(fields: list[str]) -> bool:

@@ -18,6 +18,7 @@ from onnxsmith.data.delimited import (
     first_lines,
     id_columns,
     is_number,
+    key_columns,
     plain_name,
     read_lines,
     without_empty_tail,
@@ -27,7 +28,7 @@ from onnxsmith.model.signature import Array, Feed, Port, Signature
 
 _LABEL_NAMES = ("label", "labels", "target", "class", "y")
 _BOOLEANS = ("true", "false")
-_MISSING = ("", "na", "n/a", "nan", "null")
+_MISSING = ("", "na", "n/a", "nan", "null", "?")
 
 
 @dataclass(frozen=True)
@@ -74,16 +75,18 @@ def feature_rows(path: Path, signature: Signature, rules: RowRules) -> Iterator[
         width == 1 < max(widths) and not _is_value(f[0])
         for width, (_, f) in zip(widths, lines, strict=True)
     )
-    titles = len(list(takewhile(bool, is_title)))
+    titles = 0 if rules.header is False else len(list(takewhile(bool, is_title)))
     first = lines[titles:]
-    has_header = _has_header(first, rules, path) if rules.header is None else rules.header
+    has_header = (
+        _has_header(first, signature, rules, path) if rules.header is None else rules.header
+    )
     header = without_empty_tail(first[0][1]) if has_header else []
     count = len(header) or max(widths)
-    columns, label = _columns(list(map(plain_name, header)), count, signature, path)
+    columns, label = _columns(header, count, signature, path)
     used = [at for own in columns.values() for at in own]
     cells = [fields[at] for _, fields in first[has_header:] for at in used if at < len(fields)]
     decimal_comma = _has_decimal_commas(cells)
-    own_id = next((at for at in id_columns(header) if at not in used), None)
+    own_id = next((at for at in id_columns(header) + key_columns(header) if at not in used), None)
     after = lines[titles + has_header - 1][0] if titles or has_header else 0
     for number, given in data_lines(read_lines(path), after, count, rules, path):
         where, fields = f"{path}, line {number}", [field.strip() for field in given]
@@ -104,11 +107,16 @@ def _is_value(cell: str) -> bool:
     return is_number(cell) or cell.strip().lower() in (*_BOOLEANS, *_MISSING)
 
 
-def _has_header(lines: list[Line], rules: RowRules, path: Path) -> bool:
+def _has_header(lines: list[Line], signature: Signature, rules: RowRules, path: Path) -> bool:
     """Numbers may be names too: years, or the 0,1,2,... that pandas writes for want of any."""
     first = [cell.strip() for cell in without_empty_tail(lines[0][1])]
     numbers = [cell for cell in first if is_number(cell)]
     if not numbers:
+        takes_words = any(port.kind == "O" for port in signature.inputs)
+        known = {*_LABEL_NAMES, *(plain_name(port.name) for port in signature.inputs)}
+        is_named = id_columns(first) or known & set(map(plain_name, first))
+        if rules.every_row and takes_words and not is_named:
+            raise ambiguous_header(path, lines[0])
         return not all(map(_is_value, first))
     others = [cell for _, fields in lines[1:] for cell in fields if is_number(cell)]
     is_counted = numbers == [str(index) for index in range(len(numbers))] and bool(others)
@@ -137,17 +145,20 @@ def _has_decimal_commas(cells: list[str]) -> bool:
 
 
 def _columns(
-    known: list[str], count: int, signature: Signature, path: Path
+    header: list[str], count: int, signature: Signature, path: Path
 ) -> tuple[dict[str, list[int]], int | None]:
     """Each input's columns, and the label's."""
-    ports = signature.inputs
+    ports, known = signature.inputs, list(map(plain_name, header))
     wanted = [plain_name(port.name) for port in ports]
     label = next((known.index(n) for n in _LABEL_NAMES if n in known and n not in wanted), None)
     widths = [port.fixed_size(1) if len(port.shape) == 2 else 1 for port in ports]
     if set(wanted) <= set(known) and set(widths) <= {1, None}:
         return {p.name: [known.index(name)] for p, name in zip(ports, wanted, strict=True)}, label
     if len(ports) == 1:
-        features = [i for i in range(count) if i != label and i not in id_columns(known)]
+        features = [i for i in range(count) if i != label and i not in id_columns(header)]
+        if widths[0] != len(features):
+            keyless = [i for i in features if i not in key_columns(header)]
+            features = keyless if widths[0] in (None, len(keyless)) else features
         if widths[0] in (None, len(features)):
             return {ports[0].name: features}, label
         if widths[0] == count and {"x", "y"} <= set(known) and known[label or 0] == "y":

@@ -22,7 +22,7 @@ class InputStatistics:
     def __init__(self, dtype: "np.dtype[np.generic]", features: int) -> None:
         self.lows: Array = np.empty((0, features), dtype)  # the feeds' least values, ascending
         self.highs: Array = np.empty((0, features), dtype)  # their greatest, descending
-        self.least_peak = math.inf  # the largest magnitude in the faintest feed
+        self.least_peak = math.inf  # the largest magnitude in the faintest row of floats
         self.not_finite: set[str] = set()  # of "nan", "inf" and "-inf"
         self.is_whole = True
         self._moments = np.zeros((3, features))  # count, sum, sum of squares
@@ -66,7 +66,8 @@ class InputStatistics:
             self.is_whole = self.is_whole and bool((rows == rows.round()).all())
         low, high = rows.min(axis=0, keepdims=True), rows.max(axis=0, keepdims=True)
         self._keep(low, high)
-        self.least_peak = min(self.least_peak, max(-float(low.min()), float(high.max())))
+        if rows.dtype.kind == "f":
+            self.least_peak = min(self.least_peak, faintest_peak(rows.reshape(array.shape)))
         values = rows.astype(np.float64)
         with np.errstate(over="ignore"):
             self._moments[0] += len(rows)
@@ -75,6 +76,13 @@ class InputStatistics:
     def _keep(self, lows: Array, highs: Array) -> None:
         self.lows = np.sort(np.concatenate([self.lows, lows]), axis=0)[:EXTREMES_KEPT]
         self.highs = np.sort(np.concatenate([self.highs, highs]), axis=0)[::-1][:EXTREMES_KEPT]
+
+
+def faintest_peak(array: Array) -> float:
+    """The largest magnitude of the row in which that is least. Rows of zeros do not count."""
+    rows = array.reshape(len(array) if array.ndim > 1 else 1, -1)
+    peaks = np.maximum(rows.max(axis=1), -rows.min(axis=1))
+    return float(peaks.min(initial=np.inf, where=peaks > 0))
 
 
 Statistics = dict[str, InputStatistics]

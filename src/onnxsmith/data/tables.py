@@ -21,6 +21,7 @@ from onnxsmith.data.delimited import (
     first_lines,
     id_columns,
     is_number,
+    key_columns,
     plain_name,
     read_lines,
     text_lines,
@@ -53,7 +54,6 @@ _LABEL_NAMES = (
     "category",
     "sentiment",
 )
-_KEY = re.compile(r"(?i:[_ -]id|^uuid|^guid)$|[a-z]I[dD]$")  # such as doc_id
 # One word, or a few that are not a sentence: "Description", "user_note", "Customer Feedback".
 _NAME = re.compile(r"[^\W\d]\w{0,30}|[A-Z][a-z]*( [A-Z][a-z]*){1,2}")
 _KNOWN_NAMES = {*chain(*_PAIR_NAMES), *_TEXT_NAMES, *_FILE_NAMES, *_LABEL_NAMES}
@@ -122,24 +122,29 @@ def _json_rows(path: Path, rules: RowRules) -> Iterator[Row]:
             raise InputError(f"{where}: needs text under {wanted}, as on the first line.")
         fields = [named.get(key) for key in keys]
         row = _row(["" if each is None else str(each) for each in fields], columns, where, rules)
-        own_id = None if columns.id is None else fields[columns.id]
-        yield replace(row, id=own_id) if type(own_id) is int else row
+        names = list(record)
+        ids = (record[names[at]] for at in (*id_columns(names), *key_columns(names)))
+        own_id = next(ids, None)
+        yield replace(row, id=own_id if isinstance(own_id, int | None) else str(own_id))
 
 
 def _delimited_rows(path: Path, rules: RowRules) -> Iterator[Row]:
     if not (first := first_lines(read_lines(path, _known_names))):
         return
     header = None if rules.header is False else _header_position(first)
-    if header is None and rules.header:
+    if header and rules.every_row and not _follows_titles(first, header):
+        if not rules.header:
+            raise InputError(
+                f"{path}, line {first[header][0]}: {first[header][1][0][:60]!r} may be a header "
+                "or a row. Remove the lines above it, or give --no-header."
+            )
         header = 0
-    if header is None:
+    if header is None and not rules.header:
         columns = _columns_by_position(first, path)
         if rules.every_row and rules.header is None and _may_begin_with_a_header(first):
             raise ambiguous_header(path, first[0])
     else:
-        if rules.every_row and rules.header is None and not _follows_titles(first, header):
-            raise ambiguous_header(path, first[header])
-        columns = _columns_by_name(without_empty_tail(first[header][1]), path)
+        columns = _columns_by_name(without_empty_tail(first[(header := header or 0)][1]), path)
     after = 0 if header is None else first[header][0]
     for number, fields in data_lines(
         read_lines(path, _known_names), after, columns.count, rules, path
@@ -170,9 +175,8 @@ def _header_position(lines: list[Line]) -> int | None:
 
 def _follows_titles(lines: list[Line], position: int) -> bool:
     """Else the line may be a row, whose text or label only happens to be a column's name."""
-    number, header = lines[position]
-    is_set_apart = position == 0 or number > lines[position - 1][0] + 1
-    return is_set_apart or all(
+    header = lines[position][1]
+    return _known_names(header) > 1 or all(
         len(without_empty_tail(fields)) < len(without_empty_tail(header))
         or fields[0].startswith(("#", "sep=", "```"))
         for _, fields in lines[:position]
@@ -198,7 +202,7 @@ def _columns_by_name(header: Sequence[str], path: Path) -> _Columns:
             break
     else:
         values = ()
-    ids = id_columns(header) + [at for at, name in enumerate(header) if _KEY.search(name.strip())]
+    ids = id_columns(header) + key_columns(header)
     rest = [at for at in range(len(names)) if at not in (*values, label, *ids)]
     if not values and (len(rest) == 1 or (len(rest) == 2 and label is not None)):
         values, rest = tuple(rest), []

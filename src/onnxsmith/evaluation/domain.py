@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import numpy as np
 from msgspec import Struct
 
 from onnxsmith.model.signature import Array, Port, Signature
@@ -49,7 +50,7 @@ class Values(Struct, frozen=True, omit_defaults=True):
 
     low: tuple[int | float, ...]
     high: tuple[int | float, ...]
-    least_peak: float = 0  # a fainter input that is not all zeros drowns in rounding errors
+    least_peak: float = 0  # a fainter row that is not all zeros drowns in rounding errors
     not_finite: tuple[str, ...] = ()  # those of "nan", "inf" and "-inf" that it handles
 
     def __str__(self) -> str:
@@ -84,13 +85,12 @@ class Domain(Struct, frozen=True):
 
 
 def has_range(port: Port) -> bool:
-    """Whether its values need a guard. An image of bytes can hold nothing unusual."""
-    is_image = port.type == "tensor(uint8)" and len(port.shape) > 2
-    return port.kind in "iuf" and not is_image
+    return port.kind in "iuf"
 
 
 def integer_inputs(signature: Signature) -> list[Port]:
-    return [port for port in signature.inputs if port.kind != "f" and has_range(port)]
+    """Those that are wide enough for an engine to compute them in fewer bits."""
+    return [p for p in signature.inputs if p.kind in "iu" and np.dtype(p.dtype).itemsize >= 4]
 
 
 def mask_forms(mask: Array) -> set[MaskForm]:

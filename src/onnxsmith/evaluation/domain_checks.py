@@ -84,9 +84,15 @@ def _check_values(
             values[port.name] = Values((0,), (1,))
         elif port.kind == "f":
             values[port.name] = check_floats(port, seen, is_calibrated, comparison)
-        else:
-            values[port.name] = check_integers(port, seen, recipe, comparison)
+        elif (found := check_integers(port, seen, recipe, comparison)) != _every_value(port):
+            values[port.name] = found
     return values
+
+
+def _every_value(port: Port) -> Values:
+    assert port.dtype is not None
+    limits = np.iinfo(port.dtype)
+    return Values((limits.min,), (limits.max,))
 
 
 def assumed_domain(signature: Signature, recipe: Recipe) -> Domain:
@@ -96,6 +102,6 @@ def assumed_domain(signature: Signature, recipe: Recipe) -> Domain:
         if port.kind == "f":
             largest = float(np.finfo(np.dtype(port.dtype)).max)
             values[port.name] = Values((-largest,), (largest,))
-        elif not recipe.has_int64:
+        elif not recipe.has_int64 and port in integer_inputs(signature):
             values[port.name] = Values((-EXACT_IN_FLOAT32,), (EXACT_IN_FLOAT32,))
     return Domain(values=values)

@@ -106,7 +106,7 @@ def _least_peak(comparison: Comparison, name: str, faintest: float) -> float:
         return feed | {name: np.asarray(array * (peak / own), array.dtype)}
 
     reached = faintest / 2
-    for factor in _FADES if faintest else ():
+    for factor in _FADES if np.isfinite(faintest) else ():
         if comparison.outcome(partial(faded, factor * faintest), is_faint=True) != "agrees":
             return float(f"{reached:.2g}")
         reached = factor * faintest

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from onnxsmith.data.statistics import faintest_peak
 from onnxsmith.evaluation.domain import Domain, MaskForm, Values, mask_forms
 from onnxsmith.model.signature import Array, Feed
 
@@ -66,8 +67,10 @@ def _check(values: Values | None, forms: tuple[MaskForm, ...] | None) -> _Check:
         least, most = array.item(array.argmin()), array.item(array.argmax())
         if not (low <= least and most <= high):
             return "holds NaN" if most != most else outside
-        if least_peak and 0 < max(most, -least) < least_peak:
-            return f"has no value as large as {least_peak:g}"
+        if least_peak:
+            is_batch = array.ndim > 1 and len(array) > 1
+            if 0 < (faintest_peak(array) if is_batch else max(most, -least)) < least_peak:
+                return f"has a row with no value as large as {least_peak:g}"
         if is_by_feature and np.count_nonzero((array < lows) | (array > highs)):
             return outside
         if forms is None or (least > 0 and takes_full):

@@ -39,6 +39,10 @@ def check_integers(
     for column, (low, high) in enumerate(zip(seen.lows[0], seen.highs[0], strict=True)):
         columns = slice(column, column + 1) if by_column else slice(None)
         extend = partial(_extend, comparison, port.name, columns)
+        if (
+            port.dtype.itemsize == 1 and len(port.shape) > 2
+        ):  # a fresh photo may be a little brighter
+            high = int(high) + (int(high) - int(low)) // 8
         if low > 0 and _takes_zero(comparison, port.name, columns):
             low = 0
         lows.append(extend(max(int(low), least), least) if low <= 0 else int(low))

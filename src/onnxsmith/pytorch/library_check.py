@@ -117,6 +117,8 @@ def _library_answers(
                 return "sentence-transformers", _sentence_vectors(library, raw)
         elif isinstance(task, Classification | MultiLabel | Regression):
             return "transformers", _class_scores(net, processor, raw)
+        elif is_text and type(net).__name__.endswith("ForSequenceClassification"):
+            return "transformers", _class_scores(net, processor, raw, function_to_apply="none")
         elif isinstance(task, Detection):
             return "transformers", [_box_scores(net, processor, photo) for photo in raw]
         elif isinstance(task, Embedding) and not is_text:
@@ -144,13 +146,13 @@ def _sentence_vectors(library: Library, texts: Sequence[str]) -> list[Array]:
     return list(theirs.encode(list(texts), batch_size=1, show_progress_bar=False))
 
 
-def _class_scores(net: Any, processor: Any, raw: Sequence[Any]) -> list[Array]:
+def _class_scores(net: Any, processor: Any, raw: Sequence[Any], **options: str) -> list[Array]:
     from transformers import pipeline
 
     if isinstance(raw[0], str):
         limit = min(processor.model_max_length, getattr(net.config, "max_position_embeddings", 1e9))
         pipe = pipeline("text-classification", net, tokenizer=processor, device="cpu")
-        answers = pipe(list(raw), top_k=None, truncation=True, max_length=int(limit))
+        answers = pipe(list(raw), top_k=None, truncation=True, max_length=int(limit), **options)
     else:
         pipe = pipeline("image-classification", net, image_processor=processor, device="cpu")
         answers = pipe(list(raw), top_k=net.config.num_labels)

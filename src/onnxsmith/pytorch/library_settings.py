@@ -26,7 +26,15 @@ from onnxsmith.model.signature import Array, Port, Signature
 from onnxsmith.scratch import scratch_folder
 from onnxsmith.tasks.sentence_modules import has_modules, read_modules
 
-_CONFIG_KEYS = ("id2label", "pad_token_id", "max_position_embeddings", "problem_type", "model_type")
+_CONFIG_KEYS = (
+    "id2label",
+    "pad_token_id",
+    "max_position_embeddings",
+    "problem_type",
+    "model_type",
+    "sentence_transformers",
+    "sbert_ce_default_activation_function",
+)
 _TOKENIZER_KEYS = ("model_max_length", "truncation_side", "padding_side")
 _PILLOW_FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}
 _PHOTO_SIZES = ((413, 290), (150, 207))

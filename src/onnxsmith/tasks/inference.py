@@ -86,7 +86,7 @@ def choose_task(clues: Clues, name: str | None) -> AnyTask:
         elif clues.pooling or _looks_like_embedding(clues):
             name = "embedding"
         elif _looks_like_classifier(clues):
-            name = "classification"
+            name = "regression" if _is_raw_score(clues) else "classification"
     return TASKS[name](clues)
 
 
@@ -112,6 +112,27 @@ def _has_logits(clues: Clues) -> bool:
     tables = {index: output for index, output in clues.floats().items() if output.ndim <= 2}
     is_only_output = len(tables) == len(clues.floats()) == 1 and not _looks_like_embedding(clues)
     return clues.named(_CLASS_OUTPUTS, tables) is not None or is_only_output
+
+
+def _is_raw_score(clues: Clues) -> bool:
+    """A cross-encoder of sentence-transformers says whether its one logit gets a sigmoid."""
+    config = clues.model.settings("config.json")
+    nested = config.get("sentence_transformers")
+    activation = (
+        clues.model.settings(SENTENCE_CONFIG_NAME).get("activation_fn")
+        or (nested.get("activation_fn") if isinstance(nested, dict) else None)
+        or config.get("sbert_ce_default_activation_function")
+        or "Sigmoid"
+    )
+    [index] = _class_outputs(clues)
+    if _all_rows(clues, index).shape[1] > 1 or str(activation).endswith("Sigmoid"):
+        return False
+    if not str(activation).endswith("Identity"):
+        raise UnimplementedError(
+            f"{clues.model.origin}: has the activation_fn {activation}, which onnxsmith does not "
+            "implement. --task regression gives the score before it."
+        )
+    return True
 
 
 def _looks_like_classifier(clues: Clues) -> bool:
