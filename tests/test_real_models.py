@@ -136,10 +136,14 @@ def test_the_installed_package_runs_the_job_outside_the_checkout(tmp_path, form)
         requirement = f"git+{project.as_uri()}"
     run(sys.executable, "-m", "venv", "environment")
     scripts = tmp_path / "environment" / "bin"
-    run(scripts / "pip", "install", "--constraint", ROOT / "constraints.txt", requirement)
+    further = ["--no-deps"] * (form == "git")  # they are the wheel's, and take minutes
+    run(scripts / "pip", "install", *further, "--constraint", ROOT / "constraints.txt", requirement)
     shutil.rmtree(project)
     assert "torch" not in run(scripts / "pip", "freeze")
     assert list((tmp_path / "environment").rglob("onnxsmith/py.typed"))
+    assert list((tmp_path / "environment").rglob("onnxsmith/report/templates/bundle.html"))
+    if further:
+        return
 
     toys.colour_folder(tmp_path / "colours")
     toys.colour_photos(tmp_path / "photos")

@@ -157,7 +157,8 @@ def test_models_share_a_split_whatever_their_preprocessing():
 
     second = split(2, first := names(split(1)))
     assert names(split(2)) != first == names(second)
-    assert names(split(2, set(second.tuning_digests))) == first
+    for digests in (second.tuning_digests, second.salted_digests):
+        assert names(split(2, set(digests))) == first
 
 
 def test_names_are_short_but_apart():

@@ -271,7 +271,7 @@ def test_in_a_browser(photos_bundle, browser, width):
 def test_boxes_lie_on_their_objects_in_a_browser(tmp_path, browser, monkeypatch):
     monkeypatch.setattr("onnxsmith.report.changes._ROUNDING", -1)  # this toy loses next to nothing
     coco = scenes(tmp_path / "set")
-    bundle = optimized(detector("yolo"), coco, tmp_path / "b", max_drop="90%")
+    bundle = optimized(detector("yolo"), coco, tmp_path / "b", max_drop="90%", keep_samples=True)
     page = visit(browser, bundle.report, 1280)
     labels = json.loads(coco.read_text())
     sample = page.locator(".sample").first

@@ -180,10 +180,12 @@ def test_the_best_batch_is_kept_and_reported(optimize, speeds, tmp_path, capsys,
 @pytest.mark.parametrize("objective", ["size", "memory"])
 def test_the_smallest_wins_however_slow(optimize, speeds, objective, monkeypatch):
     monkeypatch.setattr("onnxsmith.search.proposals._UNCALIBRATED", ("int8-dynamic",))
+    # A table is mapped from the cache, so only its rows in use would take memory.
+    rows, width, outputs = (40_000, 256, 8) if objective == "size" else (800, 4096, 4096)
     model = toys.model(
-        "g (int64[n, t] ids) => (float[n, t, 8] y) {f = Gather(table, ids)\ny = MatMul(f, w)}",
-        table=toys.normal(40_000, 256),
-        w=toys.normal(256, 8),
+        "g (int64[n, t] ids) => (float[n, t, k] y) {f = Gather(table, ids)\ny = MatMul(f, w)}",
+        table=toys.normal(rows, width),
+        w=toys.normal(width, outputs),
     )
     ids = np.arange(800).reshape(40, 20)
     manifest = optimize(
@@ -196,7 +198,7 @@ def test_the_smallest_wins_however_slow(optimize, speeds, objective, monkeypatch
     )
     source, winner = manifest.trials[0], next(t for t in manifest.trials if t.outcome == "winner")
     assert winner.speedup == 0.5
-    assert winner.size < 0.3 * source.size
+    assert winner.size < (0.3 if objective == "size" else 0.4) * source.size
     assert (winner.memory is not None) == (objective == "memory")
 
 

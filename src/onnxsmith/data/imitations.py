@@ -22,6 +22,8 @@ def _imitated(
 ) -> Array:
     if seen is None or not like.size:
         return np.full_like(like, "text" if like.dtype.kind in "OU" else 0)
+    if like.shape[-1:] != (seen.features,):  # the feed was cut shorter
+        seen = seen.pooled()
     if "mask" in name.lower() and like.ndim > 1:
         return np.full_like(like, seen.high)
     if like.ndim < 4 and like.dtype.kind != "f":

@@ -32,6 +32,8 @@ class Split:
     shapes: tuple[tuple[Shapes, int], ...] = ()  # the feeds', each with how often it came
     digest: str = ""  # of the samples' contents and their order
     tuning_digests: tuple[str, ...] = ()  # enough to know those samples again
+    # The same only within this very set of samples, so they tell nobody whether one was in it.
+    salted_digests: tuple[str, ...] = ()
     statistics: Statistics = field(default_factory=dict)
 
     @property
@@ -44,7 +46,7 @@ def split_samples(
 ) -> Split:
     """Reads each sample once, which also finds the unreadable ones before the search starts.
 
-    `tune_on` holds names or `tuning_digests` from another split, to be on the same side here.
+    `tune_on` holds names or digests from another split, to be on the same side here.
     """
     statistics: Statistics = {}
     distinct, rows, shapes = _survey(samples, seed, seconds, progress, statistics)
@@ -53,7 +55,9 @@ def split_samples(
         raise _too_few(samples, f"{len(distinct)} distinct {unit}")
     # Ordered by content, so that the split does not depend on how the file was sorted.
     order = sorted(distinct, key=lambda key: hashlib.sha256(b"%d:" % seed + b"".join(key)).digest())
-    order.sort(key=lambda key: distinct[key].name not in tune_on and _brief(key) not in tune_on)
+    salt = hashlib.sha256(b"".join(map(b"".join, sorted(order)))).digest()
+    marks = {key: (distinct[key].name, _brief(key), _brief((salt, *key))) for key in order}
+    order.sort(key=lambda key: tune_on.isdisjoint(marks[key]))
     wanted = min(_MAX_TUNING, max(_MIN_TUNING, round(len(order) * _TUNING_SHARE)))
     tuning: set[_Identity] = set()
     for group in _groups_sharing_a_feed(order):
@@ -75,7 +79,8 @@ def split_samples(
     tuning_samples = [sample for sample in counted[: len(tuning)] if sample]
     digest = hashlib.sha256(b"%d:" % len(tuning) + b"".join(map(b"".join, order))).hexdigest()
     sides = (samples.select(tuning_samples), samples.select(checking))
-    return Split(*sides, shapes, digest, tuple(sorted(map(_brief, tuning))), statistics)
+    plain, salted = (tuple(sorted(marks[key][kind] for key in tuning)) for kind in (1, 2))
+    return Split(*sides, shapes, digest, plain, salted, statistics)
 
 
 def _brief(key: _Identity) -> str:

@@ -113,7 +113,9 @@ def _library_answers(
             if is_scored or isinstance(task, Embedding):
                 return "timm", list((outputs.softmax(1) if is_scored else outputs).numpy())
         elif MODULES_NAME in library.files:
-            if importlib.util.find_spec("sentence_transformers"):
+            # Without that list the library would not look at the pooling's folder.
+            is_listed = library.folder and (library.folder / "modules.json").is_file()
+            if is_listed and importlib.util.find_spec("sentence_transformers"):
                 return "sentence-transformers", _sentence_vectors(library, raw)
         elif isinstance(task, Classification | MultiLabel | Regression):
             return "transformers", _class_scores(net, processor, raw)

@@ -26,6 +26,7 @@ def write_bundle(
 ) -> None:
     lab, settings = job.source.candidate.lab, job.settings
     shipped = _shipped(findings)
+    digests = job.split.tuning_digests if settings.keep_samples else job.split.salted_digests
     domains = {candidate: domain_of(candidate, job, findings) for candidate in shipped}
     lab.progress.working_on("Writing the bundle")
     with staging(destination) as stage:
@@ -52,7 +53,7 @@ def write_bundle(
                 seconds=round(lab.clock.spent, 1),
                 stopped_by=findings.stopped_by,
                 warnings=tuple(without_paths(text, job) for text in lab.progress.warnings),
-                tuning_digests=" ".join(job.split.tuning_digests if settings.keep_samples else ()),
+                tuning_digests=" ".join(digests),
             ),
             trials=tuple(_trial(each, shipped, findings, job) for each in findings.candidates),
             regions=tuple(findings.regions),
