@@ -220,6 +220,19 @@ def test_a_calibrated_variant_keeps_fresh_data_and_not_three_times_its_range():
         assert guard.objection(feed)
 
 
+@pytest.mark.parametrize("shape", [(1, 2, 30), (1, 2, 8, 8), (1, 30, 2), (1, 8, 8, 2)])
+def test_a_small_channel_beside_a_large_one_has_its_own_range(shape):
+    declared = ", ".join(map(str, shape))
+    built = toys.model(f"g (float[{declared}] x) => (float[{declared}] y) {{ y = Neg(x) }}")
+
+    def sensors(seed, small=1):
+        scales = np.float32([small, 1000]).reshape([2 if size == 2 else 1 for size in shape])
+        return {"x": scales * normal(*shape, seed=seed)}
+
+    guard = guard_for(built, runner_of(built), list(map(sensors, range(40))), is_calibrated=True)
+    assert taken(guard, [sensors(99), sensors(99, small=4)]) == [True, False]
+
+
 def test_the_range_of_another_variant_ends_where_it_overflows_or_drowns():
     run = runner_of(RELU)
 

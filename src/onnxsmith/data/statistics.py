@@ -8,7 +8,7 @@ import numpy as np
 from onnxsmith.model.signature import Array, Feed
 
 EXTREMES_KEPT = 5  # enough to tell how long a tail is
-_MOST_FEATURES = 4096
+_MOST_FEATURES, _MOST_CHANNELS = 4096, 64
 _NOT_FINITE: dict[str, Callable[[Array], Array]] = {
     "nan": np.isnan,
     "inf": np.isposinf,
@@ -17,7 +17,7 @@ _NOT_FINITE: dict[str, Callable[[Array], Array]] = {
 
 
 class InputStatistics:
-    """By feature, which is the last axis of a table or a sequence. Other inputs have one."""
+    """By feature, which is the last axis unless that is long. Then there is only one."""
 
     def __init__(self, dtype: "np.dtype[np.generic]", features: int) -> None:
         self.lows: Array = np.empty((0, features), dtype)  # the feeds' least values, ascending
@@ -25,6 +25,7 @@ class InputStatistics:
         self.least_peak = math.inf  # the largest magnitude in the faintest row of floats
         self.not_finite: set[str] = set()  # of "nan", "inf" and "-inf"
         self.is_whole = True
+        self.channels: InputStatistics | None = None  # the same by axis 1, where that is short
         self._moments = np.zeros((3, features))  # count, sum, sum of squares
 
     @property
@@ -92,13 +93,20 @@ def add_feed(statistics: Statistics, feed: Feed) -> None:
     for name, array in feed.items():
         if array.dtype.kind not in "biuf" or not array.size:
             continue
-        has_features = array.ndim in (2, 3) and array.shape[-1] <= _MOST_FEATURES
-        features = array.shape[-1] if has_features else 1
-        if name not in statistics:
-            statistics[name] = InputStatistics(array.dtype, features)
-        elif statistics[name].features not in (1, features):  # the last axis is a length
-            statistics[name] = statistics[name].pooled()
-        statistics[name].add(array)
+        most = _MOST_FEATURES if array.ndim <= 3 else _MOST_CHANNELS
+        features = array.shape[-1] if array.ndim > 1 and array.shape[-1] <= most else 1
+        channels = statistics[name].channels if name in statistics else None
+        statistics[name] = _with(statistics.get(name), array, features)
+        if array.dtype.kind == "f" and array.ndim > 2 and array.shape[1] <= _MOST_CHANNELS:
+            statistics[name].channels = _with(channels, np.moveaxis(array, 1, -1), array.shape[1])
+
+
+def _with(known: InputStatistics | None, array: Array, features: int) -> InputStatistics:
+    known = known or InputStatistics(array.dtype, features)
+    if known.features not in (1, features):  # that axis is a length
+        known = known.pooled()
+    known.add(array)
+    return known
 
 
 def statistics_of(feeds: Iterable[Feed]) -> Statistics:

@@ -46,12 +46,13 @@ class Sizes(Struct, frozen=True, omit_defaults=True):
 
 
 class Values(Struct, frozen=True, omit_defaults=True):
-    """The range of one input: one pair of bounds, or a pair for each place on its last axis."""
+    """The range of one input: one pair of bounds, or a pair for each feature."""
 
     low: tuple[int | float, ...]
     high: tuple[int | float, ...]
     least_peak: float = 0  # a fainter row that is not all zeros drowns in rounding errors
     not_finite: tuple[str, ...] = ()  # those of "nan", "inf" and "-inf" that it handles
+    later_axes: int = 0  # after that of the features
 
     def __str__(self) -> str:
         low, high = (

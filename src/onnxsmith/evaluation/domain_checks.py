@@ -79,11 +79,12 @@ def _check_values(
     for port in filter(has_range, ports):
         if not (seen := experience.statistics.get(port.name)):
             continue
+        channels = seen.channels if len(port.shape) > 2 and port.fixed_size(1) else None
         seen = seen if port.fixed_size(-1) else seen.pooled()
         if port.name in masks:
             values[port.name] = Values((0,), (1,))
         elif port.kind == "f":
-            values[port.name] = check_floats(port, seen, is_calibrated, comparison)
+            values[port.name] = check_floats(port, seen, channels, is_calibrated, comparison)
         elif (found := check_integers(port, seen, recipe, comparison)) != _every_value(port):
             values[port.name] = found
     return values

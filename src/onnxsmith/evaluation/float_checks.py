@@ -16,7 +16,11 @@ _SMALL_FEATURE = 1 / 4  # of the whole input's span
 
 
 def check_floats(
-    port: Port, seen: InputStatistics, is_calibrated: bool, comparison: Comparison
+    port: Port,
+    seen: InputStatistics,
+    channels: InputStatistics | None,
+    is_calibrated: bool,
+    comparison: Comparison,
 ) -> Values:
     """A calibrated variant clips beyond its samples' range, so that range is not widened.
 
@@ -25,8 +29,12 @@ def check_floats(
     assert port.dtype is not None
     name, whole = port.name, seen.pooled()
     low, high = _with_margin(whole)
+    later_axes = 0
     if is_calibrated:
         low, high = _by_feature(seen, low, high)
+        if channels and len(low) == 1 and not seen.is_whole:
+            low, high = _by_feature(channels, low, high)
+            later_axes = (len(port.shape) - 2) * (len(low) > 1)
     else:
         low = np.minimum(low, _stretch(comparison, name, whole, whole.low))
         high = np.maximum(high, _stretch(comparison, name, whole, whole.high))
@@ -43,6 +51,7 @@ def check_floats(
         high=tuple(high.clip(max=largest).tolist()),
         least_peak=_least_peak(comparison, name, seen.least_peak),
         not_finite=tuple(handled),
+        later_axes=later_axes,
     )
 
 

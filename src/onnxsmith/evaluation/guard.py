@@ -59,7 +59,10 @@ def _check(values: Values | None, forms: tuple[MaskForm, ...] | None) -> _Check:
     """One function for all of an input, since a call costs as much as the checking does."""
     values, allowed = values or Values((-math.inf,), (math.inf,)), set(forms or ())
     low, high, least_peak = min(values.low), max(values.high), values.least_peak
-    lows, highs, is_by_feature = np.array(values.low), np.array(values.high), len(values.low) > 1
+    lows, highs = (
+        np.reshape(each, (-1, *[1] * values.later_axes)) for each in (values.low, values.high)
+    )
+    is_by_feature = len(values.low) > 1
     outside, takes_full = f"has values outside {values}", "full" in allowed
 
     def check(array: Array) -> str | None:
