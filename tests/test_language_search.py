@@ -56,7 +56,7 @@ def greedy_in_transformers(name, messages, count):
 
 
 def test_a_mix_wins_where_int4_loses_too_much_and_is_reported(tmp_path):
-    bundle = optimized(DECODER, tmp_path, max_drop="1%")
+    bundle = optimized(DECODER, tmp_path, max_drop="1%", keep_samples=True)
     manifest = read_manifest(bundle.path)
     best, source = manifest.variants
     tried = {trial.recipe.passes: trial for trial in reversed(manifest.trials)}
