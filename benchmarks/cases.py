@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from metrics import write_tagged_texts
 
 import onnxsmith  # before the engines: it switches their telemetry off
 from onnxsmith.measure.budget import Budget
@@ -28,7 +29,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "build/benchmarks"
 DATA = Path(os.environ.get("ONNXSMITH_TEST_DATA", ROOT.parent / "shared")) / "data"
 PHOTOS, BOXES = DATA / "imagenet/labels.csv", DATA / "coco/instances.json"
-DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BUDGET = Budget.parse("1%")
 os.environ["ONNXSMITH_CACHE"] = str(RESULTS / "cache")  # not the user's own
 
@@ -37,11 +38,29 @@ os.environ["ONNXSMITH_CACHE"] = str(RESULTS / "cache")  # not the user's own
 class Case:
     name: str
     model: str
-    data: Path
+    labelled: Path
     calls_a_round: int
     minutes: int = 10  # that a search may take, ours or a peer's
     is_pytorch: bool = True
     image_size: int | None = None
+    checkpoint: str | None = None  # of a text model, for CTranslate2
+    metric: str | None = None  # in metrics.py
+
+    @property
+    def data(self):
+        if self.metric != "entity_f1":
+            return self.labelled
+        if not (table := self.folder / "tagged.csv").exists():
+            write_tagged_texts(self.labelled, self.checkpoint, table)
+        return table
+
+    @property
+    def metric_option(self):
+        return self.metric and f"{ROOT / 'benchmarks/metrics.py'}:{self.metric}"
+
+    @property
+    def flags(self):
+        return ["--metric", self.metric_option] if self.metric else []
 
     @property
     def folder(self):
@@ -58,12 +77,24 @@ class Case:
         return str(path)
 
 
+def text_case(name, checkpoint, data, calls_a_round, **fields):
+    fields = {"model": f"hf:{checkpoint}", "checkpoint": checkpoint, **fields}
+    return Case(name, labelled=DATA / data, calls_a_round=calls_a_round, **fields)
+
+
+MINILM = {"model": "hf:Xenova/all-MiniLM-L6-v2", "is_pytorch": False}
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 FEMTO = str(DATA.parent / "models/deimv2_femto.onnx")
 CASES = {
     case.name: case
     for case in (
-        Case("minilm", "hf:Xenova/all-MiniLM-L6-v2", DATA / "stsb/dev.tsv", 100, is_pytorch=False),
-        Case("distilbert", DISTILBERT, DATA / "sst2/dev.tsv", 30),
+        text_case(
+            "minilm", "sentence-transformers/all-MiniLM-L6-v2", "stsb/dev.tsv", 100, **MINILM
+        ),
+        text_case("distilbert", DISTILBERT, "sst2/dev.tsv", 30),
+        text_case("reranker", RERANKER, "rerank/dev.tsv", 40, metric="average_precision"),
+        text_case("bert-ner", "dslim/bert-base-NER", "ner/dev.jsonl", 20, metric="entity_f1"),
+        text_case("mpnet", "sentence-transformers/all-mpnet-base-v2", "stsb/dev.tsv", 20),
         Case("resnet-50", "hf:microsoft/resnet-50", PHOTOS, 8),
         Case("deimv2-femto", FEMTO, BOXES, 10, is_pytorch=False),
         Case("vit", "hf:google/vit-base-patch16-224", PHOTOS, 2, minutes=20),
@@ -87,7 +118,8 @@ def open_job(case, data=None):
     with open_lab(Clock(3600), Progress()) as lab:
         model = as_onnx(find_model(case.onnx, export_options(), lab), export_options(), lab)
         source = open_source(model, None, lab)
-        job = prepare_job(source, data or case.data, Settings(BUDGET), data_options())
+        options = data_options(metric=case.metric_option)
+        job = prepare_job(source, data or case.data, Settings(BUDGET), options)
         source.candidate.unload()
         yield job
 

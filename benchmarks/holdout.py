@@ -29,7 +29,7 @@ def main():
             folder = Path(scratch)
             given = some_samples(case.data, folder / "given", lambda number: number % 3)
             withheld = some_samples(case.data, folder / "withheld", lambda number: not number % 3)
-            optimize(case.onnx, given, bundle := folder / "bundle")
+            optimize(case.onnx, given, bundle := folder / "bundle", *case.flags)
             with open_job(case, withheld) as job:
                 fresh = job.split.checking.select([*job.split.tuning, *job.split.checking])
                 referee = Referee(

@@ -5,18 +5,21 @@ import shutil
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from cases import BUDGET
+from ctranslate2_peer import convert, on_ctranslate2
 from scoring import read
 
+from onnxsmith.engines.buckets import padded
 from onnxsmith.host import this_host
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.search.worker import WorkerError
 from onnxsmith.tasks.scores import settle_score
 
 REFERENCE, CONTROL = "ONNX Runtime FP32", "NNCF, accuracy control"
+TRANSFORMER_MODE = "NNCF, transformer mode"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Given:
     task: object
     score: object
     has_attention: bool
+    checkpoint: str | None
 
 
 def on_onnx_runtime(graph, job):
@@ -65,21 +69,34 @@ def on_openvino_at_shared_shapes(graph, job):
 
 
 def on_openvino_fixed(graph, job):
-    """Texts are padded to the longest, and their answers cut back."""
+    """Texts are padded to the longest."""
     if job.split.shared_shapes:
         return on_openvino_at_shared_shapes(graph, job)
     feeds = [*job.split.tuning.feeds(), *job.split.checking.feeds()]
     longest = max(array.shape[1] for feed in feeds for array in feed.values())
-    answer = on_openvino(graph, job, dict.fromkeys(feeds[0], (1, longest)))
+    return _padding(graph, job, lambda length: max(length, longest))
 
-    def padded(feed):
-        length = next(iter(feed.values())).shape[1]
-        filled = {name: np.zeros((1, longest), array.dtype) for name, array in feed.items()}
-        for name, array in feed.items():
-            filled[name][:, :length] = array
-        return [output[:, :length] if output.ndim == 3 else output for output in answer(filled)]
 
-    return padded
+def on_openvino_in_buckets(graph, job):
+    def bucket(length):
+        step = 4 if length <= 32 else 8 if length <= 64 else 16
+        return -(-length // step) * step
+
+    return _padding(graph, job, bucket)
+
+
+def _padding(graph, job, bucket):
+    """A graph for each batch size and padded length, compiled when first needed."""
+    names = [port.name for port in job.source.signature.inputs]
+    compiled = cache(lambda shape: on_openvino(graph, job, dict.fromkeys(names, shape)))
+
+    def answer(feed):
+        rows, length = feed[names[0]].shape
+        shape = (rows, bucket(length))
+        outputs = compiled(shape)(padded(feed, dict.fromkeys(names, shape)))
+        return [output[:, :length] if output.ndim == 3 else output for output in outputs]
+
+    return answer
 
 
 def _preprocessed(graph, target):
@@ -113,6 +130,25 @@ def quantize_dynamic(given, target, per_channel=False):
     options = {"per_channel": True, "reduce_range": this_host().int8_saturates}
     prepared = _preprocessed(given.graph, target)
     quantization.quantize_dynamic(prepared, target, **(options if per_channel else {}))
+
+
+def optimize_transformer(given, target, per_channel=False):
+    """ONNX Runtime's fusions for BERT and its kin, and then dynamic INT8."""
+    import onnx
+    import transformers
+    from onnxruntime import quantization
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    config = transformers.AutoConfig.from_pretrained(given.checkpoint)
+    model = optimize_model(str(given.graph), "bert", config.num_attention_heads, config.hidden_size)
+    model.save_model_to_file(str(fused := target.with_name("fused.onnx")))
+    quantization.quantize_dynamic(
+        fused,
+        target,
+        per_channel=per_channel,
+        reduce_range=per_channel and this_host().int8_saturates,
+        extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+    )
 
 
 def _for_nncf(given):
@@ -183,10 +219,13 @@ def quantize_nncf_with_accuracy_control(given, target):
 class Peer:
     load: Callable
     build: Callable | None = None
+    graph_of: str | None = None  # another peer, which builds it
+    texts_only: bool = False
 
     @property
     def file_name(self):
-        return "model.onnx" if self.load is on_onnx_runtime else "model.xml"
+        names = {on_onnx_runtime: "model.onnx", on_ctranslate2: "model.npz"}
+        return names.get(self.load, "model.xml")
 
 
 PEERS = {
@@ -202,8 +241,16 @@ PEERS = {
         on_onnx_runtime, partial(quantize_dynamic, per_channel=True)
     ),
     "NNCF": Peer(on_openvino, quantize_nncf),
-    "NNCF, transformer mode": Peer(on_openvino, partial(quantize_nncf, transformer=True)),
+    TRANSFORMER_MODE: Peer(on_openvino, partial(quantize_nncf, transformer=True)),
     CONTROL: Peer(on_openvino, quantize_nncf_with_accuracy_control),
+    "NNCF, length buckets": Peer(
+        on_openvino_in_buckets, graph_of=TRANSFORMER_MODE, texts_only=True
+    ),
+    "transformer optimizer": Peer(on_onnx_runtime, optimize_transformer, texts_only=True),
+    "transformer optimizer, per-channel": Peer(
+        on_onnx_runtime, partial(optimize_transformer, per_channel=True), texts_only=True
+    ),
+    "CTranslate2": Peer(on_ctranslate2, convert, texts_only=True),
 }
 
 
@@ -223,6 +270,8 @@ def peer_folder(case, job, name):
 def build_peer(case, job, name):
     """Its graph, or a sentence that says why there is none."""
     peer, source = PEERS[name], job.source
+    if peer.graph_of:
+        return build_peer(case, job, peer.graph_of)
     if peer.build is None:
         return source.candidate.build.graph
     folder = peer_folder(case, job, name)
@@ -235,6 +284,7 @@ def build_peer(case, job, name):
             job.task,
             job.score,
             source.traits.has_attention,
+            case.checkpoint,
         )
         scratch = source.candidate.lab.new_folder()
         try:

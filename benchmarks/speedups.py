@@ -40,7 +40,7 @@ def search(case, reuse):
     """The bundle, and the seconds and bytes that it took."""
     bundle, costs = case.folder / "bundle", case.folder / "costs.json"
     if not (reuse and costs.exists()):
-        costs.write_text(json.dumps(optimize(case.onnx, case.data, bundle)[1:]))
+        costs.write_text(json.dumps(optimize(case.onnx, case.data, bundle, *case.flags)[1:]))
     return bundle, *json.loads(costs.read_text())
 
 

@@ -35,6 +35,8 @@ std::vector<Tensor> run(const path& graph, const json& variant, const json& port
     if (name == "intra_op_num_threads") options.SetIntraOpNumThreads(std::stoi(value));
     else if (name == "enable_cpu_mem_arena") options.DisableCpuMemArena();
     else if (name == "enable_mem_pattern") options.DisableMemPattern();
+    // From the library path, and never by a name that a bundle gives.
+    else if (name == "custom_ops_library") options.RegisterCustomOpsLibrary("libonnxsmith_kernels.so");
     else if (name != "provider") options.AddConfigEntry(name.c_str(), value.c_str());
   }
   Ort::Session session(environment, graph.c_str(), options);

@@ -13,15 +13,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> None:
     from onnxsmith.host import this_host
+    from onnxsmith.kernels.library import status
     from onnxsmith.workflows.engines import list_engines
 
     with live_progress():
-        host, engines = this_host(), list_engines()
+        host, engines, kernels = this_host(), list_engines(), status()
     if arguments.json:
         listed = msgspec.to_builtins(engines)
         for engine in listed:
             del engine["kernels"]  # the search's own words, which may change
-        show_json({"host": host, "engines": listed})
+        show_json({"host": host, "engines": listed, "fused_kernels": kernels})
         return
     show(f"{host.cpu}, {host.cores} cores: {' '.join(host.features) or 'no known vector units'}")
     show()
@@ -41,6 +42,10 @@ def execute(arguments: Namespace) -> None:
     for engine in engines:
         if engine.available and engine.problem:
             show(f"{engine.problem}.", "yellow")
+    if kernels.available:
+        show(f"Fused INT8 kernels: {kernels.instruction_set}, from {kernels.library}")
+    else:
+        show(f"No fused INT8 kernels: {kernels.problem}.", "yellow")
     show()
     missing = ((engine.name, engine.problem or "") for engine in engines if not engine.available)
     show_table(("Not usable", "Why"), ([plain(cell) for cell in row] for row in missing))

@@ -10,6 +10,7 @@ from onnxsmith.engines.buckets import Buckets
 from onnxsmith.engines.options import BuildOptions
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.host import usable_cores
+from onnxsmith.kernels.library import FAMILY
 from onnxsmith.model.shape_ranges import ShapeRange
 from onnxsmith.model.signature import Feed, Runner, Shapes, Signature, format_shape
 
@@ -92,6 +93,11 @@ class Recipe(Struct, frozen=True):
     def has_int64(self) -> bool:
         """OpenVINO and many execution providers compute int64 in 32 bits or fewer."""
         return self.place in ("onnxruntime", "onnxruntime:cuda") or self.engine == "tensorrt"
+
+    @property
+    def needs_kernels(self) -> bool:
+        """Whether its graph has onnxsmith's own operator, and so is no standard ONNX."""
+        return FAMILY in self.passes
 
     @property
     def is_decoder(self) -> bool:

@@ -16,6 +16,8 @@ from onnxsmith.engines.provider_sessions import (
 )
 from onnxsmith.engines.traces import traced_kernels
 from onnxsmith.host import this_host
+from onnxsmith.kernels import library
+from onnxsmith.kernels.building import LIBRARY
 from onnxsmith.model.signature import Feed, Port, Runner, Shapes, Signature
 
 _CPU_KERNELS = (
@@ -29,6 +31,8 @@ _CPU_KERNELS = (
 _CPU_SHARE = "cpu-share.txt"  # an EPContext model no longer tells how many nodes it stands for
 _NO_PREPACKING = "session.disable_prepacking"  # a second copy of the weights, laid out for speed
 _OPTIMIZED_WEIGHTS = "session.optimized_model_external_initializers_file_name"
+# Long enough to bridge the gap between two calls. By default, idle threads spin for far longer.
+_SPIN_TIME, _SPIN_MICROSECONDS = "session.intra_op.spin_duration_us", "500"
 _FATAL_ONLY = 4  # errors reach the caller as exceptions; the log would repeat them
 
 ort.disable_telemetry_events()  # on Windows, and where the caller imported it before onnxsmith
@@ -41,7 +45,8 @@ def version() -> str:
 def device(name: str) -> Device:
     if name != "cpu":
         return providers.describe(name)
-    return Device(name, this_host().cpu, ("fp32", "int8"), _CPU_KERNELS, is_accelerator=False)
+    kernels = _CPU_KERNELS + (library.FAMILY,) * library.status().available
+    return Device(name, this_host().cpu, ("fp32", "int8"), kernels, is_accelerator=False)
 
 
 def other_devices() -> list[Device]:
@@ -104,6 +109,8 @@ def load_compiled(folder: Path, recipe: Recipe, signature: Signature) -> list[Ru
 
 def platform(recipe: Recipe) -> dict[str, str]:
     found = {"engine": f"onnxruntime {version()}", "engine build": ort.get_build_info()}
+    if recipe.needs_kernels:
+        found["kernels"] = library.instruction_set()
     return found if recipe.device == "cpu" else found | providers.platform_of(recipe.device)
 
 
@@ -131,6 +138,8 @@ def settings(recipe: Recipe) -> dict[str, str]:
         found = {"provider": providers.find(recipe.device).name, **provider_options(recipe)}
     if recipe.threads or recipe.streams > 1:
         found["intra_op_num_threads"] = str(recipe.threads_a_call)
+    if recipe.needs_kernels:
+        found |= {"custom_ops_library": LIBRARY.name, _SPIN_TIME: _SPIN_MICROSECONDS}
     if recipe.frugal:
         found |= {"enable_cpu_mem_arena": "0", "enable_mem_pattern": "0", _NO_PREPACKING: "1"}
     return found
@@ -139,6 +148,9 @@ def settings(recipe: Recipe) -> dict[str, str]:
 def _options(recipe: Recipe) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = recipe.threads_a_call
+    if recipe.needs_kernels:
+        library.instruction_set()  # its error says why, where ONNX Runtime's would not
+        options.add_session_config_entry(_SPIN_TIME, _SPIN_MICROSECONDS)
     if recipe.frugal:
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.add_session_config_entry(_NO_PREPACKING, "1")
@@ -158,6 +170,7 @@ def _compiled_graphs(folder: Path, recipe: Recipe) -> list[Path]:
 
 def _session(graph: Path, options: Any) -> Any:
     options.log_severity_level = _FATAL_ONLY
+    library.register_if_available(options)
     return ort.InferenceSession(graph, options, providers=[CPU_PROVIDER], enable_fallback=False)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxsmith.data.samples import Samples
+from onnxsmith.kernels import library as kernels
 from onnxsmith.passes.naming import KeptFloat
 
 MERGED_PERCENTS = (15, 25, 35, 45, 55, 65, 75)
@@ -65,6 +66,7 @@ PASSES = {
     "int8-storage": _quantizer(
         "int8.storage", "shrink_weights", {"tables_only": False}, "int8-storage"
     ),
+    kernels.FAMILY: _quantizer("fusion.entry", "fuse_blocks", family=kernels.FAMILY),
     "int8-dynamic": _dynamic(per_channel=True),
     "int8-dynamic-per-tensor": _dynamic(per_channel=False),
     "int8-weights": _quantizer("dynamic_int8", "quantize_weights", family="int8-weights"),

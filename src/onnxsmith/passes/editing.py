@@ -138,6 +138,16 @@ class Editor:
         self.is_changed = True
         self._drop_unused(old)
 
+    def insert_after(self, old: ir.Value, make: Callable[[ir.Value], ir.Value]) -> None:
+        """Whatever read `old` reads what `make` computes from it."""
+        readers, new = list(old.uses()), make(old)
+        for reader, position in readers:
+            reader.replace_input_with(position, new)
+        for position in [at for at, each in enumerate(self.graph.outputs) if each is old]:
+            self.graph.outputs[position] = new
+        if new.is_graph_output():
+            new.name, old.name, new.type, new.shape = old.name, new.name, old.type, old.shape
+
     def _drop_unused(self, start: ir.Value | None) -> None:
         """At once, since a dead reader would hide that a tensor has only one."""
         waiting = [start]

@@ -11,6 +11,7 @@ import onnx
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.host import usable_cores
+from onnxsmith.kernels.library import register_if_available
 from onnxsmith.model.signature import Feed
 
 Shape = tuple[int, ...]
@@ -26,6 +27,7 @@ def open_session(graph: Path, optimized: bool = True) -> Any:
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = usable_cores()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # NumPy runs in between
+    register_if_available(options)
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # In the file's order, so that a tensor is freed as soon as its watcher has seen it.

@@ -9,7 +9,7 @@ from onnxsmith.engines.base import Kernel
 
 _OTHER = "other"
 _FAMILIES = {  # the first that matches
-    "fused kernels": r"^Subgraph$",  # OpenVINO does not say what is in them
+    "fused kernels": r"^(Subgraph|Blocks)$",  # OpenVINO's, and our own
     "attention": r"Attention|SDPA|^MHA",
     "convolution": r"Conv(?!ert)|Deconvolution",
     "matrix product": r"MatMul|Gemm|FullyConnected|Einsum|LSTM|GRU|RNN",

@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 from onnxsmith.bundle.manifest import Manifest, Variant
+from onnxsmith.kernels.building import LIBRARY
 
 _literal = partial(json.dumps, ensure_ascii=False)  # a string in C++ too
 
@@ -31,6 +32,8 @@ def _onnx_runtime(variant: Variant, graph: str) -> list[str]:
     for name, value in variant.settings.items():
         if name == "intra_op_num_threads":
             lines.append(f"options.SetIntraOpNumThreads({value});")
+        elif name == "custom_ops_library":
+            lines.append(f"options.RegisterCustomOpsLibrary({_literal(LIBRARY.name)});")
         elif name == "enable_cpu_mem_arena":
             lines.append("options.DisableCpuMemArena();")
         elif name == "enable_mem_pattern":

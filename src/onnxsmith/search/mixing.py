@@ -162,4 +162,4 @@ def choose_float(
 
 
 def is_mixable(recipe: Recipe) -> bool:
-    return any(PASSES[name].follows_plan for name in recipe.passes)
+    return recipe.needs_kernels or any(PASSES[name].follows_plan for name in recipe.passes)

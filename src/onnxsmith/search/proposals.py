@@ -8,13 +8,14 @@ from onnxsmith.engines.base import DECODER_ENGINE, Recipe
 from onnxsmith.engines.catalogue import CPU_ENGINES, is_installed, parse_device, recipe_on
 from onnxsmith.engines.options import BuildOptions
 from onnxsmith.errors import InputError
+from onnxsmith.kernels import library
 from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.search.availability import EngineStatus, probe, probe_all
 from onnxsmith.search.job import Settings
 from onnxsmith.search.lab import Lab
 from onnxsmith.search.source import Source
 
-_UNCALIBRATED = ("int8-dynamic-per-tensor", "int8-dynamic", "int8-weights")
+_DYNAMIC = (library.FAMILY, "int8-dynamic-per-tensor", "int8-dynamic", "int8-weights")
 _DEVICE_STREAMS = 2  # one call's copies overlap the other's work
 
 
@@ -88,7 +89,7 @@ def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Pro
     if may_lower and settings.objective != "size":
         quick = [*recipes("bf16"), *quick]
     if may_lower and traits.relies_on_matrices:  # these quantizers touch nothing else
-        quick = [*recipes("int8", *_UNCALIBRATED), *quick]
+        quick = [*recipes("int8", *_DYNAMIC), *quick]
         calibrated = recipes("int8", "int8-matrices")
     if may_lower and traits.weights:
         quick = [*recipes("fp16", "fp16"), *quick]

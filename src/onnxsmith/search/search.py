@@ -18,6 +18,7 @@ from onnxsmith.search.decoder_mixing import decoder_mixer
 from onnxsmith.search.graph_choice import choose_graph
 from onnxsmith.search.job import Job
 from onnxsmith.search.judge import MAX_FINALISTS, Judge
+from onnxsmith.search.kernel_mixing import mixer_for
 from onnxsmith.search.merging import try_merging_tokens
 from onnxsmith.search.mixing import Mixer, is_mixable
 from onnxsmith.search.pins import check_pins, check_pins_early
@@ -115,7 +116,7 @@ class _Search:
             source_first_token=self.trials.track.source_first_token,
             score=self.judge.score,
             regions=self.mixer.regions if self.mixer else [],
-            survey=Mixer(whole, None, self.trials).survey if whole else None,
+            survey=mixer_for(whole, None, self.trials).survey if whole else None,
             merits={each: self.trials.merit(each) for each in candidates},
         )
 
@@ -156,7 +157,7 @@ class _Search:
             ):
                 self.graphs = dict.fromkeys(self.graphs, clean)  # NNCF knows no contrib operator
                 self._tried(proposals.last_resort)
-        selection.verify_general_twin()
+        selection.verify_fallbacks()
 
     def _clean_up(self) -> tuple[str, ...]:
         """All else builds on the cleaned graph, unless that fails or answers differently."""
@@ -195,7 +196,8 @@ class _Search:
             return [tried for recipe in completed if (tried := self.trials.best_form(recipe))]
 
     def _calibrated_round(self, quick: list[Candidate]) -> None:
-        if not (calibrated := self._tried(self.proposals.calibrated)):
+        fused = [each for each in quick if each.recipe.needs_kernels]
+        if not (calibrated := [*self._tried(self.proposals.calibrated), *fused]):
             return
         merit = self.trials.merit
         # One that loses too much as it is can still be mixed with float.
@@ -207,7 +209,7 @@ class _Search:
         if whole and merit(whole) > CLOSE * merit(self.selection.leader):
             improved = self._tuned([whole])
             bf16 = self._paying_bf16(quick, whole.recipe.place)
-            self.mixer = Mixer(improved or whole, bf16, self.trials)
+            self.mixer = mixer_for(improved or whole, bf16, self.trials)
             if mix := self.mixer.within_forecast():
                 if improved is None:  # the whole was ruled out before it could be tuned
                     mix = self.mixer.mixes[-1] = self._tuned([mix]) or mix
@@ -276,6 +278,6 @@ class _Search:
                 yield
         except OutOfTimeError:
             self.selection.select(MAX_FINALISTS)
-            self.selection.verify_general_twin()
+            self.selection.verify_fallbacks()
             raise
         self.selection.select(finalists)

@@ -12,6 +12,7 @@ TOO_LOSSY = ("over budget", "not proven")
 _SAME_FOOTPRINT = 0.97
 _RACE_SIZE = 3
 _WORTH_A_TIE_BREAK = 1.05
+_WORTH_A_FALLBACK, _FALLBACK_CHECKS = 1.1, 2
 _TIE_BREAKS_UNTIL = 0.6  # of the time limit
 # Distances within this ratio, or this amount, count as the same accuracy.
 _SAME_DISTANCE, _NO_DISTANCE = 1.25, 1e-6
@@ -41,8 +42,37 @@ class Selection:
                     return
                 self._step(contenders)
 
-    def verify_general_twin(self) -> None:
-        """The leader's graph on the same engine, for other shapes: no new finalist."""
+    def verify_fallbacks(self) -> None:
+        """What stands between the leader and the source model. They do not count as finalists."""
+        self._verify_general_twin()
+        if self.leader.recipe.needs_kernels and self._wants_speed:
+            self._verify_standard_variant()
+
+    def _verify_standard_variant(self) -> None:
+        """The fastest in standard ONNX, for other runtimes, and for CPUs without the kernels."""
+        others = (
+            each
+            for each in self._trials.candidates[1:]
+            if each.outcome in (None, "slower") and speed(each) > _WORTH_A_FALLBACK
+            if not each.recipe.needs_kernels and each.recipe.device == "cpu"
+        )
+        checks = 0
+        for candidate in sorted(others, key=speed, reverse=True):
+            if candidate.verified or checks == _FALLBACK_CHECKS:
+                return
+            candidate.outcome = None
+            with self._trials.running():
+                self._judge.rank(candidate)
+                if not candidate.outcome and self._judge.excess(candidate) <= 1:
+                    checks += 1
+                    self._check(candidate)
+                    candidate.verified = candidate.outcome is None
+            candidate.reject(candidate.outcome or "slower", candidate.reason)
+            if candidate.verified:
+                return
+
+    def _verify_general_twin(self) -> None:
+        """The leader's graph on the same engine, for other shapes."""
         if not (special := self.leader.recipe).shapes:
             return
         twin = self._trials.attempt(special.for_shapes(None))

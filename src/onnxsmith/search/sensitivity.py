@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,13 @@ def measure_harms(
         switchable = Path(folder) / GRAPH_NAME
         switches, names = write_switchable(graph, switchable, samples, read_plan(plan), kept, scope)
         session = open_session(switchable)
+    return switched_harms(session, switches, names, task, samples, seconds)
+
+
+def switched_harms(
+    session: Any, switches: str, names: Sequence[str], task: Task, samples: Samples, seconds: float
+) -> dict[str, float]:
+    """On a graph whose input `switches` has a boolean for each name, which puts it in INT8."""
     deadline = time.monotonic() + seconds
     held, size = [], 0
     for sample in islice(samples, _MOST_SAMPLES):

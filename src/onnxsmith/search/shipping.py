@@ -64,14 +64,15 @@ def write_bundle(
 
 
 def _shipped(findings: Findings) -> list[Candidate]:
-    """The winner, the fastest verified ones for other shapes or a CPU alone, and the source."""
+    """The winner, the fastest verified ones that go where it cannot, and the source."""
     shipped = [findings.leader]
-    general = (each for each in findings.candidates if each.verified and not each.recipe.shapes)
-    for candidate in sorted(general, key=speed, reverse=True):
-        last = shipped[-1]
-        takes_larger = last.largest_batch and not candidate.recipe.max_rows
-        needs_no_device = last.recipe.device != "cpu" and candidate.recipe.device == "cpu"
-        if last.recipe.shapes or takes_larger or needs_no_device:
+    verified = (each for each in findings.candidates if each.verified)
+    for candidate in sorted(verified, key=speed, reverse=True):
+        last, recipe = shipped[-1], candidate.recipe
+        takes_larger = last.largest_batch and not recipe.max_rows
+        needs_no_device = last.recipe.device != "cpu" and recipe.device == "cpu"
+        goes_further = (last.recipe.shapes or takes_larger or needs_no_device) and not recipe.shapes
+        if goes_further or (last.recipe.needs_kernels and not recipe.needs_kernels):
             shipped.append(candidate)
     return list(dict.fromkeys([*shipped, findings.candidates[0]]))
 

@@ -81,7 +81,7 @@ def _changes(recipe: Recipe, trials: Trials, has_bf16: bool) -> Iterator[Change]
     is_hybrid = min(traits.matrix_weights, traits.convolution_weights) > _MUCH * traits.weights
     if is_hybrid and recipe.passes[-1:] == ("int8-static",):
         yield _convolutions_only
-    if "clean" in recipe.passes and traits.weights:
+    if "clean" in recipe.passes and traits.weights and not recipe.needs_kernels:
         # A pinned layer would lose its name, or take its siblings with it.
         trades = ["fused"] if settings.keep_float else ["fused", "siblings", "unjoined"]
         for name in trades:

@@ -1,7 +1,7 @@
 """Write an attention block anew: in the plain form that engines recognise, or as one operator."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -44,7 +44,9 @@ def _is_self_attention(block: Block) -> bool:
     return len({layer.input if (layer := layer_ending_in(s)) else s for s in sides}) == 1
 
 
-def _rewrite(editor: Editor, write: Callable[[Block, _Bias], ir.Value]) -> None:
+def bias_adder(editor: Editor) -> _Bias:
+    """Gives the sum of a block's masks and position biases, which blocks may share."""
+
     @cache
     def additive(bias: ir.Value | Filling) -> ir.Value:
         if not isinstance(bias, Filling):
@@ -52,13 +54,12 @@ def _rewrite(editor: Editor, write: Callable[[Block, _Bias], ir.Value]) -> None:
         levels = (np.float32(bias.level), np.float32(0))
         return editor.add("Where", bias.condition, *(levels if bias.where else levels[::-1]))
 
-    def total_bias(block: Block) -> ir.Value | None:
-        total = None
-        for bias in map(additive, block.biases):
-            total = editor.add("Add", total, bias) if total else bias
-        return total
+    plus = cache(partial(editor.add, "Add"))
+    return lambda block: reduce(plus, map(additive, block.biases)) if block.biases else None
 
-    blocks = attention_blocks(editor)
+
+def _rewrite(editor: Editor, write: Callable[[Block, _Bias], ir.Value]) -> None:
+    blocks, total_bias = attention_blocks(editor), bias_adder(editor)
     results = [write(block, total_bias) for block in blocks]
     for block, result in zip(blocks, results, strict=True):
         if block.zeroes_dead_rows:

@@ -65,7 +65,7 @@ def _block(editor: Editor, softmax: ir.Node) -> Block | None:
     is_float32 = softmax.outputs[0].dtype in (None, ir.DataType.FLOAT)
     if len(shape) not in (3, 4) or not is_on_last_axis or not is_float32:
         return None
-    weights, is_guarded = _past_the_guard(softmax.outputs[0])
+    weights, is_guarded = past_the_guard(softmax.outputs[0])
     mixing, scores = sole_reader(weights, "MatMul"), _scores(editor, operand(softmax, 0))
     if mixing is None or mixing.inputs[0] is not weights or scores is None:
         return None
@@ -91,7 +91,7 @@ def _data_reader(value: ir.Value) -> ir.Node | None:
     return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
 
 
-def _past_the_guard(weights: ir.Value) -> tuple[ir.Value, bool]:
+def past_the_guard(weights: ir.Value) -> tuple[ir.Value, bool]:
     """PyTorch's scaled_dot_product_attention exports with Where(IsNaN(weights), 0, weights)."""
     readers = weights.consumers()
     for node in readers if len(readers) == 2 and not weights.is_graph_output() else ():

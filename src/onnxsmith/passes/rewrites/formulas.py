@@ -1,10 +1,11 @@
-"""LayerNorm and GELU as single operators, where an exporter spelled out their arithmetic."""
+"""Recognise LayerNorm, RMSNorm and GELU where an exporter spelled out their arithmetic."""
 
 import math
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxsmith.model.signature import Array
 from onnxsmith.passes.editing import (
     Editor,
     constant,
@@ -41,6 +42,28 @@ def restore_layer_norms(editor: Editor) -> None:
         if affine:  # without a scale, nothing says that the width is always the same
             norm = editor.add("LayerNormalization", source, *affine, axis=-1, epsilon=padded[1])
             editor.replace(output, norm)
+
+
+def rms_norm_ending_in(editor: Editor, value: ir.Value) -> tuple[ir.Value, float, Array] | None:
+    """The input, the epsilon and the gain. An earlier rewrite may have folded the gain away."""
+    gain = np.ones((editor.shape(value) or (1,))[-1], np.float32)
+    for each in node.inputs if (node := producer(value, "Mul")) else ():
+        if node and each is not None and (factors := constant(each)) is not None:
+            value, gain = other_operand(node, each), factors
+    quotients = [tuple(node.inputs)] if (node := producer(value, "Div")) else []
+    if node := producer(value, "Mul"):
+        quotients = [(node.inputs[side], _inverted(node.inputs[1 - side])) for side in (0, 1)]
+    for source, divisor in quotients:
+        padded = _plus(operand(root, 0)) if (root := producer(divisor, "Sqrt")) else None
+        if source and padded and _power_of(_mean_of(editor, padded[0]), 2) is source:
+            return source, padded[1], gain
+    return None
+
+
+def _inverted(value: ir.Value | None) -> ir.Value | None:
+    if division := producer(value, "Div"):
+        return division.inputs[1] if scalar(division.inputs[0]) == 1 else None
+    return node.inputs[0] if (node := producer(value, "Reciprocal")) else None
 
 
 def restore_gelus(editor: Editor) -> None:

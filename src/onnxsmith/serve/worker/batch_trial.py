@@ -22,6 +22,7 @@ _LONGEST_BATCH_SECONDS = 0.25
 _TIMED_SECONDS, _TIMED_ROUNDS = 0.05, 3
 _WORTH_IT, _AS_GOOD = 0.9, 1.1  # of the time for a row
 _PADDED_BY = (1, 13)
+_MOSTLY_PADDING, _SKIPPED = 4, 0.7  # times the feed's length; of the time without any padding
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class BatchTrial:
             return Batching(why_not="they are no faster here")
         batching = Batching(size * rows_of(self.feed))
         if text and text.mask_input and (padding := self._padding()):
-            return replace(batching, padding=padding, mask=text.mask_input)
+            is_free = self._skips_padding(padding)
+            return replace(batching, padding=padding, mask=text.mask_input, skips_padding=is_free)
         return batching
 
     @property
@@ -138,6 +140,22 @@ class BatchTrial:
             if not _same_shapes(alone, cut) or not error <= self.tolerance:
                 return None
         return padding
+
+    def _skips_padding(self, padding: Padding) -> bool:
+        """Whether the fused kernels leave it out, as they do unless the graph reads it."""
+        shapes = shapes_of(self.feed)
+        longer = padded(
+            self.feed, padding.at_length(shapes, _MOSTLY_PADDING * padding.length(shapes))
+        )
+        whole = {name: np.resize(array, longer[name].shape) for name, array in self.feed.items()}
+        try:
+            if not all(self._recipe_for(feed).needs_kernels for feed in (longer, whole)):
+                return False
+            blocks = [partial(self._seconds, feed) for feed in (longer, whole)]
+            times = time_in_turn(blocks, _TIMED_SECONDS, _TIMED_ROUNDS)
+        except Exception:  # each engine raises its own types
+            return False
+        return min(times[0]) < _SKIPPED * min(times[1])
 
 
 def _same_shapes(first: Outputs, second: Outputs) -> bool:

@@ -11,6 +11,7 @@ from onnxsmith.engines.buckets import Padding, padded
 from onnxsmith.model.signature import Feed, Outputs, shapes_of
 
 _SHORT = 8  # tokens
+_ANY_LENGTH = 512  # beyond it, even a mask of [tokens, tokens] for each short row is too much work
 _LENGTH_SPREAD = 1.3  # within a batch: padding is work for nothing
 
 
@@ -25,6 +26,7 @@ class Batching:
     why_not: str | None = None
     padding: Padding | None = None
     mask: str = ""  # the input that hides the padding
+    skips_padding: bool = False  # it costs so little that texts of any lengths share a batch
 
     def kind(self, feed: Feed) -> Hashable | None:
         """Equal for feeds that may be joined; None for one that must run alone."""
@@ -34,7 +36,8 @@ class Batching:
         if any(shape[0] != rows for shape in shapes):  # it would shift the rows of its mates
             return None
         if self.padding and len(set(shapes)) == 1 and feed[self.mask].any(axis=1).all():
-            return math.ceil(math.log(max(shapes[0][1] / _SHORT, 1), _LENGTH_SPREAD))
+            shortest = _ANY_LENGTH if self.skips_padding else _SHORT
+            return math.ceil(math.log(max(shapes[0][1] / shortest, 1), _LENGTH_SPREAD))
         return tuple(shape[1:] for shape in shapes)
 
     def join(self, feeds: Sequence[Feed]) -> Feed:
@@ -62,4 +65,5 @@ class Batching:
     def __str__(self) -> str:
         if self.why_not:
             return f"no batches: {self.why_not}"
-        return f"batches of up to {self.max_rows} rows" + ", padded" * bool(self.padding)
+        lengths = ", of any lengths" if self.skips_padding else ", padded" * bool(self.padding)
+        return f"batches of up to {self.max_rows} rows{lengths}"

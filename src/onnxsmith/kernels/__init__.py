@@ -1,0 +1,1 @@
+"""Fused INT8 transformer blocks in C, as a custom operator of ONNX Runtime."""

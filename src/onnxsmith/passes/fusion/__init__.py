@@ -1,0 +1,1 @@
+"""Find transformer blocks, and write them as nodes of the fused INT8 kernels."""

@@ -1,0 +1,63 @@
+"""The fused kernels in INT8, but for the most sensitive blocks: those they compute in float."""
+
+import tempfile
+from pathlib import Path
+
+from onnxsmith.bundle.manifest import RegionResult
+from onnxsmith.data.samples import Samples
+from onnxsmith.model.graph_files import GRAPH_NAME
+from onnxsmith.passes.fusion.entry import write_switchable
+from onnxsmith.passes.naming import KeptFloat
+from onnxsmith.passes.tracing import open_session
+from onnxsmith.search.candidate import Candidate
+from onnxsmith.search.mixing import Mixer
+from onnxsmith.search.sensitivity import switched_harms
+from onnxsmith.search.trials import Trials
+from onnxsmith.tasks.base import Task
+
+
+class KernelMixer(Mixer):
+    def _measure(self, share: float, with_profiles: bool) -> list[RegionResult]:
+        trials, lab, whole = self._trials, self._trials.lab, self.mixes[0]
+        trials.unload()
+
+        def measure() -> list[tuple[tuple[str, ...], int, float]]:
+            lab.progress.working_on("Measuring what each block loses in INT8")
+            kept = KeptFloat(trials.job.settings.keep_float)
+            graph = trials.builds.get(whole.recipe.passes[:-1]).graph
+            means = (trials.job.reader, trials.judge.calibration, share * lab.clock.limit)
+            with lab.brief_worker() as worker:
+                return worker.call(lab.most_patience, measure_blocks, graph, kept, *means)
+
+        key = ("blocks", whole.identity, with_profiles)
+        blocks = trials.cache.remember(key, lab.new_folder(), measure)
+        all_weights = sum(count for _, count, _ in blocks)
+        all_harm = sum(harm for *_, harm in blocks) or 1
+        saved = trials.track.source_milliseconds * max(1 - 1 / (whole.speedup or 1), 0)
+        return [
+            RegionResult(
+                tuple(names), count, (), harm / all_harm, saved * count / all_weights, True
+            )
+            for names, count, harm in blocks
+        ]
+
+    def _gain(self, region: RegionResult) -> float:
+        return region.weights  # each token meets each weight once
+
+
+def mixer_for(whole: Candidate, bf16: Candidate | None, trials: Trials) -> Mixer:
+    if whole.recipe.needs_kernels:
+        return KernelMixer(whole, None, trials)
+    return Mixer(whole, bf16, trials)
+
+
+def measure_blocks(
+    graph: Path, kept: KeptFloat, task: Task, samples: Samples, seconds: float
+) -> list[tuple[tuple[str, ...], int, float]]:
+    """Each block's layers, its weights, and the loss with it alone in INT8. Runs in a worker."""
+    with tempfile.TemporaryDirectory() as folder:
+        switches, sizes = write_switchable(graph, path := Path(folder, GRAPH_NAME), samples, kept)
+        session = open_session(path)
+    names = [layers[0] for layers in sizes]
+    harms = switched_harms(session, switches, names, task, samples, seconds)
+    return [(layers, count, harms[layers[0]]) for layers, count in sizes.items()]
