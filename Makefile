@@ -9,10 +9,12 @@ HEADERS := build/headers
 VULKAN := build/vulkan
 PROMETHEUS := build/prometheus
 MLSERVER := build/mlserver
+C_FILES := $(wildcard src/onnxsmith/kernels/native/*) $(wildcard tests/*.c benchmarks/*.c)
+KERNELS := build/kernels-built
 # The tests start thousands of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full gpu-check lint bench bench-holdout bench-costs bench-start bench-serve bench-differences bench-recommend bench-language bench-label-free backend-cases constraints
+.PHONY: demo test test-full gpu-check lint bench bench-avx2 bench-kernels bench-holdout bench-costs bench-start bench-serve bench-differences bench-recommend bench-language bench-label-free backend-cases constraints
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -24,11 +26,16 @@ $(TORCH_VENV)/installed: pyproject.toml constraints.txt
 	$(TORCH_BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(ALL_EXTRAS)]'
 	touch $@
 
+# Installing builds them too, but an editable install does not notice a change in C.
+$(KERNELS): $(VENV)/installed $(filter src/%,$(C_FILES))
+	$(BIN)/python src/onnxsmith/kernels/building.py
+	mkdir -p build && touch $@
+
 demo: $(VENV)/installed
 	$(BIN)/onnxsmith optimize hf:Xenova/all-MiniLM-L6-v2 --data examples/sentences.txt -o build/demo.bundle
 	$(BIN)/onnxsmith run build/demo.bundle "The kettle has just boiled."
 
-test: $(VENV)/installed
+test: $(KERNELS)
 	$(BIN)/pytest -m "not full" --numprocesses 2 --dist worksteal
 
 # The C++ headers that the engines' wheels lack. Without micromamba, the tests that need them skip.
@@ -46,7 +53,7 @@ $(PROMETHEUS):
 	-mkdir -p build && cd build && apt-get download prometheus && dpkg --extract prometheus_*.deb prometheus
 	rm -f build/prometheus_*.deb
 
-test-full: $(TORCH_VENV)/installed $(HEADERS) $(VULKAN) $(PROMETHEUS)
+test-full: $(KERNELS) $(TORCH_VENV)/installed $(HEADERS) $(VULKAN) $(PROMETHEUS)
 	$(TORCH_BIN)/pytest -m "full and not alone" --numprocesses 2 --dist worksteal
 	$(TORCH_BIN)/pytest -m alone
 
@@ -59,9 +66,17 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	$(BIN)/clang-tidy --quiet $(filter src/%.c,$(C_FILES)) -- -std=gnu11 -Wall -Wextra -Wno-unused-parameter
 
-bench: $(TORCH_VENV)/installed
+bench: $(KERNELS) $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/speedups.py $(MODELS)
+
+bench-avx2: $(KERNELS) $(TORCH_VENV)/installed
+	$(TORCH_BIN)/python benchmarks/avx2_only.py benchmarks/speedups.py --reuse $(MODELS)
+
+bench-kernels: $(KERNELS) $(TORCH_VENV)/installed
+	$(TORCH_BIN)/python benchmarks/kernels.py
 
 bench-holdout: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/holdout.py $(MODELS)
@@ -79,7 +94,7 @@ bench-start: $(TORCH_VENV)/installed
 $(MLSERVER)/installed: constraints.txt
 	$(PYTHON) -m venv --upgrade-deps $(MLSERVER)
 	$(MLSERVER)/bin/pip install --quiet mlserver==1.7.1 'uvloop<0.22' \
-		$$(grep -E '^(archspec|blake3|filelock|msgspec|onnxruntime|openvino|platformdirs|psutil|rich)[-=]' constraints.txt)
+		$$(grep -E '^onnxruntime=' constraints.txt)
 	touch $@
 
 bench-serve: $(TORCH_VENV)/installed $(MLSERVER)/installed

@@ -1,22 +1,18 @@
-"""A bundle as an MLServer model. It runs in MLServer's own environment.
-
-It calls the same session as our server does, so the two differ in nothing but the server.
-"""
+"""A graph on ONNX Runtime as an MLServer model. It runs in MLServer's own environment."""
 
 import asyncio
 
+import onnxruntime
 from mlserver import MLModel
 from mlserver.codecs import NumpyCodec
 from mlserver.types import InferenceResponse
 
-import onnxsmith
 
-
-class BundleModel(MLModel):
+class GraphModel(MLModel):
     async def load(self):
-        parameters = self.settings.parameters
-        self.session = onnxsmith.load(parameters.uri, threads=parameters.extra["threads"])
-        self.session.wait()
+        parameters, options = self.settings.parameters, onnxruntime.SessionOptions()
+        options.intra_op_num_threads = parameters.extra["threads"]
+        self.session = onnxruntime.InferenceSession(parameters.uri, options)
         self.names = [port.name for port in self.session.get_outputs()]
         self.in_a_thread = parameters.extra["in_a_thread"]
         return True

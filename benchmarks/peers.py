@@ -4,9 +4,10 @@ import hashlib
 import shutil
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
+import metrics
 import numpy as np
 from cases import BUDGET
 from ctranslate2_peer import convert, on_ctranslate2
@@ -282,7 +283,10 @@ def build_peer(case, job, name):
             job.split.tuning,
             job.split.shared_shapes,
             job.task,
-            job.score,
+            # A worker can import the metric only by its module's own name.
+            replace(job.score, function=getattr(metrics, case.metric))
+            if case.metric
+            else job.score,
             source.traits.has_attention,
             case.checkpoint,
         )

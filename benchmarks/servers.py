@@ -22,6 +22,8 @@ import tritonclient.http.aio
 from cases import ROOT
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from onnxsmith.host import usable_cores
+
 MODEL = "model"
 CLIENTS = {"grpc": tritonclient.grpc.aio, "http": tritonclient.http.aio}
 MLSERVER = ROOT / "build/mlserver/bin/mlserver"
@@ -76,15 +78,15 @@ class MLServerSetup:
     def __str__(self):
         place = "a thread" if self.in_a_thread else f"{self.workers} workers"
         batches = f"batches of {self.batch} within {self.wait * 1e3:g} ms" if self.batch else None
-        return f"{place}, threads {self.threads or 'as bundled'}, {batches or 'no batches'}"
+        return f"{place}, threads {self.threads or usable_cores()}, {batches or 'no batches'}"
 
 
 @contextmanager
-def mlserver(bundle, setup):
+def mlserver(graph, setup):
     with ExitStack() as stack:
         ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
         http_port, grpc_port = (each.getsockname()[1] for each in ports)
-    extra = {"threads": setup.threads, "in_a_thread": setup.in_a_thread}
+    extra = {"threads": setup.threads or usable_cores(), "in_a_thread": setup.in_a_thread}
     files = {
         "settings.json": {
             "host": "127.0.0.1",
@@ -96,14 +98,14 @@ def mlserver(bundle, setup):
         },
         "model-settings.json": {
             "name": MODEL,
-            "implementation": "mlserver_runtime.BundleModel",
+            "implementation": "mlserver_runtime.GraphModel",
             "max_batch_size": setup.batch,
             "max_batch_time": setup.wait,
-            "parameters": {"uri": str(bundle), "extra": extra},
+            "parameters": {"uri": str(graph), "extra": extra},
         },
     }
-    paths = os.pathsep.join(str(ROOT / name) for name in ("src", "benchmarks"))
-    environment = os.environ | {"PYTHONPATH": paths, "OTEL_SDK_DISABLED": "true"}
+    no_telemetry = {"OTEL_SDK_DISABLED": "true", "ORT_DISABLE_TELEMETRY": "1"}
+    environment = os.environ | no_telemetry | {"PYTHONPATH": str(ROOT / "benchmarks")}
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, name).write_text(json.dumps(content))

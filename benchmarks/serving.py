@@ -5,6 +5,7 @@ It takes the bundles that `make bench` left, and makes those that are missing.
 
 import argparse
 import asyncio
+import shutil
 import statistics
 import time
 from collections import Counter
@@ -14,8 +15,10 @@ from functools import partial
 from itertools import cycle, islice, product
 
 import numpy as np
-from cases import CASES, PHOTOS, optimize, print_header, print_row
+from cases import CASES, PHOTOS, open_job, optimize, print_header, print_row
+from peers import PEERS, build_peer, on_onnx_runtime
 from servers import MLServerSetup, closed_loop, mlserver, ours, sender
+from speedups import ALONE, OURS, Contest
 
 import onnxsmith
 from onnxsmith.bundle.answering import bundled_preprocessing
@@ -27,10 +30,10 @@ CLIENTS, ROUNDS, SECONDS = 16, 7, 4
 OVERLOAD, OVERLOAD_SECONDS = 10, 60
 
 
-def bundle_and_feeds(name, precision=None):
+def bundle_and_feeds(name):
     case = CASES[name]
-    if not (bundle := case.folder / (f"{precision}.bundle" if precision else "bundle")).exists():
-        optimize(case.onnx, case.data, bundle, *([f"--precision={precision}"] if precision else []))
+    if not (bundle := case.folder / "bundle").exists():
+        optimize(case.onnx, case.data, bundle)
     manifest = read_manifest(bundle)
     print(f"\n{name}: {manifest.variants[0].recipe}\n")
     if case.data == PHOTOS:
@@ -60,7 +63,7 @@ def race(runners):
         )
 
 
-def tuned_mlserver(bundle, natural, equal):
+def tuned_mlserver(graph, natural, equal):
     """Its best setup, and the feeds for that. It can only batch texts of one length."""
     cores = usable_cores()
     places = [(0, None, False), (0, None, True), (0, 1, True), (1, None, False), (cores, 1, False)]
@@ -68,7 +71,7 @@ def tuned_mlserver(bundle, natural, equal):
     rates = {}
     for place, batch in product(places, batches):
         setup, feeds = MLServerSetup(*place, *batch), equal if batch[0] else natural
-        with mlserver(bundle, setup) as server:
+        with mlserver(graph, setup) as server:
             served(server, "grpc", feeds, 1)
             rates[setup] = served(server, "grpc", feeds, 3)[0]
         print(f"MLServer with {setup}: {rates[setup]:.0f} a second", flush=True)
@@ -76,17 +79,26 @@ def tuned_mlserver(bundle, natural, equal):
     return [max((s for s in rates if bool(s.batch) == b), key=rates.get) for b in (False, True)]
 
 
+def best_onnx_runtime_graph(case, bundle):
+    """The fastest peer on that engine that is within the budget."""
+    with open_job(case) as job:
+        contest = Contest(case, job, bundle)
+        own = (name for name in PEERS if PEERS[name].load is on_onnx_runtime)
+        kept = {OURS, *own}
+        contest.runners = {name: each for name, each in contest.runners.items() if name in kept}
+        best = contest.run(ALONE)[1]
+        print(f"\nMLServer runs: {best}\n")
+        return shutil.copy(build_peer(case, job, best), case.folder / "mlserver.onnx")
+
+
 def against_mlserver():
-    for precision in (None, "fp32"):  # dynamic INT8 gets no batches
-        race_mlserver(*bundle_and_feeds("minilm", precision))
-
-
-def race_mlserver(bundle, natural):
+    bundle, natural = bundle_and_feeds("minilm")
+    graph = best_onnx_runtime_graph(CASES["minilm"], bundle)
     longest = max(next(iter(feed.values())).shape for feed in natural)
     equal = [padded(feed, dict.fromkeys(feed, longest)) for feed in natural]
-    plain, batching = tuned_mlserver(bundle, natural, equal)
+    plain, batching = tuned_mlserver(graph, natural, equal)
     with ExitStack() as stack:
-        peer, batcher = (stack.enter_context(mlserver(bundle, s)) for s in (plain, batching))
+        peer, batcher = (stack.enter_context(mlserver(graph, s)) for s in (plain, batching))
         server, narrow = stack.enter_context(ours(bundle)), onnxsmith.load(bundle, threads=1)
         print(f"Padded texts have {longest[1]} tokens.\n")
         race(

@@ -14,6 +14,7 @@ from onnxsmith.search.racing import Track
 from onnxsmith.search.workbench import Workbench
 from onnxsmith.workflows.reporting import report_of
 
+import toy_transformers
 import toys
 
 ROOT = Path(__file__).parent.parent
@@ -132,6 +133,19 @@ def int8_bundle(tmp_path_factory):
         )
     source.unlink()
     return bundle
+
+
+@pytest.fixture(scope="session")
+def kernel_bundle(tmp_path_factory):
+    """A toy text encoder: the fused kernels, standard INT8, then the source. Read only."""
+    folder = tmp_path_factory.mktemp("kernels")
+    source = toys.text_folder(folder / "source", toy_transformers.sentence_encoder())
+    (texts := folder / "texts.txt").write_text("\n".join(toys.sentences()))
+    speeds = {"onnxruntime int8-kernels rewritten": 5, "onnxruntime int8-weights rewritten": 2}
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        fix_speeds(monkeypatch, speeds)
+        options = {"engines": "onnxruntime", "max_drop": "5%", "use_cache": False}
+        return onnxsmith.optimize(source, texts, output=folder / "out", **options).path
 
 
 def lacking(reason):

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import onnxsmith
+from onnxsmith.kernels.building import LIBRARY
 
 import toys
 from serving import serving
@@ -52,6 +53,16 @@ def test_the_cpp_example_matches_the_probes(example, int8_bundle, tmp_path, name
     assert 0 <= max(map(float, errors)) < 1e-4
     np.save(expected := tmp_path / "0_output_0.npy", np.load(expected) * 2 + 1)
     assert subprocess.run(command, capture_output=True).returncode == 1
+
+
+@pytest.mark.full
+def test_the_cpp_example_loads_the_kernels(example, kernel_bundle, tmp_path):
+    best = json.loads((kernel_bundle / "manifest.json").read_bytes())["variants"][0]
+    with zipfile.ZipFile(kernel_bundle / best["probes"]["file"]) as probes:
+        probes.extractall(tmp_path)
+    command = [example["onnxruntime"], kernel_bundle, tmp_path]
+    assert subprocess.run(command, capture_output=True).returncode == 2
+    subprocess.run(command, env={"LD_LIBRARY_PATH": str(LIBRARY.parent)}, check=True)
 
 
 def test_the_runtime_install_asks_for_the_projects_own_versions():

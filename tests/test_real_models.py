@@ -1,5 +1,6 @@
 """Real models and data, large weights, and the installed package."""
 
+import ctypes
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from PIL import Image
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.host import this_host
+from onnxsmith.kernels.building import LIBRARY
 from onnxsmith.model.locate import locate_model
 
 import toys
@@ -122,9 +124,9 @@ def test_the_installed_package_runs_the_job_outside_the_checkout(tmp_path, form)
         return subprocess.check_output(command, cwd=cwd, env=environment, text=True)
 
     # A repository of its own, so that the work in hand is tested rather than the last commit.
-    project = tmp_path / "project"
-    shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    project, built = tmp_path / "project", shutil.ignore_patterns("__pycache__", LIBRARY.name)
+    shutil.copytree(ROOT / "src", project / "src", ignore=built)
+    for name in ("pyproject.toml", "README.md", "hatch_build.py", ".gitignore"):
         shutil.copy(ROOT / name, project)
     if form == "wheel":
         run(sys.executable, "-m", "build", "--outdir", "dist", project)
@@ -142,9 +144,12 @@ def test_the_installed_package_runs_the_job_outside_the_checkout(tmp_path, form)
     assert "torch" not in run(scripts / "pip", "freeze")
     assert list((tmp_path / "environment").rglob("onnxsmith/py.typed"))
     assert list((tmp_path / "environment").rglob("onnxsmith/report/templates/bundle.html"))
+    [library] = (tmp_path / "environment/lib").rglob(LIBRARY.name)
+    assert ctypes.CDLL(library).RegisterCustomOps
     if further:
         return
 
+    assert json.loads(run(scripts / "onnxsmith", "engines", "--json"))["fused_kernels"]["available"]
     toys.colour_folder(tmp_path / "colours")
     toys.colour_photos(tmp_path / "photos")
     summary = json.loads(

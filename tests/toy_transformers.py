@@ -157,6 +157,76 @@ def text_model(seed, reads=None):
     return w.model(inputs, w.linear(token, WIDTH, 3), "batch, 3")
 
 
+def sentence_encoder():
+    """With the names of a Hugging Face export."""
+    w = Writer(0)
+    mask = w.Unsqueeze(w.Cast("attention_mask", to=9), [1, 2])
+    x = w.Gather(w.normal(200, WIDTH), "input_ids")
+    x = block(w, x, lambda normed: attention(w, normed, mask))
+    inputs = "int64[batch, tokens] input_ids, int64[batch, tokens] attention_mask"
+    built = w.model(inputs, x, f"batch, tokens, {WIDTH}")
+    built.graph.output[0].name = built.graph.node[-1].output[0] = "last_hidden_state"
+    return built
+
+
+def norm(w, x, width):
+    """LayerNorm, or RMSNorm as one of several model libraries spells it."""
+    gain = 1 + w.normal(width, scale=0.1)
+    if w.chance.random() < 0.4:
+        return w.LayerNormalization(x, gain, w.normal(width, scale=0.1))
+    root = w.Sqrt(w.Add(w.ReduceMean(w.Pow(x, 2.0), axes=[-1]), 1e-6))
+    forms = [w.Div, lambda a, b: w.Mul(a, w.Reciprocal(b)), lambda a, b: w.Mul(w.Div(1.0, b), a)]
+    return w.Mul(gain, w.chance.choice(forms)(x, root))
+
+
+def feed_forward(w, x, width, inner):
+    forms = [
+        lambda h: gelu(w, h),
+        w.Relu,
+        lambda h: w.Mul(h, w.Sigmoid(h)),
+        lambda h: w.Mul(w.Sigmoid(w.Mul(h, 1.702)), h),
+    ]
+    hidden = w.chance.choice(forms)(w.linear(x, width, inner))
+    if w.chance.random() < 0.4:
+        hidden = w.Mul(w.MatMul(x, w.normal(width, inner, scale=width**-0.5)), hidden)
+    return w.linear(hidden, inner, width)
+
+
+def odd_encoder(seed, ending=lambda w, x: x, shape="batch, tokens, width", is_causal=False):
+    """Two layers of any width, norm and activation, with a mask and maybe a position bias."""
+    w = Writer(100 + seed)
+    heads, depth, inner = (
+        w.chance.choice([2, 3]),
+        w.chance.choice([7, 11, 32]),
+        50 + 111 * (seed % 4),
+    )
+    width, is_norm_first = 17 + seed, w.chance.random() < 0.5
+    places = w.Range(0, w.Gather(w.Shape("ids"), 1), 1)
+    ahead = w.Sub(places, w.Unsqueeze(places, [1]))
+    bias = w.Mul(w.Sub(1.0, w.Cast(w.Unsqueeze("mask", [1, 2]), to=1)), -10000.0)
+    if is_causal:  # the mask then only adds a little to some scores
+        bias = w.Where(w.Greater(ahead, 0), -3e38, w.Mul(bias, 1e-4))
+    elif w.chance.random() < 0.5:
+        bias = w.Add(bias, w.Mul(w.Cast(w.Abs(ahead), to=1), w.normal(heads, 1, 1, scale=0.05)))
+
+    def attend(x):
+        query, key, value = (
+            w.Transpose(_reshaped(w, w.linear(x, width, heads * depth), heads, depth), perm=order)
+            for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+        )
+        weights = w.Softmax(w.Add(w.Div(w.MatMul(query, key), depth**0.5), bias), axis=-1)
+        mixed = w.Transpose(w.MatMul(weights, value), perm=[0, 2, 1, 3])
+        return w.linear(_reshaped(w, mixed, heads * depth), heads * depth, width)
+
+    x = w.Gather(w.normal(200, width), "ids")
+    for step in (attend, lambda x: feed_forward(w, x, width, inner)) * 2:
+        if is_norm_first:
+            x = w.Add(step(norm(w, x, width)), x)
+        else:
+            x = norm(w, w.Add(x, step(x)), width)
+    return w.model("int64[batch, tokens] ids, int64[batch, tokens] mask", ending(w, x), shape)
+
+
 def text_feed(seed, rows=1, tokens=7):
     """In a batch, the rows after the first have holes anywhere, and the third is masked whole."""
     chance = np.random.default_rng([seed, rows, tokens])

@@ -174,8 +174,8 @@ def text_encoder(opset=17):
     )
 
 
-def text_folder(folder):
-    save(text_encoder(), folder / "onnx" / "model.onnx")
+def text_folder(folder, encoder=None):
+    save(encoder or text_encoder(), folder / "onnx" / "model.onnx")
     vocabulary = {word: index for index, word in enumerate(["[UNK]", *WORDS])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()

@@ -26,25 +26,55 @@ size_t attention_scratch(size_t head_width, size_t length) {
          (length + QUERY_BLOCK) * round_up(head_width, MOST_LANES);
 }
 
+typedef float Four __attribute__((vector_size(16), aligned(4)));
+
+static void transpose_four(const float* from, size_t from_stride, float* to, size_t to_stride) {
+  Four rows[4], halves[4];
+  for (size_t at = 0; at < 4; at++) rows[at] = *(const Four*)(from + at * from_stride);
+  for (size_t at = 0; at < 4; at += 2) {
+    halves[at] = __builtin_shufflevector(rows[at], rows[at + 1], 0, 4, 1, 5);
+    halves[at + 1] = __builtin_shufflevector(rows[at], rows[at + 1], 2, 6, 3, 7);
+  }
+  for (size_t at = 0; at < 2; at++, to += 2 * to_stride) {
+    *(Four*)to = __builtin_shufflevector(halves[at], halves[at + 2], 0, 1, 4, 5);
+    *(Four*)(to + to_stride) = __builtin_shufflevector(halves[at], halves[at + 2], 2, 3, 6, 7);
+  }
+}
+
+static void transpose(Rows from, size_t rows, size_t columns, Rows to) {
+  size_t whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
+  for (size_t row = 0; row < whole_rows; row += 4) {
+    for (size_t column = 0; column < whole_columns; column += 4) {
+      transpose_four(row_of(from, row) + column, from.stride, row_of(to, column) + row, to.stride);
+    }
+  }
+  for (size_t row = whole_columns < columns ? 0 : whole_rows; row < rows; row++) {
+    for (size_t column = row < whole_rows ? whole_columns : 0; column < columns; column++) {
+      row_of(to, column)[row] = row_of(from, row)[column];
+    }
+  }
+}
+
 // Each row of `projected` has the head's key, and then its value.
 static Head gather_head(float* scratch, Rows projected, size_t width, size_t length) {
   size_t across = odd_stride(length), padded = round_up(width, MOST_LANES);
   Head head = {.width = width, .length = length, .keys = {scratch, across}};
   head.scores = (Rows){row_of(head.keys, width), across};
-  head.values = (Rows){row_of(head.scores, QUERY_BLOCK), padded};
-  head.mixed = (Rows){row_of(head.values, length), padded};
+  head.mixed = (Rows){row_of(head.scores, QUERY_BLOCK), padded};
+  head.values = (Rows){projected.values + width, projected.stride};
   // What lies in the padding is multiplied too, and must not be slow to multiply.
   for (size_t k = 0; k < width; k++) {
     memset(row_of(head.keys, k) + round_up(length, MOST_LANES) - MOST_LANES, 0,
            MOST_LANES * sizeof(float));
   }
+  transpose(projected, length, width, head.keys);
+  if (width == padded && length <= QUERY_BLOCK) return head;  // the values are read only once
+  Rows values = {row_of(head.mixed, QUERY_BLOCK), padded};
   for (size_t token = 0; token < length; token++) {
-    const float* key = row_of(projected, token);
-    for (size_t k = 0; k < width; k++) row_of(head.keys, k)[token] = key[k];
-    float* value = row_of(head.values, token);
-    memset(value + padded - MOST_LANES, 0, MOST_LANES * sizeof(float));
-    memcpy(value, key + width, width * sizeof(float));
+    memset(row_of(values, token) + padded - MOST_LANES, 0, MOST_LANES * sizeof(float));
+    memcpy(row_of(values, token), row_of(head.values, token), width * sizeof(float));
   }
+  head.values = values;
   return head;
 }
 
@@ -85,6 +115,7 @@ static void write_keys(const Plan* plan, const Block* block, Rows projected, siz
   }
 }
 
+// Each result takes its query's place, which this thread is likely to have in its cache.
 static void attend(const void* context, const Task* task) {
   const Attention* attention = context;
   const Chunk* chunk = attention->chunk;
@@ -101,11 +132,9 @@ static void attend(const void* context, const Task* task) {
 
   size_t row = first_row(chunk, sequence);
   Rows projected = {row_of(plan->projected, row), plan->projected.stride}, queries = projected;
-  if (block->has_row) row = sequence - chunk->first;
-  Rows out = {row_of(plan->context, row) + number * width, plan->context.stride};
   if (block->has_row) {
     projected.values += 2 * number * width;
-    queries = out;  // the one query lies where its result will
+    queries.values = row_of(plan->queries, sequence - chunk->first) + number * width;
   } else {
     projected.values += (3 * number + 1) * width;
     queries.values += 3 * number * width;
@@ -125,8 +154,7 @@ static void attend(const void* context, const Task* task) {
     }
     multiply(isa, count, length, width, head.scores, head.values, head.mixed);
     for (size_t at = 0; at < count; at++) {
-      write_context(row_of(head.mixed, at), width, sums[at], block->zeroes_nan,
-                    row_of(out, first + at));
+      write_context(row_of(head.mixed, at), width, sums[at], block->zeroes_nan, row_of(some, at));
     }
   }
 }

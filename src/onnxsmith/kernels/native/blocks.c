@@ -11,6 +11,7 @@ typedef struct {
   size_t tasks;
   bool reads_input;
   Rows rows;
+  const Block* attention;  // whose results are gathered from where its queries were
   const Norm* own_norm;    // which changes the row
   const Norm* layer_norm;  // which only the layer sees
   const Linear* layer;     // to make an operand for
@@ -72,15 +73,35 @@ static void write_output(const Chunk* chunk, size_t row, const float* values) {
   memset(out + width, 0, skipped * width * sizeof(float));
 }
 
+static float* gather_heads(const Block* block, const float* projected, float* out) {
+  size_t width = block->head_width;
+  for (size_t head = 0; head < block->heads; head++) {
+    memcpy(out + head * width, projected + 3 * head * width, width * sizeof(float));
+  }
+  return out;
+}
+
+static void claim_row(const RowPhase* phase, size_t row) {
+  size_t width = phase->layer ? phase->layer->inputs : 0;
+  claim(phase->operand.bytes + row * phase->operand.stride, width);
+  if (phase->attention) return;
+  claim(row_of(phase->rows, row),
+        (phase->own_norm ? phase->own_norm->width : width) * sizeof(float));
+}
+
 static void work_on_rows(const void* context, const Task* task) {
   const RowPhase* phase = context;
   const Chunk* chunk = phase->chunk;
   const Isa* isa = chunk->plan->stack->isa;
   float* scratch = row_of(chunk->plan->scratch, task->member);
   size_t end = part_start(chunk->rows, phase->tasks, task->index + 1);
-  for (size_t row = part_start(chunk->rows, phase->tasks, task->index); row < end; row++) {
+  size_t first = part_start(chunk->rows, phase->tasks, task->index);
+  claim_row(phase, first);
+  for (size_t row = first; row < end; row++) {
     float* values = row_of(phase->rows, row);
+    if (row + 1 < end) claim_row(phase, row + 1);
     if (phase->reads_input) read_input(chunk, row, values);
+    if (phase->attention) values = gather_heads(phase->attention, values, scratch);
     if (phase->own_norm) isa->normalize(phase->own_norm, values, values);
     if (phase->layer_norm) isa->normalize(phase->layer_norm, values, scratch);
     if (phase->layer) {
@@ -104,8 +125,10 @@ typedef struct {
 } Piece;
 
 static Piece piece_of(const ProductPhase* phase, size_t panels_a_task, size_t index) {
-  size_t across = pieces(phase->layer->panels, panels_a_task), down = pieces(phase->rows, ROW_BLOCK);
-  size_t row = part_start(phase->rows, down, index / across), panel = index % across * panels_a_task;
+  size_t across = pieces(phase->layer->panels, panels_a_task),
+         down = pieces(phase->rows, ROW_BLOCK);
+  size_t row = part_start(phase->rows, down, index / across),
+         panel = index % across * panels_a_task;
   return (Piece){row, part_start(phase->rows, down, index / across + 1) - row, panel,
                  least(panels_a_task, phase->layer->panels - panel)};
 }
@@ -181,6 +204,9 @@ static void work_on_hidden_group(const void* context, const Task* task) {
   Rows hidden = {row_of(plan->scratch, task->member), HIDDEN_STRIDE};
   Rows factors = {row_of(hidden, piece.rows), HIDDEN_STRIDE};
   bool is_gated = block->side.outputs;
+  for (size_t row = piece.row; row < piece.row + piece.rows; row++) {
+    claim(plan->hidden.bytes + row * plan->hidden.stride + column, count);
+  }
   multiply_piece(phase, &block->first, piece, hidden, task);
   if (is_gated) multiply_piece(phase, &block->side, piece, factors, task);
   for (size_t row = 0; row < piece.rows; row++) {
@@ -223,11 +249,14 @@ static void run_self_attention(Member* member, Chunk* chunk, const Block* block)
     chunk->is_narrowed = true;
     chunk->rows = chunk->end - chunk->first;
     run_rows(member, operand_for(chunk, block, &block->side));
-    run_product(member,
-                (ProductPhase){plan, NULL, &block->side, plan->input, chunk->rows, plan->context, 0});
+    run_product(member, (ProductPhase){plan, NULL, &block->side, plan->input, chunk->rows,
+                                       plan->queries, 0});
   }
   run_attention(member, chunk, block);
-  run_rows(member, (RowPhase){.chunk = chunk, .rows = plan->context, .layer = &block->last,
+  run_rows(member, (RowPhase){.chunk = chunk,
+                              .rows = block->has_row ? plan->queries : plan->projected,
+                              .attention = block->has_row ? NULL : block,
+                              .layer = &block->last,
                               .operand = plan->hidden});
 }
 

@@ -48,7 +48,8 @@ const char* check_call(const Stack* stack, const Call* call, Tensor* output) {
   for (size_t at = 0; at < stack->count; at++) {
     const Block* block = &stack->blocks[at];
     const size_t scores[] = {batch, block->heads, block->has_row ? 1 : tokens, tokens};
-    if (block->kind == ATTENTION && call->biases[at].type && !fits_scores(&call->biases[at], scores)) {
+    if (block->kind == ATTENTION && call->biases[at].type &&
+        !fits_scores(&call->biases[at], scores)) {
       return "a bias does not fit [batch, heads, queries, keys]";
     }
   }
@@ -94,7 +95,7 @@ static size_t operand_bytes(const Linear* layer) {
 static void lay_out(Plan* plan, size_t longest, size_t shares, Layout* layout) {
   const Stack* stack = plan->stack;
   size_t rows = plan->chunk_rows, stream = stack->output_width;
-  size_t projected = 0, context = 0, input = 0, hidden = 0, scratch = 0;
+  size_t projected = 0, queries = 0, input = 0, hidden = 0, scratch = 0;
   for (const Block* block = stack->blocks; block < stack->blocks + stack->count; block++) {
     stream = most(stream, most(block->norm.width, block->first.inputs));
     input = most(input, most(operand_bytes(&block->first), operand_bytes(&block->side)));
@@ -104,14 +105,15 @@ static void lay_out(Plan* plan, size_t longest, size_t shares, Layout* layout) {
     }
     if (block->kind == ATTENTION) {
       projected = most(projected, block->first.outputs);
-      context = most(context, block->last.inputs);
+      queries = most(queries, block->side.outputs);
+      scratch = most(scratch, block->last.inputs);
       scratch = most(scratch, attention_scratch(block->head_width, longest));
     }
   }
   form_team(&plan->team, shares, take(layout, shares * sizeof(Counter)));
   plan->stream = take_rows(layout, rows, stream);
   plan->projected = take_rows(layout, rows, projected);
-  plan->context = take_rows(layout, rows, context);
+  plan->queries = take_rows(layout, least(rows, plan->sequences), queries);
   plan->input = take_operand(layout, rows, input);
   plan->hidden = take_operand(layout, rows, hidden);
   plan->scratch = take_rows(layout, plan->most_members, most(scratch, stream));

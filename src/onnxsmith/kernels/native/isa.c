@@ -43,9 +43,7 @@ static size_t list_supported(const Isa** found) {
 }
 
 #else
-static size_t list_supported(const Isa** found) {
-  return 0;
-}
+static size_t list_supported(const Isa** found) { return 0; }
 #endif
 
 const Isa* find_isa(const char* name) {

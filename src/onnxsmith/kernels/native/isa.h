@@ -53,7 +53,8 @@ typedef struct {
   const float *gain, *bias;
 } Norm;
 
-// `values` are read up to `count` only. Outputs and parameters have room up to MOST_LANES' multiple.
+// `values` are read up to `count` only. Outputs and parameters have room up to MOST_LANES'
+// multiple.
 typedef struct {
   const char* name;
   size_t tile_columns;

@@ -68,7 +68,8 @@ static int choice(Reader* reader, const char* field, const char* const choices[4
   const AnyFunction* api = reader->api;
   char text[NAME_SIZE];
   size_t size = sizeof text;
-  if (succeeded(api, RUNTIME(api, KernelInfoGetAttribute_string)(reader->info, name, text, &size))) {
+  if (succeeded(api,
+                RUNTIME(api, KernelInfoGetAttribute_string)(reader->info, name, text, &size))) {
     for (int at = 0; at < 4; at++) {
       if (strcmp(text, choices[at]) == 0) return at;
     }
@@ -140,7 +141,8 @@ static const char* fill_node(Reader* reader, const Isa* isa, size_t count, Block
   const void* info = reader->info;
   if (!succeeded(api, RUNTIME(api, KernelInfo_GetInputCount)(info, &reader->inputs)) ||
       !succeeded(api, RUNTIME(api, KernelInfo_GetOutputCount)(info, &node->outputs)) ||
-      !succeeded(api, RUNTIME(api, KernelInfoGetAllocator)(info, DEFAULT_MEMORY, &node->allocator))) {
+      !succeeded(api,
+                 RUNTIME(api, KernelInfoGetAllocator)(info, DEFAULT_MEMORY, &node->allocator))) {
     return "ONNX Runtime does not describe the node";
   }
   node->mask = input_position(reader, "", "mask");

@@ -12,31 +12,31 @@ typedef void* Status;  // NULL for success
 typedef void (*AnyFunction)(void);
 
 // Each function's name, its position in the table, its result and its parameters.
-#define RUNTIME_FUNCTIONS(X)                                                                     \
-  X(CreateStatus, 0, Status, int, const char*)                                                   \
-  X(CreateCustomOpDomain, 26, Status, const char*, void**)                                       \
-  X(CustomOpDomain_Add, 27, Status, void*, const void*)                                          \
-  X(AddCustomOpDomain, 28, Status, void*, void*)                                                 \
-  X(GetTensorMutableData, 51, Status, const void*, void**)                                       \
-  X(GetTensorElementType, 60, Status, const void*, int*)                                         \
-  X(GetDimensionsCount, 61, Status, const void*, size_t*)                                        \
-  X(GetDimensions, 62, Status, const void*, int64_t*, size_t)                                    \
-  X(GetTensorTypeAndShape, 65, Status, const void*, void**)                                      \
-  X(AllocatorAlloc, 75, Status, void*, size_t, void**)                                           \
-  X(AllocatorFree, 76, Status, void*, void*)                                                     \
-  X(KernelInfoGetAttribute_float, 85, Status, const void*, const char*, float*)                  \
-  X(KernelInfoGetAttribute_int64, 86, Status, const void*, const char*, int64_t*)                \
-  X(KernelInfoGetAttribute_string, 87, Status, const void*, const char*, char*, size_t*)         \
-  X(KernelContext_GetInput, 90, Status, const void*, size_t, const void**)                       \
-  X(KernelContext_GetOutput, 91, Status, void*, size_t, const int64_t*, size_t, void**)          \
-  X(ReleaseStatus, 93, void, Status)                                                             \
-  X(ReleaseTensorTypeAndShapeInfo, 99, void, void*)                                              \
-  X(ReleaseAllocator, 132, void, void*)                                                          \
-  X(KernelInfo_GetInputCount, 230, Status, const void*, size_t*)                                 \
-  X(KernelInfo_GetOutputCount, 231, Status, const void*, size_t*)                                \
-  X(KernelInfoGetConstantInput_tensor, 249, Status, const void*, size_t, int*, const void**)     \
+#define RUNTIME_FUNCTIONS(X)                                                                      \
+  X(CreateStatus, 0, Status, int, const char*)                                                    \
+  X(CreateCustomOpDomain, 26, Status, const char*, void**)                                        \
+  X(CustomOpDomain_Add, 27, Status, void*, const void*)                                           \
+  X(AddCustomOpDomain, 28, Status, void*, void*)                                                  \
+  X(GetTensorMutableData, 51, Status, const void*, void**)                                        \
+  X(GetTensorElementType, 60, Status, const void*, int*)                                          \
+  X(GetDimensionsCount, 61, Status, const void*, size_t*)                                         \
+  X(GetDimensions, 62, Status, const void*, int64_t*, size_t)                                     \
+  X(GetTensorTypeAndShape, 65, Status, const void*, void**)                                       \
+  X(AllocatorAlloc, 75, Status, void*, size_t, void**)                                            \
+  X(AllocatorFree, 76, Status, void*, void*)                                                      \
+  X(KernelInfoGetAttribute_float, 85, Status, const void*, const char*, float*)                   \
+  X(KernelInfoGetAttribute_int64, 86, Status, const void*, const char*, int64_t*)                 \
+  X(KernelInfoGetAttribute_string, 87, Status, const void*, const char*, char*, size_t*)          \
+  X(KernelContext_GetInput, 90, Status, const void*, size_t, const void**)                        \
+  X(KernelContext_GetOutput, 91, Status, void*, size_t, const int64_t*, size_t, void**)           \
+  X(ReleaseStatus, 93, void, Status)                                                              \
+  X(ReleaseTensorTypeAndShapeInfo, 99, void, void*)                                               \
+  X(ReleaseAllocator, 132, void, void*)                                                           \
+  X(KernelInfo_GetInputCount, 230, Status, const void*, size_t*)                                  \
+  X(KernelInfo_GetOutputCount, 231, Status, const void*, size_t*)                                 \
+  X(KernelInfoGetConstantInput_tensor, 249, Status, const void*, size_t, int*, const void**)      \
   X(KernelContext_ParallelFor, 274, Status, const void*, void (*)(void*, size_t), size_t, size_t, \
-    void*)                                                                                       \
+    void*)                                                                                        \
   X(KernelInfoGetAllocator, 278, Status, const void*, int, void**)
 
 #define DECLARE_FUNCTION(name, position, result, ...) \

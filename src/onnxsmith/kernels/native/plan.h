@@ -5,6 +5,7 @@
 #pragma once
 
 #include "call.h"
+#include "system.h"
 #include "team.h"
 
 enum {
@@ -31,7 +32,8 @@ typedef struct {
   size_t sequences, tokens;  // without attention, each row is a sequence of one token
   size_t* starts;            // each sequence's first packed row, and then the number of rows
   size_t chunk_rows;
-  Rows stream, projected, context;
+  Rows stream, projected;
+  Rows queries;  // of a block that keeps one row
   Operand input, hidden;
   Rows scratch;  // one row for each member
   size_t most_members;

@@ -13,10 +13,10 @@ enum {
 
 #define REQUIRE(condition, problem) \
   if (!(condition)) return problem
-#define CHECK(call)                  \
-  do {                               \
-    const char* problem_ = call;     \
-    if (problem_) return problem_;   \
+#define CHECK(call)                \
+  do {                             \
+    const char* problem_ = call;   \
+    if (problem_) return problem_; \
   } while (0)
 
 // Everything is read twice: without memory to check and measure it, and then to fill that in.

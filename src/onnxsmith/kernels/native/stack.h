@@ -8,7 +8,15 @@
 enum { MOST_AXES = 8, MOST_BLOCKS = 1024, MOST_WIDTH = 1 << 20, HIDDEN_GROUP = 256 };
 
 // ONNX's numbers. ABSENT is that of an undefined type.
-typedef enum { ABSENT, FLOAT32, UINT8, INT8, INT32 = 6, INT64, BOOL = 9 } ElementType;
+typedef enum {
+  ABSENT = 0,
+  FLOAT32 = 1,
+  UINT8 = 2,
+  INT8 = 3,
+  INT32 = 6,
+  INT64 = 7,
+  BOOL = 9
+} ElementType;
 
 typedef struct {
   ElementType type;

@@ -17,7 +17,7 @@ void yield_thread(void) { SwitchToThread(); }
 #include <string.h>
 #include <sys/mman.h>
 
-enum { HUGE_PAGE = 2 << 20, CACHE_LINE = 64 };
+enum { HUGE_PAGE = 2 << 20 };
 
 void* allocate_weights(size_t bytes) {
   void* weights = NULL;

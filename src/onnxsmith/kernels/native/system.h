@@ -2,6 +2,9 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
+
+enum { CACHE_LINE = 64 };
 
 // Zeroed and aligned, and on huge pages where it can be: weights are streamed on every call.
 // NULL if there is no memory.
@@ -15,4 +18,15 @@ static inline void pause_briefly(void) {
 #elif defined(__aarch64__)
   __asm__ volatile("yield");
 #endif
+}
+
+// Start to fetch memory that is about to be written. Another core has often had it last.
+static inline void claim(const void* memory, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += CACHE_LINE) {
+#ifdef __x86_64__
+    __asm__ volatile("prefetchw (%0)" : : "r"((uintptr_t)memory + at));
+#else
+    __builtin_prefetch((const char*)memory + at, 1);
+#endif
+  }
 }

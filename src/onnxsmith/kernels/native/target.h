@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "isa.h"
+#include "system.h"
 
 #define PRAGMA(text) _Pragma(#text)
 #ifdef __clang__

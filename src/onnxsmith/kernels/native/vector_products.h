@@ -1,32 +1,32 @@
 // The matrix products, written once for every vector unit. See vector_isa.h for what they need.
 #pragma once
 
-enum { TILE_COLUMNS = TILE_VECTORS * LANES, CACHE_LINE = 64 };
+enum { TILE_COLUMNS = TILE_VECTORS * LANES };
 
 // The loops over a tile must unroll, or its sums would not stay in registers.
 #define UNROLLED _Pragma("GCC unroll 8")
 #define EACH(index, count) UNROLLED for (size_t index = 0; (index) < (count); (index)++)
 
 // Calls the function with a constant first argument of at most 6, so that it is compiled for each.
-#define WITH_CONSTANT(count, limit, function, ...)    \
-  switch (count) {                                    \
-    case 1:                                           \
-      function(1, __VA_ARGS__);                       \
-      break;                                          \
-    case 2:                                           \
-      function(least(2, limit), __VA_ARGS__);         \
-      break;                                          \
-    case 3:                                           \
-      function(least(3, limit), __VA_ARGS__);         \
-      break;                                          \
-    case 4:                                           \
-      function(least(4, limit), __VA_ARGS__);         \
-      break;                                          \
-    case 5:                                           \
-      function(least(5, limit), __VA_ARGS__);         \
-      break;                                          \
-    default:                                          \
-      function(limit, __VA_ARGS__);                   \
+#define WITH_CONSTANT(count, limit, function, ...) \
+  switch (count) {                                 \
+    case 1:                                        \
+      function(1, __VA_ARGS__);                    \
+      break;                                       \
+    case 2:                                        \
+      function(least(2, limit), __VA_ARGS__);      \
+      break;                                       \
+    case 3:                                        \
+      function(least(3, limit), __VA_ARGS__);      \
+      break;                                       \
+    case 4:                                        \
+      function(least(4, limit), __VA_ARGS__);      \
+      break;                                       \
+    case 5:                                        \
+      function(least(5, limit), __VA_ARGS__);      \
+      break;                                       \
+    default:                                       \
+      function(limit, __VA_ARGS__);                \
   }
 
 // An integer, since it may run past the weights.
@@ -50,18 +50,21 @@ INLINE void multiply_tile(const size_t rows, const Product* p, size_t first_row,
   const float *bias = scales + PANEL, *weight_sums = bias + PANEL;
   const uint8_t* left = p->left + first_row * stride;
   Prefetch ahead = *prefetch;
+  EACH (i, rows)
+    claim(p->out + (first_row + i) * p->out_stride + column, TILE_COLUMNS * sizeof(float));
   Floats totals[TILE_ROWS][TILE_VECTORS];
   for (size_t group = 0; group < groups; group++, weight_sums += PANEL) {
     Ints sums[TILE_ROWS][TILE_VECTORS];
-    EACH(i, rows) EACH(j, TILE_VECTORS) sums[i][j] = (Ints){0};
+    EACH (i, rows)
+      EACH (j, TILE_VECTORS) sums[i][j] = (Ints){0};
     const uint8_t* end = left + least(p->group, depth - group * p->group);
     do {
       prefetch_on(&ahead);
       Ints right[TILE_VECTORS];
-      EACH(j, TILE_VECTORS) right[j] = load_ints(weights + j * LANES * QUAD);
-      EACH(i, rows) {
+      EACH (j, TILE_VECTORS) right[j] = load_ints(weights + j * LANES * QUAD);
+      EACH (i, rows) {
         Ints quad = spread_quad(left + i * stride);
-        EACH(j, TILE_VECTORS) sums[i][j] = add_products(sums[i][j], quad, right[j]);
+        EACH (j, TILE_VECTORS) sums[i][j] = add_products(sums[i][j], quad, right[j]);
       }
       weights += (size_t)TILE_COLUMNS * QUAD;
       left += QUAD;
@@ -70,9 +73,9 @@ INLINE void multiply_tile(const size_t rows, const Product* p, size_t first_row,
     const Scale* row_scales = p->scales + first_row * groups + group;
     const size_t out_stride = p->out_stride;
     float* out = p->out + first_row * out_stride + column;
-    EACH(i, rows) {
+    EACH (i, rows) {
       Scale scale = row_scales[i * groups];
-      EACH(j, TILE_VECTORS) {
+      EACH (j, TILE_VECTORS) {
         Floats total = group ? totals[i][j] : (Floats){0};
         total = fused(load(weight_sums + j * LANES), spread(scale.offset), total);
         total = fused(__builtin_convertvector(sums[i][j], Floats), spread(scale.scale), total);
@@ -108,25 +111,26 @@ INLINE void multiply_float_tile(const size_t rows, const size_t vectors, const F
   const size_t left_stride = p->left_stride, right_stride = p->right_stride;
   const float *left = p->left + first_row * left_stride, *right = p->right + column;
   Floats sums[FLOAT_TILE_ROWS][TILE_VECTORS];
-  EACH(j, vectors) {
+  EACH (j, vectors) {
     Floats bias = p->bias ? load(p->bias + column + j * LANES) : (Floats){0};
-    EACH(i, rows) sums[i][j] = bias;
+    EACH (i, rows) sums[i][j] = bias;
   }
   for (size_t k = 0; k < p->depth; k++) {
     Floats factors[TILE_VECTORS];
-    EACH(j, vectors) factors[j] = load(right + k * right_stride + j * LANES);
-    EACH(i, rows) {
+    EACH (j, vectors) factors[j] = load(right + k * right_stride + j * LANES);
+    EACH (i, rows) {
       Floats value = spread(left[i * left_stride + k]);
-      EACH(j, vectors) sums[i][j] = fused(value, factors[j], sums[i][j]);
+      EACH (j, vectors) sums[i][j] = fused(value, factors[j], sums[i][j]);
     }
   }
   const size_t out_stride = p->out_stride;
   const bool accumulates = p->accumulates;
   float* out = p->out + first_row * out_stride + column;
-  EACH(i, rows) EACH(j, vectors) {
-    float* at = out + i * out_stride + j * LANES;
-    store(at, accumulates ? sums[i][j] + load(at) : sums[i][j]);
-  }
+  EACH (i, rows)
+    EACH (j, vectors) {
+      float* at = out + i * out_stride + j * LANES;
+      store(at, accumulates ? sums[i][j] + load(at) : sums[i][j]);
+    }
 }
 
 INLINE void multiply_float_columns(const size_t vectors, const FloatProduct* p, size_t column) {

@@ -54,18 +54,18 @@ INLINE Floats exponential(Floats x) {
   const float terms[] = {0.00133953F, 0.00967082F, 0.05550341F, 0.24022211F, 0.6931472F, 1};
   Floats rounded = fused(x, spread(log2_e), spread(rounder));
   Floats fraction = fused(x, spread(log2_e), rounder - rounded), power = spread(terms[0]);
-  EACH(at, 5) power = fused(power, fraction, spread(terms[at + 1]));
+  EACH (at, 5) power = fused(power, fraction, spread(terms[at + 1]));
   return (Floats)((Ints)(power * (Floats)((Bits)rounded << 23)) & ~(x < -60));
 }
 
 // The normal distribution function as a minimax polynomial. GELU comes within 1e-4.
 INLINE Floats gelu(Floats x) {
   const float reach = 4.2F;
-  const float terms[] = {-9.01757669e-10F, 7.94137662e-08F, -3.037944e-06F,  6.68909124e-05F,
+  const float terms[] = {-9.01757669e-10F, 7.94137662e-08F, -3.037944e-06F, 6.68909124e-05F,
                          -0.000950659451F, 0.0092982389F,   -0.0655282214F, 0.398465872F};
   x = greater(spread(-reach), x);
   Floats near = lesser(spread(reach), x), square = near * near, sum = spread(terms[0]);
-  EACH(at, 7) sum = fused(sum, square, spread(terms[at + 1]));
+  EACH (at, 7) sum = fused(sum, square, spread(terms[at + 1]));
   return x * fused(sum, near, spread(0.5F));
 }
 

@@ -134,14 +134,15 @@ def _attention(editor: Editor, found: Attention) -> Block | None:
     mixed, is_guarded = past_the_guard(found.result.value)
     projection = as_layer(reader) if (reader := sole_reader(mixed)) else None
     last = linear_ending_in(projection.output) if projection else None
-    query, key, value = (linear_ending_in(side.value) for side in sides)
+    queries, row = _whole_and_row(editor, found.query.value)  # as out of a packed projection
+    query, key, value = map(linear_ending_in, (queries, found.key.value, found.value.value))
     if not (projection and last and query and key and value) or key.input is not value.input:
         return None
-    row = None
-    if query.input is not key.input:
-        whole, row = _whole_and_row(editor, query.input)
-        if whole is not key.input:
-            return None
+    whole = query.input
+    if row is None and whole is not key.input:
+        whole, row = _whole_and_row(editor, whole)
+    if whole is not key.input:
+        return None
     query = query.outputs(found.query.columns, found.scale)
     parts = [key.outputs(found.key.columns), value.outputs(found.value.columns)]
     linears = {"first": _by_head([query, *parts], found.heads), "last": last}

@@ -47,7 +47,7 @@ class BatchTrial:
             return Batching(why_not="they are no faster here")
         batching = Batching(size * rows_of(self.feed))
         if text and text.mask_input and (padding := self._padding()):
-            is_free = self._skips_padding(padding)
+            is_free = self._recipe_for(self.feed).needs_kernels and self._skips_padding(padding)
             return replace(batching, padding=padding, mask=text.mask_input, skips_padding=is_free)
         return batching
 
@@ -114,7 +114,10 @@ class BatchTrial:
         times = time_in_turn(blocks, _TIMED_SECONDS, _TIMED_ROUNDS)
         # The quickest of each, since other versions may be serving on the same cores.
         costs = {size: min(own) / size for size, own in zip(batches, times, strict=True)}
-        good = min(_WORTH_IT * costs[1], _AS_GOOD * min(costs.values()))
+        good = _AS_GOOD * min(costs.values())
+        # The fused kernels are so quick that a batch pays by the work around a call alone.
+        if not self._recipe_for(self.feed).needs_kernels:
+            good = min(good, _WORTH_IT * costs[1])
         return max((size for size in sizes if costs[size] <= good), default=1)
 
     def _seconds(self, feed: Feed, _round: int = 0) -> float:
@@ -142,16 +145,13 @@ class BatchTrial:
         return padding
 
     def _skips_padding(self, padding: Padding) -> bool:
-        """Whether the fused kernels leave it out, as they do unless the graph reads it."""
+        """The fused kernels do, unless the rest of the graph reads it."""
         shapes = shapes_of(self.feed)
-        longer = padded(
-            self.feed, padding.at_length(shapes, _MOSTLY_PADDING * padding.length(shapes))
-        )
+        length = _MOSTLY_PADDING * padding.length(shapes)
+        longer = padded(self.feed, padding.at_length(shapes, length))
         whole = {name: np.resize(array, longer[name].shape) for name, array in self.feed.items()}
+        blocks = [partial(self._seconds, feed) for feed in (longer, whole)]
         try:
-            if not all(self._recipe_for(feed).needs_kernels for feed in (longer, whole)):
-                return False
-            blocks = [partial(self._seconds, feed) for feed in (longer, whole)]
             times = time_in_turn(blocks, _TIMED_SECONDS, _TIMED_ROUNDS)
         except Exception:  # each engine raises its own types
             return False
