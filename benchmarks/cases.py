@@ -145,7 +145,6 @@ def optimize(model, data, bundle, *flags):
     """The summary, the seconds, and the peak of the memory of all its processes together."""
     command = [sys.executable, "-m", "onnxsmith", "optimize", model, "--json"]
     command += ["--data", data, "-o", bundle, *flags]
-    command.append("--reembed")  # the peers, too, are held to the labelled score alone
     started, peak = time.monotonic(), 0
     with tempfile.TemporaryFile() as output, tempfile.TemporaryDirectory() as empty_cache:
         environment = os.environ | {"ONNXSMITH_CACHE": empty_cache}

@@ -164,7 +164,8 @@ def test_the_server_joins_texts_of_any_lengths(kernel_bundle, monkeypatch):
     monkeypatch.setattr(BatchTrial, "_seconds", seconds)
     batching = Running(kernel_bundle, read_manifest(kernel_bundle), None, 32).description.batching
     assert str(batching) == "batches of up to 32 rows, of any lengths"
-    assert len(set(map(batching.kind, feeds := texts(3, 60, 17)))) == 1
+    feeds = texts(3, 60, 17)
+    assert len(set(map(batching.kind, feeds))) == 1
     session = onnxsmith.load(kernel_bundle, strict=True)
     answers = batching.part(feeds, ["last_hidden_state"], session.run(None, batching.join(feeds)))
     for feed, answer in zip(feeds, answers, strict=True):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxsmith.kernels.library import DOMAIN
 from onnxsmith.model.graph_files import has_maps, read_nodes, read_structure
 
 _MATRIX_OPS = {"MatMul", "Gemm", "LSTM", "Attention"}
@@ -86,7 +87,7 @@ def _lowest_precision(nodes: list[ir.Node]) -> str:
     packed = (node.attributes.get_int("bits", 4) for node in nodes if node.op_type == "MatMulNBits")
     if types & {ir.DataType.INT4, ir.DataType.UINT4} or any(bits != 8 for bits in packed):
         return "int4"
-    if any(node.op_type in _INT8_OPS for node in nodes):
+    if any(node.op_type in _INT8_OPS or node.domain == DOMAIN for node in nodes):
         return "int8"
     if ir.DataType.BFLOAT16 in types:
         return "bf16"
