@@ -113,6 +113,48 @@ def test_it_combines_with_token_merging(tmp_path, in_float, seed):
     assert error(merged, path, feeds) < 1e-4
 
 
+def masked_by_shapes(form):
+    """Three attention blocks whose masks are made from the shape of a tensor inside each."""
+    w = Writer(0)
+    x, hidden = w.Gather(w.normal(200, WIDTH), "ids"), w.Equal(w.Unsqueeze("mask", [1, 2]), 0)
+    bias = w.Where(hidden, -1e4, 0.0)
+    for _ in range(3):
+        sides = [w.linear(x, WIDTH, WIDTH) for _ in range(3)]
+        query, key, value = (
+            w.Transpose(w.Reshape(side, [0, 0, 2, -1]), perm=[0, 2, 1, 3]) for side in sides
+        )
+        scores = w.MatMul(w.Mul(query, 0.3), w.Transpose(key, perm=[0, 1, 3, 2]))
+        if form == "scores":
+            scores = w.Where(w.Expand(hidden, w.Shape(scores)), -3e38, scores)
+        elif form == "each head":
+            scores = w.Add(scores, w.Mul(bias, 1 + w.normal(2, 1, 1, scale=0.1)))
+        else:
+            turned = key if form == "keys" else w.Transpose(sides[1], perm=[0, 2, 1])
+            scores = w.Add(scores, w.Slice(bias, [0], w.Shape(turned, start=2, end=3), [3]))
+        mixed = w.Transpose(w.MatMul(w.Softmax(scores, axis=-1), value), perm=[0, 2, 1, 3])
+        x = w.Add(x, w.linear(w.Reshape(mixed, [0, 0, -1]), WIDTH, WIDTH))
+    return w.model("int64[n, t] ids, int64[n, t] mask", x, f"n, t, {WIDTH}")
+
+
+@pytest.mark.parametrize("passes", [["clean"], ["clean", "rewritten"]])
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [
+        ("scores", "aaa"),
+        ("keys", "aaa"),
+        ("each head", "aa a"),
+        ("turned keys", "aaa"),
+    ],
+)
+def test_a_mask_made_inside_a_block_keeps_no_float_layer(
+    tmp_path, in_float, passes, form, expected
+):
+    path = applied(tmp_path, model := masked_by_shapes(form), *passes, KERNELS, feeds=TEXTS[:1])
+    assert kinds(path) == expected.split()
+    assert not operators(path).keys() & {"MatMul", "Softmax"}
+    assert error(model, path, TEXTS) < 1e-4
+
+
 def per_token(w, x):
     return w.Add(w.Tanh(x), 1.0)
 
@@ -141,6 +183,8 @@ def test_padding_gives_zeros_and_no_row_depends_on_its_mates(tmp_path, ending):
         (lambda w, x: w.Gather(x, -1, axis=1), False),
         (lambda w, x: w.ReduceMean(x, axes=[1], keepdims=0), False),
         (lambda w, x: masked_mean(w, w.Softmax(x, axis=1)), False),
+        (lambda w, x: masked_mean(w, w.Softmax(x, axis=0)), False),
+        (lambda w, x: masked_mean(w, w.Sqrt(w.Add(w.ReduceL2(x, axes=[2]), -0.5))), False),
         (lambda w, x: masked_mean(w, w.Div(x, w.ReduceL2(x, axes=[2]))), False),
     ],
 )

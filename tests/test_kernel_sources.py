@@ -62,14 +62,21 @@ def test_the_operator_agrees_with_onnx_runtimes_own_header(build_cpp, tmp_path):
     header = (SOURCES / "onnxruntime_abi.h").read_text()
     positions = re.findall(r"X\((\w+), (\d+),", header)
     fields = {
-        "name": "GetName", "provider": "GetExecutionProviderType", "destroy": "KernelDestroy",
-        "input_type": "GetInputType", "input_count": "GetInputTypeCount",
-        "output_type": "GetOutputType", "output_count": "GetOutputTypeCount",
-        "input_kind": "GetInputCharacteristic", "output_kind": "GetOutputCharacteristic",
-        "input_memory": "GetInputMemoryType", "create": "CreateKernelV2",
+        "name": "GetName",
+        "provider": "GetExecutionProviderType",
+        "destroy": "KernelDestroy",
+        "input_type": "GetInputType",
+        "input_count": "GetInputTypeCount",
+        "output_type": "GetOutputType",
+        "output_count": "GetOutputTypeCount",
+        "input_kind": "GetInputCharacteristic",
+        "output_kind": "GetOutputCharacteristic",
+        "input_memory": "GetInputMemoryType",
+        "create": "CreateKernelV2",
         "least_variadic_inputs": "GetVariadicInputMinArity",
         "are_variadic_inputs_alike": "GetVariadicInputHomogeneity",
-        "compute": "KernelComputeV2", "first_opset": "GetStartVersion",
+        "compute": "KernelComputeV2",
+        "first_opset": "GetStartVersion",
         "last_opset": "GetEndVersion",
     }
     claims = [

@@ -163,7 +163,7 @@ def test_the_server_joins_texts_of_any_lengths(kernel_bundle, monkeypatch):
 
     monkeypatch.setattr(BatchTrial, "_seconds", seconds)
     batching = Running(kernel_bundle, read_manifest(kernel_bundle), None, 32).description.batching
-    assert str(batching) == "batches of up to 32 rows, of any lengths"
+    assert str(batching) == "batches of up to 32 rows, of any lengths up to 512 tokens"
     feeds = texts(3, 60, 17)
     assert len(set(map(batching.kind, feeds))) == 1
     session = onnxsmith.load(kernel_bundle, strict=True)

@@ -186,6 +186,32 @@ def sole_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
     return uses[0].node if not op_types or is_op(uses[0].node, *op_types) else None
 
 
+def data_readers(value: ir.Value) -> list[ir.Node]:
+    """Those that read more than its shape."""
+    return [node for node in value.consumers() if not is_op(node, "Shape")]
+
+
+def _ancestors(end: ir.Value, start: ir.Value) -> set[ir.Node]:
+    """The nodes that compute `end`, without looking behind `start`."""
+    found, waiting = set[ir.Node](), [end]
+    while waiting:
+        node = None if (value := waiting.pop()) is start else value.producer()
+        if node and node not in found:
+            found.add(node)
+            waiting += filter(None, node.inputs)
+    return found
+
+
+def nodes_between(start: ir.Value, end: ir.Value) -> set[ir.Node]:
+    """Those that carry the values of `start`, and not just its shape, to `end`."""
+    leading_to_end, found, waiting = _ancestors(end, start), set[ir.Node](), [start]
+    while waiting:
+        for node in leading_to_end.intersection(data_readers(waiting.pop())) - found:
+            found.add(node)
+            waiting += node.outputs
+    return found
+
+
 def operand(node: ir.Node, position: int) -> ir.Value:
     """An input that the operator must have."""
     value = node.inputs[position]

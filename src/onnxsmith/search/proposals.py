@@ -15,7 +15,7 @@ from onnxsmith.search.job import Settings
 from onnxsmith.search.lab import Lab
 from onnxsmith.search.source import Source
 
-_DYNAMIC = (library.FAMILY, "int8-dynamic-per-tensor", "int8-dynamic", "int8-weights")
+_QUICK_INT8 = (library.FAMILY, "int8-dynamic-per-tensor", "int8-dynamic", "int8-weights")
 _DEVICE_STREAMS = 2  # one call's copies overlap the other's work
 
 
@@ -89,7 +89,7 @@ def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Pro
     if may_lower and settings.objective != "size":
         quick = [*recipes("bf16"), *quick]
     if may_lower and traits.relies_on_matrices:  # these quantizers touch nothing else
-        quick = [*recipes("int8", *_DYNAMIC), *quick]
+        quick = [*recipes("int8", *_QUICK_INT8), *quick]
         calibrated = recipes("int8", "int8-matrices")
     if may_lower and traits.weights:
         quick = [*recipes("fp16", "fp16"), *quick]

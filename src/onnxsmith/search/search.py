@@ -11,6 +11,7 @@ from onnxsmith.cache.location import search_folder
 from onnxsmith.cluster.connection import ClusterError
 from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import InputError
+from onnxsmith.kernels.library import status
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.clock import OutOfTimeError
@@ -25,7 +26,7 @@ from onnxsmith.search.pins import check_pins, check_pins_early
 from onnxsmith.search.probing import Prober, make_prober
 from onnxsmith.search.proposals import Proposals
 from onnxsmith.search.racing import BRIEF
-from onnxsmith.search.selection import CLOSE, TOO_LOSSY, Selection
+from onnxsmith.search.selection import BEATEN, CLOSE, TOO_LOSSY, Selection
 from onnxsmith.search.trials import Trials
 from onnxsmith.search.tuning import tuned
 from onnxsmith.tasks.base import Score
@@ -64,7 +65,7 @@ def search(job: Job, proposals: Proposals) -> Findings:
     prober = make_prober(job)
     prober.record(source)
     is_cached = job.settings.use_cache and job.has_data
-    context = (job.split.digest, job.reader, job.extras, source.lab.host)
+    context = (job.split.digest, job.reader, job.extras, source.lab.host, status().instruction_set)
     cache = SearchCache(search_folder() if is_cached else None, context)
     check_pins_early(job, cache)
     running = None
@@ -196,7 +197,7 @@ class _Search:
             return [tried for recipe in completed if (tried := self.trials.best_form(recipe))]
 
     def _calibrated_round(self, quick: list[Candidate]) -> None:
-        fused = [each for each in quick if each.recipe.needs_kernels]
+        fused = [each for each in quick if each.recipe.needs_kernels and each.outcome not in BEATEN]
         if not (calibrated := [*self._tried(self.proposals.calibrated), *fused]):
             return
         merit = self.trials.merit
@@ -205,18 +206,29 @@ class _Search:
             each for each in calibrated if each.outcome != "failed" and is_mixable(each.recipe)
         ]
         best = [each] if (each := self._tuned(quick, max(map(merit, mixable), default=0))) else []
-        whole = max(mixable, key=merit, default=None)
-        if whole and merit(whole) > CLOSE * merit(self.selection.leader):
-            improved = self._tuned([whole])
-            bf16 = self._paying_bf16(quick, whole.recipe.place)
-            self.mixer = mixer_for(improved or whole, bf16, self.trials)
-            if mix := self.mixer.within_forecast():
-                if improved is None:  # the whole was ruled out before it could be tuned
-                    mix = self.mixer.mixes[-1] = self._tuned([mix]) or mix
-                best.append(mix)
+        best += self._mixes(mixable, quick)
         for other in (each for each in mixable if not each.outcome and each not in best):
             self._hold_back_if_lossy(other)
         self._merge_tokens(max(best, key=merit, default=None))
+
+    def _mixes(self, mixable: list[Candidate], quick: list[Candidate]) -> list[Candidate]:
+        """Of the fastest one and, if that leaves it a chance, of the fastest of the other kind."""
+        merit, mixes = self.trials.merit, list[Candidate]()
+        kinds = {each.recipe.needs_kernels: each for each in sorted(mixable, key=merit)}
+        for whole in sorted(kinds.values(), key=merit, reverse=True):
+            if merit(whole) <= CLOSE * max(map(merit, [self.selection.leader, *mixes])):
+                break
+            improved = self._tuned([whole])
+            bf16 = self._paying_bf16(quick, whole.recipe.place)
+            mixer = mixer_for(improved or whole, bf16, self.trials)
+            self.mixer = self.mixer or mixer
+            if mix := mixer.within_forecast():
+                if improved is None:  # the whole was ruled out before it could be tuned
+                    mix = mixer.mixes[-1] = self._tuned([mix]) or mix
+                if all(merit(mix) > merit(other) for other in mixes):
+                    self.mixer = mixer
+                mixes.append(mix)
+        return mixes
 
     def _paying_bf16(self, quick: list[Candidate], place: str) -> Candidate | None:
         own = {each.recipe.precision: each for each in quick if each.recipe.place == place}

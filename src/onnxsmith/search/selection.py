@@ -8,7 +8,7 @@ from onnxsmith.search.racing import THOROUGH, TIE_BREAK, Length
 from onnxsmith.search.trials import Trials
 
 CLOSE = 0.8  # a brief race cannot tell apart speeds that are within this ratio
-TOO_LOSSY = ("over budget", "not proven")
+TOO_LOSSY, BEATEN = ("over budget", "not proven"), ("slower", "larger")
 _SAME_FOOTPRINT = 0.97
 _RACE_SIZE = 3
 _WORTH_A_TIE_BREAK = 1.05

@@ -25,7 +25,7 @@ def write_bundle(
     job: Job, findings: Findings, destination: Path, report: Callable[[Manifest], str | None]
 ) -> None:
     lab, settings = job.source.candidate.lab, job.settings
-    shipped = _shipped(findings)
+    shipped = _shipped(findings, settings.wants_speed)
     digests = job.split.tuning_digests if settings.keep_samples else job.split.salted_digests
     domains = {candidate: domain_of(candidate, job, findings) for candidate in shipped}
     lab.progress.working_on("Writing the bundle")
@@ -63,7 +63,7 @@ def write_bundle(
         stage.commit(manifest, report(manifest))
 
 
-def _shipped(findings: Findings) -> list[Candidate]:
+def _shipped(findings: Findings, wants_speed: bool) -> list[Candidate]:
     """The winner, the fastest verified ones that go where it cannot, and the source."""
     shipped = [findings.leader]
     verified = (each for each in findings.candidates if each.verified)
@@ -72,7 +72,8 @@ def _shipped(findings: Findings) -> list[Candidate]:
         takes_larger = last.largest_batch and not recipe.max_rows
         needs_no_device = last.recipe.device != "cpu" and recipe.device == "cpu"
         goes_further = (last.recipe.shapes or takes_larger or needs_no_device) and not recipe.shapes
-        if goes_further or (last.recipe.needs_kernels and not recipe.needs_kernels):
+        needs_no_kernels = wants_speed and last.recipe.needs_kernels and not recipe.needs_kernels
+        if goes_further or needs_no_kernels:
             shipped.append(candidate)
     return list(dict.fromkeys([*shipped, findings.candidates[0]]))
 

@@ -11,7 +11,7 @@
 #define EXPORTED __attribute__((visibility("default")))
 #endif
 
-enum { MESSAGE_SIZE = 160 };
+enum { MESSAGE_SIZE = 160, ANY_TYPE = 0 };
 
 typedef struct {
   const Node* node;
@@ -124,7 +124,7 @@ static const char* name(const void* self) { return "Blocks"; }
 static const char* provider(const void* self) { return "CPUExecutionProvider"; }
 static size_t input_count(const void* self) { return 2; }
 static size_t output_count(const void* self) { return 3; }
-static int input_type(const void* self, size_t at) { return at ? ABSENT : FLOAT32; }
+static int input_type(const void* self, size_t at) { return at ? ANY_TYPE : FLOAT32; }
 static int output_type(const void* self, size_t at) { return at == 1 ? BOOL : FLOAT32; }
 static int input_kind(const void* self, size_t at) { return at ? PORT_VARIADIC : PORT_REQUIRED; }
 static int output_kind(const void* self, size_t at) { return at ? PORT_OPTIONAL : PORT_REQUIRED; }

@@ -190,7 +190,8 @@ static const char* read_blocks(Packer* packer, const BlockSpec* specs, Stack* st
               "attention follows a block that keeps one row");
       stack->last_attention = block;
     }
-    stack->weight_count += width + block->first.inputs * block->first.outputs +
+    stack->weight_count += width +
+                           block->first.inputs * (block->first.outputs + block->side.outputs) +
                            block->last.inputs * block->last.outputs;
   }
   stack->output_width = width;

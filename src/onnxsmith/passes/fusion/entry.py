@@ -33,7 +33,7 @@ def fuse_blocks(source: Path, target: Path, calibration: Samples, kept: KeptFloa
     with _prepared(source, calibration, kept) as (editor, blocks, schemes):
         stacks = [
             stack
-            for stack in join_blocks(blocks)
+            for stack in join_blocks(editor, blocks)
             if any(_is_quantized(block, schemes) for block in stack)
         ]
         skippings = [find_skipping(editor, stack, calibration) for stack in stacks]

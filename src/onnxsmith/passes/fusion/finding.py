@@ -10,7 +10,9 @@ import onnx_ir as ir
 
 from onnxsmith.passes.editing import (
     Editor,
+    data_readers,
     is_op,
+    nodes_between,
     operand,
     other_operand,
     producer,
@@ -66,7 +68,7 @@ def find_blocks(editor: Editor) -> list[Block]:
     positions = {node: at for at, node in enumerate(editor.graph)}
     blocks, taken = [], set[ir.Node]()
     for core in _cores(editor):
-        forms = (_with_nodes(form, positions) for form in _forms(editor, core))
+        forms = map(_with_nodes, _forms(editor, core))
         if block := next((each for each in forms if each and not each.nodes & taken), None):
             blocks.append(block)
             taken |= block.nodes
@@ -169,9 +171,9 @@ def _by_head(parts: list[Linear], heads: int) -> Linear:
     return Linear(names, parts[0].input, weights.reshape(-1, inputs), bias.ravel())
 
 
-def _with_nodes(block: Block, positions: dict[ir.Node, int]) -> Block | None:
+def _with_nodes(block: Block) -> Block | None:
     """None if the rest of the graph needs what lies inside, which would then be computed twice."""
-    nodes, key_readers = _nodes_between(block.input, block.output, positions), []
+    nodes, key_readers = frozenset(nodes_between(block.input, block.output)), []
     if any(part is block.input or part.producer() in nodes for part in block.bias_parts):
         return None
     for value in (value for node in nodes for value in node.outputs if value is not block.output):
@@ -180,28 +182,6 @@ def _with_nodes(block: Block, positions: dict[ir.Node, int]) -> Block | None:
             return None
         key_readers += outside
     return replace(block, nodes=nodes, key_readers=tuple(key_readers))
-
-
-def data_readers(value: ir.Value) -> list[ir.Node]:
-    return [node for node in value.consumers() if not is_op(node, "Shape")]
-
-
-def _nodes_between(
-    start: ir.Value, end: ir.Value, positions: dict[ir.Node, int]
-) -> frozenset[ir.Node]:
-    """Those that carry the values of `start`, and not just its shape, to `end`."""
-    earliest = positions[maker] if (maker := start.producer()) else -1
-    ancestors, waiting = set(), [end.producer()]
-    while waiting:
-        node = waiting.pop()
-        if node and node not in ancestors and positions[node] > earliest:
-            ancestors.add(node)
-            waiting += () if is_op(node, "Shape") else map(producer, node.inputs)
-    between = set[ir.Node]()
-    for node in sorted(ancestors, key=positions.__getitem__):
-        is_fed = any(each is start or producer(each) in between for each in node.inputs)
-        between.update([node] if is_fed and not is_op(node, "Shape") else [])
-    return frozenset(between)
 
 
 def _reads_keys(node: ir.Node, value: ir.Value, block: Block) -> bool:

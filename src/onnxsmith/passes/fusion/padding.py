@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxsmith.data.samples import Samples
-from onnxsmith.passes.editing import Editor, is_op, operand, producer
-from onnxsmith.passes.fusion.finding import TOKEN_AXIS, data_readers
+from onnxsmith.passes.editing import Editor, data_readers, is_op, operand, producer
+from onnxsmith.passes.fusion.finding import TOKEN_AXIS
 from onnxsmith.passes.fusion.stacks import Stack
 from onnxsmith.passes.rewrites.needed_rows import picked_row
 from onnxsmith.passes.rewrites.rowwise import input_axes
 
 _KEEP_ZEROS_IN_PLACE = ("Cast", "Unsqueeze", "Expand", "Reshape", "Identity")
-_INFINITE_AT_ZERO = ("Log", "Reciprocal", "Pow")  # and infinity times the mask's 0 is NaN
+_NOT_ALWAYS_FINITE = ("Log", "Reciprocal", "Pow", "Sqrt")  # which the mask's 0 would not hide
 _TYPES = ir.DataType
 _MASK_TYPES = (_TYPES.INT64, _TYPES.INT32, _TYPES.INT8, _TYPES.UINT8, _TYPES.BOOL, _TYPES.FLOAT)
 
@@ -103,12 +103,14 @@ def _has_same_rank(editor: Editor, node: ir.Node, position: int) -> bool:
 
 
 def _is_tokenwise(editor: Editor, node: ir.Node, reads: set[int]) -> bool:
-    if is_op(node, *_INFINITE_AT_ZERO) or (is_op(node, "Div") and 1 in reads):
+    if is_op(node, *_NOT_ALWAYS_FINITE) or (is_op(node, "Div") and 1 in reads):
         return False
     if is_op(node, "Squeeze"):  # as on the two logits of a question-answering head
         return _has_same_tokens(editor, node.outputs[0], operand(node, 0))
     if len(editor.shape(node.outputs[0]) or ()) <= TOKEN_AXIS:
         return False
+    if not is_op(node, "MatMul") and input_axes(editor, node.outputs[0], 0) is None:
+        return False  # it mixes the rows of a batch
     axes = input_axes(editor, node.outputs[0], TOKEN_AXIS) or {}
     keeps_axes = _has_same_tokens(editor, node.outputs[0], operand(node, min(reads)))
     return keeps_axes and all(axes.get(at) == TOKEN_AXIS for at in reads)

@@ -34,7 +34,7 @@ class Scheme:
 
 
 def sample_rows(source: Path, names: set[str], calibration: Samples) -> dict[str, Array]:
-    """Some finite rows of each tensor, with those of the first tokens, which are often special."""
+    """Some finite rows of each tensor, evenly spread from its first, which is often special."""
     feeds = list(islice(calibration.feeds(), _CALLS))
     inside = sorted(names - feeds[0].keys())
     session = session_with_outputs(source, lambda _: inside) if inside else None

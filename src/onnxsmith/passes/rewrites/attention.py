@@ -1,14 +1,16 @@
 """Write an attention block anew: in the plain form that engines recognise, or as one operator."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial, reduce
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxsmith.passes.editing import RUNTIME_DOMAIN, Editor, integers
+from onnxsmith.passes.editing import RUNTIME_DOMAIN, Editor, integers, nodes_between
 from onnxsmith.passes.layers import layer_ending_in
 from onnxsmith.passes.rewrites.attention_blocks import Block, Filling, Projection, attention_blocks
+from onnxsmith.passes.rewrites.shape_readers import read_shape_elsewhere
 
 _Bias = Callable[[Block], ir.Value | None]
 
@@ -44,6 +46,18 @@ def _is_self_attention(block: Block) -> bool:
     return len({layer.input if (layer := layer_ending_in(s)) else s for s in sides}) == 1
 
 
+def detach_shape_readers(editor: Editor, blocks: list[Block]) -> None:
+    """From what lies between an attention block's projections and its result."""
+    for block in blocks:
+        sources = defaultdict(list)
+        for side in (block.query, block.key, block.value):
+            for node in nodes_between(side.value, block.result.value):
+                sources[node].append(side.value)
+        for node in (node for node in list(editor.graph) if node in sources):
+            for value in node.outputs:
+                read_shape_elsewhere(editor, value, sources[node])
+
+
 def bias_adder(editor: Editor) -> _Bias:
     """Gives the sum of a block's masks and position biases, which blocks may share."""
 
@@ -60,6 +74,7 @@ def bias_adder(editor: Editor) -> _Bias:
 
 def _rewrite(editor: Editor, write: Callable[[Block, _Bias], ir.Value]) -> None:
     blocks, total_bias = attention_blocks(editor), bias_adder(editor)
+    detach_shape_readers(editor, blocks)
     results = [write(block, total_bias) for block in blocks]
     for block, result in zip(blocks, results, strict=True):
         if block.zeroes_dead_rows:

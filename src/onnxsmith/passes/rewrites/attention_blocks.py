@@ -8,7 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxsmith.model.signature import Array
-from onnxsmith.passes.editing import Editor, is_op, operand, producer, scalar, sole_reader
+from onnxsmith.passes.editing import (
+    Editor,
+    data_readers,
+    is_op,
+    operand,
+    producer,
+    scalar,
+    sole_reader,
+)
 from onnxsmith.passes.rewrites.bounds import is_always_zero
 from onnxsmith.passes.rewrites.layouts import may_cut_more, moved, numbered, only_moves, scaling
 
@@ -87,7 +95,7 @@ def _block(editor: Editor, softmax: ir.Node) -> Block | None:
 
 def _data_reader(value: ir.Value) -> ir.Node | None:
     """The only one that reads more than its shape."""
-    readers = [node for node in value.consumers() if not is_op(node, "Shape")]
+    readers = data_readers(value)
     return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
 
 
@@ -118,15 +126,20 @@ def _scores(editor: Editor, value: ir.Value, depth: int = _LONGEST_CHAIN) -> Sco
         return scores
     for side in (0, 1) if is_op(node, "Add") else ():
         if scores := before(operand(node, side)):
-            bias = operand(node, 1 - side)
+            bias = _unexpanded(operand(node, 1 - side))
             scores.biases += [] if is_always_zero(bias) else [bias]
             return scores
     for side in (1, 2) if is_op(node, "Where") else ():
         level = scalar(node.inputs[3 - side]) or 0
         if level < _SWALLOWS_ANY_SCORE and (scores := before(operand(node, side))):
-            scores.biases.append(Filling(operand(node, 0), side == 2, level))
+            scores.biases.append(Filling(_unexpanded(operand(node, 0)), side == 2, level))
             return scores
     return None
+
+
+def _unexpanded(mask: ir.Value) -> ir.Value:
+    """It is broadcast to the scores in any case."""
+    return operand(node, 0) if (node := producer(mask, "Expand")) else mask
 
 
 def _results(editor: Editor, mixed: ir.Value) -> Iterator[tuple[Projection, int]]:

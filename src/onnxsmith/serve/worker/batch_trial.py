@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -22,7 +23,7 @@ _LONGEST_BATCH_SECONDS = 0.25
 _TIMED_SECONDS, _TIMED_ROUNDS = 0.05, 3
 _WORTH_IT, _AS_GOOD = 0.9, 1.1  # of the time for a row
 _PADDED_BY = (1, 13)
-_MOSTLY_PADDING, _SKIPPED = 4, 0.7  # times the feed's length; of the time without any padding
+_FREE_LENGTHS, _NEARLY_FREE = (512, 256, 128, 64), 2  # tokens; times a text's time without padding
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ class BatchTrial:
             return Batching(why_not="they are no faster here")
         batching = Batching(size * rows_of(self.feed))
         if text and text.mask_input and (padding := self._padding()):
-            is_free = self._recipe_for(self.feed).needs_kernels and self._skips_padding(padding)
-            return replace(batching, padding=padding, mask=text.mask_input, skips_padding=is_free)
+            free_length = self._free_length(padding, text.max_tokens)
+            return replace(batching, padding=padding, mask=text.mask_input, free_length=free_length)
         return batching
 
     @property
@@ -144,18 +145,19 @@ class BatchTrial:
                 return None
         return padding
 
-    def _skips_padding(self, padding: Padding) -> bool:
-        """The fused kernels do, unless the rest of the graph reads it."""
+    def _free_length(self, padding: Padding, most: int) -> int | None:
+        """The fused kernels skip padding, but the rest of the graph does not."""
         shapes = shapes_of(self.feed)
-        length = _MOSTLY_PADDING * padding.length(shapes)
-        longer = padded(self.feed, padding.at_length(shapes, length))
-        whole = {name: np.resize(array, longer[name].shape) for name, array in self.feed.items()}
-        blocks = [partial(self._seconds, feed) for feed in (longer, whole)]
-        try:
-            times = time_in_turn(blocks, _TIMED_SECONDS, _TIMED_ROUNDS)
-        except Exception:  # each engine raises its own types
-            return False
-        return min(times[0]) < _SKIPPED * min(times[1])
+        for length in _FREE_LENGTHS if self._recipe_for(self.feed).needs_kernels else ():
+            if not _NEARLY_FREE * padding.length(shapes) < length <= most:
+                continue
+            longer = padded(self.feed, padding.at_length(shapes, length))
+            blocks = [partial(self._seconds, feed) for feed in (longer, self.feed)]
+            with suppress(Exception):  # the engine's own types: it does not take that length
+                times = time_in_turn(blocks, _TIMED_SECONDS, _TIMED_ROUNDS)
+                if min(times[0]) < _NEARLY_FREE * min(times[1]):
+                    return length
+        return None
 
 
 def _same_shapes(first: Outputs, second: Outputs) -> bool:

@@ -11,7 +11,6 @@ from onnxsmith.engines.buckets import Padding, padded
 from onnxsmith.model.signature import Feed, Outputs, shapes_of
 
 _SHORT = 8  # tokens
-_ANY_LENGTH = 512  # beyond it, even a mask of [tokens, tokens] for each short row is too much work
 _LENGTH_SPREAD = 1.3  # within a batch: padding is work for nothing
 
 
@@ -26,7 +25,7 @@ class Batching:
     why_not: str | None = None
     padding: Padding | None = None
     mask: str = ""  # the input that hides the padding
-    skips_padding: bool = False  # it costs so little that texts of any lengths share a batch
+    free_length: int | None = None  # padding up to it costs so little that any lengths go together
 
     def kind(self, feed: Feed) -> Hashable | None:
         """Equal for feeds that may be joined; None for one that must run alone."""
@@ -36,7 +35,7 @@ class Batching:
         if any(shape[0] != rows for shape in shapes):  # it would shift the rows of its mates
             return None
         if self.padding and len(set(shapes)) == 1 and feed[self.mask].any(axis=1).all():
-            shortest = _ANY_LENGTH if self.skips_padding else _SHORT
+            shortest = self.free_length or _SHORT
             return math.ceil(math.log(max(shapes[0][1] / shortest, 1), _LENGTH_SPREAD))
         return tuple(shape[1:] for shape in shapes)
 
@@ -65,5 +64,7 @@ class Batching:
     def __str__(self) -> str:
         if self.why_not:
             return f"no batches: {self.why_not}"
-        lengths = ", of any lengths" if self.skips_padding else ", padded" * bool(self.padding)
+        lengths = ", padded" * bool(self.padding)
+        if self.free_length:
+            lengths = f", of any lengths up to {self.free_length} tokens"
         return f"batches of up to {self.max_rows} rows{lengths}"
