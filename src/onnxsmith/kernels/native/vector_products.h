@@ -1,7 +1,7 @@
 // The matrix products, written once for every vector unit. See vector_isa.h for what they need.
 #pragma once
 
-enum { TILE_COLUMNS = TILE_VECTORS * LANES };
+enum { TILE_COLUMNS = TILE_VECTORS * LANES, PREFETCHED_LINES = LANES == MOST_LANES ? 2 : 1 };
 
 // The loops over a tile must unroll, or its sums would not stay in registers.
 #define UNROLLED _Pragma("GCC unroll 8")
@@ -35,10 +35,8 @@ typedef struct {
 } Prefetch;
 
 INLINE void prefetch_on(Prefetch* ahead) {
-  __builtin_prefetch((const void*)ahead->address, 0, 2);
-  if (TILE_COLUMNS * QUAD > CACHE_LINE) {
-    __builtin_prefetch((const void*)(ahead->address + CACHE_LINE), 0, 2);
-  }
+  EACH (line, PREFETCHED_LINES)
+    __builtin_prefetch((const void*)(ahead->address + line * CACHE_LINE), 0, 2);
   ahead->address += ahead->step;
 }
 
@@ -92,14 +90,17 @@ INLINE void multiply_tile(const size_t rows, const Product* p, size_t first_row,
   *prefetch = ahead;
 }
 
+// The first tile reads the weights from memory. While the others read them again from the cache,
+// the next panel arrives, evenly, so that memory is busy all the time.
 static void multiply(const Product* p) {
-  // The next panel arrives evenly over this one's work, so that memory is busy all the time.
   size_t tiles = pieces(p->rows, TILE_ROWS);
-  size_t steps = tiles * (PANEL / TILE_COLUMNS) * (p->depth / QUAD);
-  Prefetch ahead = {(uintptr_t)p->next_panel, pieces(p->next_bytes, steps)};
+  size_t steps = most(1, (tiles - 1) * (PANEL / TILE_COLUMNS) * (p->depth / QUAD));
+  size_t step = least(pieces(p->next_bytes, steps), (size_t)PREFETCHED_LINES * CACHE_LINE);
+  Prefetch ahead = {(uintptr_t)p->next_panel, 0};
   for (size_t column = 0; column < PANEL; column += TILE_COLUMNS) {
     for (size_t tile = 0, row = 0; tile < tiles; tile++) {
       size_t rows = pieces(p->rows - row, tiles - tile);
+      ahead.step = tile ? step : 0;
       WITH_CONSTANT(rows, TILE_ROWS, multiply_tile, p, row, column, &ahead)
       row += rows;
     }
