@@ -76,7 +76,7 @@ bench-avx2: $(KERNELS) $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/avx2_only.py benchmarks/speedups.py --reuse $(MODELS)
 
 bench-kernels: $(KERNELS) $(TORCH_VENV)/installed
-	$(TORCH_BIN)/python benchmarks/kernels.py
+	$(TORCH_BIN)/python benchmarks/kernel_shares.py
 
 bench-holdout: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/holdout.py $(MODELS)
