@@ -179,7 +179,7 @@ def test_the_best_batch_is_kept_and_reported(optimize, speeds, tmp_path, capsys,
 @pytest.mark.full
 @pytest.mark.parametrize("objective", ["size", "memory"])
 def test_the_smallest_wins_however_slow(optimize, speeds, objective, monkeypatch):
-    monkeypatch.setattr("onnxsmith.search.proposals._UNCALIBRATED", ("int8-dynamic",))
+    monkeypatch.setattr("onnxsmith.search.proposals._QUICK_INT8", ("int8-dynamic",))
     # A table is mapped from the cache, so only its rows in use would take memory.
     rows, width, outputs = (40_000, 256, 8) if objective == "size" else (800, 4096, 4096)
     model = toys.model(
