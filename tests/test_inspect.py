@@ -8,6 +8,7 @@ import pytest
 from onnx import helper
 
 import onnxsmith
+from onnxsmith.diagnosis.operations import at_shapes, known_shape
 from onnxsmith.diagnosis.traps import find_traps
 from onnxsmith.model.graph_files import read_structure, signature_of
 from onnxsmith.model.skeleton import MAX_NESTING
@@ -124,3 +125,16 @@ def test_a_bundle_says_what_won_and_why(cli, int8_bundle, tmp_path):
     shutil.copytree(int8_bundle, tmp_path / "copy")
     next((tmp_path / "copy").glob("graph-*/model.onnx")).write_bytes(b"")
     assert "wrong size" in cli("inspect", "copy", status=1).out
+
+
+@pytest.mark.filterwarnings("error")
+def test_shapes_are_worked_out_past_a_log_of_zero_without_a_warning():
+    model = toys.model(
+        """g (float[n] x) => (float[n] y) {
+            logs = Log(distances)
+            y = Max(x, logs)
+        }""",
+        distances=np.zeros(1, np.float32),
+    )
+    [node] = at_shapes(model, {"x": (3,)})
+    assert (node.op_type, known_shape(node.outputs[0])) == ("Max", (3,))

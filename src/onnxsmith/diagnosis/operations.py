@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnxscript import optimizer
@@ -34,7 +35,8 @@ def at_shapes(model: onnx.ModelProto, shapes: Shapes) -> ir.Graph:
     for value in copy.graph.inputs:
         if value.name in shapes and value.shape is not None:
             value.shape = ir.Shape(shapes[value.name])
-    optimizer.fold_constants(copy, onnx_shape_inference=True)
+    with np.errstate(all="ignore"):  # a graph may take log(0) and then discard it
+        optimizer.fold_constants(copy, onnx_shape_inference=True)
     return copy.graph
 
 
