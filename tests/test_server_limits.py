@@ -1,6 +1,7 @@
 """Overload, deadlines, crashes, draining, and who may call."""
 
 import asyncio
+import math
 import signal
 import socket
 import ssl
@@ -21,7 +22,7 @@ from tritonclient.utils import InferenceServerException
 from onnxsmith.bundle.loading import usual_lineup
 from onnxsmith.serve.scheduler import Scheduler
 from onnxsmith.serve.worker.batching import Batching
-from onnxsmith.serve.worker.running import Running
+from onnxsmith.serve.worker.running import Done, Running
 from onnxsmith.serve.worker.sessions import Sessions
 
 import toys
@@ -180,6 +181,27 @@ def test_only_more_requests_than_lanes_are_a_crowd():
 
     assert asyncio.run(send(3)) == [False, False]
     assert asyncio.run(send(6)) == [False, False, True, True]
+
+
+def test_a_crowd_outlasts_a_short_queue_but_not_a_pause(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("onnxsmith.serve.scheduler.time", clock)
+
+    async def send_waves(*waves):
+        scheduler, crowded, loop = Scheduler(9, lambda _: None), [], asyncio.get_running_loop()
+
+        def answer(call, on_reply):
+            crowded.append(call[-1])
+            loop.call_soon(on_reply, Done([[]], [False], 0, 0, 1, None))
+
+        lanes = SimpleNamespace(batching=Batching(), lanes=1, crowd_lanes=2, seconds=0)
+        scheduler.attach(SimpleNamespace(send=answer), lanes)
+        for clock.now, count in waves:
+            await asyncio.gather(*(scheduler.run({}, math.inf, True) for _ in range(count)))
+        return crowded[-1]
+
+    assert asyncio.run(send_waves((0, 4), (0.005, 1)))
+    assert not asyncio.run(send_waves((0, 4), (0.1, 1)))
 
 
 def test_a_token_guards_all_but_the_health_checks(tmp_path, model):

@@ -26,6 +26,8 @@ from onnxsmith.serve.worker.running import Description, Done
 
 _SMOOTHING = 0.1
 _RESTART_POLL_SECONDS = 0.05
+# With a quick model, most of a crowd is on its way in or out, and the queue is often short.
+_CROWD_LASTS_SECONDS = 0.02
 
 
 class Run(NamedTuple):
@@ -63,7 +65,7 @@ class Scheduler:
         self.work = Work()
         self.call_seconds = 0.0  # of late
         self.preparing = 0  # requests that hold a place while they are read, or wait for a turn
-        self._job_seconds = 0.0
+        self._job_seconds = self._crowded_until = 0.0
         self._given_up = ""  # why, until a worker has started again
         self._max_queue, self._on_done = max_queue, on_done
         self._waiting: dict[_Job, None] = {}  # in order, and quick to leave
@@ -168,7 +170,10 @@ class Scheduler:
             job.fail(UnavailableError(cause))
 
     def _dispatch(self) -> None:
-        is_crowded = len(self._waiting) + sum(map(len, self._running)) > self._crowd_lanes
+        now = time.monotonic()
+        if len(self._waiting) + sum(map(len, self._running)) > self._crowd_lanes:
+            self._crowded_until = now + _CROWD_LASTS_SECONDS
+        is_crowded = now < self._crowded_until
         lanes = self._crowd_lanes if is_crowded else self._lanes
         # One batch more than lanes, so that the engine does not wait for this process.
         while self._process and self._waiting and len(self._running) <= lanes:
@@ -179,7 +184,7 @@ class Scheduler:
             if self._running and (first.saw_a_crash or next(iter(self._running))[0].saw_a_crash):
                 return
             batch = self._take_batch(first)
-            self._running[batch] = time.monotonic()
+            self._running[batch] = now
             call = ([job.feed for job in batch], max(job.deadline for job in batch), is_crowded)
             self._process.send(call, partial(self._finish, batch))
 
