@@ -303,6 +303,15 @@ def test_merging_tokens_that_are_copies_changes_nothing(tmp_path, seed, engine):
     assert_same(model, path, feeds, engine)
 
 
+@pytest.mark.parametrize(("percent", "steps", "left"), [(25, 3, 65 - 15), (55, 4, 65 - 36)])
+def test_a_deep_model_merges_its_tokens_in_a_few_steps(tmp_path, percent, steps, left):
+    model, feeds = nets.vision_model(0, blocks=12), [{"pixels": nets.striped_pixels(0)}]
+    path = applied(tmp_path, model, "clean", "rewritten", f"merged-{percent}%", feeds=feeds)
+    assert operators(path)["TopK"] == 2 * steps
+    assert shape_of_last("Log", path, feeds[0])[1] == left
+    assert_same(model, path, feeds)
+
+
 def test_an_image_of_another_size_loses_the_same_share_of_its_tokens(tmp_path):
     model, feeds = nets.vision_model(0, any_size=True), [{"pixels": nets.striped_pixels(0)}]
     path = applied(tmp_path, model, "clean", "rewritten", "merged-55%", feeds=feeds)

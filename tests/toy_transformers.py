@@ -235,15 +235,15 @@ def text_feed(seed, rows=1, tokens=7):
     return {"ids": chance.integers(0, 200, (rows, tokens)), "mask": mask}
 
 
-def vision_model(seed, ending="class token", positions=0.0, any_size=False):
-    """Three blocks on 64 patches and a class token."""
+def vision_model(seed, ending="class token", positions=0.0, any_size=False, blocks=3):
+    """Blocks on 64 patches and a class token."""
     w = Writer(seed)
     patches = w.Conv("pixels", w.normal(WIDTH, 3, 2, 2, scale=0.3), strides=[2, 2])
     patches = w.Transpose(w.Reshape(patches, [0, WIDTH, -1]), perm=[0, 2, 1])
     first = w.Expand(w.normal(1, 1, WIDTH), w.Concat(w.Shape("pixels", end=1), [1, 1], axis=0))
     x = w.Concat(first, patches, axis=1)
     x = x if any_size else w.Add(x, w.normal(1, 65, WIDTH, scale=positions))
-    for _ in range(3):
+    for _ in range(blocks):
         x = block(w, x, lambda normed: attention(w, normed))
     inputs = f"float[batch, 3, {'height, width' if any_size else '16, 16'}] pixels"
     if ending == "every token":

@@ -1,10 +1,11 @@
-"""Merge the most alike tokens of a vision transformer after each attention block.
+"""Merge the most alike tokens of a vision transformer after a few of its attention blocks.
 
 The method is ToMe's (Bolya et al., 2023): tokens are dealt in turn to two sets, each of the first
 set finds its closest in the second by their keys, and the closest pairs are averaged. A token
 weighs as much as all that it stands for, in those averages and in attention.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,16 +19,18 @@ from onnxsmith.passes.rewrites.rowwise import input_axes
 
 _TOKEN_AXIS = 1
 _FEWEST_TOKENS = 48
+# A step costs the same however many it merges, and a few large ones lose no more than many small.
+_FEWEST_STEPS, _MOST_PERCENT_A_STEP = 3, 15
 _LONGEST_WAY_TO_THE_STREAM = 6
 _TO_THE_END = np.iinfo(np.int64).max
 _Bound = int | ir.Value
 
 
 def merge_tokens(editor: Editor, percent: int) -> None:
-    """`percent` of the tokens are gone by the last block, the same number after each."""
+    """`percent` of the tokens are gone by the last block, the same number in each step."""
     blocks = attention_blocks(editor)
     streams = {at: _stream_after(editor, block, blocks) for at, block in enumerate(blocks)}
-    merging = [at for at, stream in streams.items() if stream]
+    merging = _spaced_out([at for at, stream in streams.items() if stream], percent)
     if not merging or not any(editor.nodes("Conv")):  # patches come out of a convolution
         return
     if (editor.shape(streams[merging[0]]) or ())[_TOKEN_AXIS] < _FEWEST_TOKENS:
@@ -38,13 +41,18 @@ def merge_tokens(editor: Editor, percent: int) -> None:
         if sizes:
             bias = editor.add("Reshape", editor.add("Log", sizes), integers(0, 1, 1, -1))
             replacements.append((block.result.value, plain_attention(editor, block, bias)))
-        if stream := streams[at]:
+        if at in merging and (stream := streams[at]):
             readers = list(stream.uses())
             merged, sizes = _merged(editor, stream, sizes, block, next(counts))
             for reader, position in readers:
                 editor.set_input(reader, position, merged)
     for old, new in replacements:
         editor.replace(old, new)
+
+
+def _spaced_out(places: list[int], percent: int) -> list[int]:
+    steps = min(len(places), max(_FEWEST_STEPS, math.ceil(percent / _MOST_PERCENT_A_STEP)))
+    return [places[(step + 1) * (len(places) + 1) // (steps + 1) - 1] for step in range(steps)]
 
 
 def _counts(editor: Editor, first: ir.Value | None, percent: int, steps: int) -> Iterator[ir.Value]:
