@@ -16,6 +16,7 @@ import pytest
 
 import onnxsmith
 from onnxsmith import InputError, OnnxsmithWarning
+from onnxsmith.bundle.probes import Tried, probe_tolerances
 from onnxsmith.data.imitations import imitation
 from onnxsmith.data.statistics import statistics_of
 from onnxsmith.engines.base import Recipe
@@ -350,12 +351,36 @@ def test_generated_probes_catch_a_cpu_on_which_int8_saturates(tmp_path):
     np.save(tmp_path / "x.npy", np.concatenate([feed["x"] for feed in feeds]))
     command = [sys.executable, "-c", SATURATING, graph, tmp_path / "x.npy"]
     subprocess.run(command, env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)
-    errors = []
-    for feed, saturated in zip(feeds, np.load(tmp_path / "x.npy"), strict=True):
-        exact = toys.reference(graph, feed)
-        own_error = answer_error(toys.reference(toys.classifier(), feed), exact)
-        errors.append((own_error, answer_error(exact, [saturated[None]])))
-    assert all(error > 2 * own_error for own_error, error in sorted(errors)[:2])  # those that ship
+    source, exact = (
+        [toys.reference(m, feed) for feed in feeds] for m in (toys.classifier(), graph)
+    )
+    errors = map(answer_error, exact, ([row[None]] for row in np.load(tmp_path / "x.npy")))
+    tried = list(map(Tried, feeds, source, exact))
+    tolerances = probe_tolerances(AnyOutputs(), Recipe("openvino", "int8"), tried)
+    shipped = sorted(zip(tolerances, errors, strict=True))
+    assert all(error > tolerance for tolerance, error in shipped[:2])
+
+
+@pytest.mark.parametrize("values", [1, 2, 3, 10, 1000])
+def test_probes_allow_for_other_rounding_however_few_values_an_output_has(values):
+    random, refused = np.random.default_rng(0), np.zeros(2)
+    source, recipe = np.full((1, values), 5.0), Recipe("onnxruntime", "int8", ("int8-kernels",))
+
+    def rounded(error):
+        return [source + random.normal(0, error, (1, values))]
+
+    for _ in range(100):
+        answers = [rounded(0.05) for _ in range(6)]
+        tolerances = probe_tolerances(
+            AnyOutputs(), recipe, [Tried({}, [source], a) for a in answers]
+        )
+        shipped = np.argsort(tolerances)[:2]
+        refused += [
+            any(answer_error(answers[at], rounded(error)) > tolerances[at] for at in shipped)
+            for error in (0.05, 1)
+        ]
+    assert refused[0] <= 3
+    assert refused[1] >= 85
 
 
 def hashing():

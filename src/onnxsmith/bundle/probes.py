@@ -5,42 +5,60 @@ They catch what no checksum can: a CPU on which INT8 saturates, or an engine tha
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxsmith.bundle.checksums import verify_files
 from onnxsmith.bundle.manifest import Manifest, Probes
+from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import BundleError
 from onnxsmith.model.signature import Array, Feed, Outputs, Runner, Signature
-from onnxsmith.tasks.agreement import disagreement
+from onnxsmith.tasks.agreement import disagreement, output_disagreements
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.outputs import as_array
 
 # Another CPU rounds differently, and so moves a variant about as far as it is from the source.
 _ERROR_FACTOR = 2
+# A lone value may be near the source's by luck, which does not hold on another CPU. So it may also
+# be off by so many times its usual error. Among more values, luck evens out.
+_LUCK_FACTOR = 8
 LEAST_TOLERANCE = 1e-3
 
 
-def write_probes(
-    path: Path,
-    signature: Signature,
-    task: Task,
-    feeds: Sequence[Feed],
-    answers: Sequence[Outputs],
-    source_answers: Sequence[Outputs],
-) -> tuple[float, ...]:
-    """Returns each probe's tolerance."""
+class Tried(NamedTuple):
+    feed: Feed
+    source_answer: Outputs
+    answer: Outputs
+
+
+def probe_tolerances(task: Task, recipe: Recipe, tried: Sequence[Tried]) -> list[float]:
+    """For each feed, how far the variant's answer on another machine may be from this one."""
+    # Saturation may be only a few times the usual error, and a needless fallback does less harm.
+    may_saturate = recipe.precision == "int8" and not recipe.needs_kernels
+    luck = 0 if may_saturate else _luck(task, tried)
+    return [
+        max(_ERROR_FACTOR * disagreement(task, *each) + luck, LEAST_TOLERANCE) for each in tried
+    ]
+
+
+def _luck(task: Task, tried: Sequence[Tried]) -> float:
+    usual = np.median([output_disagreements(task, *each) for each in tried], axis=0)
+    sizes = np.array([as_array(output).size for output in tried[0].answer])
+    if len(sizes) != len(usual):  # the outputs were compared together
+        sizes = sizes.sum()
+    return float(np.max(_LUCK_FACTOR * usual / np.maximum(sizes - 1, 1)))  # two logits move as one
+
+
+def write_probes(path: Path, signature: Signature, tried: Sequence[Tried]) -> None:
     arrays = {}
-    for number, (feed, outputs) in enumerate(zip(feeds, answers, strict=True)):
+    for number, (feed, _, outputs) in enumerate(tried):
         for position, port in enumerate(signature.inputs):
             arrays[f"{number}_input_{position}"] = _plain(feed[port.name])
         for position, output in enumerate(outputs):
             arrays[f"{number}_output_{position}"] = _plain(as_array(output))
     np.savez_compressed(path, allow_pickle=False, **arrays)
-    errors = map(partial(disagreement, task), feeds, source_answers, answers)
-    return tuple(max(_ERROR_FACTOR * error, LEAST_TOLERANCE) for error in errors)
 
 
 def read_probes(path: Path, signature: Signature, probes: Probes) -> list[tuple[Feed, Outputs]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnxsmith.bundle.probes import write_probes
+from onnxsmith.bundle.probes import Tried, probe_tolerances, write_probes
 from onnxsmith.data.generated import generated_samples
 from onnxsmith.data.imitations import imitation
 from onnxsmith.model.signature import Feed, Outputs, shapes_of
@@ -23,26 +23,27 @@ class Prober:
     task: Task
     feeds: list[Feed]
     source_answers: list[Outputs]
+    shippable: int  # the first so many feeds; the others only show the usual error
 
     def record(self, candidate: Candidate) -> None:
         """Those on which it is nearest to the source, since their tolerances are the tightest."""
         if not self.feeds:
             return
         answers = candidate.ask(candidate.lab.most_patience, Workbench.answer, self.feeds)
-        tried = zip(self.feeds, self.source_answers, answers, strict=True)
-        nearest = sorted(tried, key=lambda each: disagreement(self.task, *each))[:_PROBES]
-        feeds, expected, actual = zip(*nearest, strict=True)
+        tried = list(map(Tried, self.feeds, self.source_answers, answers))
+        allowed = probe_tolerances(self.task, candidate.recipe, tried)
+        nearest = sorted(range(len(tried))[: self.shippable], key=allowed.__getitem__)[:_PROBES]
         path = candidate.lab.new_folder() / "probes.npz"
-        tolerances = write_probes(path, candidate.signature, self.task, feeds, actual, expected)
-        candidate.probes = (path, tolerances)
+        write_probes(path, candidate.signature, [tried[at] for at in nearest])
+        candidate.probes = (path, tuple(allowed[at] for at in nearest))
 
 
 def make_prober(job: Job) -> Prober:
     source = job.source.candidate
-    for feeds in _choices(job):
+    for feeds, shippable in _choices(job):
         try:
             answers = source.ask(source.lab.most_patience, Workbench.answer, feeds)
-            return Prober(job.task, feeds, answers)
+            return Prober(job.task, feeds, answers, shippable)
         except CandidateError as error:
             if job.settings.keep_samples or not job.has_data:
                 raise
@@ -51,7 +52,7 @@ def make_prober(job: Job) -> Prober:
         f"The model does not run on generated inputs ({cause}), so the bundle has no probes, and "
         "`load` cannot check its answers. --keep-samples uses two of your samples."
     )
-    return Prober(job.task, [], [])
+    return Prober(job.task, [], [], 0)
 
 
 def is_random(job: Job) -> bool:
@@ -64,13 +65,15 @@ def is_random(job: Job) -> bool:
     return any(disagreement(job.task, *each) > FP32_TOLERANCE for each in answers)
 
 
-def _choices(job: Job) -> Iterator[list[Feed]]:
-    """The best first."""
+def _choices(job: Job) -> Iterator[tuple[list[Feed], int]]:
+    """The best first, and how many of its feeds may be shipped."""
     feeds = _short_feeds(job, _IMITATIONS)
     if job.settings.keep_samples or not job.has_data:
-        yield feeds[:_PROBES]
-    yield [imitation(feed, job.split.statistics, seed) for seed, feed in enumerate(feeds)]
-    yield list(generated_samples(job.source.signature, _PROBES, shapes_of(feeds[0])).feeds())
+        yield feeds, _PROBES
+    imitations = [imitation(feed, job.split.statistics, seed) for seed, feed in enumerate(feeds)]
+    yield imitations, _IMITATIONS
+    generated = generated_samples(job.source.signature, _IMITATIONS, shapes_of(feeds[0]))
+    yield list(generated.feeds()), _IMITATIONS
 
 
 def _short_feeds(job: Job, count: int) -> list[Feed]:
