@@ -25,11 +25,11 @@ from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.data.recorded_runs import RecordedRun, recorded_runs
 from onnxsmith.engines.onnx_runtime import ort
 from onnxsmith.errors import InputError, one_line
+from onnxsmith.execution.executor import Executor
+from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.graph_files import signature_of
 from onnxsmith.passes.cleanup import clean
-from onnxsmith.search.lab import Lab
 from onnxsmith.search.racing import Track
-from onnxsmith.search.worker import WorkerError
 from onnxsmith.workflows.optimize import optimize
 
 KINDS = ("node", "simple")  # the others are whole networks without their weights
@@ -129,7 +129,7 @@ def try_case(case, folder, inline):
 
     mock.patch.object(Track, "race", cleaned_graph_wins).start()
     if inline:
-        mock.patch.object(Lab, "new_worker", lambda lab: InlineWorker()).start()
+        mock.patch.object(Executor, "new_worker", lambda *_: InlineWorker()).start()
     faults = {"clean-up": fault(case, runs, cleaned), "bundle": fault(case, runs, bundled)}
     is_cleaned = not faults["bundle"] and len(read_manifest(folder / "bundle").variants) > 1
     (folder / "result").write_bytes(pickle.dumps((faults, is_cleaned, "hit" in starts)))

@@ -15,11 +15,11 @@ import psutil
 from metrics import write_tagged_texts
 
 import onnxsmith  # before the engines: it switches their telemetry off
+from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.executor import open_executor
 from onnxsmith.measure.budget import Budget
 from onnxsmith.progress import Progress
-from onnxsmith.search.clock import Clock
 from onnxsmith.search.job import Settings
-from onnxsmith.search.lab import open_lab
 from onnxsmith.search.source import open_source
 from onnxsmith.workflows.export import as_onnx, export_options, find_model
 from onnxsmith.workflows.options import data_options
@@ -115,9 +115,11 @@ def parse_arguments(parser):
 @contextmanager
 def open_job(case, data=None):
     """The source, the task, the score and the split, just as `optimize` arrives at them."""
-    with open_lab(Clock(3600), Progress()) as lab:
-        model = as_onnx(find_model(case.onnx, export_options(), lab), export_options(), lab)
-        source = open_source(model, None, lab)
+    with open_executor(Clock(3600), Progress()) as executor:
+        model = as_onnx(
+            find_model(case.onnx, export_options(), executor), export_options(), executor
+        )
+        source = open_source(model, None, executor)
         options = data_options(metric=case.metric_option)
         job = prepare_job(source, data or case.data, Settings(BUDGET), options)
         source.candidate.unload()

@@ -20,13 +20,13 @@ from scipy import stats
 import onnxsmith  # before the engines: it switches their telemetry off
 from onnxsmith.data.annotations import Annotation
 from onnxsmith.engines.base import Recipe
+from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.executor import open_executor
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.passes.catalogue import apply_pass
 from onnxsmith.progress import Progress
 from onnxsmith.pytorch.entry import ExportOptions
-from onnxsmith.search.clock import Clock
-from onnxsmith.search.lab import open_lab
 from onnxsmith.search.workbench import Workbench
 from onnxsmith.tasks.boxes import CLASS, CORNERS, SCORE
 from onnxsmith.tasks.coco_map import MeanAveragePrecision, labelled_photos
@@ -91,22 +91,22 @@ CANDIDATES = {
 }
 
 
-def answers_of_all(name, lab):
+def answers_of_all(name, executor):
     """The task's understanding, the scored photos, and the source's and each candidate's boxes."""
     if name == "detr" and not DETECTORS[name].exists():
         onnxsmith.export("hf:facebook/detr-resnet-50", DETECTORS[name], image_size=640)
-    found = find_side(DETECTORS[name], ExportOptions(), lab)
-    side = open_side(found, None, ExportOptions(), lab)
+    found = find_side(DETECTORS[name], ExportOptions(), executor)
+    side = open_side(found, None, ExportOptions(), executor)
     data = SHARED / "data/coco/instances.json"
-    known = understand(side.subject, data, data_options(), 0, lab)
+    known = understand(side.subject, data, data_options(), 0, executor)
     calibration = known.samples.head(CALIBRATION_PHOTOS)
     photos = known.samples.select(known.samples.items[CALIBRATION_PHOTOS:])
-    apply_pass("clean", side.graph(), cleaned := lab.new_folder() / "model.onnx", None)
+    apply_pass("clean", side.graph(), cleaned := executor.new_folder() / "model.onnx", None)
     (folder := ROOT / "build/benchmarks/label-free" / name).mkdir(parents=True, exist_ok=True)
     answers = {}
     for candidate, (build, recipe) in {"source": (None, ONNXRUNTIME), **CANDIDATES}.items():
         if not (kept := folder / candidate).exists():
-            graph = lab.new_folder() / "model.onnx" if build else cleaned
+            graph = executor.new_folder() / "model.onnx" if build else cleaned
             if build:
                 build(cleaned, graph, calibration)
             bench = Workbench(graph, recipe, side.signature)
@@ -125,11 +125,11 @@ def source_as_truth(source, photos):
     return photos.select(relabelled)
 
 
-def drops(name, lab):
-    known, photos, answers = answers_of_all(name, lab)
+def drops(name, executor):
+    known, photos, answers = answers_of_all(name, executor)
     source = answers.pop("source")
     measures = (
-        (settle_score(known.score, known.task, source, photos, lab.progress), photos),
+        (settle_score(known.score, known.task, source, photos, executor.progress), photos),
         (label_free_score(known.task), photos),
         (MeanAveragePrecision({n: n for n in range(100)}), source_as_truth(source, photos)),
     )
@@ -146,8 +146,8 @@ def main():
     print("| --- " * 5 + "|")
     rows = []
     for name in parser.parse_args().detectors or DETECTORS:
-        with open_lab(Clock(math.inf), Progress()) as lab:
-            found = sorted(drops(name, lab), key=lambda row: row[1][0].value)
+        with open_executor(Clock(math.inf), Progress()) as executor:
+            found = sorted(drops(name, executor), key=lambda row: row[1][0].value)
         for candidate, (labelled, ours, obvious) in found:
             rows.append((labelled, ours, obvious))
             print(

@@ -21,15 +21,15 @@ from onnxsmith.data.split import split_samples
 from onnxsmith.engines.base import DECODER_ENGINE, Recipe
 from onnxsmith.engines.catalogue import get_engine, load_runner
 from onnxsmith.engines.decoding import GREEDY
+from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.executor import open_executor
 from onnxsmith.host import this_host, usable_cores
 from onnxsmith.measure.timing import speed_ratio, time_in_turn, wait_until_quiet
 from onnxsmith.model.locate import locate_model
 from onnxsmith.progress import Progress
-from onnxsmith.search.clock import Clock
-from onnxsmith.search.lab import open_lab
 
 TEXT = DATA / "wikitext/test.txt"
-PROMPT_TOKENS, REPLY_TOKENS, ROUNDS, PATIENCE = 128, 64, 15, 3600
+PROMPT_TOKENS, REPLY_TOKENS, ROUNDS, TIMEOUT = 128, 64, 15, 3600
 
 
 class Side:
@@ -123,19 +123,19 @@ def main():
     manifest = read_manifest(bundle)
     tokenizer, context = bundle / manifest.preprocessing.tokenizer, manifest.task.context_length
     passages = read_passages(TEXT, tokenizer, context, Progress())
-    held_out = split_samples(passages, manifest.search.seed, PATIENCE, Progress()).checking.items
+    held_out = split_samples(passages, manifest.search.seed, TIMEOUT, Progress()).checking.items
     sides = {
         "transformers, FP32": (language.Transformers, weights),
         "onnxruntime-genai, plain INT4": (language.PlainInt4, folder / "int4/model.onnx"),
         f"onnxsmith, {manifest.variants[0].recipe}": (language.Ours, bundle, held_out[0]),
     }
-    with open_lab(Clock(None), Progress()) as lab:
-        workers = [lab.new_worker() for _ in sides]
+    with open_executor(Clock(None), Progress()) as executor:
+        workers = [executor.new_worker() for _ in sides]
         for worker, order in zip(workers, sides.values(), strict=True):
-            worker.hold(PATIENCE, *order)
+            worker.hold(TIMEOUT, *order)
 
         def block(worker, side, number):
-            return worker.ask(PATIENCE, side.reply, held_out[number].tokens[:PROMPT_TOKENS])
+            return worker.ask(TIMEOUT, side.reply, held_out[number].tokens[:PROMPT_TOKENS])
 
         blocks = [
             partial(block, w, side) for w, (side, *_) in zip(workers, sides.values(), strict=True)
@@ -143,7 +143,7 @@ def main():
         time_in_turn(blocks, 0, min_rounds=1)
         laps = np.array(time_in_turn(blocks, 0, ROUNDS))
         tokens = [each.tokens for each in held_out]
-        perplexities = [w.ask(PATIENCE, language.Side.perplexity, tokens) for w in workers]
+        perplexities = [w.ask(TIMEOUT, language.Side.perplexity, tokens) for w in workers]
 
     print(f"{this_host().cpu}, {usable_cores()} cores; {len(held_out)} held-out passages")
     print_header(

@@ -14,9 +14,9 @@ from ctranslate2_peer import convert, on_ctranslate2
 from scoring import read
 
 from onnxsmith.engines.buckets import padded
+from onnxsmith.execution.worker import WorkerError
 from onnxsmith.host import this_host
 from onnxsmith.measure.drop import measure_drop
-from onnxsmith.search.worker import WorkerError
 from onnxsmith.tasks.scores import settle_score
 
 REFERENCE, CONTROL = "ONNX Runtime FP32", "NNCF, accuracy control"
@@ -290,9 +290,9 @@ def build_peer(case, job, name):
             source.traits.has_attention,
             case.checkpoint,
         )
-        scratch = source.candidate.lab.new_folder()
+        scratch = source.candidate.executor.new_folder()
         try:
-            with source.candidate.lab.brief_worker() as worker:
+            with source.candidate.executor.brief_worker() as worker:
                 worker.call(60 * case.minutes, peer.build, given, scratch / peer.file_name)
         except WorkerError as error:
             failure.write_text(str(error), encoding="utf-8")

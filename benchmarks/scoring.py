@@ -30,7 +30,7 @@ class Referee:
         return measure_drop(self._score.name, evidence, BUDGET, MAX_FINALISTS)
 
     def _readings(self, answer, folder):
-        path = (folder or self._job.source.candidate.lab.new_folder()) / "readings"
+        path = (folder or self._job.source.candidate.executor.new_folder()) / "readings"
         if not path.exists():
             unfinished = path.with_suffix(".part")
             read(answer, self._job.task, self._samples, unfinished).path.rename(path)

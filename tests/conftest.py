@@ -58,7 +58,7 @@ def brief_bundles(request, monkeypatch):
 
     def checked(job, *more):
         page = report_of(job, *more)
-        assert page, job.source.candidate.lab.progress.warnings
+        assert page, job.source.candidate.executor.progress.warnings
         return page
 
     is_wanted = any(map(request.node.get_closest_marker, ("full", "reports")))

@@ -30,7 +30,7 @@ import toys
 
 STORED = Path(__file__).with_name("bundles") / "format-1"
 WHY = Why("a test", "")
-PATIENCE = 90  # seconds; only a failing test waits that long
+TIMEOUT = 90  # seconds; only a failing test waits that long
 
 
 def scaler(factor, takes=1000):
@@ -82,7 +82,7 @@ def registry_of(folder, **models):
 
 
 def until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (result := condition()):
         assert time.monotonic() < deadline, "it has not come about"
         time.sleep(0.02)
@@ -102,7 +102,7 @@ class Server:
         self.url, self.grpc = ready["http"], ready["grpc"]
         self.address = self.url.partition("//")[2]
         self.http = httpx2.Client(
-            base_url=self.url, timeout=PATIENCE, trust_env=False, **client_options
+            base_url=self.url, timeout=TIMEOUT, trust_env=False, **client_options
         )
 
     @property
@@ -164,7 +164,7 @@ def serving(folder, *arguments, environment=(), **client_options):
             with server.http:
                 yield server
             process.send_signal(signal.SIGTERM)
-            assert process.wait(PATIENCE) == 0, f"exit status {process.returncode}"
+            assert process.wait(TIMEOUT) == 0, f"exit status {process.returncode}"
             assert "Traceback" not in server.log
         finally:
             process.kill()

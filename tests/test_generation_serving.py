@@ -16,7 +16,7 @@ from onnxsmith.registry.registry import Registry
 from onnxsmith.serve.attempt import Attempt
 from onnxsmith.serve.worker.process import Process
 
-from serving import PATIENCE, STORED, WHY, published, serving, until
+from serving import STORED, TIMEOUT, WHY, published, serving, until
 
 BUNDLE = STORED / "language"  # a token is a byte, and its context holds 512
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -173,7 +173,7 @@ def test_a_hung_worker_is_killed_though_its_caller_has_left():
         with pytest.raises(TimeoutError):
             async with asyncio.timeout(0.01):
                 await process.call_within(0.5, time.sleep, (600,))
-        return await asyncio.wait_for(process.end(), PATIENCE)
+        return await asyncio.wait_for(process.end(), TIMEOUT)
 
     assert "hung" in asyncio.run(hang())
 
@@ -182,7 +182,7 @@ def test_a_hung_worker_is_killed_though_its_caller_has_left():
 def test_a_client_that_leaves_a_long_reply_discredits_no_version(has_begun, failures):
     async def leave():
         async def put(*_):
-            await asyncio.sleep(PATIENCE)
+            await asyncio.sleep(TIMEOUT)
 
         question = SimpleNamespace(put=put, has_begun=has_begun, is_spent=False)
         with pytest.raises(TimeoutError):

@@ -187,7 +187,7 @@ def test_a_remote_that_fails_costs_only_a_compilation(
     int8_bundle, server, suffix, fault, cause, monkeypatch
 ):
     if fault in ("silent", "stalled", "dripping"):
-        monkeypatch.setattr(remote, "PATIENCE", 1)
+        monkeypatch.setattr(remote, "TIMEOUT", 1)
     server.fault = (suffix, fault)
     with pytest.warns(OnnxsmithWarning, match=cause) as caught:
         assert loaded(int8_bundle, remote=server.url).cache == "miss"

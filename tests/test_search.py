@@ -1,6 +1,7 @@
 """Whole searches, on real engines in real workers. `speeds` fixes only the stopwatch."""
 
 import dataclasses
+import os
 import shutil
 import signal
 
@@ -13,11 +14,12 @@ import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.cli.results import show_result
 from onnxsmith.data.samples import Samples
+from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.executor import Executor
+from onnxsmith.execution.worker import Worker
 from onnxsmith.host import this_host
-from onnxsmith.search import lab, selection
-from onnxsmith.search.clock import Clock
+from onnxsmith.search import selection
 from onnxsmith.search.judge import Judge
-from onnxsmith.search.worker import Worker
 
 import toys
 
@@ -200,7 +202,7 @@ def test_scores_beside_boxes_survive(optimize, speeds):
 
 @pytest.mark.usefixtures("quick_round_only")
 def test_a_crash_and_a_hang_are_rejected_trials(optimize, speeds, transcript, monkeypatch):
-    monkeypatch.setattr(lab.Lab, "patience", lambda *_: 6)
+    monkeypatch.setattr(Executor, "timeout_for", lambda *_: 6)
     speeds.update({PER_TENSOR: 5, DYNAMIC: 4, WEIGHTS: 2})
     fates = {f"Trying {PER_TENSOR}": signal.SIGSEGV, f"Trying {DYNAMIC}": signal.SIGSTOP}
     activity = []
@@ -209,7 +211,7 @@ def test_a_crash_and_a_hang_are_rejected_trials(optimize, speeds, transcript, mo
 
     def doomed(worker, *arguments):
         if activity[-1] in fates:
-            worker._process.send_signal(fates[activity[-1]])
+            os.kill(worker.process_id, fates[activity[-1]])
         return ask(worker, *arguments)
 
     monkeypatch.setattr(Worker, "ask", doomed)

@@ -7,11 +7,11 @@ import pytest
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.cli.results import show_result
+from onnxsmith.execution.executor import Executor
+from onnxsmith.execution.worker import Worker
 from onnxsmith.host import _cpu_quota, this_host, usable_cores
 from onnxsmith.search.cache import SearchCache
-from onnxsmith.search.lab import Lab
 from onnxsmith.search.racing import THOROUGH, Track
-from onnxsmith.search.worker import Worker
 
 import toy_transformers as nets
 import toys
@@ -95,7 +95,7 @@ def test_as_many_tokens_are_merged_as_the_budget_allows(optimize, speeds):
 
 
 def pretend_two_cores(monkeypatch):
-    monkeypatch.setattr(Lab, "host", msgspec.structs.replace(this_host(), cores=2))
+    monkeypatch.setattr(Executor, "host", msgspec.structs.replace(this_host(), cores=2))
 
 
 @pytest.mark.full

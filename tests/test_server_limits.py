@@ -26,7 +26,7 @@ from onnxsmith.serve.worker.running import Done, Running
 from onnxsmith.serve.worker.sessions import Sessions
 
 import toys
-from serving import PATIENCE, bundle, constant_load, scaler, serving, until
+from serving import TIMEOUT, bundle, constant_load, scaler, serving, until
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_deadlines_a_full_queue_and_draining(tmp_path, model):
             until(lambda: not is_listening(server))
         assert [each.result().status_code for each in waiting] == [200] * 3
         assert over_stream.result() == [[2, 2]]
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(TIMEOUT) == 0
 
 
 def is_listening(server):

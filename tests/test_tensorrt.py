@@ -15,15 +15,15 @@ import pytest
 import onnxsmith
 from onnxsmith import BundleError, OnnxsmithError, OnnxsmithWarning
 from onnxsmith.engines.catalogue import recipe_on
+from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.executor import open_executor
 from onnxsmith.measure.budget import Budget
 from onnxsmith.model.locate import locate_model
 from onnxsmith.model.shape_ranges import parse_ranges
 from onnxsmith.passes.fp16 import converting
 from onnxsmith.passes.fp16.choosing import choose_fp16
 from onnxsmith.progress import Progress
-from onnxsmith.search.clock import Clock
 from onnxsmith.search.job import Settings
-from onnxsmith.search.lab import open_lab
 from onnxsmith.search.profiles import make_profile
 from onnxsmith.search.source import open_source
 from onnxsmith.workflows.options import data_options
@@ -112,8 +112,8 @@ def test_a_build_that_fails_says_why(tmp_path):
 
 def built_graphs(source, data, folder, *chains):
     """As a search would make them, each with a real engine for batches of 1 to 8."""
-    with open_lab(Clock(3600), Progress()) as lab:
-        opened = open_source(locate_model(str(source)), None, lab)
+    with open_executor(Clock(3600), Progress()) as executor:
+        opened = open_source(locate_model(str(source)), None, executor)
         job = prepare_job(opened, data, Settings(Budget.parse("1%")), data_options())
         profile, feeds = make_profile(job, 1, True), list(job.split.tuning.head(48).feeds())
         model = onnx.load(opened.candidate.build.graph)

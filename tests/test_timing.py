@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from onnxsmith.errors import InputError
+from onnxsmith.execution.clock import parse_time_limit
 from onnxsmith.measure.timing import speed_ratio, time_in_turn
-from onnxsmith.search.clock import parse_time_limit
 
 
 def test_blocks_take_turns_and_get_the_same_rounds():

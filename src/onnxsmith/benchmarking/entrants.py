@@ -9,10 +9,10 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from onnxsmith.benchmarking.loaded import Loaded, Start
 from onnxsmith.errors import InputError
+from onnxsmith.execution.executor import Executor
+from onnxsmith.execution.memory import watch_memory
+from onnxsmith.execution.worker import Worker, WorkerError
 from onnxsmith.model.signature import Feed, feed_bytes
-from onnxsmith.search.footprint import watching
-from onnxsmith.search.lab import Lab
-from onnxsmith.search.worker import Worker, WorkerError
 
 _START_SECONDS, _CALL_SECONDS = 3600, 600  # a cold start may compile for an accelerator
 Result = TypeVar("Result")
@@ -46,7 +46,7 @@ class EntrantError(InputError):
 @dataclass(eq=False)
 class Entrant:
     specimen: Specimen
-    lab: Lab
+    executor: Executor
     starts: list[Start] = field(default_factory=list)  # the first is the cold one
     peaks: list[int] = field(default_factory=list)
     call_seconds: float = 0  # roughly
@@ -55,7 +55,7 @@ class Entrant:
     notes: dict[Cell, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._cache = self.lab.new_folder()  # empty, so that the first start compiles
+        self._cache = self.executor.new_folder()  # empty, so that the first start compiles
         self._worker: Worker[Loaded] | None = None
 
     def start(self, is_weighed: bool) -> None:
@@ -63,10 +63,10 @@ class Entrant:
         specimen, feeds = self.specimen, self.specimen.feeds
         # Only two, or the memory of the feeds would count as the model's.
         two = [feeds[0], max(feeds, key=feed_bytes)]
-        self._worker = worker = self.lab.new_worker()
+        self._worker = worker = self.executor.new_worker(is_fresh=True)
         arguments = (specimen.path, specimen.options, self._cache, two)
         try:
-            with watching(worker.process_id) if is_weighed else nullcontext() as peak:
+            with watch_memory(worker.process_id) if is_weighed else nullcontext() as peak:
                 worker.hold(_START_SECONDS, Loaded, *arguments)
         except (WorkerError, InputError) as error:
             raise self._failure(error) from error

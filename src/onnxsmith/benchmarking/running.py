@@ -22,12 +22,12 @@ from onnxsmith.benchmarking.figures import (
 )
 from onnxsmith.benchmarking.loaded import Loaded, rows_of
 from onnxsmith.benchmarking.noise import OtherLoad, Yardstick
+from onnxsmith.execution.executor import MIN_TIMEOUT, Executor
+from onnxsmith.execution.worker import Worker
 from onnxsmith.host import this_host
 from onnxsmith.measure.differences import Factor, finding, paired_factor
 from onnxsmith.measure.energy import NoCounterError, counters_for
 from onnxsmith.measure.timing import SLOW_CALL_SECONDS, speed_ratio, time_in_turn
-from onnxsmith.search.lab import LEAST_PATIENCE, Lab
-from onnxsmith.search.worker import Worker
 
 USUAL_STARTS, MOST_STARTS = 5, 12
 _PRECISE = 0.05  # an interval's reach at which further starts add little
@@ -49,23 +49,25 @@ class Plan:
     earlier_paces: Sequence[float] = ()  # a baseline's yardstick
 
 
-def run_benchmark(specimens: Sequence[Specimen], plan: Plan, lab: Lab) -> Result:
-    entrants, load = [Entrant(specimen, lab) for specimen in specimens], OtherLoad()
+def run_benchmark(specimens: Sequence[Specimen], plan: Plan, executor: Executor) -> Result:
+    entrants, load = [Entrant(specimen, executor) for specimen in specimens], OtherLoad()
     for entrant in entrants:
-        lab.progress.working_on(f"Starting {entrant.specimen.name} with an empty cache")
+        executor.progress.working_on(f"Starting {entrant.specimen.name} with an empty cache")
         entrant.start(is_weighed=False)
         entrant.stop()
     paces: list[float] = []
     schedule = None
-    yardstick: Worker[Yardstick] = lab.new_worker()
-    yardstick.hold(lab.most_patience, Yardstick, lab.new_folder())
+    yardstick: Worker[Yardstick] = executor.new_worker()
+    yardstick.hold(executor.max_timeout, Yardstick, executor.new_folder())
     energies = [Energy(None, note="not asked for")] * len(entrants)
     least = plan.starts or USUAL_STARTS
     for number in range(plan.starts or MOST_STARTS):
         is_comparable = not plan.earlier_paces or has_like_starts(plan.earlier_paces, paces)
         if number >= least and is_comparable and _are_settled(entrants):
             break
-        lab.progress.working_on(f"Timing in turn (start {number + 1} of {max(least, number + 1)})")
+        executor.progress.working_on(
+            f"Timing in turn (start {number + 1} of {max(least, number + 1)})"
+        )
         turn = number % len(entrants)  # nobody always starts first
         in_turn = [*entrants[turn:], *entrants[:turn]]
         for entrant in in_turn:
@@ -85,13 +87,13 @@ def run_benchmark(specimens: Sequence[Specimen], plan: Plan, lab: Lab) -> Result
     complaints = _complaints(models, share := load.share())
     for entrant in entrants:
         for warning in entrant.starts[-1].warnings:
-            lab.progress.warn(f"{entrant.specimen.name}: {warning}")
+            executor.progress.warn(f"{entrant.specimen.name}: {warning}")
     if complaints:
         findings = {model.speed.finding for model in models if model.speed}
         verdict = "the times themselves, though not the comparisons, which were timed in turn"
         if not findings or "too noisy to tell" in findings:
             verdict = "these times"
-        lab.progress.warn(
+        executor.progress.warn(
             f"The machine is noisy: {'; '.join(complaints)}. That puts in doubt {verdict}. "
             "Stop other programs, or measure again."
         )
@@ -118,7 +120,7 @@ class _Schedule:
     def time_latency(self, yardstick: Worker[Yardstick]) -> float:
         """Returns the yardstick's time."""
         blocks: list[Callable[[int], float]] = [partial(self._block, e) for e in self.repeats]
-        blocks.append(lambda _: yardstick.ask(LEAST_PATIENCE, Yardstick.seconds))
+        blocks.append(lambda _: yardstick.ask(MIN_TIMEOUT, Yardstick.seconds))
         return statistics.median(time_in_turn(blocks, 0, self.rounds)[-1])
 
     def _block(self, entrant: Entrant, number: int) -> float:

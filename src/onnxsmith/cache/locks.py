@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-_PATIENCE = 30 * 60  # seconds; a builder that takes longer is taken to be stuck
+_TIMEOUT = 30 * 60  # seconds; a builder that takes longer is taken to be stuck
 
 
 class Lease:
@@ -45,7 +45,7 @@ def only_builder(root: Path, name: str) -> Iterator[None]:
     """Without the lock the work may be done twice, but nothing goes wrong."""
     lock = FileLock(root / "locks" / f"{name}.lock")
     with suppress(OSError):  # Timeout is one
-        lock.acquire(timeout=_PATIENCE)
+        lock.acquire(timeout=_TIMEOUT)
     try:
         yield
     finally:

@@ -23,7 +23,7 @@ from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.files import write_whole
 from onnxsmith.places import below, parse_address, shown
 
-PATIENCE = 10.0  # seconds of silence; also the start that a slow answer is given
+TIMEOUT = 10.0  # seconds of silence; also the start that a slow answer is given
 _LEAST_RATE = 100_000  # bytes a second
 _MOST_METADATA = 1_000_000  # bytes
 _MOST_OFFERS = 64
@@ -105,7 +105,7 @@ class Remote:
         for piece in self._file_pieces(name) if self._folder else self._http_pieces(name):
             if (size := size + len(piece)) > most:
                 raise RemoteError(f"{name} is larger than it should be")
-            if time.monotonic() - started > PATIENCE + size / _LEAST_RATE:
+            if time.monotonic() - started > TIMEOUT + size / _LEAST_RATE:
                 raise RemoteError(f"it sends less than {_LEAST_RATE // 1000} kB a second")
             yield piece
 
@@ -125,7 +125,7 @@ class Remote:
 
         url = str(below(self._address, name))
         try:
-            with httpx2.stream("GET", url, timeout=PATIENCE, follow_redirects=True) as response:
+            with httpx2.stream("GET", url, timeout=TIMEOUT, follow_redirects=True) as response:
                 if (status := response.status_code) != 200:
                     failure = _AbsentError if status in _ABSENT else RemoteError
                     raise failure(f"it answers {status} for {name}")

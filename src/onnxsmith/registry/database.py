@@ -9,7 +9,7 @@ from onnxsmith.errors import InputError, OnnxsmithError
 
 FILE_NAME = "registry.sqlite"
 _APPLICATION_ID = int.from_bytes(b"oxsr")
-_PATIENCE = 30  # seconds, for another process's transaction
+_TIMEOUT = 30  # seconds, for another process's transaction
 
 # Entry N takes a registry from schema N to N + 1. Add to this; never change what is released.
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
@@ -64,7 +64,7 @@ def transaction(folder: Path, *, writing: bool) -> Iterator[sqlite3.Connection]:
     try:
         # A registry that does not exist yet is an empty one, which only `create` puts on disk.
         where = path if path.exists() else ":memory:"
-        with closing(sqlite3.connect(where, timeout=_PATIENCE, isolation_level=None)) as database:
+        with closing(sqlite3.connect(where, timeout=_TIMEOUT, isolation_level=None)) as database:
             # With the default rollback journal, since WAL does not work on network disks.
             database.execute("PRAGMA synchronous = EXTRA")
             database.execute("PRAGMA foreign_keys = ON")

@@ -18,8 +18,8 @@ from onnxsmith.engines.catalogue import (
 )
 from onnxsmith.engines.installs import clash
 from onnxsmith.errors import OnnxsmithError, one_line
-from onnxsmith.search.lab import Lab
-from onnxsmith.search.worker import WorkerError
+from onnxsmith.execution.executor import Executor
+from onnxsmith.execution.worker import WorkerError
 
 _TINY_MODEL = """<ir_version: 8, opset_import: ["": 17]>
 g (float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) <float[1, 1, 1, 1] w = {2}> {
@@ -39,43 +39,43 @@ class EngineStatus(Struct, frozen=True):
     problem: str | None = None  # one that is available can have one too
 
 
-def probe(place: str, lab: Lab) -> EngineStatus:
-    return _probe(place, lab, with_others=False)[0]
+def probe(place: str, executor: Executor) -> EngineStatus:
+    return _probe(place, executor, with_others=False)[0]
 
 
-def probe_all(lab: Lab, only_accelerators: bool = False) -> list[EngineStatus]:
+def probe_all(executor: Executor, only_accelerators: bool = False) -> list[EngineStatus]:
     """Each engine on its default device, and then on its others, or just its accelerators."""
     statuses = []
     for name in ENGINES:
         if only_accelerators and name == DECODER_ENGINE:
             continue
-        own, others = _probe(name, lab, with_others=True)
+        own, others = _probe(name, executor, with_others=True)
         statuses.append(own)
         for device in others:
             place = place_name(name, device.name)
             if device.problem and not only_accelerators:
                 statuses.append(EngineStatus(place, available=False, problem=device.problem))
             elif not device.problem and (device.is_accelerator or not only_accelerators):
-                statuses.append(probe(place, lab))
+                statuses.append(probe(place, executor))
     return statuses
 
 
-def _probe(place: str, lab: Lab, with_others: bool) -> tuple[EngineStatus, list[Device]]:
+def _probe(place: str, executor: Executor, with_others: bool) -> tuple[EngineStatus, list[Device]]:
     if not is_installed(name := parse_device(place)[0]):
         problem = f"{name} is not installed; {how_to_install(name)}"
         return EngineStatus(place, available=False, problem=problem), []
-    with lab.brief_worker() as worker:
+    with executor.brief_worker() as worker:
         try:
-            status = worker.call(lab.most_patience, engine_status, place)
+            status = worker.call(executor.max_timeout, engine_status, place)
         except WorkerError as error:
             problem = f"{place} does not start: {error}"
             return EngineStatus(place, available=False, problem=problem), []
         if not with_others or not status.available:
             return status, []
         try:
-            return status, worker.call(lab.most_patience, _other_devices, name)
+            return status, worker.call(executor.max_timeout, _other_devices, name)
         except WorkerError as error:
-            lab.progress.warn(f"{name} cannot list its accelerators: {error}.")
+            executor.progress.warn(f"{name} cannot list its accelerators: {error}.")
             return status, []
 
 

@@ -67,7 +67,7 @@ def batch_check(
         if not _keeps_its_first_axis(alone[0], together):
             return None  # results that are not rows
         fault = "runs the answers to a larger batch together"
-    source.lab.progress.warn(
+    source.executor.progress.warn(
         f"The first axis of {ports[0]} is declared dynamic, but the source model {fault}. "
         "A Reshape probably has the batch size baked in. Keep to the samples' batch size, or "
         "export the model again."

@@ -8,19 +8,17 @@ from typing import Any, Self, TypeVar
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
+from onnxsmith.execution.executor import Executor
+from onnxsmith.execution.once import Once
+from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.graph_files import GRAPH_NAME
 from onnxsmith.passes.catalogue import PASSES, apply_pass
 from onnxsmith.passes.int8.plans import write_plan
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.search.cache import SearchCache, digests
-from onnxsmith.search.lab import Lab
-from onnxsmith.search.once import Once
-from onnxsmith.search.worker import Worker, WorkerError
 
 Passes = tuple[str, ...]
 Result = TypeVar("Result")
-
-_SMALL_BYTES = 20_000_000  # for such a model, starting a worker takes longer than a pass does
 
 
 class NothingToChangeError(WorkerError):
@@ -49,14 +47,17 @@ class Build:
 
 class Builds:
     def __init__(
-        self, source: Build, calibration: Samples, pins: Passes, lab: Lab, cache: SearchCache
+        self,
+        source: Build,
+        calibration: Samples,
+        pins: Passes,
+        executor: Executor,
+        cache: SearchCache,
     ) -> None:
         self._calibration = calibration
         self._pins = pins
-        self._lab = lab
+        self._executor = executor
         self._cache = cache
-        self._is_small = source.size < _SMALL_BYTES
-        self._worker: Worker[Any] | None = None
         self._made: dict[tuple[Passes, Passes], Build | str | None] = {((), ()): source}
         self._once = Once()
 
@@ -85,8 +86,8 @@ class Builds:
         symmetric = PASSES[passes[-1]].is_symmetric
 
         def calibrate() -> Path:
-            source, target = self.get(before), self._lab.new_folder() / "plan"
-            self._lab.progress.working_on(f"Calibrating on {len(self._calibration):,} samples")
+            source, target = self.get(before), self._executor.new_folder() / "plan"
+            self._executor.progress.working_on(f"Calibrating on {len(self._calibration):,} samples")
             arguments = (source.graph, target, self._calibration, KeptFloat(self._pins), symmetric)
             key = ("plan", source.digest, len(self._calibration), self._pins, symmetric)
             self._cache.remember(key, target.parent, lambda: self._call(write_plan, *arguments))
@@ -101,11 +102,11 @@ class Builds:
             return f"building {passes[-1]}: {error}"
 
     def _apply(self, passes: Passes, earlier: Build, kept: KeptFloat) -> Build | None:
-        name, target = passes[-1], self._lab.new_folder() / GRAPH_NAME
+        name, target = passes[-1], self._executor.new_folder() / GRAPH_NAME
 
         def build() -> bool:
             plan = self.plan(passes) if PASSES[name].follows_plan else None
-            self._lab.progress.working_on(f"Building {name}")
+            self._executor.progress.working_on(f"Building {name}")
             return self._call(
                 apply_pass, name, earlier.graph, target, self._calibration, kept, plan
             )
@@ -116,11 +117,5 @@ class Builds:
         return Build.of(target)
 
     def _call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        worker, self._worker = self._worker or self._lab.new_worker(), None
-        try:
-            result = worker.call(self._lab.most_patience, function, *arguments)
-            self._worker = worker if self._is_small else None
-            return result
-        finally:
-            if self._worker is None:
-                worker.close()
+        with self._executor.brief_worker() as worker:
+            return worker.call(self._executor.max_timeout, function, *arguments)

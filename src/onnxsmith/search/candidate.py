@@ -12,11 +12,12 @@ from onnxsmith.bundle.manifest import Outcome
 from onnxsmith.data.samples import Samples
 from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import OnnxsmithError
+from onnxsmith.execution.executor import Executor
+from onnxsmith.execution.memory import watch_memory
+from onnxsmith.execution.worker import Worker, WorkerError
 from onnxsmith.measure.verdict import Drop
 from onnxsmith.model.signature import Signature
 from onnxsmith.search.builds import Build
-from onnxsmith.search.footprint import watching
-from onnxsmith.search.lab import Lab
 from onnxsmith.search.workbench import (
     Loadable,
     Workbench,
@@ -24,7 +25,6 @@ from onnxsmith.search.workbench import (
     largest_feeds,
     resident_bytes,
 )
-from onnxsmith.search.worker import Worker, WorkerError
 from onnxsmith.tasks.readings import Readings
 
 Result = TypeVar("Result")
@@ -43,7 +43,7 @@ class CandidateError(OnnxsmithError):
 class Candidate:
     recipe: Recipe
     signature: Signature
-    lab: Lab
+    executor: Executor
     build: Build | None = None
     load_seconds: float = 0  # the source's, until its own is known
     outcome: Outcome | None = None  # None while it may still win
@@ -102,16 +102,16 @@ class Candidate:
         return run_together([self], _peak_memory, samples)
 
     def _peak_memory_here(self, samples: Samples) -> int:
-        lab = self.lab
+        executor = self.executor
         try:
             self._compile()  # apart, since compiling takes memory that running does not
-            with lab.brief_worker() as worker:
-                feeds = worker.call(lab.most_patience, largest_feeds, samples)
-            with lab.brief_worker() as worker:
-                before = worker.call(lab.most_patience, resident_bytes)
-                with watching(worker.process_id) as peak:
-                    self._load_in(worker, lab.most_patience)
-                    worker.ask(lab.most_patience, Workbench.answer, feeds)
+            with executor.brief_worker() as worker:
+                feeds = worker.call(executor.max_timeout, largest_feeds, samples)
+            with executor.brief_worker(is_fresh=True) as worker:
+                before = worker.call(executor.max_timeout, resident_bytes)
+                with watch_memory(worker.process_id) as peak:
+                    self._load_in(worker, executor.max_timeout)
+                    worker.ask(executor.max_timeout, Workbench.answer, feeds)
         except WorkerError as error:
             raise CandidateError(self, str(error)) from error
         return max(1, peak.bytes - before)
@@ -133,13 +133,13 @@ class Candidate:
         if (worker := self._worker) is None:
             if self.recipe.device != "cpu":  # that takes minutes, and no two builds need be alike
                 self._compile()
-            elif not self.lab.nodes:  # the first worker compiles, and later ones start sooner
-                self._artifact = self._artifact or self.lab.new_folder() / "compiled"
-            started, lab = time.monotonic(), self.lab
+            elif not self.executor.nodes:  # the first worker compiles, and later ones start sooner
+                self._artifact = self._artifact or self.executor.new_folder() / "compiled"
+            started, executor = time.monotonic(), self.executor
             is_quick = self.load_seconds and self.recipe.device == "cpu"
-            seconds = lab.patience(self.load_seconds) if is_quick else lab.most_patience
+            seconds = executor.timeout_for(self.load_seconds) if is_quick else executor.max_timeout
             with ExitStack() as on_failure:
-                self._load_in(worker := on_failure.enter_context(lab.brief_worker()), seconds)
+                self._load_in(worker := on_failure.enter_context(executor.brief_worker()), seconds)
                 on_failure.pop_all()
             self._worker = worker  # only now, since a cluster's threads share it
             self.engine_settings, self.cpu_share = worker.ask(seconds, Workbench.facts)
@@ -152,11 +152,13 @@ class Candidate:
     def _compile(self) -> None:
         if self._artifact and self._artifact.exists():
             return
-        lab, folder = self.lab, self.lab.new_folder() / "compiled"
-        lab.progress.working_on(f"Compiling {self.recipe}")
+        executor, folder = self.executor, self.executor.new_folder() / "compiled"
+        executor.progress.working_on(f"Compiling {self.recipe}")
         subject = self.loadable[:3]
-        with lab.brief_worker() as worker:
-            worker.call(lab.most_patience, compile_if_possible, *subject, folder, lab.timings)
+        with executor.brief_worker() as worker:
+            worker.call(
+                executor.max_timeout, compile_if_possible, *subject, folder, executor.timings
+            )
         self._artifact = folder
 
 
@@ -164,14 +166,14 @@ def run_together(
     candidates: Sequence[Candidate], work: Callable[..., Result], *arguments: Any
 ) -> Result:
     """`work(candidates, *arguments)`, with them all on one machine that does nothing else."""
-    if (lab := candidates[0].lab).nodes is None:
+    if (executor := candidates[0].executor).nodes is None:
         return work(candidates, *arguments)
     plans = [
         {name: getattr(each, name) for name in ("recipe", "signature", "build", "_artifact")}
         for each in candidates
     ]
     try:
-        result: Result = lab.on_one_machine(_with_copies, plans, work, *arguments)
+        result: Result = executor.on_one_machine(_with_copies, plans, work, *arguments)
     except _BlameError as error:
         raise CandidateError(candidates[error.place], str(error)) from error
     return result
@@ -184,9 +186,9 @@ class _BlameError(OnnxsmithError):
 
 
 def _with_copies(
-    lab: Lab, plans: list[dict[str, Any]], work: Callable[..., Result], *arguments: Any
+    executor: Executor, plans: list[dict[str, Any]], work: Callable[..., Result], *arguments: Any
 ) -> Result:
-    copies = [Candidate(lab=lab, **plan) for plan in plans]
+    copies = [Candidate(executor=executor, **plan) for plan in plans]
     try:
         return work(copies, *arguments)
     except CandidateError as error:

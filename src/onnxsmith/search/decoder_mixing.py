@@ -33,18 +33,18 @@ class DecoderMixer(Mixer):
         self._floor = trials.judge.excess(eight) if eight else 0
 
     def _measure(self, share: float, with_profiles: bool) -> list[RegionResult]:
-        trials, lab, whole = self._trials, self._trials.lab, self.mixes[0]
+        trials, executor, whole = self._trials, self._trials.executor, self.mixes[0]
         trials.unload()
 
         def measure() -> dict[str, tuple[int, float]]:
-            lab.progress.working_on("Measuring what each layer loses in INT4")
+            executor.progress.working_on("Measuring what each layer loses in INT4")
             kept = KeptFloat(trials.job.settings.keep_float)
             subject = (trials.builds.get(()).graph, whole.recipe, kept)
-            means = (trials.job.reader, trials.judge.tuning, share * lab.clock.limit)
-            with lab.brief_worker() as worker:
-                return worker.call(lab.most_patience, measure_layers, *subject, *means)
+            means = (trials.job.reader, trials.judge.tuning, share * executor.clock.limit)
+            with executor.brief_worker() as worker:
+                return worker.call(executor.max_timeout, measure_layers, *subject, *means)
 
-        layers = trials.cache.remember(("layers", whole.identity), lab.new_folder(), measure)
+        layers = trials.cache.remember(("layers", whole.identity), executor.new_folder(), measure)
         all_weights, all_harm = (sum(each) or 1 for each in zip(*layers.values(), strict=True))
         before, after = (1 / (each.speedup or 1) for each in (self._eight, whole))
         saved = trials.track.source_milliseconds * max(before - after, 0)

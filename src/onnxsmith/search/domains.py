@@ -7,6 +7,7 @@ from dataclasses import replace
 from onnxsmith.bundle.domains import wanted_shapes
 from onnxsmith.evaluation.domain import Axis, Domain
 from onnxsmith.evaluation.domain_checks import Experience, find_domain
+from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.graph_files import write_with_input_sizes
 from onnxsmith.model.signature import Feed, Outputs, shapes_of
 from onnxsmith.passes.catalogue import PASSES
@@ -15,7 +16,6 @@ from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.job import Job
 from onnxsmith.search.search import Findings
 from onnxsmith.search.workbench import find_loaded_domain, first_feeds
-from onnxsmith.search.worker import WorkerError
 
 _TIME_SHARE, _LEAST_SECONDS, _MOST_SECONDS = 0.1, 15, 90  # for each variant
 _SECONDS_IF_INTERRUPTED = 3
@@ -24,10 +24,10 @@ _FEWEST_FEEDS, _MOST_FEEDS, _BASELINE_SHARE = 4, 16, 0.1
 
 def domain_of(candidate: Candidate, job: Job, findings: Findings) -> Domain | None:
     """None for the source model, and for a decoder, whose engine is the source's."""
-    source, lab = job.source.candidate, candidate.lab
+    source, executor = job.source.candidate, candidate.executor
     if candidate is source or candidate.recipe.is_decoder:
         return None
-    seconds = min(max(_TIME_SHARE * lab.clock.limit, _LEAST_SECONDS), _MOST_SECONDS)
+    seconds = min(max(_TIME_SHARE * executor.clock.limit, _LEAST_SECONDS), _MOST_SECONDS)
     if findings.stopped_by == "interrupt":
         seconds = _SECONDS_IF_INTERRUPTED
     affordable = int(_BASELINE_SHARE * seconds * 1000 / (findings.source_milliseconds or 1))
@@ -36,13 +36,13 @@ def domain_of(candidate: Candidate, job: Job, findings: Findings) -> Domain | No
     wanted = wanted_shapes(job.preprocessing, job.settings.shapes)
     experience = Experience(source.signature, job.task, (), shapes, job.split.statistics, wanted)
     is_calibrated = any(PASSES[name].is_calibrated for name in candidate.recipe.passes)
-    lab.progress.working_on(f"Comparing {candidate.recipe} with the source at other inputs")
+    executor.progress.working_on(f"Comparing {candidate.recipe} with the source at other inputs")
     try:
-        with lab.brief_worker() as worker:
+        with executor.brief_worker() as worker:
             terms = (source.loadable, candidate.loadable, samples, experience, is_calibrated)
-            return worker.call(lab.most_patience + seconds, find_loaded_domain, *terms, seconds)
+            return worker.call(executor.max_timeout + seconds, find_loaded_domain, *terms, seconds)
     except WorkerError as error:
-        lab.progress.warn(
+        executor.progress.warn(
             f"{candidate.recipe} cannot be compared with the source at other inputs ({error}), so "
             "it gets only calls with the samples' shapes and values."
         )
@@ -60,13 +60,13 @@ def declaring_its_domain(users: dict[Candidate, Domain | None]) -> Build:
     The file may be loaded without onnxsmith, and then nothing else keeps other shapes away.
     """
     first, *_ = users
-    build, lab = first.build, first.lab
+    build, executor = first.build, first.executor
     assert build is not None
     each_fixed = [_fixed_sizes(candidate, domain) for candidate, domain in users.items()]
     fixed = dict(set.intersection(*(set(each.items()) for each in each_fixed)))
     if not fixed:
         return build
-    folder = lab.new_folder()
+    folder = executor.new_folder()
     for name, path in build.files.items():
         if path != build.graph:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ from onnxsmith.search.tuning import is_better
 def choose_graph(engine: EngineStatus, proposed: list[Recipe], trials: Trials) -> tuple[str, ...]:
     """Each rewrite is raced against the graph without it, at the source's precision."""
     source, known = trials.source.recipe, len(trials.candidates)
-    start = plain_recipe(engine.name, source.precision, trials.job.settings, (), trials.lab)
+    start = plain_recipe(engine.name, source.precision, trials.job.settings, (), trials.executor)
     recipe = replace(start, passes=("clean",), batch=source.batch)
     if recipe.device != "cpu" and trials.job.source.traits.samples_grids:
         gathered, plain = _both(recipe, "gathers", trials)

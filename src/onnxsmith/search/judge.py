@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
+from onnxsmith.execution.once import Once
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.measure.verdict import Drop
 from onnxsmith.search.batch_check import batch_check
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.job import Job
-from onnxsmith.search.once import Once
 from onnxsmith.search.scoring import read_samples
 from onnxsmith.search.stream_check import stream_check
 from onnxsmith.search.workbench import Run
@@ -43,24 +43,24 @@ class Judge:
 
     def __init__(self, job: Job, cache: SearchCache) -> None:
         self._job, self._cache, self._once = job, cache, Once()
-        self._lab = job.source.candidate.lab
+        self._executor = job.source.candidate.executor
         self.budget = job.settings.budget
         source, tuning = job.source.candidate, job.split.tuning
-        self._lab.progress.working_on("Running the source model")
+        self._executor.progress.working_on("Running the source model")
         # Remembered, as the pace is, so that a second run makes the same choices from them.
         self.load_seconds = cache.remember(
-            ("load", source.identity), self._lab.new_folder(), lambda: source.load_seconds
+            ("load", source.identity), self._executor.new_folder(), lambda: source.load_seconds
         )
-        self._pace = self._read(source, tuning.head(_FEWEST_SAMPLES), self._lab.most_patience)
-        self._lab.clock.allow_for(self._pace.seconds_per_call)
+        self._pace = self._read(source, tuning.head(_FEWEST_SAMPLES), self._executor.max_timeout)
+        self._executor.clock.allow_for(self._pace.seconds_per_call)
         self.tuning = self._affordable(tuning, _TUNING_SHARE)
         self.calibration = self._affordable(tuning, _CALIBRATION_SHARE)
         self.checking = self._affordable(job.split.checking, _CHECKING_SHARE)
-        self._on_tuning = self._read(source, self.tuning, self._lab.most_patience)
+        self._on_tuning = self._read(source, self.tuning, self._executor.max_timeout)
         self.seconds_per_call = self._on_tuning.seconds_per_call
-        patience = self._lab.patience(self._pace.seconds)
-        self._batches = batch_check(source, job.task, self.tuning, patience)
-        self._stream = stream_check(source, self.tuning, self.seconds_per_call, patience)
+        timeout = self._executor.timeout_for(self._pace.seconds)
+        self._batches = batch_check(source, job.task, self.tuning, timeout)
+        self._stream = stream_check(source, self.tuning, self.seconds_per_call, timeout)
         self.score, self._source_score = job.score, 1.0
         self._on_checking = self._score_source() if self.score else None
 
@@ -89,12 +89,12 @@ class Judge:
         if (batches := self._batches) and batches.suits(candidate.recipe):
             key = ("batches", candidate.identity)
             verify = partial(batches.verify, candidate)
-            self._once(key, lambda: self._cache.remember(key, self._lab.new_folder(), verify))
+            self._once(key, lambda: self._cache.remember(key, self._executor.new_folder(), verify))
 
     def rank(self, candidate: Candidate) -> None:
         """On all the tuning samples, so that it can be compared with other contenders."""
         if candidate.tuning_samples < len(self.tuning) and candidate.outcome != "failed":
-            self._lab.progress.working_on(f"Trying {candidate.recipe} on more samples")
+            self._executor.progress.working_on(f"Trying {candidate.recipe} on more samples")
             self._tune(candidate, len(self.tuning))
 
     def excess(self, candidate: Candidate) -> float:
@@ -167,14 +167,14 @@ class Judge:
 
     def _score_source(self) -> Run:
         assert self.score is not None
-        job, progress = self._job, self._lab.progress
+        job, progress = self._job, self._executor.progress
         if len(self.checking) < len(job.split.checking):
             progress.say(
                 f"Checking on {len(self.checking):,} of {len(job.split.checking):,} samples, "
                 "to keep within the time limit and memory."
             )
         progress.working_on(f"Scoring the source model on {len(self.checking):,} samples")
-        run = self._read(job.source.candidate, self.checking, self._lab.most_patience)
+        run = self._read(job.source.candidate, self.checking, self._executor.max_timeout)
         self.score = settle_score(self.score, job.task, run.readings, self.checking, progress)
         self._on_checking, job.source.candidate.readings = run, run.readings
         own = self._drop(run)  # also shows now whether the labels and a user's metric work
@@ -195,7 +195,7 @@ class Judge:
 
     def _affordable(self, samples: Samples, share: float) -> Samples:
         pace = self._pace
-        by_time = share * self._lab.clock.limit / pace.seconds
+        by_time = share * self._executor.clock.limit / pace.seconds
         by_size = _MAX_READING_BYTES / sum(each.path.stat().st_size for each in pace.files)
         return samples.head(max(_FEWEST_SAMPLES, int(min(by_time, by_size) * len(pace.readings))))
 
@@ -204,7 +204,7 @@ class Judge:
         key = ("readings", candidate.identity, is_tuning, len(samples))
 
         def read() -> Run:
-            path = self._lab.new_folder() / "readings"
+            path = self._executor.new_folder() / "readings"
             extras = [extra.task for extra in self._job.extras]
             work = partial(
                 read_samples, candidate, self._job.reader, samples, path, seconds, extras
@@ -214,7 +214,7 @@ class Judge:
         return self._once(key, read)
 
     def _compared(self, candidate: Candidate, samples: Samples, expected: Run) -> Run:
-        run = self._read(candidate, samples, self._lab.patience(expected.seconds))
+        run = self._read(candidate, samples, self._executor.timeout_for(expected.seconds))
         if broken := run.not_finite - expected.not_finite:
             place, output = min(broken)
             reason = f"it returns NaN or infinity in {output!r} for {samples.items[place].name}"

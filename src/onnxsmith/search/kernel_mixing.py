@@ -18,19 +18,19 @@ from onnxsmith.tasks.base import Task
 
 class KernelMixer(Mixer):
     def _measure(self, share: float, with_profiles: bool) -> list[RegionResult]:
-        trials, lab, whole = self._trials, self._trials.lab, self.mixes[0]
+        trials, executor, whole = self._trials, self._trials.executor, self.mixes[0]
         trials.unload()
 
         def measure() -> list[tuple[tuple[str, ...], int, float]]:
-            lab.progress.working_on("Measuring what each block loses in INT8")
+            executor.progress.working_on("Measuring what each block loses in INT8")
             kept = KeptFloat(trials.job.settings.keep_float)
             graph = trials.builds.get(whole.recipe.passes[:-1]).graph
-            means = (trials.job.reader, trials.judge.calibration, share * lab.clock.limit)
-            with lab.brief_worker() as worker:
-                return worker.call(lab.most_patience, measure_blocks, graph, kept, *means)
+            means = (trials.job.reader, trials.judge.calibration, share * executor.clock.limit)
+            with executor.brief_worker() as worker:
+                return worker.call(executor.max_timeout, measure_blocks, graph, kept, *means)
 
         key = ("blocks", whole.identity, with_profiles)
-        blocks = trials.cache.remember(key, lab.new_folder(), measure)
+        blocks = trials.cache.remember(key, executor.new_folder(), measure)
         all_weights = sum(count for _, count, _ in blocks)
         all_harm = sum(harm for *_, harm in blocks) or 1
         saved = trials.track.source_milliseconds * max(1 - 1 / (whole.speedup or 1), 0)

@@ -5,13 +5,13 @@ from msgspec.structs import replace
 from onnxsmith.bundle.manifest import RegionResult
 from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import InputError
+from onnxsmith.execution.worker import WorkerError
 from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.passes.int8.plans import Plan, read_plan
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.sensitivity import measure_harms, measure_seconds
 from onnxsmith.search.trials import Trials
-from onnxsmith.search.worker import WorkerError
 
 _HARM_SHARE, _SURVEY_SHARE = 0.12, 0.02  # of the time limit
 _PROFILE_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 4, 7, 41
@@ -68,7 +68,7 @@ class Mixer:
             try:
                 self.regions = self._measure(_HARM_SHARE, with_profiles=True)
             except (WorkerError, InputError) as error:
-                self._trials.lab.progress.warn(
+                self._trials.executor.progress.warn(
                     f"No mix of precisions is tried, since measuring failed: {error}."
                 )
         if len(self.mixes) > _MOST_MIXES or not self.regions:
@@ -89,7 +89,7 @@ class Mixer:
         )
 
     def _measure(self, share: float, with_profiles: bool) -> list[RegionResult]:
-        trials, lab, recipe = self._trials, self._trials.lab, self._recipe
+        trials, executor, recipe = self._trials, self._trials.executor, self._recipe
         whole = self.mixes[0]
         before = trials.builds.get(recipe.passes[:-1])
         judge, kept = trials.judge, KeptFloat(trials.job.settings.keep_float)
@@ -100,23 +100,23 @@ class Mixer:
 
         def measure() -> list[dict[str, float]]:
             assert whole.build is not None
-            lab.progress.working_on("Measuring what each region loses in INT8")
-            with lab.brief_worker() as worker:
+            executor.progress.working_on("Measuring what each region loses in INT8")
+            with executor.brief_worker() as worker:
                 subject = (before.graph, plan, kept, scope)
-                means = (trials.job.reader, judge.calibration, share * lab.clock.limit)
-                found = [worker.call(lab.most_patience, measure_harms, *subject, *means)]
+                means = (trials.job.reader, judge.calibration, share * executor.clock.limit)
+                found = [worker.call(executor.max_timeout, measure_harms, *subject, *means)]
             if recipe.device != "cpu" or not with_profiles:
                 return [*found, {}, {}]
-            lab.progress.working_on("Measuring what each region saves in INT8")
+            executor.progress.working_on("Measuring what each region saves in INT8")
             for graph in (before.graph, whole.build.graph):
-                with lab.brief_worker() as worker:
+                with executor.brief_worker() as worker:
                     arguments = (graph, recipe, plan, judge.tuning, runs)
-                    found.append(worker.call(lab.most_patience, measure_seconds, *arguments))
+                    found.append(worker.call(executor.max_timeout, measure_seconds, *arguments))
             return found
 
         plan = trials.builds.plan(recipe.passes)
         key = ("regions", whole.identity, recipe, with_profiles)
-        harms, full, low = trials.cache.remember(key, lab.new_folder(), measure)
+        harms, full, low = trials.cache.remember(key, executor.new_folder(), measure)
         planned, total = read_plan(plan), sum(harms.values()) or 1
         saved = {name: 1000 * (full[name] - low[name]) for name in low} or self._shared_out(planned)
         return [

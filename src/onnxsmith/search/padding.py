@@ -33,7 +33,7 @@ def find_padding(source: Candidate, shapes: Sequence[Shapes], samples: Samples) 
         feed = by_length[length]
         feeds += [feed, padded(feed, padding.at_length(shapes_of(feed), to))]
     try:
-        answers = source.ask(source.lab.most_patience, Workbench.answer, feeds)
+        answers = source.ask(source.executor.max_timeout, Workbench.answer, feeds)
     except CandidateError:
         return None
     if not answers or not all(isinstance(each, np.ndarray) for each in answers[0]):

@@ -1,11 +1,11 @@
 """`--keep-float`: a pattern that matches no layer is a mistake, and is refused."""
 
 from onnxsmith.errors import InputError
+from onnxsmith.execution.worker import WorkerError
 from onnxsmith.passes.naming import KeptFloat, layer_names
 from onnxsmith.search.builds import Build, Builds
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.job import Job
-from onnxsmith.search.worker import WorkerError
 
 _NAMES_SHOWN = 3
 
@@ -16,7 +16,7 @@ def check_pins_early(job: Job, cache: SearchCache) -> None:
     if source.recipe.is_decoder and source.build:  # whose layers have names, and are not cleaned
         check_pins(job, source.build)
     elif job.settings.keep_float and source.build:
-        builds = Builds(source.build, job.split.tuning.head(1), (), source.lab, cache)
+        builds = Builds(source.build, job.split.tuning.head(1), (), source.executor, cache)
         try:
             cleaned = builds.get(("clean",))
         except WorkerError:
@@ -30,4 +30,6 @@ def check_pins(job: Job, build: Build) -> None:
             names = layer_names(build.graph)
             some = ", ".join(map(repr, names[:: len(names) // _NAMES_SHOWN + 1])) or "none"
             raise InputError(f"--keep-float {pattern!r} matches no layer. Some are: {some}.")
-        job.source.candidate.lab.progress.say(f"{pattern!r} keeps {len(pinned)} layers in float.")
+        job.source.candidate.executor.progress.say(
+            f"{pattern!r} keeps {len(pinned)} layers in float."
+        )

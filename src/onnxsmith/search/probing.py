@@ -29,11 +29,11 @@ class Prober:
         """Those on which it is nearest to the source, since their tolerances are the tightest."""
         if not self.feeds:
             return
-        answers = candidate.ask(candidate.lab.most_patience, Workbench.answer, self.feeds)
+        answers = candidate.ask(candidate.executor.max_timeout, Workbench.answer, self.feeds)
         tried = list(map(Tried, self.feeds, self.source_answers, answers))
         allowed = probe_tolerances(self.task, candidate.recipe, tried)
         nearest = sorted(range(len(tried))[: self.shippable], key=allowed.__getitem__)[:_PROBES]
-        path = candidate.lab.new_folder() / "probes.npz"
+        path = candidate.executor.new_folder() / "probes.npz"
         write_probes(path, candidate.signature, [tried[at] for at in nearest])
         candidate.probes = (path, tuple(allowed[at] for at in nearest))
 
@@ -42,13 +42,13 @@ def make_prober(job: Job) -> Prober:
     source = job.source.candidate
     for feeds, shippable in _choices(job):
         try:
-            answers = source.ask(source.lab.most_patience, Workbench.answer, feeds)
+            answers = source.ask(source.executor.max_timeout, Workbench.answer, feeds)
             return Prober(job.task, feeds, answers, shippable)
         except CandidateError as error:
             if job.settings.keep_samples or not job.has_data:
                 raise
             cause = error
-    source.lab.progress.warn(
+    source.executor.progress.warn(
         f"The model does not run on generated inputs ({cause}), so the bundle has no probes, and "
         "`load` cannot check its answers. --keep-samples uses two of your samples."
     )
@@ -59,7 +59,7 @@ def is_random(job: Job) -> bool:
     """Whether the source model answers one input in two ways."""
     source, feeds = job.source.candidate, _short_feeds(job, _PROBES)
     first, second = (
-        source.ask(source.lab.most_patience, Workbench.answer, feeds) for _ in range(2)
+        source.ask(source.executor.max_timeout, Workbench.answer, feeds) for _ in range(2)
     )
     answers = zip(feeds, first, second, strict=True)
     return any(disagreement(job.task, *each) > FP32_TOLERANCE for each in answers)

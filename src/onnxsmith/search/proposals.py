@@ -8,11 +8,11 @@ from onnxsmith.engines.base import DECODER_ENGINE, Recipe
 from onnxsmith.engines.catalogue import CPU_ENGINES, is_installed, parse_device, recipe_on
 from onnxsmith.engines.options import BuildOptions
 from onnxsmith.errors import InputError
+from onnxsmith.execution.executor import Executor
 from onnxsmith.kernels import library
 from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.search.availability import EngineStatus, probe, probe_all
 from onnxsmith.search.job import Settings
-from onnxsmith.search.lab import Lab
 from onnxsmith.search.source import Source
 
 _QUICK_INT8 = (library.FAMILY, "int8-dynamic-per-tensor", "int8-dynamic", "int8-weights")
@@ -30,55 +30,55 @@ class Proposals:
     may_lose: bool = False  # there is data by which to judge what is lost
 
 
-def _usable_engines(settings: Settings, lab: Lab) -> list[EngineStatus]:
+def _usable_engines(settings: Settings, executor: Executor) -> list[EngineStatus]:
     """The accelerators first: they are the likeliest to win."""
-    lab.progress.working_on("Looking for engines")
+    executor.progress.working_on("Looking for engines")
     if named := settings.engines or (() if settings.wants_speed else CPU_ENGINES):
-        statuses = [probe(place, lab) for place in named]
+        statuses = [probe(place, executor) for place in named]
     else:
-        statuses = probe_all(lab, only_accelerators=True)
+        statuses = probe_all(executor, only_accelerators=True)
     expected = [each for each in statuses if each.name in (named or CPU_ENGINES)]
     if not (engines := [each for each in statuses if each.available]):
         problems = "; ".join(str(each.problem) for each in expected)
         raise InputError(f"No chosen engine is available: {problems}.")
     for each in (each for each in statuses if each.problem):
         if each.available:
-            lab.progress.warn(f"{each.problem}.")
+            executor.progress.warn(f"{each.problem}.")
         elif each in expected:
-            lab.progress.warn(f"The search goes on without {each.name}: {each.problem}.")
+            executor.progress.warn(f"The search goes on without {each.name}: {each.problem}.")
         elif is_installed(parse_device(each.name)[0]):
-            lab.progress.say(f"The search goes on without {each.name}: {each.problem}.")
+            executor.progress.say(f"The search goes on without {each.name}: {each.problem}.")
     if any(each.is_accelerator for each in engines):
-        lab.clock.allow_more()
+        executor.clock.allow_more()
         if settings.objective == "memory":
-            lab.progress.warn("Only the process's own memory is measured, not a device's.")
+            executor.progress.warn("Only the process's own memory is measured, not a device's.")
     has_tensorrt = any(parse_device(each.name)[0] == "tensorrt" for each in engines)
     if settings.engine_options != BuildOptions() and not has_tensorrt:
-        lab.progress.warn("--engine-option is for tensorrt, which is not in this search.")
+        executor.progress.warn("--engine-option is for tensorrt, which is not in this search.")
     return sorted(engines, key=lambda each: not each.is_accelerator)
 
 
-def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Proposals:
+def propose(source: Source, settings: Settings, has_data: bool, executor: Executor) -> Proposals:
     if source.model.is_decoder:
-        return _for_a_decoder(source, settings, lab)
+        return _for_a_decoder(source, settings, executor)
     if DECODER_ENGINE in settings.engines:
         raise InputError(f"{DECODER_ENGINE} runs only language models. Choose another --engine.")
-    engines = _usable_engines(settings, lab)
+    engines = _usable_engines(settings, executor)
     own, traits = source.traits.precision, source.traits
     if traits.has_maps:
-        lab.progress.say(
+        executor.progress.say(
             "No pass takes a graph with maps, so it is bundled as it is. skl2onnx leaves them out "
             "with the option zipmap=False."
         )
         return Proposals()
     may_lower = has_data and own == "fp32"
     if own != "fp32":
-        lab.progress.say(f"The model is already in {own}, so no other precision is tried.")
+        executor.progress.say(f"The model is already in {own}, so no other precision is tried.")
 
     def recipes(precision: str, *quantizers: str) -> list[Recipe]:
         pipelines: list[tuple[str, ...]] = [(name,) for name in quantizers]
         return [
-            plain_recipe(engine.name, precision, settings, passes, lab)
+            plain_recipe(engine.name, precision, settings, passes, executor)
             for passes in pipelines or [()]
             for engine in engines
             if precision in engine.precisions or precision == own != "fp32"
@@ -98,38 +98,38 @@ def propose(source: Source, settings: Settings, has_data: bool, lab: Lab) -> Pro
     if may_lower and not settings.wants_speed:
         quick = [*recipes("int8", "int8-storage"), *quick]
     rounds = _in_chosen_precisions(
-        [quick, calibrated, last_resort], settings.precisions, has_data, lab
+        [quick, calibrated, last_resort], settings.precisions, has_data, executor
     )
     return Proposals(rounds[0], rounds[1], rounds[2], engines, may_lower)
 
 
-def _for_a_decoder(source: Source, settings: Settings, lab: Lab) -> Proposals:
+def _for_a_decoder(source: Source, settings: Settings, executor: Executor) -> Proposals:
     recipes = [
-        plain_recipe(DECODER_ENGINE, f"int{each.options['bits']}", settings, (name,), lab)
+        plain_recipe(DECODER_ENGINE, f"int{each.options['bits']}", settings, (name,), executor)
         for name, each in PASSES.items()
         if each.family == "blocks" and source.traits.precision == "fp32"
     ]
     rounds = _in_chosen_precisions(
-        [[source.candidate.recipe], recipes], settings.precisions, True, lab
+        [[source.candidate.recipe], recipes], settings.precisions, True, executor
     )
-    return Proposals(rounds[1], engines=[probe(DECODER_ENGINE, lab)], may_lose=True)
+    return Proposals(rounds[1], engines=[probe(DECODER_ENGINE, executor)], may_lose=True)
 
 
 def plain_recipe(
-    place: str, precision: str, settings: Settings, passes: tuple[str, ...], lab: Lab
+    place: str, precision: str, settings: Settings, passes: tuple[str, ...], executor: Executor
 ) -> Recipe:
     """With the engine's settings that the objective is most likely to want."""
     recipe = recipe_on(place, precision, passes=passes, threads=settings.threads)
     if recipe.engine == "tensorrt":
         recipe = replace(recipe, options=settings.engine_options)
     if settings.objective == "throughput":
-        cores = max(1, lab.host.cores // (settings.threads or 1))
+        cores = max(1, executor.host.cores // (settings.threads or 1))
         return replace(recipe, streams=cores if recipe.device == "cpu" else _DEVICE_STREAMS)
     return replace(recipe, frugal=settings.objective == "memory")
 
 
 def _in_chosen_precisions(
-    rounds: list[list[Recipe]], chosen: tuple[str, ...], has_data: bool, lab: Lab
+    rounds: list[list[Recipe]], chosen: tuple[str, ...], has_data: bool, executor: Executor
 ) -> list[list[Recipe]]:
     offered = list(dict.fromkeys(recipe.precision for recipes in rounds for recipe in recipes))
     if missing := [precision for precision in chosen if precision not in offered]:
@@ -139,5 +139,5 @@ def _in_chosen_precisions(
         )
         if len(missing) == len(chosen):
             raise InputError(f"{message} Change --precision.")
-        lab.progress.warn(message)
+        executor.progress.warn(message)
     return [[r for r in recipes if r.precision in (chosen or offered)] for recipes in rounds]

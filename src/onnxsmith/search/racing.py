@@ -64,7 +64,7 @@ class Track:
         if not (rows := candidate.recipe.max_rows) or candidate.recipe.shapes:
             return None
         copies = min(_MOST_COPIES, max(4, round(_WARM_UP_SECONDS / self.seconds_per_call)))
-        seconds = self.source.lab.patience(4 * copies * self.seconds_per_call)
+        seconds = self.source.executor.timeout_for(4 * copies * self.seconds_per_call)
         further = self.source.ask(seconds, Workbench.batch_cost, self.samples.head(1), copies)
         piece = 1 / (candidate.speedup or 1)
         # In calls of the source, n pieces cost it n * piece, and the source 1 + (n - 1) * further.
@@ -76,21 +76,21 @@ class Track:
 def _laps(
     runners: Sequence[Candidate], held: Samples, seconds_per_call: float, length: Length
 ) -> list[list[Lap]]:
-    def patience(runner: Candidate, calls: int) -> float:
+    def timeout(runner: Candidate, calls: int) -> float:
         """By what so many calls in each of its streams would take the source."""
         recipe = runner.recipe
-        return runner.lab.patience(calls * seconds_per_call * recipe.batch * recipe.streams)
+        return runner.executor.timeout_for(calls * seconds_per_call * recipe.batch * recipe.streams)
 
     for runner in runners:
         if not runner.is_warm:
-            runner.ask(patience(runner, 2 * len(held)), Workbench.warm_up, held)
+            runner.ask(timeout(runner, 2 * len(held)), Workbench.warm_up, held)
             runner.is_warm = True
     is_slow = seconds_per_call > SLOW_CALL_SECONDS or runners[0].recipe.is_decoder
     calls = 1 if is_slow else max(2, round(_BLOCK_SECONDS / seconds_per_call))
     unmeasured = 0 if is_slow else max(1, calls // 4)
 
     def block(runner: Candidate, round_number: int) -> Lap:
-        seconds = patience(runner, calls + unmeasured)
+        seconds = timeout(runner, calls + unmeasured)
         return runner.ask(seconds, Workbench.time_calls, round_number * calls, calls, unmeasured)
 
     blocks = [partial(block, runner) for runner in runners]

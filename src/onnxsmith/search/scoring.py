@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from onnxsmith.data.samples import Samples
-from onnxsmith.search.ahead import side_by_side
+from onnxsmith.execution.parallel import side_by_side
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.workbench import Run, Workbench
 from onnxsmith.tasks.base import Task
@@ -25,18 +25,18 @@ def read_samples(
     seconds: float,
     extras: Sequence[Task] = (),
 ) -> Run:
-    lab = candidate.lab
-    if (count := min(lab.machines, len(samples) // _LEAST_SHARE)) < 2:
+    executor = candidate.executor
+    if (count := min(executor.machines, len(samples) // _LEAST_SHARE)) < 2:
         return candidate.ask(seconds, Workbench.read, task, samples, path, extras)
 
     def read(start: int) -> Run:
         share = samples.select(samples.items[start : start + size])
         return candidate.ask(
-            seconds, Workbench.read, task, share, lab.new_folder() / path.name, extras
+            seconds, Workbench.read, task, share, executor.new_folder() / path.name, extras
         )
 
     starts = range(0, len(samples), size := math.ceil(len(samples) / count))
-    with side_by_side(lab, (partial(read, start) for start in starts)) as futures:
+    with side_by_side(executor, (partial(read, start) for start in starts)) as futures:
         runs = [future.result() for future in futures]
     joined = []
     for parts in zip(*(run.files for run in runs), strict=True):

@@ -11,10 +11,10 @@ from onnxsmith.cache.location import search_folder
 from onnxsmith.cluster.connection import ClusterError
 from onnxsmith.engines.base import Recipe
 from onnxsmith.errors import InputError
+from onnxsmith.execution.clock import OutOfTimeError
 from onnxsmith.kernels.library import status
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.candidate import Candidate, CandidateError
-from onnxsmith.search.clock import OutOfTimeError
 from onnxsmith.search.decoder_mixing import decoder_mixer
 from onnxsmith.search.graph_choice import choose_graph
 from onnxsmith.search.job import Job
@@ -65,13 +65,19 @@ def search(job: Job, proposals: Proposals) -> Findings:
     prober = make_prober(job)
     prober.record(source)
     is_cached = job.settings.use_cache and job.has_data
-    context = (job.split.digest, job.reader, job.extras, source.lab.host, status().instruction_set)
+    context = (
+        job.split.digest,
+        job.reader,
+        job.extras,
+        source.executor.host,
+        status().instruction_set,
+    )
     cache = SearchCache(search_folder() if is_cached else None, context)
     check_pins_early(job, cache)
     running = None
     stopped_by: Stop | None = None
     try:
-        with source.lab.clock.enforced():
+        with source.executor.clock.enforced():
             running = _Search(job, proposals, prober, cache)
             running.run()
     except OutOfTimeError:
@@ -81,11 +87,11 @@ def search(job: Job, proposals: Proposals) -> Findings:
     except (CandidateError, ClusterError, InputError, OSError) as error:
         if running is None or running.selection.leader is source:
             raise
-        source.lab.progress.warn(f"The search cannot go on: {error}")
+        source.executor.progress.warn(f"The search cannot go on: {error}")
         stopped_by = "error"
-    source.lab.close_workers()
+    source.executor.close_workers()
     if cache.hits:
-        source.lab.progress.say(f"{cache.hits} builds and measurements came from the cache.")
+        source.executor.progress.say(f"{cache.hits} builds and measurements came from the cache.")
     cache.evict()
     findings = running.findings() if running else Findings([source], source)
     findings.stopped_by = stopped_by
@@ -99,7 +105,7 @@ class _Search:
         engines = {engine.name: engine for engine in proposals.engines}
         self.trials = Trials(job, self.judge, engines, cache)
         self.selection = Selection(self.trials, prober)
-        self.lab = self.trials.lab
+        self.executor = self.trials.executor
         self.graphs: dict[str, tuple[str, ...]] = {}  # the passes that each engine starts from
         self.mixer: Mixer | None = None
 
@@ -169,7 +175,9 @@ class _Search:
             self.trials.candidates.remove(cleaned)
         if not cleaned.outcome:
             return ("clean",)
-        self.lab.progress.say("The cleaned graph was rejected; going on with the source graph.")
+        self.executor.progress.say(
+            "The cleaned graph was rejected; going on with the source graph."
+        )
         check_pins(self.job, self.trials.builds.get(()))
         return ()
 
@@ -284,9 +292,9 @@ class _Search:
     @contextmanager
     def _round(self, finalists: int) -> Iterator[None]:
         """Trials stop early enough for the best of them to be verified."""
-        reserve = min(self.judge.checking_seconds + _RACES_SECONDS, self.lab.clock.limit / 2)
+        reserve = min(self.judge.checking_seconds + _RACES_SECONDS, self.executor.clock.limit / 2)
         try:
-            with self.lab.clock.enforced(keeping_back=reserve):
+            with self.executor.clock.enforced(keeping_back=reserve):
                 yield
         except OutOfTimeError:
             self.selection.select(MAX_FINALISTS)

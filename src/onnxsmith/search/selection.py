@@ -24,7 +24,7 @@ class Selection:
         self._trials = trials
         self._judge, self._track, self._merit = trials.judge, trials.track, trials.merit
         self._prober = prober
-        self._lab = trials.lab
+        self._executor = trials.executor
         self._leaders = [trials.source]
         self._wants_speed = trials.job.settings.wants_speed
         self._close = CLOSE if self._wants_speed else _SAME_FOOTPRINT
@@ -86,7 +86,7 @@ class Selection:
         if twin.outcome in ("over budget", "failed"):
             drop = twin.drop or twin.tuning_drop
             loss = drop and f"it loses {self._judge.budget.format(drop.worst.value)}"
-            self._lab.progress.warn(
+            self._executor.progress.warn(
                 "Compiled for any shape, the winner's graph answers differently: "
                 f"{twin.reason if twin.outcome == 'failed' else loss}. So its file takes only the "
                 "shapes that were measured. If the loss is small, the winner may have passed by "
@@ -132,9 +132,11 @@ class Selection:
         if not self._wants_speed:  # the stopwatch only decides among the smallest
             smallest = max(map(self._merit, runners))
             runners = [each for each in runners if self._merit(each) >= self._close * smallest]
-        self._lab.progress.working_on(f"Timing {', '.join(str(c.recipe) for c in group)} in turn")
+        self._executor.progress.working_on(
+            f"Timing {', '.join(str(c.recipe) for c in group)} in turn"
+        )
         best = self._best(runners, THOROUGH)
-        has_time = self._lab.clock.spent < _TIE_BREAKS_UNTIL * self._lab.clock.limit
+        has_time = self._executor.clock.spent < _TIE_BREAKS_UNTIL * self._executor.clock.limit
         if has_time and max(map(speed, runners)) > _WORTH_A_TIE_BREAK * speed(best):
             best = self._best(runners, TIE_BREAK)
         losers = [each for each in dict.fromkeys([leader, *group]) if each not in (best, source)]
@@ -164,7 +166,7 @@ class Selection:
         candidate.verified = True
         self._leaders.append(candidate)
         # The race that chose it flatters it, so the figure that is reported comes from a new one.
-        with self._lab.clock.suspended():
+        with self._executor.clock.suspended():
             times = self._track.race([earlier, candidate], THOROUGH)
         candidate.unload()
         is_overtaken = speed_ratio(times[earlier], times[candidate]).is_clearly_faster
@@ -175,16 +177,16 @@ class Selection:
 
     def _check(self, candidate: Candidate) -> None:
         count = len(self._judge.checking)
-        self._lab.progress.working_on(f"Checking {candidate.recipe} on {count:,} samples")
+        self._executor.progress.working_on(f"Checking {candidate.recipe} on {count:,} samples")
         self._judge.check(candidate)
         if drop := candidate.drop:
             budget = self._judge.budget
-            self._lab.progress.say(
+            self._executor.progress.say(
                 f"Checked {candidate.recipe}: drop {drop.phrase(budget)}, "
                 f"{'over' if drop.verdict == 'over budget' else 'within'} the budget"
             )
         if candidate.outcome is None:
-            with self._lab.clock.suspended():
+            with self._executor.clock.suspended():
                 self._prober.record(candidate)
                 if self._wants_speed:
                     candidate.largest_batch = self._track.largest_paying_batch(candidate)

@@ -24,11 +24,11 @@ from onnxsmith.tasks.scores import with_names_from_data
 def write_bundle(
     job: Job, findings: Findings, destination: Path, report: Callable[[Manifest], str | None]
 ) -> None:
-    lab, settings = job.source.candidate.lab, job.settings
+    executor, settings = job.source.candidate.executor, job.settings
     shipped = _shipped(findings, settings.wants_speed)
     digests = job.split.tuning_digests if settings.keep_samples else job.split.salted_digests
     domains = {candidate: domain_of(candidate, job, findings) for candidate in shipped}
-    lab.progress.working_on("Writing the bundle")
+    executor.progress.working_on("Writing the bundle")
     with staging(destination) as stage:
         variants = tuple(_variant(candidate, domains, job, stage) for candidate in shipped)
         preprocessing = _portable(job.preprocessing, stage)
@@ -50,9 +50,9 @@ def write_bundle(
                 checking_samples=findings.checking_samples,
                 finalists=findings.finalists,
                 max_finalists=MAX_FINALISTS,
-                seconds=round(lab.clock.spent, 1),
+                seconds=round(executor.clock.spent, 1),
                 stopped_by=findings.stopped_by,
-                warnings=tuple(without_paths(text, job) for text in lab.progress.warnings),
+                warnings=tuple(without_paths(text, job) for text in executor.progress.warnings),
                 tuning_digests=" ".join(digests),
             ),
             trials=tuple(_trial(each, shipped, findings, job) for each in findings.candidates),
@@ -93,7 +93,7 @@ def _variant(
         files=tuple(f"{part}/{name}" for name in sorted(build.files)),
         recipe=replace(candidate.recipe, largest_batch=candidate.largest_batch),
         settings=candidate.engine_settings,
-        host=candidate.lab.host,
+        host=candidate.executor.host,
         probes=probes,
         speedup=candidate.speedup,
         drop=candidate.drop,
@@ -146,7 +146,7 @@ def _trial(candidate: Candidate, shipped: list[Candidate], findings: Findings, j
 
 def without_paths(message: str, job: Job) -> str:
     """Also without the samples' names, which may be those of people."""
-    scratch = job.source.candidate.lab.scratch
+    scratch = job.source.candidate.executor.scratch
     if job.has_data and not job.settings.keep_samples:
         named = (each.name for each in (*job.split.tuning, *job.split.checking))
         for name in sorted((name for name in named if name in message), key=len, reverse=True):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from onnxsmith.engines.base import DECODER_ENGINE, Recipe
 from onnxsmith.engines.catalogue import CPU_ENGINES
 from onnxsmith.errors import InputError
+from onnxsmith.execution.executor import Executor
+from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.decoders import copy_companions, read_decoder_config
 from onnxsmith.model.graph_files import copy_model, structural_fault
 from onnxsmith.model.locate import ModelFiles
@@ -12,9 +14,14 @@ from onnxsmith.model.signature import Signature
 from onnxsmith.model.traits import Traits, read_traits
 from onnxsmith.search.builds import Build
 from onnxsmith.search.candidate import Candidate
-from onnxsmith.search.lab import Lab
 from onnxsmith.search.workbench import read_signature
-from onnxsmith.search.worker import WorkerError
+
+WORKERS_NEED = (
+    "onnxsmith.search.workbench",
+    "onnxsmith.passes.cleanup",
+    "onnxsmith.passes.rewrites.entry",
+    "onnxsmith.passes.int8.quantizing",
+)
 
 
 @dataclass(frozen=True)
@@ -28,10 +35,11 @@ class Source:
         return self.candidate.signature
 
 
-def open_source(model: ModelFiles, threads: int | None, lab: Lab) -> Source:
-    lab.progress.working_on("Reading the model")
+def open_source(model: ModelFiles, threads: int | None, executor: Executor) -> Source:
+    executor.preload(WORKERS_NEED)
+    executor.progress.working_on("Reading the model")
     # What is measured must be what is shipped, even if the user's file changes meanwhile.
-    graph = copy_model(model.graph, lab.new_folder())
+    graph = copy_model(model.graph, executor.new_folder())
     if model.is_decoder:
         read_decoder_config(model.graph)  # for a message that names the user's file
         copy_companions(model.graph, graph.parent)
@@ -40,13 +48,13 @@ def open_source(model: ModelFiles, threads: int | None, lab: Lab) -> Source:
     def in_users_terms(text: object) -> str:
         return str(text).replace(str(build.graph), model.graph.name)
 
-    fault = None if model.is_decoder else _checkers_objection(build, lab)
+    fault = None if model.is_decoder else _checkers_objection(build, executor)
     refusals: dict[str, str] = {}
     for engine in (DECODER_ENGINE,) if model.is_decoder else CPU_ENGINES:
         try:
-            with lab.brief_worker() as worker:
-                signature = worker.call(lab.most_patience, read_signature, engine, build.graph)
-                traits = worker.call(lab.most_patience, read_traits, build.graph)
+            with executor.brief_worker() as worker:
+                signature = worker.call(executor.max_timeout, read_signature, engine, build.graph)
+                traits = worker.call(executor.max_timeout, read_traits, build.graph)
             break
         except WorkerError as error:
             refusals[engine] = in_users_terms(error)
@@ -58,17 +66,21 @@ def open_source(model: ModelFiles, threads: int | None, lab: Lab) -> Source:
             "Export it again, with standard operators and an opset that the engines know."
         )
     for name, cause in refusals.items():
-        lab.progress.warn(f"{name} cannot run the source model, so {engine} stands in: {cause}")
+        executor.progress.warn(
+            f"{name} cannot run the source model, so {engine} stands in: {cause}"
+        )
     if fault:
-        lab.progress.warn(f"The model runs, but the ONNX checker objects: {in_users_terms(fault)}")
+        executor.progress.warn(
+            f"The model runs, but the ONNX checker objects: {in_users_terms(fault)}"
+        )
     recipe = Recipe(engine, traits.precision, threads=threads)
-    source = Candidate(recipe, signature, lab, build, speedup=1, distance=0, verified=True)
+    source = Candidate(recipe, signature, executor, build, speedup=1, distance=0, verified=True)
     return Source(model, traits, source)
 
 
-def _checkers_objection(build: Build, lab: Lab) -> str | None:
+def _checkers_objection(build: Build, executor: Executor) -> str | None:
     try:
-        with lab.brief_worker() as worker:
-            return worker.call(lab.most_patience, structural_fault, build.graph)
+        with executor.brief_worker() as worker:
+            return worker.call(executor.max_timeout, structural_fault, build.graph)
     except WorkerError as error:
         return str(error)

@@ -124,7 +124,7 @@ def _others_in_range(job: Job, one: Shapes, batch: int) -> list[tuple[Shapes, in
     ]
     if outside := sum(times for _, times in others) - sum(times for _, times in inside):
         total = sum(times for _, times in job.split.shapes)
-        job.source.candidate.lab.progress.warn(
+        job.source.candidate.executor.progress.warn(
             f"{outside:,} of {total:,} feeds lie outside --shape. They will run, but no graph is "
             "compiled for them."
         )

@@ -46,21 +46,21 @@ class StreamCheck:
 
 
 def stream_check(
-    source: Candidate, samples: Samples, seconds_per_call: float, patience: float
+    source: Candidate, samples: Samples, seconds_per_call: float, timeout: float
 ) -> StreamCheck | None:
     """None unless each input that looks like a state comes back as an output of its shape."""
     if not source.signature.carried_states():
         return None
     first, *others = islice(samples.feeds(), _FEEDS_LOOKED_AT)
     alike = [first, *(feed for feed in others if shapes_of(feed) == shapes_of(first))]
-    [outputs] = source.ask(patience, Workbench.answer, [first])
+    [outputs] = source.ask(timeout, Workbench.answer, [first])
     if not (states := _paired_states(source.signature, first, outputs)):
         return None
     steps = int(np.clip(_SECONDS / seconds_per_call, _FEWEST_STEPS, _MOST_STEPS))
-    patience = source.lab.patience(steps * seconds_per_call)
+    timeout = source.executor.timeout_for(steps * seconds_per_call)
     stream = list(islice(cycle(alike), steps))
-    feeds, expected = source.ask(patience, Workbench.answer_stream, stream, states)
-    return StreamCheck(states, feeds, expected, patience)
+    feeds, expected = source.ask(timeout, Workbench.answer_stream, stream, states)
+    return StreamCheck(states, feeds, expected, timeout)
 
 
 def _paired_states(signature: Signature, feed: Feed, outputs: Outputs) -> dict[str, int]:

@@ -10,8 +10,9 @@ from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.catalogue import needs_profile
 from onnxsmith.evaluation.domain import integer_inputs
 from onnxsmith.evaluation.integer_checks import LARGEST_INT32
+from onnxsmith.execution.parallel import side_by_side
+from onnxsmith.execution.worker import WorkerError
 from onnxsmith.passes.catalogue import PASSES
-from onnxsmith.search.ahead import side_by_side
 from onnxsmith.search.availability import EngineStatus
 from onnxsmith.search.builds import Builds, NothingToChangeError
 from onnxsmith.search.cache import SearchCache
@@ -21,7 +22,6 @@ from onnxsmith.search.judge import Judge
 from onnxsmith.search.profiles import can_profile, make_profile
 from onnxsmith.search.racing import BRIEF, Track
 from onnxsmith.search.specialising import make_specialiser
-from onnxsmith.search.worker import WorkerError
 
 _SOURCE_RESTARTS = 2
 
@@ -32,11 +32,11 @@ class Trials:
     ) -> None:
         self.job, self.judge, self.engines, self.cache = job, judge, engines, cache
         self.source = job.source.candidate
-        self.lab = self.source.lab
+        self.executor = self.source.executor
         self.candidates = [self.source]
         assert self.source.build is not None
         pins = job.settings.keep_float
-        self.builds = Builds(self.source.build, judge.calibration, pins, self.lab, cache)
+        self.builds = Builds(self.source.build, judge.calibration, pins, self.executor, cache)
         self.track = Track(self.source, judge.tuning, judge.seconds_per_call)
         self.specialiser = make_specialiser(job)
         if self.specialiser.batch > 1:
@@ -77,8 +77,8 @@ class Trials:
                 self.judge.screen(candidate)
 
         # Not for an accelerator: what is scored must be the very build that is then timed.
-        later = [r for r in recipes[1:] if r.device == "cpu" and self.lab.machines > 1]
-        return side_by_side(self.lab, (partial(screen, recipe) for recipe in later))
+        later = [r for r in recipes[1:] if r.device == "cpu" and self.executor.machines > 1]
+        return side_by_side(self.executor, (partial(screen, recipe) for recipe in later))
 
     def _forms(self, recipe: Recipe) -> list[Recipe]:
         couples_rows = any(PASSES[name].couples_rows for name in recipe.passes)
@@ -87,8 +87,8 @@ class Trials:
         if needs_profile(recipe):
             if not can_profile(self.job):
                 lack = f"{recipe.place} is not tried: it needs --shape or --data for this model."
-                if lack not in self.lab.progress.warnings:
-                    self.lab.progress.warn(lack)
+                if lack not in self.executor.progress.warnings:
+                    self.executor.progress.warn(lack)
                 return []
             takes_batches = self.judge.measured_rows is not None
             recipe = replace(recipe, profile=make_profile(self.job, recipe.batch, takes_batches))
@@ -98,7 +98,9 @@ class Trials:
 
     def _new(self, recipe: Recipe) -> Candidate:
         source = self.source
-        candidate = Candidate(recipe, source.signature, self.lab, load_seconds=source.load_seconds)
+        candidate = Candidate(
+            recipe, source.signature, self.executor, load_seconds=source.load_seconds
+        )
         if recipe.device != "cpu":
             candidate.hardware = self.engines[recipe.place].hardware
         return candidate
@@ -108,8 +110,8 @@ class Trials:
         if known := next((each for each in self.candidates if each.recipe == recipe), None):
             return known
         self.unload(sparing=beside)
-        self.lab.clock.check()
-        candidate, progress = self._new(recipe), self.lab.progress
+        self.executor.clock.check()
+        candidate, progress = self._new(recipe), self.executor.progress
         self.candidates.append(candidate)
         try:
             candidate.build = self.builds.get(recipe.passes, recipe.float_layers)
@@ -185,14 +187,14 @@ class Trials:
             return candidate.speedup, candidate.first_token_speedup
 
         key = ("speed", candidate.identity, self.source.identity)
-        speeds = self.cache.remember(key, self.lab.new_folder(), race)
+        speeds = self.cache.remember(key, self.executor.new_folder(), race)
         candidate.speedup, candidate.first_token_speedup = speeds
 
     def _weigh(self, candidate: Candidate) -> None:
         if self.job.settings.objective == "memory":
             candidate.memory = self.cache.remember(
                 ("memory", candidate.identity),
-                self.lab.new_folder(),
+                self.executor.new_folder(),
                 lambda: candidate.peak_memory(self.judge.tuning),
             )
 

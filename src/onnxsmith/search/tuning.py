@@ -41,7 +41,7 @@ def is_better(rival: Candidate, best: Candidate, trials: Trials) -> bool:
         return False
 
     def duel() -> tuple[bool, float | None, float | None]:
-        trials.lab.progress.working_on(f"Timing {rival.recipe} against {best.recipe}")
+        trials.executor.progress.working_on(f"Timing {rival.recipe} against {best.recipe}")
         times = trials.track.race([best, rival], THOROUGH)
         ratio = speed_ratio(times[rival], times[best])
         if ratio.may_be(_WORTH_KEEPING):  # noise hides a gain as often as it fakes one
@@ -52,7 +52,7 @@ def is_better(rival: Candidate, best: Candidate, trials: Trials) -> bool:
     with trials.running():
         key = ("duel", rival.identity, best.identity)
         wins, rival.speedup, best.speedup = trials.cache.remember(
-            key, trials.lab.new_folder(), duel
+            key, trials.executor.new_folder(), duel
         )
         return wins
     return best.outcome is not None
@@ -90,7 +90,7 @@ def _changes(recipe: Recipe, trials: Trials, has_bf16: bool) -> Iterator[Change]
                 *trials.engines[recipe.place].kernels,
             ):
                 yield partial(with_pass, name=name)
-    cores = trials.lab.host.cores // (settings.threads or 1)
+    cores = trials.executor.host.cores // (settings.threads or 1)
     counts = sorted({cores // 2, cores // 4, 1} - {0, cores}, reverse=True)
     if recipe.device != "cpu":
         counts = [] if settings.objective == "latency" else list(_DEVICE_STREAMS)

@@ -11,7 +11,7 @@ from onnxsmith.serve.worker.process import Process
 from onnxsmith.serve.worker.replaying import Drift, Replaying
 
 _BACKLOG = 8  # samples; further ones are left out
-_PAUSE, _PATIENCE = 60, 30 * 60  # seconds: after a failure, and for a call
+_PAUSE, _TIMEOUT = 60, 30 * 60  # seconds: after a failure, and for a call
 _log = logging.getLogger("onnxsmith.serve")
 
 
@@ -57,7 +57,7 @@ class Replay:
         try:
             await process.start(Replaying, (self._path,))
             while True:
-                async with asyncio.timeout(_PATIENCE):
+                async with asyncio.timeout(_TIMEOUT):
                     self.drift = await process.call(run.feed, run.outputs) or self.drift
                 self.replayed += 1
                 run = await self._samples.get()

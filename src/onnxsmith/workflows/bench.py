@@ -14,13 +14,13 @@ from onnxsmith.benchmarking.running import Plan, run_benchmark
 from onnxsmith.data.reading import InMemory
 from onnxsmith.documents import as_document
 from onnxsmith.errors import InputError
+from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.shape_ranges import parse_ranges
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.entry import ExportOptions
 from onnxsmith.quantities import parse_duration, parse_share
-from onnxsmith.search.clock import Clock
-from onnxsmith.search.lab import Lab, open_lab
 from onnxsmith.workflows.export import as_onnx, export_options
 from onnxsmith.workflows.options import (
     Numbers,
@@ -83,27 +83,27 @@ def bench(
     baseline_path = None if baseline is None else Path(baseline).expanduser()
     earlier = read_baseline(baseline_path) if baseline_path else None
     plan = _plan(batches, concurrency, starts, duration, earlier)
-    with open_lab(Clock(math.inf), current_progress()) as lab:
-        inputs = Inputs(data_path(data, lab), ranges, options)
-        ready = (_find(model, exporting, lab) for model in models)
+    with open_executor(Clock(math.inf), current_progress()) as executor:
+        inputs = Inputs(data_path(data, executor), ranges, options)
+        ready = (_find(model, exporting, executor) for model in models)
         named = list(zip(short_names(models), ready, strict=True))
         if chosen and not any(isinstance(found, ModelFiles) for _, found in named):
             raise InputError("--engine is for ONNX models: a bundle brings its own.")
-        specimens = specimens_of(named, inputs, chosen, thread_count(threads), lab)
+        specimens = specimens_of(named, inputs, chosen, thread_count(threads), executor)
         if len(kinds := {specimen.inputs for specimen in specimens}) > 1 and data is None:
-            lab.progress.warn(
+            executor.progress.warn(
                 f"The models run on unlike inputs ({'; '.join(sorted(kinds))}). Give --data."
             )
         if earlier and baseline_path:
             matched = counterparts(earlier, [each.name for each in specimens], baseline_path)
-        result = run_benchmark(specimens, plan, lab)
+        result = run_benchmark(specimens, plan, executor)
         if earlier:
-            found = regressions(result, earlier, matched, allowed, lab.progress)
+            found = regressions(result, earlier, matched, allowed, executor.progress)
             result = replace(result, regressions=tuple(found))
         if price_per_hour:
             priced = _priced(result.models, price_per_hour)
             result = replace(result, models=priced, price_per_hour=price_per_hour)
-        result = replace(result, warnings=tuple(lab.progress.warnings))
+        result = replace(result, warnings=tuple(executor.progress.warnings))
     return {"passed": not result.regressions, **as_document(result)}
 
 
@@ -130,9 +130,9 @@ def _plan(
     )
 
 
-def _find(model: Any, options: ExportOptions, lab: Lab) -> Path | ModelFiles:
-    found = find_side(model, options, lab)
-    return found if isinstance(found, Path) else as_onnx(found, options, lab)
+def _find(model: Any, options: ExportOptions, executor: Executor) -> Path | ModelFiles:
+    found = find_side(model, options, executor)
+    return found if isinstance(found, Path) else as_onnx(found, options, executor)
 
 
 def _priced(models: Sequence[Figures], price: float) -> tuple[Figures, ...]:

@@ -14,12 +14,12 @@ from onnxsmith.diagnosis.other_python import find_python
 from onnxsmith.documents import as_document
 from onnxsmith.engines.catalogue import parse_place
 from onnxsmith.errors import InputError
+from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.measure.budget import Budget
 from onnxsmith.model.locate import Checkpoint, ModelFiles
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.entry import ExportOptions
-from onnxsmith.search.clock import Clock
-from onnxsmith.search.lab import Lab, open_lab
 from onnxsmith.tasks.user_metric import Metric
 from onnxsmith.workflows.export import export_options
 from onnxsmith.workflows.options import Numbers, PathLike, data_options, data_path, several
@@ -77,19 +77,21 @@ def compare(
     exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
     pythons = [pythons] if isinstance(pythons, str | os.PathLike) else pythons
     guests = [find_python(os.fspath(python)) for python in pythons]
-    with open_lab(Clock(math.inf), current_progress()) as lab:
+    with open_executor(Clock(math.inf), current_progress()) as executor:
         if data is None and isinstance(first, str | os.PathLike) and recorded_runs(Path(first)):
             data = first  # a model's folder from the ONNX project, with its test data
-        path = data_path(data, lab)
+        path = data_path(data, executor)
         if path is None and (gate.budget or metric):
             raise InputError("A drop or a metric needs samples. Give --data.")
-        a, b = _open_sides(first, second, list(map(parse_place, several(engines))), exporting, lab)
+        a, b = _open_sides(
+            first, second, list(map(parse_place, several(engines))), exporting, executor
+        )
         try:
-            known = understand(_with_both_settings(a, b), path, options, 0, lab)
+            known = understand(_with_both_settings(a, b), path, options, 0, executor)
             gate = gate.with_defaults([a, b], known)
             if require_proof and not gate.budget:
                 raise InputError("A proof needs samples and a budget. Give --data and --max-drop.")
-            reference = Reference(a, known, gate, lab, has_second=bool(b))
+            reference = Reference(a, known, gate, executor, has_second=bool(b))
         except SideError as error:
             remedy = "Check that the data suits it" if path else "Give real samples with --data"
             raise InputError(f"{error}. {remedy}.") from error
@@ -105,13 +107,13 @@ def compare(
 
 
 def _open_sides(
-    first: Any, second: Any, engines: list[str], options: ExportOptions, lab: Lab
+    first: Any, second: Any, engines: list[str], options: ExportOptions, executor: Executor
 ) -> tuple[Side, Side | None]:
     if len(engines) > 2:
         raise InputError("Give --engine once for both models, or once for each.")
     if second is None and len(engines) == 2:
         second = first
-    found = [find_side(model, options, lab) for model in (first, second) if model is not None]
+    found = [find_side(model, options, executor) for model in (first, second) if model is not None]
     if engines and not any(isinstance(each, ModelFiles) for each in found):
         raise InputError("--engine is for ONNX models: a bundle and PyTorch bring their own.")
     chosen: list[str | None] = [*engines, *engines, None, None]
@@ -123,7 +125,7 @@ def _open_sides(
             [other] = sides.values()
             feed = next(generated_samples(other.signature, 1).feeds())
             own = replace(options, example_inputs=feed, example_is_borrowed=True)
-        sides[index] = open_side(found[index], chosen[index], own, lab)
+        sides[index] = open_side(found[index], chosen[index], own, executor)
     return sides[0], sides.get(1)
 
 

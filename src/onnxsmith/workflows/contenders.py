@@ -10,17 +10,17 @@ from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.split import Split, split_samples
 from onnxsmith.errors import InputError
+from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.executor import Executor, open_executor
+from onnxsmith.execution.worker import Worker
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Outputs
 from onnxsmith.progress import Prefixed
 from onnxsmith.recommending.scores import Scored, open_bundle
 from onnxsmith.recommending.shortlist import least_size
-from onnxsmith.search.clock import Clock
 from onnxsmith.search.job import Settings
-from onnxsmith.search.lab import Lab, open_lab
 from onnxsmith.search.source import open_source
 from onnxsmith.search.workbench import Answerer, Run, Workbench
-from onnxsmith.search.worker import Worker
 from onnxsmith.tasks.base import Score
 from onnxsmith.tasks.evidence import PairedHits, Resampled
 from onnxsmith.tasks.outputs import AnyOutputs
@@ -54,7 +54,7 @@ class Terms:
 class Contender:
     name: str
     found: Path | ModelFiles  # a path is a bundle, which is taken as it is
-    lab: Lab
+    executor: Executor
     call_seconds: float = 0
     sample_seconds: float = 0  # with the reading of the sample
     least_size: int = 0
@@ -69,9 +69,9 @@ class Contender:
 
     def audition(self, terms: Terms) -> None:
         """Can it take the data and be scored by its labels, and about how fast is it?"""
-        lab, seed = self._quiet_lab(), terms.settings.seed
+        executor, seed = self._quiet_executor(), terms.settings.seed
         try:
-            worker = self._open(terms, lab)
+            worker = self._open(terms, executor)
             samples = self.known.samples
             if samples.labels is None and not terms.options.metric:
                 raise NoLabelsError(
@@ -79,33 +79,37 @@ class Contender:
                     "scored. Give labels or a --metric; `bench` compares speed alone."
                 )
             mixed = samples.select(random.Random(seed).sample(samples.items, len(samples)))
-            pace = self._read(worker, mixed.head(_FIRST_SAMPLES), lab).seconds / _FIRST_SAMPLES
+            pace = self._read(worker, mixed.head(_FIRST_SAMPLES), executor).seconds / _FIRST_SAMPLES
             some = mixed.head(
                 max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, int(_AUDITION_SECONDS / pace)))
             )
-            run = self._read(worker, some, lab)
-            self._settled_score(run, some, lab)
+            run = self._read(worker, some, executor)
+            self._settled_score(run, some, executor)
             self.call_seconds, self.sample_seconds = run.seconds_per_call, run.seconds / len(some)
         finally:
-            lab.close_workers()
+            executor.close_workers()
 
     def optimize(self, terms: Terms, destination: Path, seconds: float) -> bool:
         """Returns whether it was interrupted."""
         assert isinstance(self.found, ModelFiles)
-        with open_lab(Clock(seconds), Prefixed(self.lab.progress, self.name)) as lab:
-            lab.nodes = self.lab.nodes
+        with open_executor(Clock(seconds), Prefixed(self.executor.progress, self.name)) as executor:
+            executor.nodes = self.executor.nodes
             subject = (self.found, terms.data, terms.settings, terms.options)
-            job, findings = make_bundle(*subject, destination, terms.command, lab, replaces=True)
+            job, findings = make_bundle(
+                *subject, destination, terms.command, executor, replaces=True
+            )
         self.bundle, self.split = destination, job.split
         return findings.stopped_by == "interrupt"
 
     def take_as_it_is(self) -> None:
         """The samples that it was calibrated on are found again, and set aside."""
         assert isinstance(self.found, Path)
-        self.bundle, lab = self.found, self._quiet_lab()
-        search, seconds = self.manifest.search, READING_SHARE * lab.clock.limit
+        self.bundle, executor = self.found, self._quiet_executor()
+        search, seconds = self.manifest.search, READING_SHARE * executor.clock.limit
         seen = frozenset(search.tuning_digests.split())
-        self.split = split_samples(self.known.samples, search.seed, seconds, lab.progress, seen)
+        self.split = split_samples(
+            self.known.samples, search.seed, seconds, executor.progress, seen
+        )
 
     def own(self, names: list[str]) -> Samples:
         """Those samples, with its own preprocessing."""
@@ -119,58 +123,60 @@ class Contender:
 
     def score(self, names: list[str]) -> None:
         """The bundle, loaded as a user would load it."""
-        lab, samples = self._quiet_lab(), self.own(names)
-        lab.progress.working_on(f"Scoring the bundle on {len(samples):,} samples")
-        with lab.brief_worker() as worker:
-            worker.hold(lab.most_patience, open_bundle, self.bundle, self.manifest.signature)
-            run = self._read(worker, samples, lab)
-        score = self._settled_score(run, samples, lab)
+        executor, samples = self._quiet_executor(), self.own(names)
+        executor.progress.working_on(f"Scoring the bundle on {len(samples):,} samples")
+        with executor.brief_worker() as worker:
+            worker.hold(executor.max_timeout, open_bundle, self.bundle, self.manifest.signature)
+            run = self._read(worker, samples, executor)
+        score = self._settled_score(run, samples, executor)
         evidence = score.evidence(run.readings, run.readings, samples)
         assert isinstance(evidence, PairedHits | Resampled)
         self.scored = Scored(score, evidence)
 
-    def _quiet_lab(self) -> Lab:
+    def _quiet_executor(self) -> Executor:
         """Its search says all that there is to say of it."""
-        progress = Prefixed(self.lab.progress, self.name, is_quiet=True)
-        return Lab(self.lab.scratch, self.lab.clock, progress, self.lab.nodes)
+        progress = Prefixed(self.executor.progress, self.name, is_quiet=True)
+        return Executor(self.executor.scratch, self.executor.clock, progress, self.executor.nodes)
 
-    def _open(self, terms: Terms, lab: Lab) -> Worker[Answerer]:
-        worker: Worker[Answerer] = lab.new_worker()
+    def _open(self, terms: Terms, executor: Executor) -> Worker[Answerer]:
+        worker: Worker[Answerer] = executor.new_worker()
 
         def answer(samples: Samples) -> list[Outputs]:
-            return worker.ask(lab.most_patience, Answerer.answer_samples, samples)
+            return worker.ask(executor.max_timeout, Answerer.answer_samples, samples)
 
         if isinstance(found := self.found, Path):
             manifest = read_manifest(found)
-            worker.hold(lab.most_patience, open_bundle, found, manifest.signature)
+            worker.hold(executor.max_timeout, open_bundle, found, manifest.signature)
             files, steps = (
                 ModelFiles(found.stem, found.name, found),
                 bundled_preprocessing(found, manifest),
             )
             subject = Subject(files, manifest.signature, answer, steps, manifest.task)
         else:
-            source = open_source(found, terms.settings.threads, lab)
+            source = open_source(found, terms.settings.threads, executor)
             build, recipe = source.candidate.build, source.candidate.recipe
             assert build is not None
-            worker.hold(lab.most_patience, Workbench, build.graph, recipe, source.signature)
+            worker.hold(executor.max_timeout, Workbench, build.graph, recipe, source.signature)
             self.least_size = least_size(build.size, recipe.precision)
             subject = Subject(found, source.signature, answer)
-        self.known = understand(subject, terms.data, terms.options, terms.settings.seed, lab)
+        self.known = understand(subject, terms.data, terms.options, terms.settings.seed, executor)
         return worker
 
-    def _read(self, worker: Worker[Answerer], samples: Samples, lab: Lab) -> Run:
+    def _read(self, worker: Worker[Answerer], samples: Samples, executor: Executor) -> Run:
         reader = AnyOutputs() if isinstance(self.known.score, UserMetric) else self.known.task
-        seconds = max(lab.most_patience, 10 * self.sample_seconds * len(samples))
-        return worker.ask(seconds, Answerer.read, reader, samples, lab.new_folder() / "readings")
+        seconds = max(executor.max_timeout, 10 * self.sample_seconds * len(samples))
+        return worker.ask(
+            seconds, Answerer.read, reader, samples, executor.new_folder() / "readings"
+        )
 
-    def _settled_score(self, run: Run, samples: Samples, lab: Lab) -> Score:
+    def _settled_score(self, run: Run, samples: Samples, executor: Executor) -> Score:
         """Raises unless it is one that other models' can be set beside."""
         task, chosen = self.known.task, self.known.score
         assert chosen is not None
         if chosen == label_free_score(task):
             raise InputError("the labels are not of its classes, or its task has no use for them")
         if (
-            score := settle_score(chosen, task, run.readings, samples, lab.progress)
+            score := settle_score(chosen, task, run.readings, samples, executor.progress)
         ) == label_free_score(task):
             raise InputError("it scores near chance; check the labels and its preprocessing")
         return score

@@ -19,6 +19,7 @@ from onnxsmith.cluster.connection import ClusterError
 from onnxsmith.data.reading import holds_photos
 from onnxsmith.data.split import MIN_SAMPLES
 from onnxsmith.errors import InputError, OnnxsmithError
+from onnxsmith.execution.executor import Executor
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.progress import Prefixed
 from onnxsmith.pytorch.entry import ExportOptions
@@ -26,7 +27,6 @@ from onnxsmith.recommending import shortlist
 from onnxsmith.recommending.limits import Limits
 from onnxsmith.recommending.outcome import Finalist, LeftOut, Recommendation, conclude
 from onnxsmith.search.availability import probe_all
-from onnxsmith.search.lab import Lab
 from onnxsmith.workflows import zoo
 from onnxsmith.workflows.contenders import Contender, NoLabelsError, Terms
 from onnxsmith.workflows.export import as_onnx
@@ -42,9 +42,16 @@ _FEWEST_SCORED = 200  # however long they take, if there are so many
 
 
 class Contest:
-    def __init__(self, terms: Terms, limits: Limits, exporting: ExportOptions, lab: Lab) -> None:
-        self._terms, self._limits, self._exporting, self._lab = terms, limits, exporting, lab
-        self._zoo = Zoo(lab.progress)
+    def __init__(
+        self, terms: Terms, limits: Limits, exporting: ExportOptions, executor: Executor
+    ) -> None:
+        self._terms, self._limits, self._exporting, self._executor = (
+            terms,
+            limits,
+            exporting,
+            executor,
+        )
+        self._zoo = Zoo(executor.progress)
         self._contenders: list[Contender] = []
         self._left_out: list[LeftOut] = []
         self._listed: list[Entry] = []
@@ -69,14 +76,20 @@ class Contest:
                 if (entry := self._zoo.find(name)) not in self._listed:
                     self._listed.append(entry)
                 with self._may_fail(name):
-                    named[name] = find_side(model, self._exporting, self._lab)
+                    named[name] = find_side(model, self._exporting, self._executor)
             else:
-                named[name] = find_side(model, self._exporting, self._lab)
+                named[name] = find_side(model, self._exporting, self._executor)
         for name, found in named.items():
-            lab = Lab(self._lab.scratch, self._lab.clock, Prefixed(self._lab.progress, name))
+            executor = Executor(
+                self._executor.scratch,
+                self._executor.clock,
+                Prefixed(self._executor.progress, name),
+            )
             with self._may_fail(name):
-                ready = found if isinstance(found, Path) else as_onnx(found, self._exporting, lab)
-                (contender := Contender(name, ready, self._lab)).audition(self._terms)
+                ready = (
+                    found if isinstance(found, Path) else as_onnx(found, self._exporting, executor)
+                )
+                (contender := Contender(name, ready, self._executor)).audition(self._terms)
                 self._contenders.append(contender)
         self._drop(shortlist.too_large({c.name: c.least_size for c in self._plain}, self._limits))
         times = {each.name: 1000 * each.call_seconds for each in self._plain}
@@ -136,17 +149,17 @@ class Contest:
             report=str(report),
             host=timed.host,
             created=timed.created,
-            seconds=round(self._lab.clock.spent, 1),
-            warnings=tuple(self._lab.progress.warnings),
+            seconds=round(self._executor.clock.spent, 1),
+            warnings=tuple(self._executor.progress.warnings),
         )
 
     def _time(self, names: list[str]) -> Result:
         while self._contenders:
             specimens = [each.specimen(names) for each in self._contenders]
             try:
-                return self._lab.on_one_machine(_benchmark, specimens)
+                return self._executor.on_one_machine(_benchmark, specimens)
             except EntrantError as error:
-                self._lab.close_workers()
+                self._executor.close_workers()
                 self._drop({error.name: error.cause}, has_failed=True)
         raise self._nobody_left()
 
@@ -156,13 +169,13 @@ class Contest:
 
     @property
     def _seconds_left(self) -> float:
-        return self._lab.clock.limit - self._lab.clock.spent
+        return self._executor.clock.limit - self._executor.clock.spent
 
     @property
     def _reserve(self) -> float:
         """For scoring and timing the bundles."""
         scoring = sum(each.sample_seconds * len(each.known.samples) for each in self._contenders)
-        most = _SCORING_SHARE * self._lab.clock.limit
+        most = _SCORING_SHARE * self._executor.clock.limit
         return min(scoring, most) + _TIMING_SECONDS * len(self._contenders)
 
     def _common_samples(self) -> list[str]:
@@ -172,7 +185,9 @@ class Contest:
         splits = [each.split for each in self._contenders]
         held_out = [{sample.name for sample in split.checking} for split in splits]
         if len(common := set.intersection(*held_out)) < MIN_SAMPLES / 2:
-            self._lab.progress.warn("The samples are so few that calibration's are scored too.")
+            self._executor.progress.warn(
+                "The samples are so few that calibration's are scored too."
+            )
             tuned_on = ({sample.name for sample in split.tuning} for split in splits)
             common = set.intersection(*map(set.union, held_out, tuned_on))
         names = [
@@ -188,7 +203,7 @@ class Contest:
     def _has_accelerator(self) -> bool:
         """The auditions ran on the CPU, and say nothing of one."""
         chosen = self._terms.settings.engines
-        statuses = probe_all(self._lab, only_accelerators=True)
+        statuses = probe_all(self._executor, only_accelerators=True)
         usable = (each.name for each in statuses if each.available and each.is_accelerator)
         return any(not chosen or name in chosen for name in usable)
 
@@ -205,15 +220,15 @@ class Contest:
         self._contenders = [each for each in self._contenders if each.name not in reasons]
         for name, reason in reasons.items():
             self._left_out.append(LeftOut(name, reason, has_failed))
-            self._lab.progress.say(f"{name} is left out: {reason}.")
+            self._executor.progress.say(f"{name} is left out: {reason}.")
 
     def _nobody_left(self) -> InputError:
         reasons = "".join(f" {each.name}: {each.reason}." for each in self._left_out)
         return InputError(f"No model can be measured.{reasons or ' Name some.'}")
 
 
-def _benchmark(lab: Lab, specimens: list[Specimen]) -> Result:
-    return run_benchmark(specimens, Plan(starts=USUAL_STARTS), lab)
+def _benchmark(executor: Executor, specimens: list[Specimen]) -> Result:
+    return run_benchmark(specimens, Plan(starts=USUAL_STARTS), executor)
 
 
 def _destinations(contenders: Sequence[Contender], folder: Path) -> dict[Contender, Path]:

@@ -9,6 +9,9 @@ from typing import Any
 import onnx
 
 from onnxsmith.errors import InputError, OnnxsmithError
+from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.executor import Executor, open_executor
+from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.embedded import with_embedded_settings
 from onnxsmith.model.graph_files import GRAPH_NAME, external_locations, save_proto
 from onnxsmith.model.locate import Checkpoint, ModelFiles, locate_model
@@ -16,9 +19,6 @@ from onnxsmith.model.signature import format_shape
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.entry import Exported, ExportOptions, export_decoder, export_to, is_module
 from onnxsmith.scratch import scratch_folder
-from onnxsmith.search.clock import Clock
-from onnxsmith.search.lab import Lab, open_lab
-from onnxsmith.search.worker import WorkerError
 from onnxsmith.workflows import zoo
 from onnxsmith.workflows.options import PathLike, image_side
 
@@ -60,79 +60,87 @@ def export_options(
 def export_file(source: Any, output: Path, options: ExportOptions) -> Exported:
     if output.suffix.lower() != ".onnx" or output.is_dir():
         raise InputError(f"{output}: give a file name that ends in .onnx.")
-    with open_lab(Clock(_EXPORT_SECONDS), current_progress()) as lab:
-        found = find_model(source, options, lab, prefer_torch=True)
+    with open_executor(Clock(_EXPORT_SECONDS), current_progress()) as executor:
+        found = find_model(source, options, executor, prefer_torch=True)
         if isinstance(found, ModelFiles):
             raise InputError(f"{found.origin}: is ONNX already. Give it to `optimize` as it is.")
         output.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(output.parent) as folder:
-            exported = _export(found, options, folder / output.name, lab)
+            exported = _export(found, options, folder / output.name, executor)
             # The graph last, since it names the weights file.
             for path in sorted(folder.iterdir(), key=lambda path: path.name == output.name):
                 shutil.move(path, output.with_name(path.name))
     return exported
 
 
-def find_model(model: Any, options: ExportOptions, lab: Lab, prefer_torch: bool = False) -> Any:
+def find_model(
+    model: Any, options: ExportOptions, executor: Executor, prefer_torch: bool = False
+) -> Any:
     """`ModelFiles`, a `Checkpoint`, or the `torch.nn.Module` that was given."""
     if is_module(model):
         return model
     if isinstance(model, onnx.ModelProto):
         if external_locations(model):  # a proto does not say which folder they are in
             raise InputError("The ModelProto's weights lie in other files. Give the model's path.")
-        graph = lab.new_folder() / GRAPH_NAME
+        graph = executor.new_folder() / GRAPH_NAME
         save_proto(model, graph)
-        return with_embedded_settings(ModelFiles("model", "a ModelProto", graph), lab.new_folder())
+        return with_embedded_settings(
+            ModelFiles("model", "a ModelProto", graph), executor.new_folder()
+        )
     if not isinstance(model, str | os.PathLike):
         raise InputError(
             f"The model is a {type(model).__name__}. Give a path, hf:ORG/NAME, zoo:NAME, an "
             "onnx.ModelProto or a torch.nn.Module."
         )
-    lab.progress.working_on("Fetching the model")
+    executor.progress.working_on("Fetching the model")
     if isinstance(model, str) and model.startswith(zoo.PREFIX):
-        found = zoo.zoo_model(model, prefer_torch, lab)
+        found = zoo.zoo_model(model, prefer_torch, executor)
     else:
         written = model if isinstance(model, str) else Path(model)
         found = locate_model(written, prefer_torch, options.allow_pickle)
     return (
-        with_embedded_settings(found, lab.new_folder()) if isinstance(found, ModelFiles) else found
+        with_embedded_settings(found, executor.new_folder())
+        if isinstance(found, ModelFiles)
+        else found
     )
 
 
-def as_onnx(found: Any, options: ExportOptions, lab: Lab) -> ModelFiles:
+def as_onnx(found: Any, options: ExportOptions, executor: Executor) -> ModelFiles:
     """What `find_model` found, exported if it has to be."""
     if isinstance(found, ModelFiles):
         return found
-    graph = lab.new_folder() / GRAPH_NAME
-    _export(found, options, graph, lab)
+    graph = executor.new_folder() / GRAPH_NAME
+    _export(found, options, graph, executor)
     origin = found.origin if isinstance(found, Checkpoint) else model_name(found)
     if options.as_decoder:
         return ModelFiles(model_name(found), origin, graph, (graph.parent,))
-    return with_embedded_settings(ModelFiles(model_name(found), origin, graph), lab.new_folder())
+    return with_embedded_settings(
+        ModelFiles(model_name(found), origin, graph), executor.new_folder()
+    )
 
 
 def model_name(found: Any) -> str:
     return found.name if isinstance(found, ModelFiles | Checkpoint) else type(found).__name__
 
 
-def _export(found: Any, options: ExportOptions, target: Path, lab: Lab) -> Exported:
-    lab.progress.working_on("Exporting from PyTorch, and comparing the result with it")
+def _export(found: Any, options: ExportOptions, target: Path, executor: Executor) -> Exported:
+    executor.progress.working_on("Exporting from PyTorch, and comparing the result with it")
     if isinstance(found, Checkpoint):
         exporter = export_decoder if options.as_decoder else export_to
         try:
-            with lab.brief_worker() as worker:  # so that PyTorch's memory is given back
+            with executor.brief_worker() as worker:  # so that PyTorch's memory is given back
                 exported = worker.call(_EXPORT_SECONDS, exporter, found, options, target)
         except WorkerError as error:
             raise OnnxsmithError(f"The export failed: {error}") from error
     else:
         exported = export_to(found, options, target)
     for warning in exported.warnings:
-        lab.progress.warn(warning)
+        executor.progress.warn(warning)
     shapes = (format_shape(next(iter(check.shapes.values()))) for check in exported.checks)
-    lab.progress.say(
+    executor.progress.say(
         f"The export matches PyTorch at {', '.join(shapes)} "
         f"(relative error at most {max(check.error for check in exported.checks):.1g})."
     )
     if exported.library:
-        lab.progress.say(f"From raw input to the final answer, it matches {exported.library}.")
+        executor.progress.say(f"From raw input to the final answer, it matches {exported.library}.")
     return exported

@@ -16,14 +16,14 @@ from onnxsmith.bundle.probes import probe_feeds
 from onnxsmith.bundle.replies import step
 from onnxsmith.bundle.session import Session, SessionInfo
 from onnxsmith.errors import InputError
+from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.memory import watch_memory
+from onnxsmith.execution.worker import Worker, WorkerError
 from onnxsmith.measure.budget import Budget
 from onnxsmith.registry.ports import misfits
 from onnxsmith.scratch import scratch_folder
-from onnxsmith.search.clock import Clock
-from onnxsmith.search.footprint import watching
-from onnxsmith.search.worker import Worker, WorkerError
 
-_PATIENCE = 30 * 60  # seconds; it may have to be compiled
+_TIMEOUT = 30 * 60  # seconds; it may have to be compiled
 _TIMED_SECONDS, _FEWEST_CALLS = 1, 9
 _PROMPT, _TIMED_TOKENS = "One, two, three,", 16
 
@@ -110,8 +110,8 @@ def _try_out(bundle: Path, is_timed: bool) -> tuple[_Run, int]:
     with scratch_folder() as scratch:
         worker: Worker[None] = Worker(scratch, Clock(None))
         try:
-            with watching(worker.process_id) as peak:
-                run = worker.call(_PATIENCE, _run, bundle, is_timed)
+            with watch_memory(worker.process_id) as peak:
+                run = worker.call(_TIMEOUT, _run, bundle, is_timed)
             return run, peak.bytes
         finally:
             worker.close()

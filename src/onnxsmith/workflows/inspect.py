@@ -20,6 +20,9 @@ from onnxsmith.documents import as_document
 from onnxsmith.engines.base import DECODER_ENGINE
 from onnxsmith.engines.catalogue import ENGINES, is_installed
 from onnxsmith.errors import InputError
+from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.executor import Executor, open_executor
+from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.graph_files import (
     GRAPH_NAME,
     read_structure,
@@ -31,10 +34,7 @@ from onnxsmith.model.locate import Checkpoint, ModelFiles, is_language_model
 from onnxsmith.model.signature import Signature
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.entry import ExportOptions
-from onnxsmith.search.clock import Clock
-from onnxsmith.search.lab import Lab, open_lab
 from onnxsmith.search.workbench import read_signature
-from onnxsmith.search.worker import WorkerError
 from onnxsmith.workflows.export import find_model, model_name
 from onnxsmith.workflows.options import PathLike
 
@@ -45,13 +45,13 @@ def inspect(model: PathLike | onnx.ModelProto) -> dict[str, Any]:
     """Plain data: the document that `onnxsmith inspect --json` prints."""
     if isinstance(model, str | os.PathLike) and holds_bundle(path := Path(model).expanduser()):
         return _bundle(path)
-    with open_lab(Clock(_SECONDS), current_progress()) as lab:
-        found = find_model(model, ExportOptions(), lab)
+    with open_executor(Clock(_SECONDS), current_progress()) as executor:
+        found = find_model(model, ExportOptions(), executor)
         if isinstance(found, Checkpoint) and is_language_model(found.path):
             raise InputError(f"{found.origin}: is a language model in PyTorch. Run `optimize`.")
         if not isinstance(found, ModelFiles):
             raise InputError(f"{model_name(found)}: is not ONNX yet. Run `onnxsmith export` first.")
-        return as_document(_model(found, lab))
+        return as_document(_model(found, executor))
 
 
 def _bundle(folder: Path) -> dict[str, Any]:
@@ -76,13 +76,13 @@ def _bundle(folder: Path) -> dict[str, Any]:
     }
 
 
-def _model(files: ModelFiles, lab: Lab) -> dict[str, Any]:
+def _model(files: ModelFiles, executor: Executor) -> dict[str, Any]:
     skeleton = read_structure(files.graph)
     operators = Counter(
         node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
         for node in all_nodes(skeleton)
     )
-    bare = lab.new_folder() / GRAPH_NAME
+    bare = executor.new_folder() / GRAPH_NAME
     bare.write_bytes(weightless(skeleton).SerializeToString())
     signature = signature_of(skeleton)
     size, fault = files.graph.stat().st_size, None
@@ -90,10 +90,10 @@ def _model(files: ModelFiles, lab: Lab) -> dict[str, Any]:
         size += sum(path.stat().st_size for path in weight_files(files.graph).values())
     except InputError as error:
         fault = str(error)
-    lab.progress.working_on("Checking the graph")
+    executor.progress.working_on("Checking the graph")
     operations, warnings = None, []
     try:
-        with lab.brief_worker() as worker:
+        with executor.brief_worker() as worker:
             fault = fault or worker.call(_SECONDS, structural_fault, bare)
             warnings = worker.call(_SECONDS, _traps, files.graph, signature)
             operations = worker.call(_SECONDS, _operations, bare, signature)
@@ -115,7 +115,7 @@ def _model(files: ModelFiles, lab: Lab) -> dict[str, Any]:
         "valid": fault is None,
         "fault": fault,
         "engines": [
-            _engine(name, bare, list(operators), lab)
+            _engine(name, bare, list(operators), executor)
             for name in filter(is_installed, ENGINES)
             if name != DECODER_ENGINE
         ],
@@ -138,10 +138,10 @@ def _operations(bare: Path, signature: Signature) -> dict[str, Any]:
     return {"count": count, "complete": is_whole, "shapes": shapes}
 
 
-def _engine(name: str, bare: Path, operators: list[str], lab: Lab) -> dict[str, Any]:
-    lab.progress.working_on(f"Asking {name}")
+def _engine(name: str, bare: Path, operators: list[str], executor: Executor) -> dict[str, Any]:
+    executor.progress.working_on(f"Asking {name}")
     try:
-        with lab.brief_worker() as worker:
+        with executor.brief_worker() as worker:
             worker.call(_SECONDS, read_signature, name, bare)
     except WorkerError as error:
         problem = str(error).replace(str(bare), "the model")

@@ -14,15 +14,15 @@ from onnxsmith.cache.location import timings_folder
 from onnxsmith.data.reading import InMemory
 from onnxsmith.engines.options import parse_options
 from onnxsmith.errors import InputError, OnnxsmithError
+from onnxsmith.execution.clock import Clock, parse_time_limit
+from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.measure.budget import Budget
 from onnxsmith.model.locate import ModelFiles, is_language_model
 from onnxsmith.model.shape_ranges import check_ranges, parse_ranges
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.entry import require_llm_extra
 from onnxsmith.search.candidate import CandidateError
-from onnxsmith.search.clock import Clock, parse_time_limit
 from onnxsmith.search.job import Job, Settings
-from onnxsmith.search.lab import Lab, open_lab
 from onnxsmith.search.probing import is_random
 from onnxsmith.search.proposals import propose
 from onnxsmith.search.search import Findings, search
@@ -122,23 +122,23 @@ def optimize(
     exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
     if data is None and (metric or require_proof):
         raise InputError("A metric or a proof needs samples. Give --data.")
-    with nodes_at(ray) as nodes, open_lab(clock, current_progress()) as lab:
-        path = data_path(data, lab)
+    with nodes_at(ray) as nodes, open_executor(clock, current_progress()) as executor:
+        path = data_path(data, executor)
         if output is not None:
             check_destination(Path(output).expanduser())  # before any download
         if options.task in (None, "language") and is_language_model(model):
             require_llm_extra(os.fspath(model))
             check_for_language(path, settings, options)
             exporting = replace(exporting, as_decoder=True)
-        found = find_model(model, exporting, lab, prefer_torch=exporting.as_decoder)
+        found = find_model(model, exporting, executor, prefer_torch=exporting.as_decoder)
         destination = Path(output or f"{model_name(found)}.bundle").expanduser()
         check_destination(destination)
-        files = as_onnx(found, exporting, lab)
+        files = as_onnx(found, exporting, executor)
         flags = {"data": path, **search_flags(settings, options, exporting)}
         flags |= {"time-limit": time_limit, "output": destination}
         command = command_line("optimize", [files.origin], flags)
-        lab.nodes = nodes  # the export has run here
-        make_bundle(files, path, settings, options, destination, command, lab)
+        executor.nodes = nodes  # the export has run here
+        make_bundle(files, path, settings, options, destination, command, executor)
     return Bundle(destination)
 
 
@@ -149,20 +149,22 @@ def make_bundle(
     options: DataOptions,
     destination: Path,
     command: str,
-    lab: Lab,
+    executor: Executor,
     replaces: bool = False,
 ) -> tuple[Job, Findings]:
     """`command` is what the report gives to reproduce it.
 
     Unless it `replaces`, an earlier bundle outlives a search that is stopped with nothing found.
     """
-    lab.timings = timings_folder() if settings.use_cache and not lab.nodes else lab.timings
+    executor.timings = (
+        timings_folder() if settings.use_cache and not executor.nodes else executor.timings
+    )
     if model.is_decoder:
         check_for_language(data, settings, options)
-    source = open_source(model, settings.threads, lab)
+    source = open_source(model, settings.threads, executor)
     check_ranges(settings.shapes, source.signature)
     if settings.shapes and not settings.wants_speed:
-        lab.progress.warn(f"For {settings.objective}, no graph is compiled for --shape.")
+        executor.progress.warn(f"For {settings.objective}, no graph is compiled for --shape.")
     try:
         job, findings = _search(source, data, settings, options)
     except CandidateError as error:
@@ -174,7 +176,7 @@ def make_bundle(
         kept = f"No candidate was verified yet, so {destination} stays as it was."
         if findings.stopped_by == "time limit":
             raise OnnxsmithError(f"The time is up. {kept} Give a longer --time-limit.")
-        lab.progress.say(kept)
+        executor.progress.say(kept)
         raise KeyboardInterrupt
     write_bundle(
         job, findings, destination, partial(report_of, job, findings, destination, command)
@@ -198,12 +200,12 @@ def _search(
     elif not source.signature.inputs:
         reason = "it has no inputs"
     else:
-        proposals = propose(source, settings, data is not None, source.candidate.lab)
+        proposals = propose(source, settings, data is not None, source.candidate.executor)
         try:
             job = prepare_job(source, data, settings, options)
             if not is_random(job):
                 return job, search(job, proposals)
-            source.candidate.lab.progress.warn(
+            source.candidate.executor.progress.warn(
                 "The model is random: it answers one input in two ways, so no other form of it can "
                 "be checked, and the bundle holds it alone. Export it without dropout, or with "
                 "the noise as an input."

@@ -12,7 +12,7 @@ from onnxsmith.data.image_preprocessing import RESIZES, ImageOptions
 from onnxsmith.data.reading import InMemory, data_files, spool
 from onnxsmith.engines.catalogue import PRECISIONS, parse_place
 from onnxsmith.errors import InputError
-from onnxsmith.search.lab import Lab
+from onnxsmith.execution.executor import Executor
 from onnxsmith.tasks.catalogue import TASK_NAMES
 from onnxsmith.tasks.embedding import POOLINGS
 from onnxsmith.tasks.sentence_modules import Pooling
@@ -71,11 +71,11 @@ def data_options(
     return options
 
 
-def data_path(data: PathLike | InMemory | None, lab: Lab) -> Path | None:
+def data_path(data: PathLike | InMemory | None, executor: Executor) -> Path | None:
     if data is None:
         return None
     if not isinstance(data, str | os.PathLike):
-        data = spool(data, lab.new_folder())
+        data = spool(data, executor.new_folder())
     path = Path(data).expanduser()
     data_files(path)  # a wrong path is refused before the model is read
     return path

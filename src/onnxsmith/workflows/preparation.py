@@ -21,23 +21,25 @@ READING_SHARE = 0.1  # of the time limit
 def prepare_job(source: Source, data: Path | None, settings: Settings, options: DataOptions) -> Job:
     if data and source.model.is_decoder:
         return language_job(source, data, settings)
-    lab = source.candidate.lab
+    executor = source.candidate.executor
     subject = Subject(
         source.model,
         source.signature,
-        lambda samples: source.candidate.ask(lab.most_patience, Workbench.answer_samples, samples),
+        lambda samples: source.candidate.ask(
+            executor.max_timeout, Workbench.answer_samples, samples
+        ),
     )
-    known = understand(subject, data, options, settings.seed, lab)
+    known = understand(subject, data, options, settings.seed, executor)
     samples = known.samples
     if known.score is None:
-        lab.progress.warn(
+        executor.progress.warn(
             "There is no data, so only FP32 candidates run, on generated inputs, and no drop is "
             "measured. Give --data to try BF16 and INT8."
         )
         split = _generated_split(samples, source, settings)
     else:
-        seconds = READING_SHARE * lab.clock.limit
-        split = split_samples(samples, settings.seed, seconds, lab.progress, settings.tune_on)
+        seconds = READING_SHARE * executor.clock.limit
+        split = split_samples(samples, settings.seed, seconds, executor.progress, settings.tune_on)
     return Job(source, settings, known.preprocessing, known.task, known.score, split, known.extras)
 
 
@@ -53,8 +55,8 @@ def _generated_split(samples: Samples, source: Source, settings: Settings) -> Sp
 
 def job_without_samples(source: Source, settings: Settings, reason: str) -> Job:
     """With nothing to run, no candidate can be checked: the bundle is the source model alone."""
-    lab = source.candidate.lab
-    source.candidate.ask(lab.most_patience, Workbench.answer, [])  # it must at least load
-    lab.progress.warn(f"The bundle holds the source model alone, without probes: {reason}.")
+    executor = source.candidate.executor
+    source.candidate.ask(executor.max_timeout, Workbench.answer, [])  # it must at least load
+    executor.progress.warn(f"The bundle holds the source model alone, without probes: {reason}.")
     nothing = Samples("no samples", (), "none")
     return Job(source, settings, None, AnyOutputs(), None, Split(nothing, nothing))

@@ -11,14 +11,14 @@ from onnxsmith.cache.location import cache_root
 from onnxsmith.data.reading import InMemory
 from onnxsmith.documents import as_document
 from onnxsmith.errors import InputError
+from onnxsmith.execution.clock import Clock, parse_time_limit
+from onnxsmith.execution.executor import open_executor
 from onnxsmith.files import write_whole
 from onnxsmith.measure.budget import Budget
 from onnxsmith.progress import current_progress
 from onnxsmith.recommending.limits import FLAGS, Limits, written
 from onnxsmith.report.recommendation_page import is_our_page, recommendation_page
-from onnxsmith.search.clock import Clock, parse_time_limit
 from onnxsmith.search.job import Settings
-from onnxsmith.search.lab import open_lab
 from onnxsmith.tasks.user_metric import Metric
 from onnxsmith.workflows.bench import MOST_MODELS
 from onnxsmith.workflows.commands import command_line, search_flags
@@ -119,15 +119,15 @@ def recommend(
     )
     exporting = export_options(None, image_size, trust_remote_code, allow_pickle)
     _check_folder(folder := Path(output).expanduser())
-    with nodes_at(ray) as nodes, open_lab(clock, current_progress()) as lab:
-        lab.nodes = nodes
-        path = data_path(data, lab)
+    with nodes_at(ray) as nodes, open_executor(clock, current_progress()) as executor:
+        executor.nodes = nodes
+        path = data_path(data, executor)
         assert path is not None
         flags = {"data": path, **search_flags(settings, options, exporting), "task": task}
         flags |= {FLAGS[kind][2:]: written(kind, value) for kind, value in limits.given.items()}
         flags |= {"time-limit": time_limit, "output": folder}
         command = command_line("recommend", short_names(models), flags)
-        contest = Contest(Terms(path, options, settings, command), limits, exporting, lab)
+        contest = Contest(Terms(path, options, settings, command), limits, exporting, executor)
         contest.enter(models or contest.from_the_zoo(zoo_tasks))
         contest.optimize(folder)
         result = contest.decide(folder / REPORT_NAME)
@@ -138,7 +138,7 @@ def recommend(
             folder,
             *(Path(each) for each in models if isinstance(each, str | os.PathLike)),
         ]
-        private = [lab.scratch, cache_root(), *(each.expanduser().parent for each in paths)]
+        private = [executor.scratch, cache_root(), *(each.expanduser().parent for each in paths)]
         page = recommendation_page(document, command, private, keep_samples)
         write_whole(folder / REPORT_NAME, page.encode(errors="replace"))
     return document

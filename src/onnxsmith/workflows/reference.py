@@ -19,10 +19,10 @@ from onnxsmith.diagnosis.differences import (
 from onnxsmith.diagnosis.layers import Probed, walk_layers
 from onnxsmith.diagnosis.other_python import in_other_python
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
+from onnxsmith.execution.executor import Executor
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.model.signature import Feed, Outputs
-from onnxsmith.search.lab import Lab
 from onnxsmith.tasks.base import Score, read_answer
 from onnxsmith.tasks.boxes import SCORE
 from onnxsmith.tasks.coverage import extra_evidence
@@ -62,9 +62,14 @@ class Reference:
     """Holds the reference's answers: the first model's, or the recorded ones if it is alone."""
 
     def __init__(
-        self, first: Side, known: Understanding, gate: Gate, lab: Lab, has_second: bool
+        self, first: Side, known: Understanding, gate: Gate, executor: Executor, has_second: bool
     ) -> None:
-        self._first, self._samples, self._gate, self._lab = first, known.samples, gate, lab
+        self._first, self._samples, self._gate, self._executor = (
+            first,
+            known.samples,
+            gate,
+            executor,
+        )
         self._budget = gate.budget or Budget.parse("1%")  # for its unit
         self._reader = AnyOutputs() if isinstance(known.score, UserMetric) else known.task
         self._extras = known.extras
@@ -76,13 +81,15 @@ class Reference:
             self._name, _recorded if self.has_recorded_answers else first.answer
         )
         self._score: Score | None = known.score and settle_score(
-            known.score, known.task, self._expected.readings, known.samples, lab.progress
+            known.score, known.task, self._expected.readings, known.samples, executor.progress
         )
         if known.score is None:
-            lab.progress.warn("There is no data, so the models are compared on generated inputs.")
+            executor.progress.warn(
+                "There is no data, so the models are compared on generated inputs."
+            )
         outputs = (output for reading in self._expected.outputs for output in reading[0])
         if any(0 < count_invalid(array) == array.size for array in map(as_array, outputs)):
-            lab.progress.warn(f"{self._name} gives an output that is all NaN or infinite.")
+            executor.progress.warn(f"{self._name} gives an output that is all NaN or infinite.")
 
     def against(self, other: Side, with_layers: bool) -> dict[str, Any]:
         ports = match_ports(self._first.signature, other.signature)
@@ -99,7 +106,7 @@ class Reference:
         if with_layers:
             result |= {"layers_sample": None, "first_divergence": None, "layers": []}
         if renamed := [f"{a!r} as {b!r}" for a, b in ports.inputs.items() if a != b]:
-            self._lab.progress.say(f"{other.name} gets the input {', '.join(renamed)}.")
+            self._executor.progress.say(f"{other.name} gets the input {', '.join(renamed)}.")
 
         def answer(feed: Feed, sample: Sample) -> Outputs:
             outputs = other.answer(_renamed(feed, ports, other), sample)
@@ -111,7 +118,7 @@ class Reference:
             return result | {"passed": False, "verdict": str(error)}
         result |= self._judged(actual)
         if with_layers and other is self._first:
-            self._lab.progress.warn("Recorded outputs have no layers; give a second model.")
+            self._executor.progress.warn("Recorded outputs have no layers; give a second model.")
         elif with_layers:
             result |= self._layers(other, ports, actual)
         return result
@@ -121,14 +128,14 @@ class Reference:
             raise InputError(
                 f"--python tries other versions of onnxruntime, which {side.name} does not use."
             )
-        with in_other_python(python, side.graph(), self._lab.new_folder()) as guest:
+        with in_other_python(python, side.graph(), self._executor.new_folder()) as guest:
             name = f"{side.subject.model.origin} on onnxruntime {guest.version} ({python})"
             return self.against(replace(side, name=name, runner=guest), with_layers=False)
 
     def _read(self, name: str, answer: Callable[[Feed, Sample], Outputs]) -> _Answers:
         def both() -> Iterator[list[Reading]]:
             for number, sample in enumerate(self._samples, 1):
-                self._lab.progress.working_on(
+                self._executor.progress.working_on(
                     f"Running {name} ({number:,} of {len(self._samples):,})"
                 )
                 feeds = sample.feeds()
@@ -149,7 +156,7 @@ class Reference:
                     ) from error
                 yield [outputs, *read]
 
-        folder = self._lab.new_folder()
+        folder = self._executor.new_folder()
         paths = [folder / str(number) for number in range(2 + len(self._extras))]
         outputs, readings, *extras = Readings.write_several(paths, both())
         return _Answers(outputs, readings, extras)
@@ -210,7 +217,7 @@ class Reference:
             max(answer_error(*pair) for pair in paired_outputs([a], [b])) for a, b in readings
         ]
         sample = self._samples.items[int(np.argmax(errors))]
-        self._lab.progress.working_on(f"Walking the layers on {sample.name}")
+        self._executor.progress.working_on(f"Walking the layers on {sample.name}")
         first, feed = self._first, sample.feeds()[0]
         sides = (
             Probed(first.graph(), first.recipe, first.signature.inputs, feed),

@@ -6,6 +6,7 @@ from pathlib import Path
 from onnxsmith.bundle.manifest import Manifest, RegionResult
 from onnxsmith.engines.base import Kernel
 from onnxsmith.errors import InputError, one_line
+from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.layer_weights import layer_weights
 from onnxsmith.report.bundle_page import Material, bundle_page
 from onnxsmith.report.changes import Changes
@@ -14,7 +15,6 @@ from onnxsmith.search.job import Job
 from onnxsmith.search.search import Findings
 from onnxsmith.search.shipping import without_paths
 from onnxsmith.search.workbench import profile_kernels
-from onnxsmith.search.worker import WorkerError
 
 _PROFILE_MILLISECONDS, _FEWEST_RUNS, _MOST_RUNS = 1000, 4, 21
 
@@ -25,7 +25,7 @@ def report_of(
     job: Job, findings: Findings, destination: Path, command: str, manifest: Manifest
 ) -> str | None:
     """Whatever goes wrong here, the search's result is still written."""
-    progress, build = job.source.candidate.lab.progress, findings.leader.build
+    progress, build = job.source.candidate.executor.progress, findings.leader.build
     progress.working_on("Writing the report")
     assert build is not None
     try:
@@ -66,7 +66,7 @@ def _profiles(job: Job, findings: Findings) -> tuple[Profile, Profile]:
     if findings.stopped_by in ("interrupt", "error") or not findings.source_milliseconds:
         reason = "the search was stopped" if findings.stopped_by else "the model was never run"
         return (f"Not measured, since {reason}.",) * 2
-    source, lab = job.source.candidate, job.source.candidate.lab
+    source, executor = job.source.candidate, job.source.candidate.executor
     affordable = round(_PROFILE_MILLISECONDS / findings.source_milliseconds)
     runs = max(_FEWEST_RUNS, min(_MOST_RUNS, affordable))
 
@@ -76,11 +76,11 @@ def _profiles(job: Job, findings: Findings) -> tuple[Profile, Profile]:
             return f"Not measured for the {whose}: an accelerator fuses whole blocks."
         subject = (candidate.build.graph, candidate.recipe, job.split.tuning, runs)
         try:
-            return worker.call(lab.most_patience, profile_kernels, *subject)
+            return worker.call(executor.max_timeout, profile_kernels, *subject)
         except (WorkerError, InputError) as error:
             return f"Not measured for the {whose}: {without_paths(str(error), job)}."
 
-    with lab.brief_worker() as worker:
+    with executor.brief_worker() as worker:
         before = profile(source, "source")
         if findings.leader is source:
             return before, "The bundle runs the source model as it is."

@@ -21,13 +21,13 @@ from onnxsmith.engines.catalogue import (
     recipe_on,
 )
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
+from onnxsmith.execution.executor import Executor
 from onnxsmith.model.embedded import with_settings
 from onnxsmith.model.graph_files import copy_model, read_structure
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Feed, Outputs, Runner, Signature
 from onnxsmith.model.traits import read_traits
 from onnxsmith.pytorch.entry import ExportOptions, open_torch_model
-from onnxsmith.search.lab import Lab
 from onnxsmith.workflows.export import as_onnx, find_model, model_name
 from onnxsmith.workflows.understanding import Subject
 
@@ -49,36 +49,38 @@ class Side:
         return _answer(self.name, self.runner, feed, sample)
 
 
-def find_side(model: Any, options: ExportOptions, lab: Lab) -> Any:
+def find_side(model: Any, options: ExportOptions, executor: Executor) -> Any:
     """A bundle's path, or what `find_model` finds."""
     if isinstance(model, str | os.PathLike) and holds_bundle(path := Path(model).expanduser()):
         refuse_language_model(path, read_manifest(path))
         return path
-    return find_model(model, options, lab)
+    return find_model(model, options, executor)
 
 
 def runs_in_pytorch(found: Any) -> bool:
     return not isinstance(found, Path | ModelFiles)
 
 
-def open_side(found: Any, engine: str | None, options: ExportOptions, lab: Lab) -> Side:
-    lab.progress.working_on("Loading the models")
+def open_side(found: Any, engine: str | None, options: ExportOptions, executor: Executor) -> Side:
+    executor.progress.working_on("Loading the models")
     if isinstance(found, Path):
-        return _bundle(found, lab)
+        return _bundle(found, executor)
     if isinstance(found, ModelFiles):
-        return _onnx_model(found, engine or CPU_ENGINES[0], lab)
+        return _onnx_model(found, engine or CPU_ENGINES[0], executor)
     model = open_torch_model(found, options)
     files = with_settings(
-        ModelFiles(model.name, model.name, Path(model.name)), model.library.files, lab.new_folder()
+        ModelFiles(model.name, model.name, Path(model.name)),
+        model.library.files,
+        executor.new_folder(),
     )
     name = f"{model_name(found)} on PyTorch"
     subject = _subject(name, files, model.signature(), model.run)
-    graph = cache(lambda: as_onnx(found, options, lab).graph)
+    graph = cache(lambda: as_onnx(found, options, executor).graph)
     return Side(name, subject, model.run, Recipe(CPU_ENGINES[0], "fp32"), graph)
 
 
-def _onnx_model(files: ModelFiles, engine: str, lab: Lab) -> Side:
-    graph = copy_model(files.graph, lab.new_folder())
+def _onnx_model(files: ModelFiles, engine: str, executor: Executor) -> Side:
+    graph = copy_model(files.graph, executor.new_folder())
     try:
         recipe = recipe_on(engine, read_traits(graph).precision)
         signature = get_engine(recipe.engine).read_signature(graph)
@@ -96,7 +98,7 @@ def _onnx_model(files: ModelFiles, engine: str, lab: Lab) -> Side:
     return Side(name, subject, runner, recipe, lambda: graph)
 
 
-def _bundle(folder: Path, lab: Lab) -> Side:
+def _bundle(folder: Path, executor: Executor) -> Side:
     session, manifest = load(folder, strict=True), read_manifest(folder)
     best = manifest.variants[0]
     name = f"{folder.resolve().name} ({best.recipe})"
@@ -106,7 +108,7 @@ def _bundle(folder: Path, lab: Lab) -> Side:
         preprocessing=bundled_preprocessing(folder, manifest),
         task=manifest.task,
     )
-    graph = cache(lambda: copy_model(folder / best.graph, lab.new_folder()))
+    graph = cache(lambda: copy_model(folder / best.graph, executor.new_folder()))
     recipe = recipe_on(best.recipe.place, best.recipe.precision, profile=best.recipe.profile)
     return Side(name, subject, session.run, recipe, graph, manifest)
 

@@ -23,11 +23,11 @@ from onnxsmith.data.text_preprocessing import TOKENIZER_NAME
 from onnxsmith.data.texts import join_pairs
 from onnxsmith.diagnosis.tables import table_sizes
 from onnxsmith.engines.catalogue import CPU_ENGINES, needs_profile, recipe_on
+from onnxsmith.execution.executor import Executor
 from onnxsmith.model.graph_files import declared_signature, read_structure, weight_files
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.shape_ranges import ShapeRange, check_ranges, shapes_at
 from onnxsmith.model.signature import Feed, Signature, feed_bytes, format_shape, shapes_of
-from onnxsmith.search.lab import Lab
 from onnxsmith.tasks.embedding import Embedding
 from onnxsmith.workflows.options import DataOptions
 
@@ -54,12 +54,12 @@ def specimens_of(
     inputs: Inputs,
     engines: Sequence[str],
     threads: int | None,
-    lab: Lab,
+    executor: Executor,
 ) -> list[Specimen]:
     """A plain model comes once for each engine."""
     models = [_model(name, found) for name, found in named]
     lenders = [_lender(model, models, inputs) for model in models]
-    fed = {lender: _feeds(lender, inputs, lab) for lender in dict.fromkeys(lenders)}
+    fed = {lender: _feeds(lender, inputs, executor) for lender in dict.fromkeys(lenders)}
     specimens = []
     for model, (feeds, words) in zip(models, map(fed.__getitem__, lenders), strict=True):
         if isinstance(found := model.found, Path):
@@ -147,12 +147,12 @@ def _ports(model: _Model) -> list[object]:
     ]
 
 
-def _feeds(model: _Model, inputs: Inputs, lab: Lab) -> tuple[list[Feed], str]:
+def _feeds(model: _Model, inputs: Inputs, executor: Executor) -> tuple[list[Feed], str]:
     signature, found, manifest = model.signature, model.found, model.manifest
-    lab.progress.working_on("Reading the samples")
+    executor.progress.working_on("Reading the samples")
     steps = _preprocessing(model, inputs)
     if inputs.data:
-        samples = open_samples(inputs.data, signature, steps, lab.new_folder(), 0)
+        samples = open_samples(inputs.data, signature, steps, executor.new_folder(), 0)
         return timing_feeds(samples if _reads_texts_alone(model) else join_pairs(samples))
     probes = probe_feeds(found, manifest) if isinstance(found, Path) and manifest else []
     if probes and not inputs.ranges:

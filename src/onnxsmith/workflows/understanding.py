@@ -16,10 +16,10 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.data.texts import join_pairs
 from onnxsmith.errors import InputError
+from onnxsmith.execution.executor import Executor
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Outputs, Signature
 from onnxsmith.progress import Progress
-from onnxsmith.search.lab import Lab
 from onnxsmith.tasks.base import Score
 from onnxsmith.tasks.catalogue import AnyTask
 from onnxsmith.tasks.coverage import Extra, extras_for, unread_outputs
@@ -57,15 +57,15 @@ class Understanding:
 
 
 def understand(
-    subject: Subject, data: Path | None, options: DataOptions, seed: int, lab: Lab
+    subject: Subject, data: Path | None, options: DataOptions, seed: int, executor: Executor
 ) -> Understanding:
-    signature, progress = subject.signature, lab.progress
+    signature, progress = subject.signature, executor.progress
 
     def read_samples(steps: Preprocessing | None) -> Samples:
         if data is None:
             return generated_samples(signature, _GENERATED_SAMPLES, None, subject.table_sizes)
         progress.working_on("Reading the samples")
-        return open_samples(data, signature, steps, lab.new_folder(), seed)
+        return open_samples(data, signature, steps, executor.new_folder(), seed)
 
     needs_it = data is not None and needs_preprocessing(data)
     steps = subject.preprocessing or choose_preprocessing(

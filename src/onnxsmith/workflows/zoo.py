@@ -13,13 +13,13 @@ from msgspec import Struct
 from onnxsmith.data.recorded_runs import recorded_runs
 from onnxsmith.engines.catalogue import CPU_ENGINES, PRECISIONS
 from onnxsmith.errors import InputError, OnnxsmithError
+from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.executor import Executor, open_executor
+from onnxsmith.execution.worker import WorkerError
 from onnxsmith.files import PARTIAL_SUFFIX
 from onnxsmith.model.locate import Checkpoint, ModelFiles, locate_model
 from onnxsmith.progress import current_progress
 from onnxsmith.quantities import parse_size
-from onnxsmith.search.clock import Clock
-from onnxsmith.search.lab import Lab, open_lab
-from onnxsmith.search.worker import WorkerError
 from onnxsmith.workflows.options import one_of
 from onnxsmith.zoo.entries import ZOO_TASKS, Entry, tasks_named
 from onnxsmith.zoo.listing import Zoo
@@ -79,44 +79,44 @@ def pull_model(
     manifest: str | None = None,
     mirror: str | None = None,
 ) -> dict[str, Any]:
-    with open_lab(Clock(None), current_progress()) as lab:
-        entry = (zoo := Zoo(lab.progress, manifest, mirror)).find(name)
-        folder = pull(zoo, entry, validate, lab.progress)
+    with open_executor(Clock(None), current_progress()) as executor:
+        entry = (zoo := Zoo(executor.progress, manifest, mirror)).find(name)
+        folder = pull(zoo, entry, validate, executor.progress)
         validation = Validation(None, "not validated, as asked")
         if validate:
-            validation = _validate(entry, folder, lab)
+            validation = _validate(entry, folder, executor)
     if output is not None and validation.passed is not False:
         folder = _copy_out(entry, folder, Path(output).expanduser())
     path = folder / (entry.graph or "")
     return {**facts_of(entry), "path": str(path), "validation": msgspec.to_builtins(validation)}
 
 
-def zoo_model(written: str, prefer_torch: bool, lab: Lab) -> ModelFiles | Checkpoint:
-    entry = (zoo := Zoo(lab.progress)).find(written)
-    folder = pull(zoo, entry, True, lab.progress)
+def zoo_model(written: str, prefer_torch: bool, executor: Executor) -> ModelFiles | Checkpoint:
+    entry = (zoo := Zoo(executor.progress)).find(written)
+    folder = pull(zoo, entry, True, executor.progress)
     path = folder / (entry.graph or "")
     if entry.archive and not (folder / TEST_DATA / _PASSED).exists():
-        validation = _validate(entry, folder, lab)
+        validation = _validate(entry, folder, executor)
         if validation.passed is False:
             raise OnnxsmithError(
                 f"{written}: {validation.finding}. To use it all the same, give its path, {path}."
             )
-        lab.progress.say(f"{written}: {validation.finding}.")
+        executor.progress.say(f"{written}: {validation.finding}.")
     return replace(locate_model(path, prefer_torch), name=entry.name, origin=PREFIX + entry.name)
 
 
-def _validate(entry: Entry, folder: Path, lab: Lab) -> Validation:
+def _validate(entry: Entry, folder: Path, executor: Executor) -> Validation:
     runs = recorded_runs(folder / TEST_DATA)
     if not runs or not entry.graph:
         return Validation(None, "it has no test data to be validated on")
-    lab.progress.working_on(f"Running {entry.name} on its test data")
+    executor.progress.working_on(f"Running {entry.name} on its test data")
     (folder / TEST_DATA / _PASSED).unlink(missing_ok=True)
     refusals, tolerance = [], tolerance_for(entry.precision)
     for engine in CPU_ENGINES:  # the first that runs it is the one that `optimize` trusts
         try:
-            with lab.brief_worker() as worker:
+            with executor.brief_worker() as worker:
                 subject = (engine, folder / entry.graph, runs)
-                error = worker.call(lab.most_patience, worst_error, *subject)
+                error = worker.call(executor.max_timeout, worst_error, *subject)
         except (WorkerError, InputError) as refusal:
             refusals.append(f"{engine}: {refusal}".removesuffix("."))
             continue

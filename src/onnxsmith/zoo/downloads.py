@@ -15,7 +15,7 @@ from onnxsmith.files import PARTIAL_SUFFIX
 from onnxsmith.places import Address, shown
 from onnxsmith.zoo.entries import File
 
-PATIENCE = 30.0  # seconds of silence
+TIMEOUT = 30.0  # seconds of silence
 PAUSES = (0.5, 2.0)  # before each further try that follows one with no progress
 _PIECE = 1 << 20
 _PASSING = (408, 429, 500, 502, 503, 504)
@@ -96,7 +96,7 @@ def _opened(address: Address, start: int, encoding: str) -> Iterator[tuple[int, 
     headers = {"Accept-Encoding": encoding} | ({"Range": f"bytes={start}-"} if start else {})
     try:
         with httpx2.stream(
-            "GET", address, headers=headers, timeout=PATIENCE, follow_redirects=True
+            "GET", address, headers=headers, timeout=TIMEOUT, follow_redirects=True
         ) as response:
             status, part = response.status_code, response.headers.get("Content-Range", "")
             if status == 200 or (status == 206 and part.startswith(f"bytes {start}-")):

@@ -12,7 +12,7 @@ from onnxsmith.serve.watch.conditions import Subject
 
 _CALM_SECONDS = 5  # before an alert is resolved, so that a figure at its threshold does not flap
 _BACKLOG = 100
-_PAUSES, _PATIENCE = (0, 1, 5), 5  # seconds: before each try, and for each
+_PAUSES, _TIMEOUT = (0, 1, 5), 5  # seconds: before each try, and for each
 _log = logging.getLogger("onnxsmith.serve")
 
 
@@ -73,7 +73,7 @@ class Alerts:
 
         assert self._webhook is not None
         try:
-            with httpx2.stream("POST", self._webhook, json=document, timeout=_PATIENCE) as response:
+            with httpx2.stream("POST", self._webhook, json=document, timeout=_TIMEOUT) as response:
                 return None if response.is_success else f"it answers {response.status_code}"
         except Exception as error:  # such as a proxy's setting; no alert may end the server
             return type(error).__name__

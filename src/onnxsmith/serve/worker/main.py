@@ -1,16 +1,14 @@
 """The program that a worker runs: it makes one service, and calls it until the server is gone."""
 
 import os
-import signal
 import socket
 import sys
 import threading
 import traceback
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, Protocol
 
 from onnxsmith.errors import OnnxsmithError, one_line
+from onnxsmith.execution.processes import become_worker
 from onnxsmith.serve.worker.frames import framed, receive
 
 
@@ -26,11 +24,7 @@ class Service(Protocol):
 
 
 def main() -> None:
-    # A supervisor may signal every process of the service, while the server still drains.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    with suppress(OSError):  # on Linux: when memory runs out, end this process, not the server
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    become_worker()
     threading.Thread(target=_end_with_the_server, daemon=True).start()
     connection = socket.socket(fileno=int(sys.argv[1]))
     ticket, (make, arguments) = receive(connection)

@@ -1,9 +1,7 @@
 """The server's end of one worker process."""
 
 import asyncio
-import os
 import pickle
-import signal
 import socket
 import subprocess
 import sys
@@ -15,6 +13,7 @@ from typing import Any, Protocol, Self, cast
 import psutil
 
 from onnxsmith.errors import OnnxsmithError
+from onnxsmith.execution.processes import describe_exit, start_module, was_killed
 from onnxsmith.serve.worker.frames import LENGTH, framed
 
 
@@ -31,7 +30,7 @@ class Backend(Protocol):
 
     def send(self, arguments: tuple[Any, ...], on_reply: Callable[[Any], None]) -> None: ...
 
-    def stream(self, patience: float, *arguments: Any) -> AsyncGenerator[Any, None]: ...
+    def stream(self, timeout: float, *arguments: Any) -> AsyncGenerator[Any, None]: ...
 
     def kill(self, reason: str = ...) -> None: ...
 
@@ -58,14 +57,12 @@ class Process(asyncio.Protocol):
         with theirs:
             for end in (own, theirs):  # room for a photo's tensor, if the system allows it
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "onnxsmith.serve.worker.main", str(theirs.fileno())],
+            child = start_module(
+                "onnxsmith.serve.worker.main",
+                str(theirs.fileno()),
                 stdin=subprocess.PIPE,
                 stdout=sys.__stderr__,  # libraries print, and stdout is for the one JSON document
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                # Out of Ctrl-C's reach. In a session of its own, Linux would ignore its `nice`.
-                process_group=0,
             )
         loop = asyncio.get_running_loop()
         return (await loop.create_unix_connection(lambda: cls(child), sock=own))[1]
@@ -83,10 +80,10 @@ class Process(asyncio.Protocol):
     async def call(self, *arguments: Any) -> Any:
         return await self._reply_to(arguments, lambda: None)
 
-    async def call_within(self, patience: float, *arguments: Any) -> Any:
+    async def call_within(self, timeout: float, *arguments: Any) -> Any:
         """After so many seconds it counts as hanging and is killed, also if the caller has left."""
         loop = asyncio.get_running_loop()
-        timer = loop.call_later(patience, self.kill, f"it hung for over {patience:g} s")
+        timer = loop.call_later(timeout, self.kill, f"it hung for over {timeout:g} s")
         return await self._reply_to(arguments, timer.cancel)
 
     async def _reply_to(self, arguments: tuple[Any, ...], on_reply: Callable[[], None]) -> Any:
@@ -107,12 +104,12 @@ class Process(asyncio.Protocol):
             raise result
         return result
 
-    async def stream(self, patience: float, *arguments: Any) -> AsyncGenerator[Any, None]:
+    async def stream(self, timeout: float, *arguments: Any) -> AsyncGenerator[Any, None]:
         """Each item is made when it is asked for, so a reader that leaves ends the work."""
         key = next(self._tickets)
         request: tuple[Any, ...] = ("begin", key, *arguments)
         try:
-            while (item := await self.call_within(patience, *request)) is not None:
+            while (item := await self.call_within(timeout, *request)) is not None:
                 yield item
                 request = ("next", key)
         finally:
@@ -122,10 +119,7 @@ class Process(asyncio.Protocol):
         """Waits for it, and says what happened."""
         await self._is_gone.wait()
         status = await asyncio.to_thread(self._child.wait)
-        how = next((s.name for s in signal.Signals if s == -status), f"exit status {status}")
-        if how == "SIGKILL":
-            return self._killed_for or "it was killed, perhaps for running out of memory"
-        return f"it crashed ({how})"
+        return (was_killed(status) and self._killed_for) or describe_exit(status)
 
     def kill(self, reason: str = "it was stopped") -> None:
         self._killed_for = self._killed_for or reason

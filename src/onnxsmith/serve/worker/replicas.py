@@ -90,8 +90,8 @@ class Replica:
     async def describe(self) -> Description:
         return self._description
 
-    async def answer(self, patience: float, feeds: list[Feed], left: float, crowded: bool) -> Any:
-        return await self._process.call_within(patience, feeds, time.monotonic() + left, crowded)
+    async def answer(self, timeout: float, feeds: list[Feed], left: float, crowded: bool) -> Any:
+        return await self._process.call_within(timeout, feeds, time.monotonic() + left, crowded)
 
     async def stream(self, *arguments: Any) -> AsyncGenerator[Any, None]:
         """An error is passed on as an item, since Ray would wrap it."""
@@ -122,8 +122,8 @@ class Fleet:
     max_queue: int
     numbers: Iterator[int]
 
-    async def spawn(self, patience: float, on_loss: Callable[[str], None]) -> "Replicas":
-        return Replicas(self, f"{self.name}.{next(self.numbers)}", patience, on_loss)
+    async def spawn(self, timeout: float, on_loss: Callable[[str], None]) -> "Replicas":
+        return Replicas(self, f"{self.name}.{next(self.numbers)}", timeout, on_loss)
 
 
 def join_fleet(replicas: int, max_queue: int) -> Fleet:
@@ -149,9 +149,9 @@ class Replicas:
     pid, memory = None, 0  # neither is this machine's
 
     def __init__(
-        self, fleet: Fleet, name: str, patience: float, on_loss: Callable[[str], None]
+        self, fleet: Fleet, name: str, timeout: float, on_loss: Callable[[str], None]
     ) -> None:
-        self._fleet, self._name, self._patience, self._on_loss = fleet, name, patience, on_loss
+        self._fleet, self._name, self._timeout, self._on_loss = fleet, name, timeout, on_loss
         self._calls: set[asyncio.Task[None]] = set()
         self._is_stopped, self._second_tries = asyncio.Event(), asyncio.Lock()
 
@@ -179,9 +179,9 @@ class Replicas:
         self._calls.add(task := asyncio.create_task(call()))
         task.add_done_callback(self._calls.discard)
 
-    async def stream(self, patience: float, *arguments: Any) -> AsyncGenerator[Any, None]:
+    async def stream(self, timeout: float, *arguments: Any) -> AsyncGenerator[Any, None]:
         for is_last_try in (False, True):
-            items = self._handle.options(stream=True).stream.remote(patience, *arguments)
+            items = self._handle.options(stream=True).stream.remote(timeout, *arguments)
             try:
                 async for item in items:
                     if isinstance(item, OnnxsmithError):
@@ -211,7 +211,7 @@ class Replicas:
     ) -> Done:
         """Those of a lost replica get one more try, each alone, so that only a culprit fails."""
         left = deadline - time.monotonic()  # a node's clock is its own
-        response = self._handle.answer.remote(self._patience, feeds, left, is_crowded)
+        response = self._handle.answer.remote(self._timeout, feeds, left, is_crowded)
         try:
             async with asyncio.timeout(left):
                 done: Done = await response

@@ -16,7 +16,7 @@ class Peak:
 
 
 @contextmanager
-def watching(process_id: int) -> Iterator[Peak]:
+def watch_memory(process_id: int) -> Iterator[Peak]:
     """From outside, since an engine may hold the interpreter's lock while it loads."""
     process, peak, is_over = psutil.Process(process_id), Peak(), threading.Event()
 

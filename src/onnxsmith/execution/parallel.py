@@ -6,16 +6,23 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-from onnxsmith.search.lab import Lab
+from onnxsmith.execution.executor import Executor
 
 Result = TypeVar("Result")
 
 
 @contextmanager
-def side_by_side(lab: Lab, works: Iterable[Callable[[], Result]]) -> Iterator[list[Future[Result]]]:
+def side_by_side(
+    executor: Executor, works: Iterable[Callable[[], Result]]
+) -> Iterator[list[Future[Result]]]:
     """One for each node at a time. What is unfinished at the end is given up."""
-    ends = (*lab.ends, is_over := threading.Event())  # also those of work that this is a part of
-    with ThreadPoolExecutor(lab.machines, initializer=lab.until, initargs=(ends,)) as threads:
+    ends = (
+        *executor.ends,
+        is_over := threading.Event(),
+    )  # also those of work that this is a part of
+    with ThreadPoolExecutor(
+        executor.machines, initializer=executor.until, initargs=(ends,)
+    ) as threads:
         try:
             yield [threads.submit(work) for work in works]
         finally:

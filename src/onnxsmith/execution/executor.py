@@ -1,21 +1,22 @@
-"""What every step of a search works with: scratch space, workers, the clock and the display."""
+"""Runs a job's work in workers, here or on a cluster, with its scratch space and time limit."""
 
 import os
 import re
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from onnxsmith.errors import InputError
+from onnxsmith.errors import InputError, OnnxsmithError
+from onnxsmith.execution import fork_server
+from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.worker import Worker, WorkerError
 from onnxsmith.host import Host, this_host
 from onnxsmith.progress import Progress
 from onnxsmith.scratch import scratch_folder
-from onnxsmith.search.clock import Clock
-from onnxsmith.search.worker import KILLED, Worker
 
 if TYPE_CHECKING:
     from onnxsmith.cluster.nodes import Nodes
@@ -23,11 +24,11 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 _Request = tuple[Any, ...]  # the arguments of `Worker.request`
 
-LEAST_PATIENCE = 30.0  # seconds
+MIN_TIMEOUT = 30.0  # seconds
 _SLOWDOWN = 50  # beyond this many times the expected time, a call counts as hanging
 
 
-class Lab:
+class Executor:
     def __init__(
         self, scratch: Path, clock: Clock, progress: Progress, nodes: "Nodes | None" = None
     ) -> None:
@@ -37,6 +38,7 @@ class Lab:
         self.progress = progress
         self.timings = scratch / "timings"  # what an engine's builds keep for one another
         self._workers: list[Worker[Any]] = []
+        self._fork_server: fork_server.ForkServer | None = None
         self._thread = threading.local()
 
     @property
@@ -49,16 +51,17 @@ class Lab:
         return len(self.nodes.ids) if self.nodes else 1
 
     def on_one_machine(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """`work(a lab, *arguments)`, with a machine to itself: this one, or one of the nodes."""
+        """`work(an executor, *arguments)`, with a machine to itself: this one, or a node."""
         if self.nodes is None:
             return work(self, *arguments)
-        order, tried = (self.clock.limit, work, *arguments), set[str]()
+        tried = set[str]()
         while True:
-            node, done, error = self.nodes.run(_on_a_node, order, self.scratch, self._check, tried)
+            task = (self.clock.limit, not tried, work, *arguments)
+            node, done, error = self.nodes.run(_on_a_node, task, self.scratch, self._check, tried)
             if error is None:
                 break
             # Ray tries again for a worker of its own that is lost, but not for one of ours.
-            if KILLED not in str(error) or tried:
+            if not isinstance(error, _TryAgainError):
                 raise error
             tried.add(node)
         result: Result = done[0]
@@ -82,51 +85,68 @@ class Lab:
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
-    def new_worker(self) -> Worker[Any]:
+    def preload(self, modules: Sequence[str]) -> None:
+        """For a job with many workers: import these once, and fork each worker from there."""
+        if fork_server.IS_SUPPORTED and not self.nodes and not self._fork_server:
+            self._fork_server = fork_server.ForkServer(modules)
+
+    def new_worker(self, is_fresh: bool = False) -> Worker[Any]:
+        """A fresh one has nothing preloaded, so that its memory or its start can be measured."""
         if self.nodes:
             return _RemoteWorker(self)
-        self._workers.append(Worker(self.new_folder(), self.clock))
+        server = None if is_fresh else self._fork_server
+        self._workers.append(Worker(self.new_folder(), self.clock, server))
         return self._workers[-1]
 
-    def brief_worker(self) -> closing[Worker[Any]]:
-        return closing(self.new_worker())
+    def brief_worker(self, is_fresh: bool = False) -> closing[Worker[Any]]:
+        return closing(self.new_worker(is_fresh))
 
     @property
-    def most_patience(self) -> float:
+    def max_timeout(self) -> float:
         """No single call may use up the time that the other candidates need."""
-        return max(self.clock.limit / 2, LEAST_PATIENCE)
+        return max(self.clock.limit / 2, MIN_TIMEOUT)
 
-    def patience(self, expected_seconds: float) -> float:
+    def timeout_for(self, expected_seconds: float) -> float:
         """How long to wait for a call that takes the source model this long."""
-        limit = min(LEAST_PATIENCE + _SLOWDOWN * expected_seconds, self.most_patience)
+        limit = min(MIN_TIMEOUT + _SLOWDOWN * expected_seconds, self.max_timeout)
         return max(limit, 3 * expected_seconds)
 
     def close_workers(self) -> None:
         while self._workers:
             self._workers.pop().close()
 
+    def close(self) -> None:
+        self.close_workers()
+        if self._fork_server:
+            self._fork_server.close()
+            self._fork_server = None
+
+
+class _TryAgainError(WorkerError):
+    """A worker on a node was killed, which need not be its work's fault."""
+
 
 class _RemoteWorker(Worker[Any]):
     """It has no process. Each call is a task that makes anew what is held, so any node will do."""
 
-    def __init__(self, lab: Lab) -> None:
-        self._lab = lab
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
         self._held: list[_Request] = []
 
     def close(self) -> None:
         """There is nothing to end."""
 
     def request(self, seconds: float, action: str, *call: Any) -> Any:
-        self._lab.clock.check()
+        self._executor.clock.check()
         if action == "hold":
             self._held = [(seconds, action, *call)]
             return None
         before = self._held if action == "ask" else []
-        return self._lab.on_one_machine(_in_one_worker, [*before, (seconds, action, *call)])
+        return self._executor.on_one_machine(_in_one_worker, [*before, (seconds, action, *call)])
 
 
-def _in_one_worker(lab: Lab, requests: list[_Request]) -> Any:
-    worker = lab.new_worker()
+def _in_one_worker(executor: Executor, requests: list[_Request]) -> Any:
+    worker = executor.new_worker()
     return [worker.request(*each) for each in requests][-1]
 
 
@@ -136,25 +156,29 @@ class _Collecting(Progress):
 
 
 def _on_a_node(
-    folder: Path, limit: float, work: Callable[..., Result], *arguments: Any
+    folder: Path, limit: float, may_retry: bool, work: Callable[..., Result], *arguments: Any
 ) -> tuple[Result, list[str]]:
-    lab = Lab(folder, Clock(limit), _Collecting())
+    executor = Executor(folder, Clock(limit), _Collecting())
     try:
-        return work(lab, *arguments), lab.progress.warnings
+        return work(executor, *arguments), executor.progress.warnings
+    except OnnxsmithError as error:
+        if may_retry and any(worker.was_killed for worker in executor._workers):
+            raise _TryAgainError(str(error)) from error
+        raise
     finally:
-        lab.close_workers()
+        executor.close()
 
 
 @contextmanager
-def open_lab(clock: Clock, progress: Progress) -> Iterator[Lab]:
+def open_executor(clock: Clock, progress: Progress) -> Iterator[Executor]:
     with scratch_folder() as scratch:
-        lab = Lab(scratch, clock, progress)
+        executor = Executor(scratch, clock, progress)
         try:
-            yield lab
+            yield executor
         except InputError as error:
             # What was given in Python has become files here, which the caller has never seen.
-            hidden = re.escape(f"{lab.scratch}{os.sep}") + r"\w+" + re.escape(os.sep)
+            hidden = re.escape(f"{executor.scratch}{os.sep}") + r"\w+" + re.escape(os.sep)
             error.args = (re.sub(hidden, "the given ", str(error)),)
             raise
         finally:
-            lab.close_workers()
+            executor.close()

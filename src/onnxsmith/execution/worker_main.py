@@ -3,22 +3,18 @@
 import faulthandler
 import os
 import pickle
-import signal
 import sys
 import threading
-from contextlib import suppress
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
+from onnxsmith.execution.processes import become_worker
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
+    become_worker()
     faulthandler.disable()  # so that the log ends with the engine's own last words
-    with suppress(OSError):  # on Linux: when memory runs out, end this process, not the search
-        Path("/proc/self/oom_score_adj").write_text("1000")
     # Libraries print; that must not reach the pipe that carries the replies.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

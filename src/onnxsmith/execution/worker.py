@@ -1,29 +1,23 @@
-"""A child process that may crash, hang or fill the memory without harm to its parent.
+"""A child process that may crash, hang or fill the memory without harm to its parent."""
 
-It is a fresh interpreter rather than `multiprocessing`, which would import the caller's script
-again and so run an unguarded `onnxsmith.optimize(...)` once more in every worker.
-"""
-
-import os
 import pickle
-import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import IO, Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import psutil
 
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
-from onnxsmith.search.clock import Clock
+from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.fork_server import ForkedProcess, ForkServer
+from onnxsmith.execution.processes import describe_exit, start_module, was_killed
 
 MEMORY_SHARE = 0.9  # of what is free when the worker starts
-KILLED = "it was killed, most likely for running out of memory"
 _POLL_SECONDS = 0.25
 
 Held = TypeVar("Held")
@@ -38,20 +32,13 @@ class WorkerError(OnnxsmithError):
 class Worker(Generic[Held]):
     """Each call has a limit in seconds. Functions and arguments must be picklable."""
 
-    def __init__(self, folder: Path, clock: Clock) -> None:
+    def __init__(self, folder: Path, clock: Clock, fork_server: ForkServer | None = None) -> None:
+        self.was_killed = False  # by the system, or by someone else
         self._clock = clock
         self._log = folder / "worker.log"
         self._memory_limit = psutil.virtual_memory().available * MEMORY_SHARE
-        environment = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TMPDIR": str(folder)}
         with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "onnxsmith.search.worker_main"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=os.environ | environment,
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C
-            )
+            self._process = _start(folder, log, fork_server)
 
     @property
     def process_id(self) -> int:
@@ -148,9 +135,22 @@ class Worker(Generic[Held]):
     def _cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=5)
-        status = self._process.returncode or 0
-        how = next((s.name for s in signal.Signals if s == -status), f"exit status {status}")
-        if how == "SIGKILL":
-            return KILLED
-        last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-        return f"it crashed ({how})" + (f": {one_line(last_words, 160)}" if last_words else "")
+        self.was_killed = was_killed(status := self._process.returncode)
+        last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        is_telling = last_line and not self.was_killed
+        return describe_exit(status) + (f": {one_line(last_line, 160)}" if is_telling else "")
+
+
+def _start(
+    folder: Path, log: IO[bytes], fork_server: ForkServer | None
+) -> subprocess.Popen[bytes] | ForkedProcess:
+    if fork_server:
+        with suppress(OSError):
+            return fork_server.fork(folder, log)
+    return start_module(
+        "onnxsmith.execution.worker_main",
+        environment={"TMPDIR": str(folder)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log,
+    )
