@@ -19,7 +19,7 @@ from scipy import stats
 
 import onnxsmith  # before the engines: it switches their telemetry off
 from onnxsmith.data.annotations import Annotation
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import open_executor
 from onnxsmith.measure.budget import Budget

@@ -18,9 +18,10 @@ import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.data.passages import read_passages
 from onnxsmith.data.split import split_samples
-from onnxsmith.engines.base import DECODER_ENGINE, Recipe
-from onnxsmith.engines.catalogue import get_engine, load_runner
+from onnxsmith.engines.catalogue import DECODER_ENGINE
 from onnxsmith.engines.decoding import GREEDY
+from onnxsmith.engines.loading import get_engine, load_runner
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import open_executor
 from onnxsmith.host import this_host, usable_cores

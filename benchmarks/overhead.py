@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 import onnxsmith  # before the engines: it switches their telemetry off
 from onnxsmith.bundle.manifest import MANIFEST_NAME, read_manifest
-from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import get_engine
+from onnxsmith.engines.loading import get_engine
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.domain import Domain, Sizes, Values
 from onnxsmith.evaluation.guard import Guard
 from onnxsmith.measure.timing import time_in_turn

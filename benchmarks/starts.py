@@ -20,8 +20,8 @@ from speedups import race
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.cache.location import compiled_folder
-from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import get_engine
+from onnxsmith.engines.loading import get_engine
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.host import usable_cores
 from onnxsmith.measure.timing import speed_ratio
 

@@ -19,7 +19,7 @@ import numpy as np
 import onnxsmith
 import onnxsmith.bundle.loading
 import onnxsmith.model.traits
-from onnxsmith.engines.catalogue import get_engine
+from onnxsmith.engines.loading import get_engine
 
 _CHANGES = ("open", "os.mkdir", "os.rename", "os.remove", "os.utime", "fcntl.flock", "os.fsync")
 NOBODY = 65534

@@ -19,7 +19,8 @@ import onnxsmith
 from onnxsmith import InputError, OnnxsmithWarning
 from onnxsmith.cache import keys
 from onnxsmith.cache.location import compiled_folder
-from onnxsmith.engines.catalogue import CPU_ENGINES, get_engine
+from onnxsmith.engines.catalogue import CPU_ENGINES
+from onnxsmith.engines.loading import get_engine
 from onnxsmith.quantities import parse_size
 from onnxsmith.tasks.outputs import answer_error
 
@@ -64,7 +65,7 @@ def test_the_second_load_compiles_nothing(model, engine, monkeypatch):
     first = loaded(model, engine=engine)
     assert (first.cache, first.cache_reason) == ("miss", "the cache has nothing for this model")
     for name in ("compile", "load"):
-        monkeypatch.delattr(get_engine(engine), name)
+        monkeypatch.setattr(get_engine(engine), name, None)
     second = loaded(shutil.copy(model, model.with_name("renamed.onnx")), engine=engine)
     assert (second.engine, second.cache, second.cache_reason) == (engine, "hit", None)
 

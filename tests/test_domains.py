@@ -19,9 +19,9 @@ from onnxsmith import InputError, OnnxsmithWarning
 from onnxsmith.bundle.probes import Tried, probe_tolerances
 from onnxsmith.data.imitations import imitation
 from onnxsmith.data.statistics import statistics_of
-from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.buckets import Buckets, Padding
-from onnxsmith.engines.catalogue import load_runner
+from onnxsmith.engines.loading import load_runner
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.domain import Domain, Values, mask_forms
 from onnxsmith.evaluation.domain_checks import Experience, find_domain
 from onnxsmith.evaluation.guard import Guard

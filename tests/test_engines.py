@@ -11,15 +11,10 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxsmith.engines.catalogue import (
-    CPU_ENGINES,
-    get_engine,
-    load_compiled_runner,
-    load_runner,
-    needs_profile,
-    parse_device,
-    recipe_on,
-)
+from onnxsmith.engines.catalogue import engines_that, parse_device
+from onnxsmith.engines.loading import get_engine, load_compiled_runner, load_runner
+from onnxsmith.engines.recipe import recipe_on
+from onnxsmith.errors import EngineError, InputError
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.model.shape_ranges import ShapeRange
 from onnxsmith.search.availability import engine_status
@@ -27,7 +22,9 @@ from onnxsmith.tasks.outputs import answer_error
 
 import toys
 
-PLACES = os.environ.get("ONNXSMITH_TEST_ENGINES", "").split() or CPU_ENGINES
+PLACES = os.environ.get("ONNXSMITH_TEST_ENGINES", "").split() or engines_that(
+    lambda engine: engine.default_device == "cpu" and not engine.is_decoder
+)
 pytestmark = pytest.mark.parametrize("place", PLACES)
 
 
@@ -49,7 +46,7 @@ def load(engine, device, place, tmp_path_factory, request):
         source, folder = map(tmp_path_factory.mktemp, ("source", "artifact"))
         graph = toys.save(model, source / "model.onnx", save_as_external_data=True)
         signature = declared_signature(graph)
-        if needs_profile(recipe_on(place, precision)):
+        if recipe_on(place, precision).needs_profile:
             fields["profile"] = tuple(map(up_to_eight, filter(is_dynamic, signature.inputs)))
         recipe = recipe_on(place, precision, **fields)
         if request.param == "from the graph":
@@ -160,8 +157,15 @@ def test_threads_get_their_own_answers_which_later_calls_leave_alone(load):
     np.testing.assert_allclose(np.concatenate([a[0] for a in answers]), expected, atol=1e-4)
 
 
+def test_a_file_that_is_no_model_raises_no_type_of_the_engines_own(engine, place, tmp_path):
+    signature = declared_signature(graph := toys.save(toys.classifier(), tmp_path / "m.onnx"))
+    graph.write_bytes(b"no model")
+    with pytest.raises((EngineError, InputError)):
+        engine.load(graph, recipe_on(place, "fp32"), signature)
+
+
 def test_a_failed_call_leaves_it_usable(load):
     runner = load(toys.baked_in_batch([1, 8]))
-    with pytest.raises(Exception, match=r"(?i)shape"):
+    with pytest.raises(EngineError, match=r"(?i)shape"):
         runner(None, {"x": np.ones((2, 8), np.float32)})
     assert runner(None, {"x": np.ones((1, 8), np.float32)})[0].shape == (1, 8)

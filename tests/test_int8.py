@@ -5,8 +5,9 @@ import onnx
 import pytest
 
 from onnxsmith.bundle.manifest import RegionResult
-from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import CPU_ENGINES, load_runner
+from onnxsmith.engines.catalogue import CPU_ENGINES
+from onnxsmith.engines.loading import load_runner
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.passes.int8.plans import make_plan, write_plan
 from onnxsmith.passes.int8.rounding import round_rows, round_together

@@ -14,8 +14,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
-from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import load_runner
+from onnxsmith.engines.loading import load_runner
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.kernels import library
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.passes.tracing import open_session

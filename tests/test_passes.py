@@ -5,8 +5,9 @@ import onnx
 import pytest
 from msgspec.structs import replace
 
-from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import CPU_ENGINES, get_engine, load_runner
+from onnxsmith.engines.catalogue import CPU_ENGINES
+from onnxsmith.engines.loading import get_engine, load_runner
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.host import this_host
 from onnxsmith.model.graph_files import declared_signature

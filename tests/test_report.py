@@ -295,7 +295,7 @@ def test_boxes_lie_on_their_objects_in_a_browser(tmp_path, browser, monkeypatch)
 @pytest.mark.full
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
 def test_the_cpp_lines_compile_and_load_the_winner(photos_bundle, build_cpp, tmp_path, engine):
-    from onnxsmith.engines.catalogue import get_engine
+    from onnxsmith.engines.loading import get_engine
 
     variant = read_manifest(photos_bundle.path).variants[0]
     recipe = replace(variant.recipe, engine=engine, threads=1, frugal=True)

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import load_runner
+from onnxsmith.engines.loading import load_runner
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.passes.tracing import trace_shapes

@@ -1,5 +1,6 @@
 """`load`, on a real bundle: INT8 for one row, INT8 for any shape, and the source."""
 
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -117,7 +118,8 @@ def test_damaged_weights_are_never_run(copy, is_cached):
 
 
 def test_a_missing_engine_is_a_named_fallback(copy, monkeypatch):
-    monkeypatch.setitem(ENGINES, "openvino", "not_installed")
+    missing = dataclasses.replace(ENGINES["openvino"], implementation="not_installed:Engine")
+    monkeypatch.setitem(ENGINES, "openvino", missing)
     assert_falls_back_to_the_source(copy, "pip install openvino")
 
 

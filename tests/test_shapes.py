@@ -8,8 +8,8 @@ import pytest
 
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
-from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.buckets import Buckets, Padding, in_buckets
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.graph_files import signature_of
 from onnxsmith.model.shape_ranges import ShapeRange
 from onnxsmith.search import specialising

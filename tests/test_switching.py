@@ -16,6 +16,8 @@ from onnxsmith import BundleError, OnnxsmithWarning
 from onnxsmith.cache import keys
 from onnxsmith.cache.location import compiled_folder
 from onnxsmith.engines import open_vino
+from onnxsmith.engines.loading import get_engine
+from onnxsmith.errors import EngineError
 from onnxsmith.tasks.outputs import answer_error
 
 import toys
@@ -38,8 +40,10 @@ def kept():
 @pytest.fixture
 def gate(monkeypatch):
     """While it is clear, OpenVINO does not get to compile."""
-    event, real = threading.Event(), open_vino.compile
-    monkeypatch.setattr(open_vino, "compile", lambda *given: event.wait(120) and real(*given))
+    event, real = threading.Event(), get_engine("openvino").compile
+    monkeypatch.setattr(
+        get_engine("openvino"), "compile", lambda *given: event.wait(120) and real(*given)
+    )
     yield event
     event.set()
 
@@ -47,18 +51,18 @@ def gate(monkeypatch):
 @pytest.fixture
 def says(int8_bundle, monkeypatch):
     """Fills the cache; then sets the verdict on those artifacts. Later ones are optimal."""
-    real = open_vino.compile
+    real = get_engine("openvino").compile
     with monkeypatch.context() as patch:
-        patch.setattr(open_vino, "compile", lambda *given: real(*given) and ["old"])
+        patch.setattr(get_engine("openvino"), "compile", lambda *given: real(*given) and ["old"])
         onnxsmith.compile(int8_bundle)
 
     def says(state):
         def check(recipe, written):
             if state == "fails":
-                raise RuntimeError("the driver is busy")
+                raise EngineError("the driver is busy")
             return state if written == "old" else "optimal"
 
-        monkeypatch.setattr(open_vino, "compatibility", check)
+        monkeypatch.setattr(get_engine("openvino"), "compatibility", check)
 
     return says
 
@@ -77,9 +81,11 @@ def says(int8_bundle, monkeypatch):
 )
 def test_the_states(int8_bundle, says, state, same_platform, cache, policy, monkeypatch):
     says(state)
-    old, opened, real = kept(), set(), open_vino.load_compiled
+    old, opened, real = kept(), set(), get_engine("openvino").load_compiled
     monkeypatch.setattr(
-        open_vino, "load_compiled", lambda at, *rest: opened.add(at.name) or real(at, *rest)
+        get_engine("openvino"),
+        "load_compiled",
+        lambda at, *rest: opened.add(at.name) or real(at, *rest),
     )
     if not same_platform:
         monkeypatch.setattr(keys, "instruction_sets", lambda: ("sse2",))

@@ -14,7 +14,7 @@ import pytest
 
 import onnxsmith
 from onnxsmith import BundleError, OnnxsmithError, OnnxsmithWarning
-from onnxsmith.engines.catalogue import recipe_on
+from onnxsmith.engines.recipe import recipe_on
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import open_executor
 from onnxsmith.measure.budget import Budget

@@ -18,6 +18,10 @@ class BundleError(InputError):
     """A bundle is missing, damaged, or cannot run on this machine."""
 
 
+class EngineError(OnnxsmithError):
+    """An engine is missing, or cannot compile, load or run a graph."""
+
+
 class DiskFullError(OnnxsmithError, OSError):
     """A disk, or the user's quota on it, has no room for what must be written."""
 

@@ -18,10 +18,11 @@ import onnxsmith
 from onnxsmith import InputError, OnnxsmithError, OnnxsmithWarning
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.cache.location import timings_folder
-from onnxsmith.engines.catalogue import load_runner, recipe_on
+from onnxsmith.engines.loading import load_runner
 from onnxsmith.engines.nvidia.gpu import open_gpu
 from onnxsmith.engines.nvidia.library import IS_RTX
 from onnxsmith.engines.nvidia.running import MOST_LANES
+from onnxsmith.engines.recipe import recipe_on
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.model.shape_ranges import ShapeRange, parse_ranges
 from onnxsmith.tasks.outputs import answer_error

@@ -44,8 +44,9 @@ class Yardstick:
     def __init__(self, folder: Path) -> None:
         import onnx
 
-        from onnxsmith.engines.base import Recipe
-        from onnxsmith.engines.catalogue import CPU_ENGINES, load_runner
+        from onnxsmith.engines.catalogue import CPU_ENGINES
+        from onnxsmith.engines.loading import load_runner
+        from onnxsmith.engines.recipe import Recipe
         from onnxsmith.model.graph_files import signature_of
 
         shape = (1, _CHANNELS, _SIDE, _SIDE)

@@ -22,6 +22,7 @@ from onnxsmith.benchmarking.figures import (
 )
 from onnxsmith.benchmarking.loaded import Loaded, rows_of
 from onnxsmith.benchmarking.noise import OtherLoad, Yardstick
+from onnxsmith.engines.recipe import recipe_on
 from onnxsmith.execution.executor import MIN_TIMEOUT, Executor
 from onnxsmith.execution.worker import Worker
 from onnxsmith.host import this_host
@@ -36,7 +37,6 @@ _CELL_SHARE, _LONGEST_UNASKED_CELL = 0.25, 2.5  # of the seconds for latency; se
 _ENERGY_SECONDS = 2  # NVML's counter moves about ten times a second
 _FEWEST_CALLS = {50: 1, 90: 20, 99: 100}
 _MOST_OTHER_LOAD, _MOST_SPREAD = 0.15, 0.15
-_NVIDIA_WORDS = ("tensorrt", "cuda")
 
 
 @dataclass(frozen=True)
@@ -143,9 +143,9 @@ def _time_throughput(entrants: Sequence[Entrant], plan: Plan, is_first: bool) ->
 
 
 def _energy(entrant: Entrant) -> Energy:
-    engine = entrant.starts[-1].engine
+    recipe = recipe_on(entrant.starts[-1].engine, entrant.starts[-1].precision)
     try:
-        counters = counters_for(any(word in engine for word in _NVIDIA_WORDS))
+        counters = counters_for(recipe.device_kind in recipe.capabilities.nvidia_on)
     except NoCounterError as error:
         return Energy(None, note=str(error))
     joules, idle = entrant.ask(Loaded.energy, counters, _ENERGY_SECONDS)

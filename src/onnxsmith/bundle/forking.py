@@ -31,7 +31,7 @@ def inherit(stage: Stage) -> None:
     if recipe.device != "cpu":
         stage.opened = None
         stage.fault = "an accelerator does not survive a fork; load the session in each process"
-    elif recipe.engine == "openvino" and recipe.streams > 1:
+    elif recipe.streams > 1 and not recipe.capabilities.streams_survive_fork:
         stage.opened = None  # the next call loads it again
 
 

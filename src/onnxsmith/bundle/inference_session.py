@@ -8,16 +8,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from onnxsmith.bundle.stages import Lineup
-from onnxsmith.engines.catalogue import get_engine
+from onnxsmith.engines.loading import get_engine
 from onnxsmith.errors import InputError
 from onnxsmith.model.metadata import ModelMetadata, read_metadata
 from onnxsmith.model.signature import Port
 
 _CPU_PROVIDER = "CPUExecutionProvider"
-_NEAREST_PROVIDERS = {
-    "openvino": "OpenVINOExecutionProvider",
-    "tensorrt": "TensorrtExecutionProvider",
-}
 
 
 class InferenceSessionMethods(ABC):
@@ -83,10 +79,7 @@ class InferenceSessionMethods(ABC):
         working = (stage.recipe for stage in self._lineup.stages if not stage.fault)
         if (best := next(working, None)) is None or best.device == "cpu":
             return [_CPU_PROVIDER]
-        own = (
-            _NEAREST_PROVIDERS.get(best.engine)
-            or get_engine(best.engine).settings(best)["provider"]
-        )
+        own = best.capabilities.provider or get_engine(best.engine).settings(best)["provider"]
         return [own, _CPU_PROVIDER]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from onnxsmith.data.preprocessing import Preprocessing
 from onnxsmith.data.text_preprocessing import TextPreprocessing
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import BundleError
 from onnxsmith.evaluation.domain import Domain
 from onnxsmith.files import leaves_its_folder

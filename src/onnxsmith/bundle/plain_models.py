@@ -14,10 +14,11 @@ from onnxsmith.cache.judging import engine_verdict
 from onnxsmith.cache.sources import Source, SourceFiles
 from onnxsmith.cache.store import Store
 from onnxsmith.cache.supply import Caching, Supply
-from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import CPU_ENGINES, get_engine, needs_profile, parse_device
+from onnxsmith.engines.catalogue import CPU_ENGINES, ENGINES, engines_that, parse_device
+from onnxsmith.engines.loading import get_engine
 from onnxsmith.engines.options import BuildOptions, parse_options
-from onnxsmith.errors import InputError, OnnxsmithError, one_line
+from onnxsmith.engines.recipe import Recipe
+from onnxsmith.errors import EngineError, InputError, OnnxsmithError, one_line
 from onnxsmith.evaluation.domain import integer_inputs
 from onnxsmith.model.shape_ranges import End, ShapeRange, check_ranges, parse_ranges, shapes_at
 from onnxsmith.model.signature import Shapes, Signature
@@ -57,8 +58,9 @@ def plain_stages(
     path: Path, caching: Caching, threads: int | None, wishes: Wishes
 ) -> tuple[Signature, list[Stage]]:
     name, device = parse_device(wishes.engine or CPU_ENGINES[0])
-    if wishes.options != BuildOptions() and name != "tensorrt":
-        raise InputError("Engine options are for the engine tensorrt. Name it, or leave them out.")
+    if wishes.options != BuildOptions() and not ENGINES[name].takes_options:
+        takers = " or ".join(engines_that(lambda engine: engine.takes_options))
+        raise InputError(f"Engine options are for the engine {takers}. Name it, or leave them out.")
     source, facts = _open_source(path, caching.store)
     precision = _precision(wishes.precision, facts, name, device)
     wanted = Recipe(name, precision, device=device, threads=threads, options=wishes.options)
@@ -124,7 +126,7 @@ def _signature(path: Path) -> Signature:
     for name in CPU_ENGINES:
         try:
             return get_engine(name).read_signature(path)
-        except Exception as error:  # each engine raises its own types
+        except EngineError as error:
             faults.append(f"{name}: {one_line(error)}")
     raise InputError(f"{path}: no engine can run it. {'; '.join(faults)}")
 
@@ -145,9 +147,10 @@ def _precision(written: str | None, facts: _Facts, engine: str, device: str) -> 
     if written is None or (wanted := written.strip().lower()) == facts.precision:
         return facts.precision
     offered = [facts.precision]
-    if facts.precision == "fp32" and engine == "openvino":  # which lowers a float graph itself
+    if facts.precision == "fp32" and (lower := ENGINES[engine].lowers_to):
         try:
-            offered += ["bf16"] * ("bf16" in get_engine(engine).device(device).precisions)
+            native = get_engine(engine).device(device).precisions
+            offered += [each for each in lower if each in native]
         except OnnxsmithError as error:
             raise InputError(f"{error}.") from error
     if wanted not in offered:
@@ -162,7 +165,7 @@ def _at_shapes(
     wanted: Recipe, ranges: tuple[ShapeRange, ...], signature: Signature
 ) -> list[Recipe]:
     check_ranges(ranges, signature)
-    if needs_profile(wanted):
+    if wanted.needs_profile:
         least, usual, most = (_whole_shapes(end, ranges, signature) for end in get_args(End))
         dynamic = (port.name for port in signature.inputs if port.is_dynamic)
         profile = tuple(ShapeRange(name, least[name], usual[name], most[name]) for name in dynamic)

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxsmith.bundle.checksums import verify_files
 from onnxsmith.bundle.manifest import Manifest, Probes
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import BundleError
 from onnxsmith.model.signature import Array, Feed, Outputs, Runner, Signature
 from onnxsmith.tasks.agreement import disagreement, output_disagreements

@@ -13,7 +13,7 @@ from onnxsmith.bundle.inference_session import InferenceSessionMethods
 from onnxsmith.bundle.replies import Reply
 from onnxsmith.bundle.stages import Lineup, Stage, faults_of
 from onnxsmith.cache.supply import CacheUse, Opened
-from onnxsmith.engines.base import DeviceError, cpu_share
+from onnxsmith.engines.base import DeviceError, InvalidFeedError, cpu_share
 from onnxsmith.engines.decoding import Decoder
 from onnxsmith.errors import BundleError, InputError, OnnxsmithError, one_line
 from onnxsmith.model.signature import Feed
@@ -101,7 +101,7 @@ class Session(InferenceSessionMethods):
                 continue
             try:
                 outputs = opened.runner(output_names, feed)
-            except Exception as error:  # each engine raises its own types
+            except Exception as error:  # also NumPy's, as a batch is padded or cut
                 failures.append((stage, error))
                 if self._lineup.strict or isinstance(error, InputError):  # no variant takes it
                     break
@@ -262,11 +262,9 @@ class Session(InferenceSessionMethods):
 
 
 def _would_hide(failures: list[tuple[Stage, Exception]], stage: Stage) -> bool:
-    """ONNX Runtime checks an index that other engines answer with zeros, so its refusal stands."""
-    return stage.recipe.engine != "onnxruntime" and any(
-        failed.recipe.engine == "onnxruntime" and type(error).__name__ == "InvalidArgument"
-        for failed, error in failures
-    )
+    """An index that one engine has refused must not reach one that answers it with zeros."""
+    is_refused = any(isinstance(error, InvalidFeedError) for _, error in failures)
+    return is_refused and not stage.recipe.capabilities.checks_indices
 
 
 def _outside_profile(best: Stage, feed: Feed) -> InputError:

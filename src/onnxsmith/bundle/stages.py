@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from onnxsmith.bundle.domains import DomainAtLoad
 from onnxsmith.cache.judging import CheckFailedError
 from onnxsmith.cache.supply import Opened, Supply
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import BundleError, one_line
 from onnxsmith.evaluation.guard import Guard
 from onnxsmith.model.signature import Feed, Signature
@@ -93,7 +93,7 @@ class Lineup:
             try:
                 opened = stage.supply.open_uncached("the source model runs uncompiled", "miss")
                 return Stage(stage.recipe, stage.supply, True, stage.measured_here, opened)
-            except Exception as error:  # each engine raises its own types
+            except Exception as error:  # whatever goes wrong, there is a next variant to try
                 faults.append(f"{stage.recipe}: {one_line(error)}")
         raise BundleError(
             f"{self.name}: has no source model that can answer meanwhile ({'; '.join(faults)}). "
@@ -105,7 +105,7 @@ class Lineup:
             if stage.opened is None and stage.fault is None:
                 try:
                     stage.opened = self._opened(stage)
-                except Exception as error:  # each engine raises its own types
+                except Exception as error:  # whatever goes wrong, there is a next variant to try
                     stage.fault = one_line(error)
                     self._check_failed |= isinstance(error, CheckFailedError)
         if stage.fault and self.strict:
@@ -115,7 +115,7 @@ class Lineup:
     def recompile(self, stage: Stage) -> None:
         try:
             stage.opened = stage.supply.open("optimal")
-        except Exception as error:  # each engine raises its own types
+        except Exception as error:  # whatever goes wrong, the old artifact still runs
             self.warn(
                 f"{stage.recipe} cannot be recompiled ({one_line(error)}); it runs as it was."
             )

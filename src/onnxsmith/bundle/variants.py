@@ -17,8 +17,8 @@ from onnxsmith.cache.digests import digest
 from onnxsmith.cache.sources import Source, SourceFiles
 from onnxsmith.cache.supply import Caching, Supply
 from onnxsmith.data.text_preprocessing import TextPreprocessing
-from onnxsmith.engines.catalogue import get_engine
-from onnxsmith.errors import InputError
+from onnxsmith.engines.loading import get_engine
+from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.evaluation.guard import Guard
 from onnxsmith.host import this_host
 from onnxsmith.model.signature import Runner
@@ -83,7 +83,7 @@ def _is_measured_here(variant: Variant) -> bool:
         return variant.host.has_same_hardware(this_host())
     try:
         here = get_engine(variant.recipe.engine).device(variant.recipe.device)
-    except Exception:  # each engine raises its own types
+    except (OnnxsmithError, OSError):
         return True  # it will not run at all, and the fallback says why
     return here.hardware == variant.hardware and (
         here.is_accelerator or variant.host.has_same_hardware(this_host())

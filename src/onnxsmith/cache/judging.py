@@ -5,8 +5,9 @@ from typing import get_args
 
 from onnxsmith.cache.keys import Key
 from onnxsmith.cache.records import Record
-from onnxsmith.engines.base import Compatibility, Recipe
-from onnxsmith.engines.catalogue import get_engine
+from onnxsmith.engines.base import Compatibility
+from onnxsmith.engines.loading import get_engine
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import OnnxsmithError, one_line
 
 
@@ -18,7 +19,7 @@ def engine_verdict(recipe: Recipe, strings: Sequence[str]) -> Compatibility:
     engine = get_engine(recipe.engine)
     try:
         states = [engine.compatibility(recipe, written) for written in set(strings)]
-    except Exception as error:  # each engine raises its own types
+    except (OnnxsmithError, OSError) as error:
         raise CheckFailedError(f"its compatibility check failed ({one_line(error)})") from error
     return min(states, key=get_args(Compatibility).index, default="not applicable")
 

@@ -6,8 +6,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onnxsmith.cache.digests import digest
-from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import CPU_ENGINES, get_engine
+from onnxsmith.engines.loading import get_engine
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.host import instruction_sets, this_host
 
 # Raise it with any change to what the engines' modules write, or to a record's fields.
@@ -55,11 +55,12 @@ def make_key(model: dict[str, str], recipe: Recipe, target: dict[str, str] | Non
     compiled = replace(recipe, threads=None, batch=1, max_rows=None, largest_batch=None)
     subject = {
         **model,
-        "recipe": digest(replace(compiled, device=recipe.device.partition(".")[0])),
+        "recipe": digest(replace(compiled, device=recipe.device_kind)),
         "options": digest(engine.settings(replace(compiled, streams=1))),
         "system": f"{platform.system()} {platform.machine()}",
         "cache layout": str(LAYOUT),
     }
     hardware = {"CPU": host.cpu, "instruction sets": " ".join(instruction_sets())}
     own = target or engine.platform(recipe)
-    return Key(subject, own | hardware if recipe.engine in CPU_ENGINES else own)
+    may_use_cpu = recipe.capabilities.default_device == "cpu"
+    return Key(subject, own | hardware if may_use_cpu else own)

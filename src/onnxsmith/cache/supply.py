@@ -18,8 +18,9 @@ from onnxsmith.cache.records import DamagedError, Record, new_record, sync_files
 from onnxsmith.cache.remote import Remote
 from onnxsmith.cache.sources import Source
 from onnxsmith.cache.store import Store
-from onnxsmith.engines.base import Compatibility, Recipe
-from onnxsmith.engines.catalogue import get_engine, load_compiled_runner, load_runner
+from onnxsmith.engines.base import Compatibility
+from onnxsmith.engines.loading import get_engine, load_compiled_runner, load_runner
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.model.signature import Runner
 
@@ -146,7 +147,7 @@ class Supply:
                 runner = load_compiled_runner(folder, self.recipe, self.source.signature)
                 if record.key != self._key:  # else it passed them before it was published
                     self.source.probe(runner)
-            except Exception as error:  # each engine raises its own types
+            except Exception as error:  # no fault of the cache's may keep the graph from running
                 kind = "is damaged" if isinstance(error, DamagedError) else "does not work"
                 self._objections[record.folder] = f"the cached artifact {kind}: {one_line(error)}"
                 self._broken.add(record.folder)
@@ -172,7 +173,7 @@ class Supply:
             raise
         except OSError:
             pass  # the cache's fault and not the remote's: compiling meets it too, and warns
-        except Exception as error:  # also each engine's own types
+        except Exception as error:  # no fault of the cache's may keep the graph from running
             remote.has_failed = True  # or each variant would wait for it again
             self._caching.warn(
                 f"is compiled here, since it cannot be had from {remote.name}: {_cause(error)}."
@@ -205,7 +206,7 @@ class Supply:
             raise
         except _NothingToKeepError:
             return self.open_uncached("this device has no compiled form to keep")
-        except Exception as error:  # also each engine's own types
+        except Exception as error:  # no fault of the cache's may keep the graph from running
             cause = _cause(error)
         # If this raises too, the fault is the graph's and not the cache's.
         opened = self.open_uncached(f"{reason}; it cannot be cached ({cause})", "miss")

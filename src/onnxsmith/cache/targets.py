@@ -7,14 +7,16 @@ from onnxsmith.cache.keys import make_key
 from onnxsmith.cache.records import Record, new_record, sync_files
 from onnxsmith.cache.remote import write_for_fleet
 from onnxsmith.cache.sources import Source
-from onnxsmith.engines.base import CrossCompiler, Recipe
+from onnxsmith.engines.loading import get_engine
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.scratch import scratch_folder
 
 
 def compile_for_target(
-    engine: CrossCompiler, target: str, source: Source, recipe: Recipe, fleet: Path
+    target: str, source: Source, recipe: Recipe, fleet: Path
 ) -> tuple[Record, Path]:
     """With its metadata file. Whoever loads it asks the engine, and replays the probes."""
+    engine = get_engine(recipe.engine)
     key = make_key(source.digests, recipe, engine.platform_of(target))
     with scratch_folder() as scratch:
         (folder := Path(scratch, f"{key.name}-{uuid.uuid4().hex[:8]}")).mkdir()

@@ -11,8 +11,8 @@ import onnx
 from msgspec import Struct
 
 from onnxsmith.diagnosis.weightless import weightless
-from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import load_runner
+from onnxsmith.engines.loading import load_runner
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.graph_files import read_structure
 from onnxsmith.model.signature import Feed, Outputs, Port, Signature
 from onnxsmith.tasks.outputs import answer_error

@@ -1,31 +1,32 @@
-"""What every engine provides. An engine is a module; it neither times nor judges itself."""
+"""What an engine provides. It compiles, loads and runs; it neither times nor evaluates itself."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, ParamSpec, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from onnxsmith.engines.buckets import Buckets
-from onnxsmith.engines.options import BuildOptions
-from onnxsmith.errors import OnnxsmithError
-from onnxsmith.host import usable_cores
-from onnxsmith.kernels.library import FAMILY
-from onnxsmith.model.shape_ranges import ShapeRange
-from onnxsmith.model.signature import Feed, Runner, Shapes, Signature, format_shape
+from onnxsmith.engines.recipe import Recipe
+from onnxsmith.errors import EngineError, OnnxsmithError
+from onnxsmith.model.signature import Feed, Runner, Signature
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 # An engine's word on a compiled artifact, the worst first. "not applicable" is no word.
 Compatibility = Literal["unsupported", "not applicable", "prefers recompilation", "optimal"]
 
 
-DECODER_ENGINE = "onnxruntime-genai"  # for language models, and for nothing else
-
-
-class DeviceError(OnnxsmithError):
+class DeviceError(EngineError):
     """The accelerator or its driver has failed, whatever the input was."""
 
 
-class NothingTakenError(OnnxsmithError):
+class InvalidFeedError(EngineError):
+    """The engine has checked the feed's values, and refuses them."""
+
+
+class NothingTakenError(EngineError):
     """The device works, but would leave the whole graph to the CPU."""
 
 
@@ -46,111 +47,49 @@ class Kernel(NamedTuple):
     seconds: float  # the median
 
 
-def default_device(engine: str) -> str:
-    return "gpu" if engine == "tensorrt" else "cpu"
+def engine_errors(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Raise `EngineError` in place of a library's own types. A runner's `__call__` needs this."""
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        try:
+            return function(*arguments, **keywords)
+        except (OnnxsmithError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            raise EngineError(str(error) or type(error).__name__) from error
+
+    return call
 
 
-def place_name(engine: str, device: str) -> str:
-    """As users write it after --engine."""
-    return engine if device == default_device(engine) else f"{engine}:{device}"
+class Engine(ABC):
+    """Its public methods raise `EngineError`. The defaults suit one that keeps no compiled form."""
 
+    def __init_subclass__(cls) -> None:
+        for name, method in list(vars(cls).items()):
+            if callable(method) and not name.startswith("_"):
+                setattr(cls, name, engine_errors(method))
 
-class Recipe(Struct, frozen=True):
-    """Everything that makes one runnable thing out of the source model."""
-
-    engine: str
-    precision: str
-    passes: tuple[str, ...] = ()
-    float_layers: tuple[str, ...] = ()  # which the search took out of INT8, or a decoder's INT4
-    rest_in_bf16: bool = False  # what an INT8 graph leaves in float
-    device: str = "cpu"
-    shapes: Shapes | None = None  # None: whatever the source accepts
-    buckets: Buckets | None = None  # compiled beside the graph for any shape
-    threads: int | None = None  # for each call; None: the cores of the machine that loads it
-    streams: int = 1  # calls that run side by side, and share those cores
-    batch: int = 1  # samples in each call when it was timed
-    frugal: bool = False  # spend time to save memory
-    # A larger batch runs in pieces of this many rows, as it was measured.
-    max_rows: int | None = None
-    largest_batch: int | None = None  # beyond it the pieces do not pay, and the next variant runs
-    profile: tuple[ShapeRange, ...] = ()  # all that it takes, unless `shapes` narrows it further
-    options: BuildOptions = BuildOptions()
-
-    def for_shapes(self, shapes: Shapes | None) -> "Recipe":
-        return replace(self, shapes=shapes)
-
-    @property
-    def takes_every_shape(self) -> bool:
-        return self.shapes is None and self.largest_batch is None and not self.profile
-
-    def outside_profile(self, feed: Feed) -> str | None:
-        for each in self.profile:
-            if not each.holds(shape := feed[each.name].shape):
-                return f"the shape {format_shape(shape)} lies outside its profile, {each}"
-        return None
-
-    @property
-    def has_int64(self) -> bool:
-        """OpenVINO and many execution providers compute int64 in 32 bits or fewer."""
-        return self.place in ("onnxruntime", "onnxruntime:cuda") or self.engine == "tensorrt"
-
-    @property
-    def needs_kernels(self) -> bool:
-        """Whether its graph has onnxsmith's own operator, and so is no standard ONNX."""
-        return FAMILY in self.passes
-
-    @property
-    def is_decoder(self) -> bool:
-        return self.engine == DECODER_ENGINE
-
-    @property
-    def place(self) -> str:
-        return place_name(self.engine, self.device)
-
-    @property
-    def compiled_shapes(self) -> list[Shapes | None]:
-        return [self.shapes, *(self.buckets.shapes if self.buckets else ())]
-
-    @property
-    def threads_a_call(self) -> int:
-        return self.threads or max(1, usable_cores() // self.streams)
-
-    def __str__(self) -> str:
-        quantizer = next((name for name in self.passes if name.startswith(self.precision)), None)
-        rewrites = (name for name in self.passes if name not in ("clean", quantizer))
-        words = [
-            self.place,
-            (quantizer or self.precision) + "+bf16" * self.rest_in_bf16,
-            *rewrites,
-        ]
-        if not self.passes:
-            words.append("(source)")
-        if self.shapes:
-            words.append(format_shape(max(self.shapes.values(), key=len)))
-        counts = {
-            "int8" if self.is_decoder else "float": len(self.float_layers),
-            "buckets": len(self.buckets.shapes) if self.buckets else 0,
-            "threads": self.threads,
-            "streams": self.streams if self.streams > 1 else 0,
-            "batch": self.batch if self.batch > 1 else 0,
-        }
-        words += [f"{name}={count}" for name, count in counts.items() if count]
-        return " ".join(words + ["frugal"] * self.frugal)
-
-
-class Engine(Protocol):
+    @abstractmethod
     def version(self) -> str: ...
 
+    @abstractmethod
     def device(self, name: str) -> Device:
-        """Raises `OnnxsmithError` if it is not there, saying what to install."""
+        """Raises if it is not there, saying what to install."""
+
+    @abstractmethod
+    def load(self, graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
+        """One runner for each of the recipe's `compiled_shapes`."""
 
     def other_devices(self) -> list[Device]:
         """Beside the default one."""
+        return []
 
-    def read_signature(self, graph: Path) -> Signature: ...
+    def read_signature(self, graph: Path) -> Signature:
+        """An engine that can tell quickly raises here for a graph that it cannot run."""
+        from onnxsmith.model.graph_files import declared_signature
 
-    def load(self, graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
-        """One for each of `compiled_shapes`. Raises its own error if it cannot run the graph."""
+        return declared_signature(graph)
 
     def compile(
         self,
@@ -165,36 +104,41 @@ class Engine(Protocol):
         In the folder `timings` it may keep what makes later builds quicker.
         Returns the opaque compatibility strings, if there are any.
         """
+        return []
 
-    def load_compiled(self, folder: Path, recipe: Recipe, signature: Signature) -> list[Runner]: ...
+    def load_compiled(self, folder: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
+        raise EngineError(f"{recipe.engine} has no compiled form")
 
     def platform(self, recipe: Recipe) -> dict[str, str]:
         """All that an artifact depends on beside the model, the recipe and the CPU."""
+        return {"engine": f"{recipe.engine} {self.version()}"}
 
     def compatibility(self, recipe: Recipe, written: str) -> Compatibility:
         """Of one compatibility string with the device. Raises if the check itself fails."""
+        return "not applicable"
 
     def compatibility_strings(self, graph: Path, recipe: Recipe) -> list[str]:
         """Those of an ONNX file that is compiled already."""
+        return []
 
     def profile(self, graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[Kernel]:
         """The kernels in the order in which they run.
 
         On the CPU only: an accelerator fuses whole blocks, under names of its own.
         """
+        return []
 
     def settings(self, recipe: Recipe) -> dict[str, str]:
         """The engine's own options, for a service that loads the graph without onnxsmith."""
-
-
-@runtime_checkable
-class CrossCompiler(Protocol):
-    """An engine that can compile for a device that is not here."""
+        return {}
 
     def platform_of(self, target: str) -> dict[str, str]:
-        """Raises `InputError` for a target that it cannot compile for."""
+        """If it `cross_compiles`. Raises `InputError` for a target that it does not know."""
+        raise NotImplementedError
 
-    def compile_for(self, target: str, graph: Path, recipe: Recipe, folder: Path) -> list[str]: ...
+    def compile_for(self, target: str, graph: Path, recipe: Recipe, folder: Path) -> list[str]:
+        """If it `cross_compiles`: as `compile`, for a device that is not here."""
+        raise NotImplementedError
 
 
 def cpu_share(runner: Runner) -> float | None:
@@ -205,4 +149,4 @@ def cpu_share(runner: Runner) -> float | None:
 def require_numbers(signature: Signature) -> None:
     for port in (*signature.inputs, *signature.outputs):
         if port.kind not in "biuf":
-            raise OnnxsmithError(f"{port} is not a tensor of numbers")
+            raise EngineError(f"{port} is not a tensor of numbers")

@@ -9,10 +9,16 @@ from typing import Any
 import numpy as np
 import onnxruntime_genai as genai
 
-from onnxsmith.engines.base import Compatibility, Device, Kernel, Recipe
+from onnxsmith.engines.base import (
+    Device,
+    Engine,
+    Kernel,
+    engine_errors,
+)
 from onnxsmith.engines.decoding import GREEDY, Sampling
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.engines.traces import traced_kernels
-from onnxsmith.errors import InputError, OnnxsmithError
+from onnxsmith.errors import EngineError, InputError
 from onnxsmith.host import this_host
 from onnxsmith.model.decoders import LOGITS, TOKENS, DecoderConfig, read_decoder_config
 from onnxsmith.model.signature import Feed, Outputs, Port, Runner, Signature
@@ -33,6 +39,7 @@ class _Decoder:
         config.overlay(json.dumps({"model": {"decoder": decoder}}))
         self._model = genai.Model(config)
 
+    @engine_errors
     def __call__(self, names: Sequence[str] | None, feed: Feed, /) -> Outputs:
         [tokens], config = feed[TOKENS], self._config
         if not 0 < len(tokens) <= config.context_length:
@@ -85,67 +92,36 @@ class _Decoder:
         return genai.Generator(self._model, parameters)
 
 
-def version() -> str:
-    return str(genai.__version__)
+class GenAi(Engine):
+    def version(self) -> str:
+        return str(genai.__version__)
 
+    def device(self, name: str) -> Device:
+        if name != "cpu":
+            raise EngineError("language models run on the CPU only")
+        precisions = ("fp32", "int8", "int4")
+        return Device(name, this_host().cpu, precisions, ("blocks",), is_accelerator=False)
 
-def device(name: str) -> Device:
-    if name != "cpu":
-        raise OnnxsmithError("language models run on the CPU only")
-    precisions = ("fp32", "int8", "int4")
-    return Device(name, this_host().cpu, precisions, ("blocks",), is_accelerator=False)
+    def read_signature(self, graph: Path) -> Signature:
+        """The key-value cache is the engine's business, and no port."""
+        logits = Port(LOGITS, "tensor(float)", [1, "tokens", read_decoder_config(graph).vocab_size])
+        return Signature((Port(TOKENS, "tensor(int64)", [1, "tokens"]),), (logits,))
 
+    def load(self, graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
+        return [_Decoder(graph, recipe)]
 
-def other_devices() -> list[Device]:
-    return []
+    def profile(self, graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[Kernel]:
+        """The medians are those of decoding: only the first run reads the prompt."""
+        prompt = feed[TOKENS][0, : _PART // 4].tolist()
+        most = min(runs + 1, read_decoder_config(graph).context_length - len(prompt))
+        with tempfile.TemporaryDirectory() as folder:
+            decoder = _Decoder(graph, recipe, enable_profiling=str(Path(folder) / "profile"))
+            list(decoder.tokens(prompt, most, GREEDY, may_stop=False))
+            del decoder  # which writes the trace
+            return traced_kernels(next(Path(folder).iterdir()))
 
-
-def read_signature(graph: Path) -> Signature:
-    """The key-value cache is the engine's business, and no port."""
-    logits = Port(LOGITS, "tensor(float)", [1, "tokens", read_decoder_config(graph).vocab_size])
-    return Signature((Port(TOKENS, "tensor(int64)", [1, "tokens"]),), (logits,))
-
-
-def load(graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
-    return [_Decoder(graph, recipe)]
-
-
-def compile(
-    graph: Path, recipe: Recipe, signature: Signature, folder: Path, timings: Path | None = None
-) -> list[str]:
-    """A decoder's graph is fused already, so there is nothing to keep."""
-    return []
-
-
-def load_compiled(folder: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
-    raise OnnxsmithError("a decoder has no compiled form")
-
-
-def platform(recipe: Recipe) -> dict[str, str]:
-    return {"engine": f"onnxruntime-genai {version()}"}
-
-
-def compatibility(recipe: Recipe, written: str) -> Compatibility:
-    return "not applicable"
-
-
-def compatibility_strings(graph: Path, recipe: Recipe) -> list[str]:
-    return []
-
-
-def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[Kernel]:
-    """The medians are those of decoding: only the first run reads the prompt."""
-    prompt = feed[TOKENS][0, : _PART // 4].tolist()
-    most = min(runs + 1, read_decoder_config(graph).context_length - len(prompt))
-    with tempfile.TemporaryDirectory() as folder:
-        decoder = _Decoder(graph, recipe, enable_profiling=str(Path(folder) / "profile"))
-        list(decoder.tokens(prompt, most, GREEDY, may_stop=False))
-        del decoder  # which writes the trace
-        return traced_kernels(next(Path(folder).iterdir()))
-
-
-def settings(recipe: Recipe) -> dict[str, str]:
-    return {name: json.dumps(value) for name, value in _session_options(recipe).items()}
+    def settings(self, recipe: Recipe) -> dict[str, str]:
+        return {name: json.dumps(value) for name, value in _session_options(recipe).items()}
 
 
 def _session_options(recipe: Recipe) -> dict[str, object]:

@@ -1,19 +1,27 @@
 """ONNX Runtime, on the CPU or on an execution provider's device."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
 from onnxsmith.engines import providers
-from onnxsmith.engines.base import Compatibility, Device, Kernel, Recipe
+from onnxsmith.engines.base import (
+    Compatibility,
+    Device,
+    Engine,
+    Kernel,
+)
 from onnxsmith.engines.provider_sessions import (
     CPU_PROVIDER,
     ProviderRunner,
     open_on_provider,
     provider_options,
+    run_session,
 )
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.engines.traces import traced_kernels
 from onnxsmith.host import this_host
 from onnxsmith.kernels import library
@@ -38,111 +46,113 @@ _FATAL_ONLY = 4  # errors reach the caller as exceptions; the log would repeat t
 ort.disable_telemetry_events()  # on Windows, and where the caller imported it before onnxsmith
 
 
-def version() -> str:
-    return str(ort.__version__)
+class OnnxRuntime(Engine):
+    def version(self) -> str:
+        return str(ort.__version__)
 
+    def device(self, name: str) -> Device:
+        if name != "cpu":
+            return providers.describe(name)
+        kernels = _CPU_KERNELS + (library.FAMILY,) * library.status().available
+        return Device(name, this_host().cpu, ("fp32", "int8"), kernels, is_accelerator=False)
 
-def device(name: str) -> Device:
-    if name != "cpu":
-        return providers.describe(name)
-    kernels = _CPU_KERNELS + (library.FAMILY,) * library.status().available
-    return Device(name, this_host().cpu, ("fp32", "int8"), kernels, is_accelerator=False)
+    def other_devices(self) -> list[Device]:
+        return providers.all_devices()
 
+    def read_signature(self, graph: Path) -> Signature:
+        session = _session(graph, ort.SessionOptions())
+        inputs, outputs = (
+            tuple(Port(port.name, port.type, list(port.shape)) for port in ports)
+            for ports in (session.get_inputs(), session.get_outputs())
+        )
+        return Signature(inputs, outputs)
 
-def other_devices() -> list[Device]:
-    return providers.all_devices()
+    def load(self, graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
+        return [
+            _runner(graph, _options_at(shapes, recipe, signature), recipe)
+            for shapes in recipe.compiled_shapes
+        ]
 
+    def compile(
+        self,
+        graph: Path,
+        recipe: Recipe,
+        signature: Signature,
+        folder: Path,
+        timings: Path | None = None,
+    ) -> list[str]:
+        """For the CPU the optimised graph, and for a provider that compiles an EPContext model."""
+        strings = []
+        for shapes, path in zip(
+            recipe.compiled_shapes, _compiled_graphs(folder, recipe), strict=True
+        ):
+            options = _options_at(shapes, recipe, signature)
+            if recipe.device == "cpu":
+                options.optimized_model_filepath = str(path)
+                entries = {_OPTIMIZED_WEIGHTS: f"{path.name}.data", _NO_PREPACKING: "1"}
+            else:  # not ModelCompiler, which aborts with a provider that does not compile
+                entries = {
+                    "ep.context_enable": "1",
+                    "ep.context_file_path": str(path),
+                    "ep.context_embed_mode": "0",  # a file beside it has no limit of 2 GB
+                    "ep.context_model_external_initializers_file_name": f"{path.name}.data",
+                }
+            for name, value in entries.items():
+                options.add_session_config_entry(name, value)
+            runner = _runner(graph, options, recipe)
+            if isinstance(runner, ProviderRunner) and path.exists():
+                (folder / _CPU_SHARE).write_text(str(runner.cpu_share), encoding="utf-8")
+                strings += self.compatibility_strings(path, recipe)
+        return strings
 
-def read_signature(graph: Path) -> Signature:
-    session = _session(graph, ort.SessionOptions())
-    inputs, outputs = (
-        tuple(Port(port.name, port.type, list(port.shape)) for port in ports)
-        for ports in (session.get_inputs(), session.get_outputs())
-    )
-    return Signature(inputs, outputs)
+    def load_compiled(self, folder: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
+        runners = []
+        for shapes, path in zip(
+            recipe.compiled_shapes, _compiled_graphs(folder, recipe), strict=True
+        ):
+            options = _options_at(shapes, recipe, signature)
+            if recipe.device == "cpu":
+                options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            runners.append(runner := _runner(path, options, recipe))
+            if isinstance(runner, ProviderRunner):
+                runner.cpu_share = float((folder / _CPU_SHARE).read_text(encoding="utf-8"))
+        return runners
 
+    def platform(self, recipe: Recipe) -> dict[str, str]:
+        found = {"engine": f"onnxruntime {self.version()}", "engine build": ort.get_build_info()}
+        if recipe.needs_kernels:
+            found["kernels"] = library.instruction_set()
+        return found if recipe.device == "cpu" else found | providers.platform_of(recipe.device)
 
-def load(graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
-    return [
-        _runner(graph, _options_at(shapes, recipe, signature), recipe)
-        for shapes in recipe.compiled_shapes
-    ]
+    def compatibility(self, recipe: Recipe, written: str) -> Compatibility:
+        return providers.compatibility(recipe.device, written)
 
+    def compatibility_strings(self, graph: Path, recipe: Recipe) -> list[str]:
+        return providers.compatibility_strings(graph, recipe.device)
 
-def compile(
-    graph: Path, recipe: Recipe, signature: Signature, folder: Path, timings: Path | None = None
-) -> list[str]:
-    """For the CPU the optimised graph, and for a provider that compiles an EPContext model."""
-    strings = []
-    for shapes, path in zip(recipe.compiled_shapes, _compiled_graphs(folder, recipe), strict=True):
-        options = _options_at(shapes, recipe, signature)
-        if recipe.device == "cpu":
-            options.optimized_model_filepath = str(path)
-            entries = {_OPTIMIZED_WEIGHTS: f"{path.name}.data", _NO_PREPACKING: "1"}
-        else:  # not ModelCompiler, which aborts the process with a provider that does not compile
-            entries = {
-                "ep.context_enable": "1",
-                "ep.context_file_path": str(path),
-                "ep.context_embed_mode": "0",  # a file beside it has no limit of 2 GB
-                "ep.context_model_external_initializers_file_name": f"{path.name}.data",
-            }
-        for name, value in entries.items():
-            options.add_session_config_entry(name, value)
-        runner = _runner(graph, options, recipe)
-        if isinstance(runner, ProviderRunner) and path.exists():
-            (folder / _CPU_SHARE).write_text(str(runner.cpu_share), encoding="utf-8")
-            strings += compatibility_strings(path, recipe)
-    return strings
+    def profile(self, graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[Kernel]:
+        with tempfile.TemporaryDirectory() as folder:
+            options = _options(recipe)
+            options.enable_profiling, options.profile_file_prefix = (
+                True,
+                str(Path(folder) / "profile"),
+            )
+            session = _session(graph, options)
+            for _ in range(runs):
+                session.run(None, feed)
+            return traced_kernels(Path(session.end_profiling()))
 
-
-def load_compiled(folder: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
-    runners = []
-    for shapes, path in zip(recipe.compiled_shapes, _compiled_graphs(folder, recipe), strict=True):
-        options = _options_at(shapes, recipe, signature)
-        if recipe.device == "cpu":
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        runners.append(runner := _runner(path, options, recipe))
-        if isinstance(runner, ProviderRunner):
-            runner.cpu_share = float((folder / _CPU_SHARE).read_text(encoding="utf-8"))
-    return runners
-
-
-def platform(recipe: Recipe) -> dict[str, str]:
-    found = {"engine": f"onnxruntime {version()}", "engine build": ort.get_build_info()}
-    if recipe.needs_kernels:
-        found["kernels"] = library.instruction_set()
-    return found if recipe.device == "cpu" else found | providers.platform_of(recipe.device)
-
-
-def compatibility(recipe: Recipe, written: str) -> Compatibility:
-    return providers.compatibility(recipe.device, written)
-
-
-def compatibility_strings(graph: Path, recipe: Recipe) -> list[str]:
-    return providers.compatibility_strings(graph, recipe.device)
-
-
-def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[Kernel]:
-    with tempfile.TemporaryDirectory() as folder:
-        options = _options(recipe)
-        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder) / "profile")
-        session = _session(graph, options)
-        for _ in range(runs):
-            session.run(None, feed)
-        return traced_kernels(Path(session.end_profiling()))
-
-
-def settings(recipe: Recipe) -> dict[str, str]:
-    found = {"provider": CPU_PROVIDER}
-    if recipe.device != "cpu":
-        found = {"provider": providers.find(recipe.device).name, **provider_options(recipe)}
-    if recipe.threads or recipe.streams > 1:
-        found["intra_op_num_threads"] = str(recipe.threads_a_call)
-    if recipe.needs_kernels:
-        found |= {"custom_ops_library": LIBRARY.name, _SPIN_TIME: _SPIN_MICROSECONDS}
-    if recipe.frugal:
-        found |= {"enable_cpu_mem_arena": "0", "enable_mem_pattern": "0", _NO_PREPACKING: "1"}
-    return found
+    def settings(self, recipe: Recipe) -> dict[str, str]:
+        found = {"provider": CPU_PROVIDER}
+        if recipe.device != "cpu":
+            found = {"provider": providers.find(recipe.device).name, **provider_options(recipe)}
+        if recipe.threads or recipe.streams > 1:
+            found["intra_op_num_threads"] = str(recipe.threads_a_call)
+        if recipe.needs_kernels:
+            found |= {"custom_ops_library": LIBRARY.name, _SPIN_TIME: _SPIN_MICROSECONDS}
+        if recipe.frugal:
+            found |= {"enable_cpu_mem_arena": "0", "enable_mem_pattern": "0", _NO_PREPACKING: "1"}
+        return found
 
 
 def _options(recipe: Recipe) -> Any:
@@ -178,8 +188,7 @@ def _runner(graph: Path, options: Any, recipe: Recipe) -> Runner:
     options.log_severity_level = _FATAL_ONLY
     if recipe.device != "cpu":
         return open_on_provider(graph, options, recipe)
-    runner: Runner = _session(graph, options).run
-    return runner
+    return partial(run_session, _session(graph, options))
 
 
 def _named_sizes(shapes: Shapes, signature: Signature) -> dict[str, int]:

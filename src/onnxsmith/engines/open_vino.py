@@ -10,8 +10,15 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from onnxsmith.engines.base import Compatibility, Device, Kernel, Recipe, require_numbers
-from onnxsmith.errors import OnnxsmithError
+from onnxsmith.engines.base import (
+    Device,
+    Engine,
+    Kernel,
+    engine_errors,
+    require_numbers,
+)
+from onnxsmith.engines.recipe import Recipe
+from onnxsmith.errors import EngineError
 from onnxsmith.host import system_release
 from onnxsmith.model.signature import Feed, Outputs, Runner, Shapes, Signature, shapes_of
 
@@ -34,35 +41,98 @@ def _core() -> Any:
     return ov.Core()
 
 
-def version() -> str:
-    return str(ov.__version__).partition("-")[0]
+class OpenVino(Engine):
+    def version(self) -> str:
+        return str(ov.__version__).partition("-")[0]
+
+    def device(self, name: str) -> Device:
+        hardware = _core().get_property(_own_name(name), "FULL_DEVICE_NAME").strip()
+        native = _native_precisions(name)
+        if name == "cpu":
+            precisions = ("fp32", *["bf16"] * ("BF16" in native), "int8")
+            return Device(name, hardware, precisions, (*_KERNELS, "buckets"), is_accelerator=False)
+        precisions = tuple(each for each in ("fp32", "fp16", "int8") if each.upper() in native)
+        return Device(name, hardware, precisions, (*_KERNELS, "fp16"))
+
+    def other_devices(self) -> list[Device]:
+        names = [name for name in _accelerators() if name.startswith(tuple(_DRIVERS))]
+        missing = (Device(n, problem=f"it needs {_DRIVERS[n]}") for n in _DRIVERS if n not in names)
+        return [*map(self.device, names), *missing]
+
+    def read_signature(self, graph: Path) -> Signature:
+        _core().read_model(graph)  # raises if it cannot be run
+        return super().read_signature(graph)  # OpenVINO itself forgets the axes' names
+
+    def settings(self, recipe: Recipe) -> dict[str, str]:
+        return _settings(recipe)
+
+    def load(self, graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
+        return [_Requests(each, signature) for each in _compile_each(graph, recipe, signature)]
+
+    def compile(
+        self,
+        graph: Path,
+        recipe: Recipe,
+        signature: Signature,
+        folder: Path,
+        timings: Path | None = None,
+    ) -> list[str]:
+        strings = []
+        for number, compiled in enumerate(_compile_each(graph, recipe, signature)):
+            (folder / f"{number}.blob").write_bytes(compiled.export_model().getbuffer())
+            if "RUNTIME_REQUIREMENTS" in compiled.get_property("SUPPORTED_PROPERTIES"):
+                # Its own check of them, COMPATIBILITY_CHECK, cannot be called from Python.
+                strings.append(compiled.get_property("RUNTIME_REQUIREMENTS"))
+        return strings
+
+    def load_compiled(self, folder: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
+        runners: list[Runner] = []
+        for number in range(len(recipe.compiled_shapes)):
+            blob = ov.tensor_from_file(folder / f"{number}.blob")  # mapped, not read
+            # A blob forgets its settings, the precision among them.
+            options = _options(recipe) | _kernel_limit(recipe, signature)
+            compiled = _core().import_model(blob, _own_name(recipe.device), options)
+            runners.append(_Requests(compiled, signature, blob))
+        return runners
+
+    def platform(self, recipe: Recipe) -> dict[str, str]:
+        if recipe.device != "cpu":
+            own = _own_name(recipe.device)
+            known = _core().get_property(own, "SUPPORTED_PROPERTIES")
+            drivers = (
+                str(_core().get_property(own, n)) for n in known if n.endswith("DRIVER_VERSION")
+            )
+            return {
+                "engine": f"openvino {ov.__version__}",
+                "device": self.device(recipe.device).hardware,
+                "driver": " ".join(drivers) or system_release(),
+            }
+        limits = (f"{name}={os.environ[name]}" for name in _ISA_LIMITS if name in os.environ)
+        return {
+            "engine": f"openvino {ov.__version__}",
+            "instruction limit": " ".join(limits),
+            "threads": str(recipe.threads_a_call),  # it decides by them which subgraphs to fuse
+        }
+
+    def profile(self, graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[Kernel]:
+        model = _core().read_model(graph)
+        inputs = _input_names(model, set(feed))
+        request = _compiled(
+            model, recipe, inputs, shapes_of(feed), PERF_COUNT="YES"
+        ).create_infer_request()
+        totals = []
+        for count in range(1, runs + 1):
+            request.infer([feed[name] for name in inputs])
+            kernels = request.get_profiling_info()  # each one's mean over the runs so far
+            totals.append([count * kernel.real_time.total_seconds() for kernel in kernels])
+        medians = np.median(np.diff(totals, axis=0), axis=0).clip(0)
+        return [
+            Kernel(kernel.node_name, kernel.node_type, float(time))
+            for kernel, time in zip(kernels, medians, strict=True)
+        ]
 
 
-def device(name: str) -> Device:
-    own = _own_name(name)
-    hardware = _core().get_property(own, "FULL_DEVICE_NAME").strip()
-    native = _core().get_property(own, "OPTIMIZATION_CAPABILITIES")
-    if name == "cpu":
-        precisions = ("fp32", *["bf16"] * ("BF16" in native), "int8")
-        return Device(name, hardware, precisions, (*_KERNELS, "buckets"), is_accelerator=False)
-    precisions = tuple(each for each in ("fp32", "fp16", "int8") if each.upper() in native)
-    return Device(name, hardware, precisions, (*_KERNELS, "fp16"))
-
-
-def other_devices() -> list[Device]:
-    names = [name for name in _accelerators() if name.startswith(tuple(_DRIVERS))]
-    missing = (Device(n, problem=f"it needs {_DRIVERS[n]}") for n in _DRIVERS if n not in names)
-    return [*map(device, names), *missing]
-
-
-def read_signature(graph: Path) -> Signature:
-    from onnxsmith.model.graph_files import declared_signature
-
-    _core().read_model(graph)  # raises if it cannot be run
-    return declared_signature(graph)  # OpenVINO itself forgets the axes' names
-
-
-def settings(recipe: Recipe) -> dict[str, str]:
+def _settings(recipe: Recipe) -> dict[str, str]:
     if recipe.device != "cpu":
         hint = {"PERFORMANCE_HINT": "THROUGHPUT" if recipe.streams > 1 else "LATENCY"}
         # Or a GPU computes in FP16 what the graph has in FP32, as an NPU does anyway.
@@ -77,77 +147,6 @@ def settings(recipe: Recipe) -> dict[str, str]:
     if recipe.threads or recipe.streams > 1:
         found[_THREADS] = str(recipe.threads_a_call * recipe.streams)
     return found
-
-
-def load(graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
-    return [_Requests(each, signature) for each in _compile_each(graph, recipe, signature)]
-
-
-def compile(
-    graph: Path, recipe: Recipe, signature: Signature, folder: Path, timings: Path | None = None
-) -> list[str]:
-    strings = []
-    for number, compiled in enumerate(_compile_each(graph, recipe, signature)):
-        (folder / f"{number}.blob").write_bytes(compiled.export_model().getbuffer())
-        if "RUNTIME_REQUIREMENTS" in compiled.get_property("SUPPORTED_PROPERTIES"):
-            strings.append(compiled.get_property("RUNTIME_REQUIREMENTS"))
-    return strings
-
-
-def load_compiled(folder: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
-    runners: list[Runner] = []
-    for number in range(len(recipe.compiled_shapes)):
-        blob = ov.tensor_from_file(folder / f"{number}.blob")  # mapped, not read
-        # A blob forgets its settings, the precision among them.
-        options = _options(recipe) | _kernel_limit(recipe, signature)
-        compiled = _core().import_model(blob, _own_name(recipe.device), options)
-        runners.append(_Requests(compiled, signature, blob))
-    return runners
-
-
-def platform(recipe: Recipe) -> dict[str, str]:
-    if recipe.device != "cpu":
-        own = _own_name(recipe.device)
-        known = _core().get_property(own, "SUPPORTED_PROPERTIES")
-        drivers = (str(_core().get_property(own, n)) for n in known if n.endswith("DRIVER_VERSION"))
-        return {
-            "engine": f"openvino {ov.__version__}",
-            "device": device(recipe.device).hardware,
-            "driver": " ".join(drivers) or system_release(),
-        }
-    limits = (f"{name}={os.environ[name]}" for name in _ISA_LIMITS if name in os.environ)
-    return {
-        "engine": f"openvino {ov.__version__}",
-        "instruction limit": " ".join(limits),
-        "threads": str(recipe.threads_a_call),  # it decides by them which subgraphs to fuse
-    }
-
-
-def compatibility(recipe: Recipe, written: str) -> Compatibility:
-    """It has a check, COMPATIBILITY_CHECK, whose answer its Python binding cannot return."""
-    return "not applicable"
-
-
-def compatibility_strings(graph: Path, recipe: Recipe) -> list[str]:
-    return []
-
-
-def profile(graph: Path, recipe: Recipe, feed: Feed, runs: int) -> list[Kernel]:
-    model = _core().read_model(graph)
-    inputs = _input_names(model, set(feed))
-    request = _compiled(
-        model, recipe, inputs, shapes_of(feed), PERF_COUNT="YES"
-    ).create_infer_request()
-    totals = []
-    for count in range(1, runs + 1):
-        request.infer([feed[name] for name in inputs])
-        kernels = request.get_profiling_info()  # each one's mean over the runs so far
-        totals.append([count * kernel.real_time.total_seconds() for kernel in kernels])
-    medians = np.median(np.diff(totals, axis=0), axis=0).clip(0)
-    return [
-        Kernel(kernel.node_name, kernel.node_type, float(time))
-        for kernel, time in zip(kernels, medians, strict=True)
-    ]
 
 
 @cache
@@ -166,7 +165,11 @@ def _own_name(name: str) -> str:
         if name in _DRIVERS
         else f", only {', '.join(_accelerators())}"
     )
-    raise OnnxsmithError(f"openvino has no device {name!r} here{needs}")
+    raise EngineError(f"openvino has no device {name!r} here{needs}")
+
+
+def _native_precisions(name: str) -> list[str]:
+    return list(_core().get_property(_own_name(name), "OPTIMIZATION_CAPABILITIES"))
 
 
 def _uses_bf16(recipe: Recipe) -> bool:
@@ -180,8 +183,8 @@ def _input_names(model: Any, wanted: set[str]) -> list[str]:
 
 def _compile_each(graph: Path, recipe: Recipe, signature: Signature) -> Iterator[Any]:
     require_numbers(signature)
-    if _uses_bf16(recipe) and "bf16" not in device(recipe.device).precisions:
-        raise OnnxsmithError("this CPU has no BF16 instructions")
+    if _uses_bf16(recipe) and "BF16" not in _native_precisions(recipe.device):
+        raise EngineError("this CPU has no BF16 instructions")
     model = _core().read_model(graph)
     inputs = _input_names(model, {port.name for port in signature.inputs})
     limit = _kernel_limit(recipe, signature)
@@ -190,9 +193,9 @@ def _compile_each(graph: Path, recipe: Recipe, signature: Signature) -> Iterator
 
 def _options(recipe: Recipe) -> dict[str, str]:
     if recipe.device != "cpu":
-        return settings(recipe)
+        return _settings(recipe)
     # Left alone, it would count cores that a container's quota does not let it use.
-    return {_THREADS: str(recipe.threads_a_call), **settings(recipe), **_overrides}
+    return {_THREADS: str(recipe.threads_a_call), **_settings(recipe), **_overrides}
 
 
 def _kernel_limit(recipe: Recipe, signature: Signature) -> dict[str, str]:
@@ -221,6 +224,7 @@ class _Requests:
         self._all = range(len(signature.outputs))  # a graph may list one output twice
         self._idle = deque([compiled.create_infer_request()])
 
+    @engine_errors
     def __call__(self, names: Sequence[str] | None, feed: Feed, /) -> Outputs:
         try:
             request = self._idle.pop()

@@ -11,16 +11,27 @@ from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from onnxsmith.engines import providers
-from onnxsmith.engines.base import NothingTakenError, Recipe
+from onnxsmith.engines.base import InvalidFeedError, NothingTakenError, engine_errors
 from onnxsmith.engines.provider_table import KNOWN
-from onnxsmith.errors import OnnxsmithError
+from onnxsmith.engines.recipe import Recipe
+from onnxsmith.errors import EngineError
 from onnxsmith.model.signature import Feed, Outputs, format_shape
 
 CPU_PROVIDER = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
 _ALONE = threading.RLock()
+
+
+@engine_errors
+def run_session(session: Any, names: Sequence[str] | None, feed: Feed, /) -> Outputs:
+    try:
+        outputs: Outputs = session.run(names, feed)
+    except InvalidArgument as error:
+        raise InvalidFeedError(str(error)) from error
+    return outputs
 
 
 @dataclass
@@ -33,8 +44,7 @@ class ProviderRunner:
 
     def __call__(self, names: Sequence[str] | None, feed: Feed, /) -> Outputs:
         with self.turn:
-            outputs: Outputs = self.session.run(names, feed)
-        return outputs
+            return run_session(self.session, names, feed)
 
     def __del__(self) -> None:
         with self.turn:
@@ -69,7 +79,7 @@ def open_on_provider(graph: Path, options: Any, recipe: Recipe) -> ProviderRunne
         )
     # Even without its fallback, it leaves out a provider whose libraries are missing.
     if provider.name not in runner.session.get_providers():
-        raise OnnxsmithError(f"{provider.name} does not start; it needs {provider.known.needs}")
+        raise EngineError(f"{provider.name} does not start; it needs {provider.known.needs}")
     nodes: Counter[str] = Counter()
     for part in runner.session.get_provider_graph_assignment_info():
         nodes[part.ep_name] += len(part.get_nodes())

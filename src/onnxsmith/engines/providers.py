@@ -15,7 +15,7 @@ from onnxruntime.capi import _pybind_state as bindings  # the only place with th
 from onnxsmith.engines.base import Compatibility, Device
 from onnxsmith.engines.installs import clash, switch_to
 from onnxsmith.engines.provider_table import KNOWN, Known
-from onnxsmith.errors import OnnxsmithError, one_line
+from onnxsmith.errors import EngineError, one_line
 from onnxsmith.host import system_release
 
 _STATES: dict[str, Compatibility] = {
@@ -56,8 +56,8 @@ def find(name: str) -> Provider:
     if only and only.device and name == f"{short}.{only.device.device.type.name.lower()}":
         return only
     if others := [each for each in offered if each.partition(".")[0] == short]:
-        raise OnnxsmithError(f"onnxruntime has no device {name!r} here, only {', '.join(others)}")
-    raise OnnxsmithError(f"onnxruntime has no device {name!r} here: {_why_missing(short)}")
+        raise EngineError(f"onnxruntime has no device {name!r} here, only {', '.join(others)}")
+    raise EngineError(f"onnxruntime has no device {name!r} here: {_why_missing(short)}")
 
 
 def all_devices() -> list[Device]:

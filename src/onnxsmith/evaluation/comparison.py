@@ -145,7 +145,7 @@ def _against(usual: Array, errors: Array, magnitudes: Array) -> Array:
 def _answer(runner: Runner, feed: Feed) -> Outputs | None:
     try:
         return runner(None, feed)
-    except Exception:  # each engine raises its own types
+    except Exception:  # also NumPy's, for answers of another form
         return None
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxsmith.data.statistics import Statistics
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.comparison import Comparison
 from onnxsmith.evaluation.domain import Domain, Values, has_range, integer_inputs
 from onnxsmith.evaluation.float_checks import check_floats

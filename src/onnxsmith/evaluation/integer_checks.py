@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from onnxsmith.data.statistics import InputStatistics
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.comparison import Comparison
 from onnxsmith.evaluation.domain import Values
 from onnxsmith.model.signature import Feed, Port

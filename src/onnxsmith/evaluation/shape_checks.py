@@ -7,7 +7,7 @@ from itertools import count, pairwise
 
 import numpy as np
 
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.comparison import Comparison, Outcome
 from onnxsmith.evaluation.domain import Axis, Sizes
 from onnxsmith.model.signature import Array, Feed, Shapes, Signature

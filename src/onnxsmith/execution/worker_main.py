@@ -8,7 +8,7 @@ import threading
 from queue import SimpleQueue
 from typing import Any
 
-from onnxsmith.errors import InputError, OnnxsmithError, one_line
+from onnxsmith.errors import EngineError, InputError, OnnxsmithError, one_line
 from onnxsmith.execution.processes import become_worker
 
 
@@ -44,11 +44,13 @@ def _reply(request: bytes, held: list[Any]) -> bytes:
         return pickle.dumps(("done", result))
     except InputError as error:
         return pickle.dumps(("bad input", str(error)))
+    except EngineError as error:
+        return pickle.dumps(("failed", one_line(error)))
     except OnnxsmithError as error:
         return pickle.dumps(("failed", str(error)))
     except MemoryError:
         return pickle.dumps(("failed", "it ran out of memory"))
-    except Exception as error:  # engines and quantizers raise their own types
+    except Exception as error:  # quantizers and exporters raise their own types
         return pickle.dumps(("failed", f"{type(error).__name__}: {one_line(error)}"))
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import get_engine, load_runner
+from onnxsmith.engines.catalogue import ONNX_RUNTIME
+from onnxsmith.engines.loading import get_engine, load_runner
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.model.signature import Feed, Outputs, Runner, Signature, format_shape
 from onnxsmith.pytorch.entry import Check, Exported
@@ -16,14 +17,13 @@ from onnxsmith.pytorch.size_limits import refuse_sizes
 from onnxsmith.pytorch.torch_model import BATCH, TorchModel
 from onnxsmith.tasks.outputs import FP32_TOLERANCE, answer_error
 
-_ENGINE = "onnxruntime"
 _SAME_SCORE = 1e-5
 
 
 def check_export(model: TorchModel, path: Path) -> Exported:
     try:
-        signature = get_engine(_ENGINE).read_signature(path)
-        runner = load_runner(path, Recipe(_ENGINE, "fp32"), signature)
+        signature = get_engine(ONNX_RUNTIME).read_signature(path)
+        runner = load_runner(path, Recipe(ONNX_RUNTIME, "fp32"), signature)
     except Exception as error:  # the engine raises its own types
         raise OnnxsmithError(f"its export does not load: {one_line(error)}") from error
     checks = [_check(model, runner, signature, feed) for feed in _trial_feeds(model)]

@@ -12,9 +12,10 @@ import onnx
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from onnxsmith.engines.base import DECODER_ENGINE, Recipe
-from onnxsmith.engines.catalogue import get_engine, load_runner
+from onnxsmith.engines.catalogue import DECODER_ENGINE
 from onnxsmith.engines.decoding import Decoder, Sampling
+from onnxsmith.engines.loading import get_engine, load_runner
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError, UnimplementedError, one_line
 from onnxsmith.model.decoders import CONFIG_NAME, TOKENS, read_decoder_config
 from onnxsmith.model.locate import Checkpoint, read_json

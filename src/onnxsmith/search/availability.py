@@ -6,18 +6,17 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
-from onnxsmith.engines.base import DECODER_ENGINE, Device, NothingTakenError, place_name
+from onnxsmith.engines.base import Device, NothingTakenError
 from onnxsmith.engines.catalogue import (
     ENGINES,
-    get_engine,
     how_to_install,
     is_installed,
-    load_runner,
     parse_device,
-    recipe_on,
+    place_name,
 )
-from onnxsmith.engines.installs import clash
-from onnxsmith.errors import OnnxsmithError, one_line
+from onnxsmith.engines.loading import get_engine, load_runner
+from onnxsmith.engines.recipe import recipe_on
+from onnxsmith.errors import EngineError, OnnxsmithError, one_line
 from onnxsmith.execution.executor import Executor
 from onnxsmith.execution.worker import WorkerError
 
@@ -47,7 +46,7 @@ def probe_all(executor: Executor, only_accelerators: bool = False) -> list[Engin
     """Each engine on its default device, and then on its others, or just its accelerators."""
     statuses = []
     for name in ENGINES:
-        if only_accelerators and name == DECODER_ENGINE:
+        if only_accelerators and ENGINES[name].is_decoder:
             continue
         own, others = _probe(name, executor, with_others=True)
         statuses.append(own)
@@ -92,7 +91,7 @@ def engine_status(place: str) -> EngineStatus:
         if device_name != "cpu":
             _run_tiny_model(place)
     except OnnxsmithError as error:
-        return EngineStatus(place, False, version, problem=str(error))
+        return EngineStatus(place, False, version, problem=one_line(error))
     return EngineStatus(
         name=place,
         available=True,
@@ -101,7 +100,7 @@ def engine_status(place: str) -> EngineStatus:
         precisions=device.precisions,
         kernels=device.kernels,
         is_accelerator=device.is_accelerator,
-        problem=clash() if place == "onnxruntime" else None,
+        problem=ENGINES[name].installation_fault() if place == name else None,
     )
 
 
@@ -119,7 +118,7 @@ def _run_tiny_model(place: str) -> None:
             runner(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
         except NothingTakenError:
             return  # as from an NPU that takes only INT8
-        except OnnxsmithError:
-            raise
-        except Exception as error:  # each engine raises its own types
-            raise OnnxsmithError(f"it fails on a tiny model ({one_line(error, 200)})") from error
+        except EngineError as error:
+            if error.__cause__ is None:  # our own message, which says what to install
+                raise
+            raise EngineError(f"it fails on a tiny model ({one_line(error, 200)})") from error

@@ -6,8 +6,8 @@ from itertools import islice
 import numpy as np
 
 from onnxsmith.data.samples import Samples
-from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.batches import join_answers, join_feeds
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.signature import Feed, Outputs
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.workbench import Workbench

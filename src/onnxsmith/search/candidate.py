@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from onnxsmith.bundle.manifest import Outcome
 from onnxsmith.data.samples import Samples
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.execution.executor import Executor
 from onnxsmith.execution.memory import watch_memory

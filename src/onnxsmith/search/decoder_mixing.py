@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from onnxsmith.bundle.manifest import RegionResult
 from onnxsmith.data.samples import Samples
-from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import get_engine, load_runner
+from onnxsmith.engines.loading import get_engine, load_runner
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.graph_files import GRAPH_NAME
 from onnxsmith.passes.blocks import SWITCHES, write_switchable
 from onnxsmith.passes.catalogue import PASSES

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.search.availability import EngineStatus
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.judge import FLOAT_ROUNDING

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from onnxsmith.bundle.manifest import RegionResult
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError
 from onnxsmith.execution.worker import WorkerError
 from onnxsmith.passes.catalogue import PASSES

@@ -4,9 +4,15 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from onnxsmith.engines.base import DECODER_ENGINE, Recipe
-from onnxsmith.engines.catalogue import CPU_ENGINES, is_installed, parse_device, recipe_on
+from onnxsmith.engines.catalogue import (
+    CPU_ENGINES,
+    DECODER_ENGINE,
+    engines_that,
+    is_installed,
+    parse_device,
+)
 from onnxsmith.engines.options import BuildOptions
+from onnxsmith.engines.recipe import Recipe, recipe_on
 from onnxsmith.errors import InputError
 from onnxsmith.execution.executor import Executor
 from onnxsmith.kernels import library
@@ -52,9 +58,12 @@ def _usable_engines(settings: Settings, executor: Executor) -> list[EngineStatus
         executor.clock.allow_more()
         if settings.objective == "memory":
             executor.progress.warn("Only the process's own memory is measured, not a device's.")
-    has_tensorrt = any(parse_device(each.name)[0] == "tensorrt" for each in engines)
-    if settings.engine_options != BuildOptions() and not has_tensorrt:
-        executor.progress.warn("--engine-option is for tensorrt, which is not in this search.")
+    takers = engines_that(lambda engine: engine.takes_options)
+    is_taken = any(parse_device(each.name)[0] in takers for each in engines)
+    if settings.engine_options != BuildOptions() and not is_taken:
+        executor.progress.warn(
+            f"--engine-option is for {' or '.join(takers)}, which is not in this search."
+        )
     return sorted(engines, key=lambda each: not each.is_accelerator)
 
 
@@ -120,7 +129,7 @@ def plain_recipe(
 ) -> Recipe:
     """With the engine's settings that the objective is most likely to want."""
     recipe = recipe_on(place, precision, passes=passes, threads=settings.threads)
-    if recipe.engine == "tensorrt":
+    if recipe.capabilities.takes_options:
         recipe = replace(recipe, options=settings.engine_options)
     if settings.objective == "throughput":
         cores = max(1, executor.host.cores // (settings.threads or 1))

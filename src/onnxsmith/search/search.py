@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from onnxsmith.bundle.manifest import RegionResult, Stop
 from onnxsmith.cache.location import search_folder
 from onnxsmith.cluster.connection import ClusterError
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError
 from onnxsmith.execution.clock import OutOfTimeError
 from onnxsmith.kernels.library import status

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from onnxsmith.data.samples import Samples
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.graph_files import GRAPH_NAME, read_nodes
 from onnxsmith.model.signature import feed_bytes
 from onnxsmith.passes.int8.plans import Plan, read_plan

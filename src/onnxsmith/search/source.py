@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from onnxsmith.engines.base import DECODER_ENGINE, Recipe
-from onnxsmith.engines.catalogue import CPU_ENGINES
+from onnxsmith.engines.catalogue import CPU_ENGINES, DECODER_ENGINE
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError
 from onnxsmith.execution.executor import Executor
 from onnxsmith.execution.worker import WorkerError

@@ -7,8 +7,8 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.buckets import Buckets, Padding
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError
 from onnxsmith.model.shape_ranges import shapes_at
 from onnxsmith.model.signature import Shapes, format_shape

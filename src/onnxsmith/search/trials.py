@@ -6,8 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import needs_profile
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.domain import integer_inputs
 from onnxsmith.evaluation.integer_checks import LARGEST_INT32
 from onnxsmith.execution.parallel import side_by_side
@@ -84,7 +83,7 @@ class Trials:
         couples_rows = any(PASSES[name].couples_rows for name in recipe.passes)
         max_rows = self.judge.measured_rows if couples_rows else None
         recipe = replace(recipe, shapes=None, buckets=None, max_rows=max_rows)
-        if needs_profile(recipe):
+        if recipe.needs_profile:
             if not can_profile(self.job):
                 lack = f"{recipe.place} is not tried: it needs --shape or --data for this model."
                 if lack not in self.executor.progress.warnings:

@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from onnxsmith.engines.base import Recipe
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.measure.timing import speed_ratio
 from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.search.candidate import Candidate

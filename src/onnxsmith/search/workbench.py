@@ -17,10 +17,11 @@ import numpy as np
 import psutil
 
 from onnxsmith.data.samples import Sample, Samples, counted_rows
-from onnxsmith.engines.base import Kernel, Recipe, cpu_share
+from onnxsmith.engines.base import Kernel, cpu_share
 from onnxsmith.engines.batches import join_feeds
-from onnxsmith.engines.catalogue import get_engine, load_compiled_runner, load_runner
 from onnxsmith.engines.decoding import GREEDY, Decoder
+from onnxsmith.engines.loading import get_engine, load_compiled_runner, load_runner
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.evaluation.domain import Domain
 from onnxsmith.evaluation.domain_checks import Experience, find_domain
@@ -74,7 +75,7 @@ def compile_if_possible(
     unfinished = Path(tempfile.mkdtemp(dir=folder.parent))  # this process may be killed meanwhile
     try:
         get_engine(recipe.engine).compile(graph, recipe, signature, unfinished, timings)
-    except Exception:  # each engine raises its own types
+    except (OnnxsmithError, OSError):
         shutil.rmtree(unfinished)
         unfinished.mkdir()
     unfinished.rename(folder)
@@ -88,7 +89,7 @@ def load_as_shipped(
     if not artifact.exists():
         compile_if_possible(graph, recipe, signature, artifact)
     if any(artifact.iterdir()):
-        with suppress(Exception):  # each engine raises its own types
+        with suppress(OnnxsmithError, OSError):
             return load_compiled_runner(artifact, recipe, signature)
     return load_runner(graph, recipe, signature)
 
@@ -185,7 +186,7 @@ class Answerer:
     def _answer(self, feed: Feed, sample: Sample) -> Outputs:
         try:
             return self._runner(None, feed)
-        except Exception as error:  # each engine raises its own types
+        except OnnxsmithError as error:
             raise OnnxsmithError(f"it fails on {sample.name} ({one_line(error)})") from error
 
 

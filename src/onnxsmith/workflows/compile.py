@@ -15,10 +15,11 @@ from onnxsmith.cache.remote import write_for_fleet
 from onnxsmith.cache.store import Store
 from onnxsmith.cache.supply import CacheUse, Caching
 from onnxsmith.cache.targets import compile_for_target
-from onnxsmith.engines.base import CrossCompiler
-from onnxsmith.engines.catalogue import get_engine
+from onnxsmith.engines.catalogue import engines_that
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.progress import current_progress
+
+_CROSS_COMPILERS = engines_that(lambda engine: engine.cross_compiles)
 
 
 def compile(
@@ -44,7 +45,7 @@ def compile(
     current_progress().working_on("Compiling")
     caching = Caching(store, partial(warn, model))
     if target and not engine and Path(model).expanduser().is_file():
-        engine = "tensorrt"
+        engine = _CROSS_COMPILERS[0]
     wishes = Wishes.parse(engine, precision, shapes, engine_options)
     strict = strict or wishes != Wishes()  # a fallback is not what was asked for
     lineup = line_up(model, caching, strict, threads, wishes)
@@ -82,11 +83,10 @@ def _artifact(stage: Stage, store: Store, fleet: Path | None) -> dict[str, Any]:
 def _for_target(stages: list[Stage], target: str, fleet: Path | None) -> list[dict[str, Any]]:
     if fleet is None:
         raise InputError("What is built for a target does not run here. Give -o DIR for it.")
-    if not (stages := [stage for stage in stages if stage.recipe.engine == "tensorrt"]):
-        raise InputError("--target is for the engine tensorrt, which this does not run on.")
-    engine = get_engine("tensorrt")
-    assert isinstance(engine, CrossCompiler)
-    built = (compile_for_target(engine, target, s.supply.source, s.recipe, fleet) for s in stages)
+    if not (stages := [stage for stage in stages if stage.recipe.engine in _CROSS_COMPILERS]):
+        names = " or ".join(_CROSS_COMPILERS)
+        raise InputError(f"--target is for the engine {names}, which this does not run on.")
+    built = (compile_for_target(target, s.supply.source, s.recipe, fleet) for s in stages)
     return [
         _described(record, "off", f"for {target}; it has not run", path) for record, path in built
     ]

@@ -17,7 +17,6 @@ from onnxsmith.diagnosis.operations import at_shapes, count_operations
 from onnxsmith.diagnosis.traps import find_traps
 from onnxsmith.diagnosis.weightless import all_graphs, all_nodes, constant_tensors, weightless
 from onnxsmith.documents import as_document
-from onnxsmith.engines.base import DECODER_ENGINE
 from onnxsmith.engines.catalogue import ENGINES, is_installed
 from onnxsmith.errors import InputError
 from onnxsmith.execution.clock import Clock
@@ -117,7 +116,7 @@ def _model(files: ModelFiles, executor: Executor) -> dict[str, Any]:
         "engines": [
             _engine(name, bare, list(operators), executor)
             for name in filter(is_installed, ENGINES)
-            if name != DECODER_ENGINE
+            if not ENGINES[name].is_decoder
         ],
         "warnings": warnings,
     }

@@ -7,7 +7,7 @@ from onnxsmith.data.image_preprocessing import ImageOptions
 from onnxsmith.data.passages import read_passages
 from onnxsmith.data.split import split_samples
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, TextInput, TextPreprocessing
-from onnxsmith.engines.base import DECODER_ENGINE
+from onnxsmith.engines.catalogue import DECODER_ENGINE, ONNX_RUNTIME
 from onnxsmith.errors import InputError
 from onnxsmith.model.decoders import TEMPLATE_NAME, TOKENS, read_decoder_config
 from onnxsmith.model.locate import ModelFiles
@@ -23,7 +23,7 @@ def check_for_language(data: Path | None, settings: Settings, options: DataOptio
         raise InputError("A language model is scored by its perplexity on text. Give --data.")
     if not settings.budget.relative:
         raise InputError("Perplexity has no points. Give the budget as a share, such as 2%.")
-    if other := set(settings.engines) - {DECODER_ENGINE, "onnxruntime"}:
+    if other := set(settings.engines) - {DECODER_ENGINE, ONNX_RUNTIME}:
         raise InputError(
             f"A language model runs on {DECODER_ENGINE}, on the CPU, and not on {min(other)}. "
             "Leave out --engine."

@@ -18,6 +18,7 @@ from onnxsmith.diagnosis.differences import (
 )
 from onnxsmith.diagnosis.layers import Probed, walk_layers
 from onnxsmith.diagnosis.other_python import in_other_python
+from onnxsmith.engines.catalogue import ONNX_RUNTIME
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
 from onnxsmith.execution.executor import Executor
 from onnxsmith.measure.budget import Budget
@@ -124,7 +125,7 @@ class Reference:
         return result
 
     def in_other_python(self, side: Side, python: str) -> dict[str, Any]:
-        if side.recipe.place != "onnxruntime" and side.manifest:
+        if side.recipe.place != ONNX_RUNTIME and side.manifest:
             raise InputError(
                 f"--python tries other versions of onnxruntime, which {side.name} does not use."
             )
@@ -227,7 +228,7 @@ class Reference:
         )
         try:
             layers = list(walk_layers(*sides))
-        except Exception as error:  # each engine raises its own types
+        except Exception as error:  # PyTorch and the ONNX libraries raise their own types
             raise OnnxsmithError(f"The layers cannot be read out: {one_line(error)}") from error
         limit = FP32_TOLERANCE if self._gate.tolerance is None else self._gate.tolerance
         parting = next((layer for layer in layers if layer.error > limit), None)

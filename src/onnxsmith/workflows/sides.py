@@ -12,14 +12,9 @@ from onnxsmith.bundle.loading import load
 from onnxsmith.bundle.manifest import Manifest, holds_bundle, read_manifest
 from onnxsmith.data.samples import Sample, Samples, counted_rows
 from onnxsmith.diagnosis.tables import table_sizes
-from onnxsmith.engines.base import Recipe
-from onnxsmith.engines.catalogue import (
-    CPU_ENGINES,
-    get_engine,
-    load_runner,
-    needs_profile,
-    recipe_on,
-)
+from onnxsmith.engines.catalogue import CPU_ENGINES
+from onnxsmith.engines.loading import get_engine, load_runner
+from onnxsmith.engines.recipe import Recipe, recipe_on
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
 from onnxsmith.execution.executor import Executor
 from onnxsmith.model.embedded import with_settings
@@ -84,10 +79,10 @@ def _onnx_model(files: ModelFiles, engine: str, executor: Executor) -> Side:
     try:
         recipe = recipe_on(engine, read_traits(graph).precision)
         signature = get_engine(recipe.engine).read_signature(graph)
-        if needs_profile(recipe) and any(port.is_dynamic for port in signature.inputs):
+        if recipe.needs_profile and any(port.is_dynamic for port in signature.inputs):
             raise OnnxsmithError("its inputs are dynamic; compare a bundle, which has their ranges")
         runner = load_runner(graph, recipe, signature)
-    except Exception as error:  # each engine raises its own types
+    except Exception as error:  # PyTorch and the ONNX libraries raise their own types
         cause = one_line(str(error).replace(str(graph), files.graph.name))
         raise InputError(
             f"{files.graph}: {engine} cannot run it ({cause}). Try `inspect`."
@@ -131,5 +126,5 @@ class SideError(OnnxsmithError):
 def _answer(name: str, runner: Runner, feed: Feed, sample: Sample) -> Outputs:
     try:
         return runner(None, feed)
-    except Exception as error:  # each engine raises its own types
+    except Exception as error:  # PyTorch and the ONNX libraries raise their own types
         raise SideError(f"{name} fails on {sample.name}: {one_line(error)}") from error

@@ -22,7 +22,8 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME
 from onnxsmith.data.texts import join_pairs
 from onnxsmith.diagnosis.tables import table_sizes
-from onnxsmith.engines.catalogue import CPU_ENGINES, needs_profile, recipe_on
+from onnxsmith.engines.catalogue import CPU_ENGINES
+from onnxsmith.engines.recipe import recipe_on
 from onnxsmith.execution.executor import Executor
 from onnxsmith.model.graph_files import declared_signature, read_structure, weight_files
 from onnxsmith.model.locate import ModelFiles
@@ -74,7 +75,7 @@ def specimens_of(
                 "engine": engine,
                 "strict": bool(engines),
             }
-            if needs_profile(recipe_on(engine, "fp32")):
+            if recipe_on(engine, "fp32").needs_profile:
                 plain["shapes"] = list(map(str, inputs.ranges))
             specimens.append(Specimen(name, found.graph, plain, _size(model), feeds, words))
     return _named_apart(specimens)

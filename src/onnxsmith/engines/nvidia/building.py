@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.nvidia.library import IS_RTX, LOG, NAME, failure, trt, warnings_meanwhile
-from onnxsmith.errors import InputError, OnnxsmithError, one_line
+from onnxsmith.engines.recipe import Recipe
+from onnxsmith.errors import EngineError, InputError, one_line
 from onnxsmith.files import write_whole
 from onnxsmith.model.shape_ranges import ShapeRange
 
@@ -37,10 +37,10 @@ def parse(graph: Path) -> Parsed:
         LOG.errors.clear()
         named = "; ".join(map(_at_its_node, errors[:_NODES_NAMED]))
         more = f"; and {len(errors) - _NODES_NAMED} more" * (len(errors) > _NODES_NAMED)
-        raise OnnxsmithError(f"{NAME} refuses {named}{more}")
+        raise EngineError(f"{NAME} refuses {named}{more}")
     # It would read the unsigned codes as signed ones, and answer wrongly without another word.
     if any("uint8" in each.lower() and "zero" in each.lower() for each in warnings):
-        raise OnnxsmithError(
+        raise EngineError(
             f"{NAME} takes only symmetric int8, and this graph is quantized to uint8. "
             "Optimize the float model"
         )
@@ -98,7 +98,7 @@ def _set_profile(parsed: Parsed, config: Any, recipe: Recipe) -> None:
     }
     inputs = [parsed.network.get_input(at) for at in range(parsed.network.num_inputs)]
     if steering := next((each.name for each in inputs if each.is_shape_tensor), None):
-        raise OnnxsmithError(
+        raise EngineError(
             f"the values of the input {steering!r} decide shapes, and no profile is made for "
             "values. Export the model with that input as a constant"
         )

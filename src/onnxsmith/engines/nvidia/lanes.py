@@ -10,7 +10,7 @@ from cuda.bindings import driver
 from onnxsmith.engines.base import DeviceError
 from onnxsmith.engines.nvidia.gpu import Buffer, call
 from onnxsmith.engines.nvidia.library import failure, trt
-from onnxsmith.errors import OnnxsmithError
+from onnxsmith.errors import EngineError
 from onnxsmith.model.signature import Array, Feed, format_shape
 
 
@@ -71,7 +71,7 @@ class Lane:
         # Only now: TensorRT's first call at a shape does work that cannot be captured.
         if self._may_capture and not self._late and not self._on_host:
             self._may_capture = False
-            with suppress(OnnxsmithError):  # as with a loop in the engine; it runs without a graph
+            with suppress(EngineError):  # as with a loop in the engine; it runs without a graph
                 self._graph = self._captured()
         return [self._buffers[name].array for name in names]
 

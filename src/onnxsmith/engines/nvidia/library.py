@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from onnxsmith.errors import OnnxsmithError, one_line
+from onnxsmith.errors import EngineError, one_line
 
 IS_RTX = find_spec("tensorrt") is None
 NAME = "tensorrt-rtx" if IS_RTX else "tensorrt"
@@ -41,7 +41,7 @@ if not IS_RTX:
     trt.init_libnvinfer_plugins(LOG, "")  # the parser makes some standard operators of them
 
 
-def failure(what: str, kind: type[OnnxsmithError] = OnnxsmithError) -> OnnxsmithError:
+def failure(what: str, kind: type[EngineError] = EngineError) -> EngineError:
     causes = [one_line(_WRAPPING.sub("", cause), 300) for cause in LOG.errors.copy()]
     LOG.errors.clear()
     return kind(f"{NAME} {what}" + f" ({'; '.join(causes)})" * bool(causes))

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxsmith.engines.base import DeviceError, Recipe
+from onnxsmith.engines.base import DeviceError, engine_errors
 from onnxsmith.engines.nvidia.gpu import Gpu
 from onnxsmith.engines.nvidia.lanes import Lane
 from onnxsmith.engines.nvidia.library import IS_RTX, LOG, failure, trt
-from onnxsmith.errors import OnnxsmithError
+from onnxsmith.engines.recipe import Recipe
+from onnxsmith.errors import EngineError
 from onnxsmith.model.signature import Feed, Outputs, Signature
 
 MOST_LANES = 8  # each holds the engine's working memory; further callers wait
@@ -41,9 +42,10 @@ class EngineRunner:
         if lanes.may_capture or (IS_RTX and kernels is None):
             self._warm_up(signature)
 
+    @engine_errors
     def __call__(self, names: Sequence[str] | None, feed: Feed, /) -> Outputs:
         if misfit := self._recipe.outside_profile(feed):
-            raise OnnxsmithError(misfit)
+            raise EngineError(misfit)
         names = names or self._all
         with self._gpu.current():
             lane = self._lanes.take()
@@ -66,7 +68,7 @@ class EngineRunner:
             self._recipe.shapes or {}
         )
         shapes: dict[str, Any] = {port.name: port.shape for port in signature.inputs} | usual
-        with suppress(OnnxsmithError):  # zeros need not be a valid input
+        with suppress(EngineError):  # zeros need not be a valid input
             self(None, {p.name: np.zeros(shapes[p.name], p.dtype) for p in signature.inputs})
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from onnxsmith.bundle.stages import Lineup, Stage
 from onnxsmith.data.text_preprocessing import TextPreprocessing
-from onnxsmith.engines.base import Recipe
 from onnxsmith.engines.buckets import Padding, grown_axes, padded
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.measure.timing import time_in_turn
 from onnxsmith.model.signature import Array, Feed, Outputs, shapes_of
 from onnxsmith.serve.worker.batching import Batching, rows_of
@@ -40,7 +40,7 @@ class BatchTrial:
             sizes = list(self._sizes(most_rows))
             if not all(map(self._keeps_rows_apart, sizes)):
                 return Batching(why_not="a row's answer depends on its batch mates")
-        except Exception:  # each engine raises its own types
+        except Exception:  # also NumPy's, for answers of another form
             return Batching(why_not="it does not answer a batch row by row")
         if not sizes:
             return Batching(why_not="a batch would take too long, or run on a lesser variant")
@@ -135,7 +135,7 @@ class BatchTrial:
             if any(self._recipe_for(feed) != self._recipe_for(self.feed) for feed in feeds):
                 return None
             answers = list(map(self._run, feeds))
-        except Exception:  # each engine raises its own types
+        except Exception:  # also NumPy's, for answers of another form
             return None
         padding = Padding(padding.inputs, grown_axes(self._names, alone, answers[0]))
         for answer in answers:

@@ -30,7 +30,7 @@ def main() -> None:
     ticket, (make, arguments) = receive(connection)
     try:
         service: Service = make(*arguments)
-    except Exception as error:  # each engine raises its own types
+    except Exception as error:  # the server must be told why, whatever it is
         reason = str(error) if isinstance(error, OnnxsmithError) else one_line(repr(error))
         connection.sendall(b"".join(framed((ticket, OnnxsmithError(reason)))))
         os._exit(1)
