@@ -21,7 +21,7 @@ import onnxsmith  # before the engines: it switches their telemetry off
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.engines.catalogue import parse_place
 from onnxsmith.measure.timing import speed_ratio, time_in_turn
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 from onnxsmith.workflows.engines import list_engines
 
 ROOT = Path(__file__).resolve().parent.parent

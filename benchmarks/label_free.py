@@ -26,12 +26,12 @@ from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.passes.catalogue import apply_pass
 from onnxsmith.progress import Progress
-from onnxsmith.pytorch.entry import ExportOptions
+from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.search.workbench import Workbench
-from onnxsmith.tasks.boxes import CLASS, CORNERS, SCORE
-from onnxsmith.tasks.coco_map import MeanAveragePrecision, labelled_photos
+from onnxsmith.tasks.detection.boxes import CLASS, CORNERS, SCORE
+from onnxsmith.tasks.detection.category_ids import labelled_photos
+from onnxsmith.tasks.detection.coco_map import MeanAveragePrecision
 from onnxsmith.tasks.readings import Readings
-from onnxsmith.tasks.scores import label_free_score, settle_score
 from onnxsmith.workflows.options import data_options
 from onnxsmith.workflows.sides import find_side, open_side
 from onnxsmith.workflows.understanding import understand
@@ -129,8 +129,8 @@ def drops(name, executor):
     known, photos, answers = answers_of_all(name, executor)
     source = answers.pop("source")
     measures = (
-        (settle_score(known.score, known.task, source, photos, executor.progress), photos),
-        (label_free_score(known.task), photos),
+        (known.task.settle_score(known.score, source, photos, executor.progress), photos),
+        (known.task.label_free_score(), photos),
         (MeanAveragePrecision({n: n for n in range(100)}), source_as_truth(source, photos)),
     )
     for candidate, readings in answers.items():

@@ -17,7 +17,6 @@ from onnxsmith.engines.buckets import padded
 from onnxsmith.execution.worker import WorkerError
 from onnxsmith.host import this_host
 from onnxsmith.measure.drop import measure_drop
-from onnxsmith.tasks.scores import settle_score
 
 REFERENCE, CONTROL = "ONNX Runtime FP32", "NNCF, accuracy control"
 TRANSFORMER_MODE = "NNCF, transformer mode"
@@ -193,7 +192,7 @@ def quantize_nncf_with_accuracy_control(given, target):
     _unshare_constants(model)
     tuning, scratch = given.tuning, target.parent
     expected = read(on_onnx_runtime(given.graph, None), given.task, tuning, scratch / "source")
-    score = settle_score(given.score, given.task, expected, tuning, Progress())
+    score = given.task.settle_score(given.score, expected, tuning, Progress())
 
     def validate(compiled, samples):
         samples = tuning.select(list(samples))

@@ -7,7 +7,6 @@ from onnxsmith.progress import Progress
 from onnxsmith.search.judge import MAX_FINALISTS
 from onnxsmith.tasks.base import read_answer
 from onnxsmith.tasks.readings import Readings
-from onnxsmith.tasks.scores import settle_score
 
 
 def read(answer, task, samples, path):
@@ -22,7 +21,7 @@ class Referee:
     def __init__(self, job, samples, source, cached_in=None):
         self._job, self._samples = job, samples
         self._expected = self._readings(source, cached_in)
-        self._score = settle_score(job.score, job.task, self._expected, samples, Progress())
+        self._score = job.task.settle_score(job.score, self._expected, samples, Progress())
 
     def drop(self, answer, cached_in=None):
         readings = self._readings(answer, cached_in)

@@ -33,7 +33,8 @@ from onnxsmith.errors import one_line
 from onnxsmith.host import this_host
 from onnxsmith.measure.timing import speed_ratio, time_in_turn, wait_until_quiet
 from onnxsmith.model.graph_files import read_structure
-from onnxsmith.tasks.embedding import Embedding, cosines
+from onnxsmith.tasks.embedding.scores import cosines
+from onnxsmith.tasks.embedding.task import Embedding
 
 OURS = "onnxsmith"
 TOKENS, BATCH, COSINE_SAMPLES = 128, 32, 200

@@ -22,7 +22,7 @@ from onnxsmith.cache.location import compiled_folder
 from onnxsmith.engines.catalogue import CPU_ENGINES
 from onnxsmith.engines.loading import get_engine
 from onnxsmith.quantities import parse_size
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 import cache_trials
 import toys

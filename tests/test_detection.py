@@ -16,12 +16,11 @@ from onnxsmith.data.reading import open_samples
 from onnxsmith.model.graph_files import signature_of
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.tasks import coco_map
-from onnxsmith.tasks.agreement import disagreement
-from onnxsmith.tasks.box_agreement import BoxAgreement
-from onnxsmith.tasks.boxes import box_rows
-from onnxsmith.tasks.category_ids import choose_numbering
-from onnxsmith.tasks.coco_map import MeanAveragePrecision
-from onnxsmith.tasks.detection import Detection
+from onnxsmith.tasks.detection.box_agreement import BoxAgreement
+from onnxsmith.tasks.detection.boxes import box_rows
+from onnxsmith.tasks.detection.category_ids import choose_numbering
+from onnxsmith.tasks.detection.coco_map import MeanAveragePrecision
+from onnxsmith.tasks.detection.task import Detection
 from onnxsmith.tasks.readings import Readings
 
 import toys
@@ -202,9 +201,9 @@ def test_rows_that_swap_places_are_the_same_answer():
     task = Detection("listed", (0, 1, 2), "images", "shares")
     boxes = np.array([[[0, 0, 0.5, 0.5], [0.4, 0.4, 1, 1]]])
     answer = [np.array([[3, 7]]), boxes, np.array([[0.6, 0.6]])]
-    assert disagreement(task, {}, answer, [part[:, ::-1] for part in answer]) < 1e-6
-    assert disagreement(task, {}, answer, [answer[0][:, ::-1], *answer[1:]]) == 1
-    assert disagreement(task, {}, answer, [answer[0], boxes * np.nan, answer[2]]) == 1
+    assert task.disagreement({}, answer, [part[:, ::-1] for part in answer]) < 1e-6
+    assert task.disagreement({}, answer, [answer[0][:, ::-1], *answer[1:]]) == 1
+    assert task.disagreement({}, answer, [answer[0], boxes * np.nan, answer[2]]) == 1
 
 
 @pytest.mark.parametrize(

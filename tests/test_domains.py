@@ -27,7 +27,8 @@ from onnxsmith.evaluation.domain_checks import Experience, find_domain
 from onnxsmith.evaluation.guard import Guard
 from onnxsmith.model.graph_files import signature_of
 from onnxsmith.model.signature import shapes_of
-from onnxsmith.tasks.outputs import AnyOutputs, answer_error
+from onnxsmith.tasks.outputs import AnyOutputs
+from onnxsmith.tasks.relative_error import answer_error
 
 import toys
 from toys import normal

@@ -18,7 +18,7 @@ from onnxsmith.errors import EngineError, InputError
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.model.shape_ranges import ShapeRange
 from onnxsmith.search.availability import engine_status
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 import toys
 

@@ -12,7 +12,7 @@ from onnxsmith.errors import OnnxsmithError
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.model.traits import read_traits
 from onnxsmith.passes.naming import KeptFloat
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 import toy_transformers
 import toys

@@ -8,7 +8,7 @@ from onnxsmith.kernels import library
 from onnxsmith.passes.fusion import entry, writing
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.tracing import open_session
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 import toy_transformers as nets
 import toys

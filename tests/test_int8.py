@@ -15,9 +15,9 @@ from onnxsmith.passes.naming import KeptFloat, layer_names
 from onnxsmith.report.modules import module_names
 from onnxsmith.search.mixing import choose_float
 from onnxsmith.search.sensitivity import measure_harms, measure_seconds
-from onnxsmith.tasks.classification import Classification
-from onnxsmith.tasks.forecast import forecast
-from onnxsmith.tasks.outputs import AnyOutputs, answer_error
+from onnxsmith.tasks.classification.task import Classification
+from onnxsmith.tasks.outputs import AnyOutputs
+from onnxsmith.tasks.relative_error import answer_error
 
 import toy_transformers as nets
 import toys
@@ -218,7 +218,7 @@ def test_a_hundred_rows_forecast_what_many_labels_measure(noise):
         truth[range(len(truth)), each.argmax(axis=1)].mean() for each in (logits, disturbed)
     )
     guesses = [
-        forecast(task, *([[task.read({}, [each[at : at + 100]])]] for each in (logits, disturbed)))
+        task.forecast(*([[task.read({}, [each[at : at + 100]])]] for each in (logits, disturbed)))
         for at in range(0, 1000, 100)
     ]
     assert np.array(guesses) == pytest.approx(1 - still_right / right, rel=1)

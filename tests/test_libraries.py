@@ -160,10 +160,13 @@ def test_an_export_carries_the_modules_and_is_compared(encoder, tmp_path, answer
 
 def test_an_export_that_would_give_other_vectors_is_refused(encoder, tmp_path, monkeypatch):
     from onnxsmith.model.locate import Checkpoint
-    from onnxsmith.pytorch.entry import ExportOptions, export_to
+    from onnxsmith.pytorch.entry import export_to
+    from onnxsmith.pytorch.records import ExportOptions
 
     sentence_model(folder := tmp_path / "model", encoder, *SENTENCE_MODELS["cls"][:2])
-    monkeypatch.setattr("onnxsmith.tasks.sentence_modules.Normalize.__call__", lambda _, x: x)
+    monkeypatch.setattr(
+        "onnxsmith.tasks.embedding.sentence_modules.Normalize.__call__", lambda _, x: x
+    )
     with pytest.raises(onnxsmith.OnnxsmithError, match="differs from sentence-transformers"):
         export_to(Checkpoint("m", "m", folder), ExportOptions(), tmp_path / "model.onnx")
 

@@ -13,7 +13,7 @@ from onnxsmith.host import this_host
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.model.traits import read_traits
 from onnxsmith.passes.catalogue import PASSES
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 import toys
 from toys import applied, operators

@@ -20,7 +20,7 @@ from onnxsmith import BundleError, OnnxsmithWarning
 from onnxsmith.cache.location import compiled_folder
 from onnxsmith.engines import providers
 from onnxsmith.engines.catalogue import parse_place
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 import toys
 

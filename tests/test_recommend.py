@@ -23,7 +23,7 @@ from onnxsmith.recommending import shortlist
 from onnxsmith.recommending.limits import FLAGS, Limits, written
 from onnxsmith.recommending.outcome import Finalist, conclude
 from onnxsmith.recommending.scores import Scored
-from onnxsmith.tasks.classification import Top1
+from onnxsmith.tasks.classification.scores import Top1
 from onnxsmith.tasks.evidence import PairedHits, Resampled
 from onnxsmith.workflows.options import short_names
 from onnxsmith.zoo.listing import catalogue

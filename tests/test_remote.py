@@ -18,7 +18,7 @@ from onnxsmith.cache.digests import seal, unseal
 from onnxsmith.cache.location import compiled_folder
 from onnxsmith.cache.records import Record, sync_files
 from onnxsmith.engines import open_vino
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 import toys
 

@@ -30,8 +30,9 @@ from onnxsmith.report import snippets
 from onnxsmith.report.bundle_page import Material, bundle_page
 from onnxsmith.report.changes import Changes
 from onnxsmith.report.operators import families
-from onnxsmith.tasks.classification import Classification, Top1
-from onnxsmith.tasks.embedding import Embedding
+from onnxsmith.tasks.classification.scores import Top1
+from onnxsmith.tasks.classification.task import Classification
+from onnxsmith.tasks.embedding.task import Embedding
 from onnxsmith.tasks.outputs import AnyOutputs
 from onnxsmith.tasks.readings import Readings
 from onnxsmith.workflows import reporting

@@ -9,7 +9,7 @@ from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.passes.tracing import trace_shapes
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 import toy_transformers as nets
 import toys

@@ -19,7 +19,7 @@ from onnxsmith import BundleError, InputError, OnnxsmithWarning
 from onnxsmith.cache.location import compiled_folder
 from onnxsmith.engines import open_vino
 from onnxsmith.engines.catalogue import ENGINES
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 import toys
 

@@ -10,7 +10,7 @@ import pytest
 import onnxsmith
 from onnxsmith.bundle.manifest import FORMAT_VERSION, read_manifest
 from onnxsmith.host import this_host
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 import toys
 

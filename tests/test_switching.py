@@ -18,7 +18,7 @@ from onnxsmith.cache.location import compiled_folder
 from onnxsmith.engines import open_vino
 from onnxsmith.engines.loading import get_engine
 from onnxsmith.errors import EngineError
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 import toys
 

@@ -10,14 +10,15 @@ from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Port, Signature
-from onnxsmith.tasks.agreement import disagreement, likeness
+from onnxsmith.tasks.catalogue import choose_task
 from onnxsmith.tasks.class_labels import match_labels
-from onnxsmith.tasks.classification import Classification, SourceProbability, Top1
-from onnxsmith.tasks.embedding import Embedding, Spearman
-from onnxsmith.tasks.forecast import forecast, harm
-from onnxsmith.tasks.inference import Clues, choose_task
-from onnxsmith.tasks.outputs import AnyOutputs, answer_error
-from onnxsmith.tasks.scores import label_free_score, unless_near_chance
+from onnxsmith.tasks.classification.scores import SourceProbability, Top1
+from onnxsmith.tasks.classification.task import Classification
+from onnxsmith.tasks.clues import Clues
+from onnxsmith.tasks.embedding.scores import Spearman
+from onnxsmith.tasks.embedding.task import Embedding
+from onnxsmith.tasks.outputs import AnyOutputs
+from onnxsmith.tasks.relative_error import answer_error
 from onnxsmith.tasks.user_metric import UserMetric, load_metric
 
 import toys
@@ -86,15 +87,15 @@ def test_no_rows_agree_with_no_rows_and_with_nothing_else(task, row):
     outputs = [toys.normal(3, *row or (1,)) * 5]
     some, none = (task.read({}, [outputs[0][:count]]) for count in (3, 0))
     assert task.answer(none, signature)
-    assert (likeness(task, none, none), likeness(task, none, some)) == (1, 0)
-    assert disagreement(task, {}, [outputs[0][:0]], [outputs[0][:0]]) == 0
+    assert (task.likeness(none, none), task.likeness(none, some)) == (1, 0)
+    assert task.disagreement({}, [outputs[0][:0]], [outputs[0][:0]]) == 0
 
     def losses(source, candidate):
         source, candidate = ([[each] for each in side] for side in (source, candidate))
-        evidence = label_free_score(task).evidence(source, candidate, labelled([None] * 2))
+        evidence = task.label_free_score().evidence(source, candidate, labelled([None] * 2))
         drop = measure_drop("score", evidence, Budget.parse("1%"), finalists=1)
         assert np.isfinite([drop.high, *task.remarks(source, candidate).values()]).all()
-        return [drop.value, harm(task, source, candidate), forecast(task, source, candidate)]
+        return [drop.value, task.sensitivity(source, candidate), task.forecast(source, candidate)]
 
     for same in ([none, none], [none, some]):
         assert losses(same, same) == pytest.approx([0, 0, 0], abs=1e-9)
@@ -131,11 +132,11 @@ def test_without_labels_a_changed_answer_costs_the_sources_probability():
 
 
 def test_a_source_near_chance_is_warned_of_and_not_judged_by_its_labels(transcript):
-    task, score = Classification(0, 2, logits=False), Top1({"0": 0, "1": 1})
+    task, score = Classification(0, 2, logits=False), Top1({"0": 0, "1": 1}, 2)
     source = readings([[1, 0]] * 20)
-    assert unless_near_chance(score, task, source, labelled("0" * 20), transcript) is score
+    assert task.settle_score(score, source, labelled("0" * 20), transcript) is score
     assert not transcript.warnings
-    chosen = unless_near_chance(score, task, source, labelled("01" * 10), transcript)
+    chosen = task.settle_score(score, source, labelled("01" * 10), transcript)
     assert chosen == SourceProbability()
     assert "near chance" in transcript.warnings[0]
 

@@ -13,7 +13,7 @@ import pytest
 import onnxsmith
 from onnxsmith import OnnxsmithWarning
 from onnxsmith.bundle.manifest import read_manifest
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 import real_fp16
 import toys

@@ -25,7 +25,7 @@ from onnxsmith.engines.nvidia.running import MOST_LANES
 from onnxsmith.engines.recipe import recipe_on
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.model.shape_ranges import ShapeRange, parse_ranges
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 import toys
 

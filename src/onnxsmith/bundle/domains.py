@@ -17,7 +17,7 @@ from onnxsmith.model.signature import Feed, Runner, Shapes, shapes_of
 
 if TYPE_CHECKING:  # a plain file's start would wait for these imports
     from onnxsmith.bundle.manifest import Manifest
-    from onnxsmith.data.preprocessing import Preprocessing
+    from onnxsmith.data.inputs import Preprocessing
 
 _TOPIC = "domain"
 _SECONDS = 30
@@ -65,9 +65,8 @@ class DomainAtLoad:
 
 def wanted_shapes(steps: "Preprocessing | None", ranges: Iterable[ShapeRange]) -> list[Shapes]:
     """The largest that users will send: the longest text, and the MAX of --shape."""
-    from onnxsmith.data.text_preprocessing import TextPreprocessing
-
-    wanted = [{each.name: each.most} for each in ranges]
-    if isinstance(steps, TextPreprocessing):
-        wanted.append({each.name: (steps.batch, steps.max_tokens) for each in steps.inputs})
-    return wanted
+    largest = [
+        *({each.name: each.most} for each in ranges),
+        steps.largest_shapes() if steps else {},
+    ]
+    return list(filter(None, largest))

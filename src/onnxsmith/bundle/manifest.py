@@ -6,8 +6,6 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from onnxsmith.data.preprocessing import Preprocessing
-from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import BundleError
 from onnxsmith.evaluation.domain import Domain
@@ -16,8 +14,7 @@ from onnxsmith.host import Host
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.verdict import Drop
 from onnxsmith.model.signature import Signature
-from onnxsmith.tasks.catalogue import AnyTask
-from onnxsmith.tasks.language import LanguageModel
+from onnxsmith.tasks.catalogue import AnyPreprocessing, AnyTask
 
 MANIFEST_NAME = "manifest.json"
 REPORT_NAME = "report.html"  # for people: nothing reads it, and it has no checksum
@@ -117,7 +114,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     created: str
     model: str
     signature: Signature
-    preprocessing: Preprocessing | None
+    preprocessing: AnyPreprocessing | None
     task: AnyTask
     search: Search
     trials: tuple[Trial, ...]
@@ -127,7 +124,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def is_language_model(self) -> bool:
-        return isinstance(self.task, LanguageModel)
+        return self.task.generates
 
     @property
     def has_winner(self) -> bool:
@@ -188,8 +185,8 @@ def _fault(manifest: Manifest) -> str | None:
             return f"{name!r} lies outside the bundle's parts"
     used = [name for variant in manifest.variants for name in (variant.graph, *variant.files)]
     used += [variant.probes.file for variant in manifest.variants if variant.probes]
-    if isinstance(manifest.preprocessing, TextPreprocessing):
-        used.append(manifest.preprocessing.tokenizer)
-    elif isinstance(manifest.task, LanguageModel):
+    steps = manifest.preprocessing
+    used += steps.files.values() if steps else ()
+    if manifest.task.generates and not (steps and steps.takes_text):
         return "it names no tokenizer"
     return next((f"{name!r} has no checksum" for name in used if name not in manifest.files), None)

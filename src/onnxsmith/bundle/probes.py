@@ -15,9 +15,8 @@ from onnxsmith.bundle.manifest import Manifest, Probes
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import BundleError
 from onnxsmith.model.signature import Array, Feed, Outputs, Runner, Signature
-from onnxsmith.tasks.agreement import disagreement, output_disagreements
 from onnxsmith.tasks.base import Task
-from onnxsmith.tasks.outputs import as_array
+from onnxsmith.tasks.relative_error import as_array
 
 # Another CPU rounds differently, and so moves a variant about as far as it is from the source.
 _ERROR_FACTOR = 2
@@ -38,13 +37,11 @@ def probe_tolerances(task: Task, recipe: Recipe, tried: Sequence[Tried]) -> list
     # Saturation may be only a few times the usual error, and a needless fallback does less harm.
     may_saturate = recipe.precision == "int8" and not recipe.needs_kernels
     luck = 0 if may_saturate else _luck(task, tried)
-    return [
-        max(_ERROR_FACTOR * disagreement(task, *each) + luck, LEAST_TOLERANCE) for each in tried
-    ]
+    return [max(_ERROR_FACTOR * task.disagreement(*each) + luck, LEAST_TOLERANCE) for each in tried]
 
 
 def _luck(task: Task, tried: Sequence[Tried]) -> float:
-    usual = np.median([output_disagreements(task, *each) for each in tried], axis=0)
+    usual = np.median([task.output_disagreements(*each) for each in tried], axis=0)
     sizes = np.array([as_array(output).size for output in tried[0].answer])
     if len(sizes) != len(usual):  # the outputs were compared together
         sizes = sizes.sum()
@@ -78,7 +75,7 @@ def read_probes(path: Path, signature: Signature, probes: Probes) -> list[tuple[
 def replay_probes(path: Path, manifest: Manifest, probes: Probes, runner: Runner) -> None:
     recorded = read_probes(path, manifest.signature, probes)
     for (feed, expected), tolerance in zip(recorded, probes.tolerances, strict=True):
-        error = disagreement(manifest.task, feed, expected, runner(None, feed))
+        error = manifest.task.disagreement(feed, expected, runner(None, feed))
         if error > tolerance:
             raise BundleError(
                 f"it answers a probe wrongly on this machine "

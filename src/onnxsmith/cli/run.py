@@ -3,11 +3,8 @@
 import tempfile
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
-from typing import Any
 
 from onnxsmith.cli.terminal import show, show_bytes, show_json, show_note
-
-_SHOWN_VALUES = 6
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -68,37 +65,13 @@ def execute(arguments: Namespace) -> int:
         for answer in answers:
             own_id = "" if answer.id is None else f"{answer.id}: "
             show(own_id + answer.input, "bold")
-            for line in _lines(fields_of(running, answer)):
+            lines = (
+                ["no answer"] if answer.error else running.task.lines(fields_of(running, answer))
+            )
+            for line in lines:
                 show(f"  {line}")
     if running.failures:
         show_note(
             f"No answer for {running.failures:,} of the inputs; each has an error in its place."
         )
     return 2 if running.failures else 0
-
-
-def _lines(fields: dict[str, Any]) -> list[str]:
-    if "error" in fields:
-        return ["no answer"]
-    if (boxes := fields.get("detections")) is not None:
-        boxes = [box for entry in boxes for box in (entry if isinstance(entry, list) else [entry])]
-        return [
-            f"{box['score']:6.1%}  {box['label']}  [{', '.join(f'{x:.4g}' for x in box['box'])}]"
-            for box in boxes
-        ] or ["nothing found"]
-    if classes := fields.get("classes"):
-        best = [row[0] for row in classes] if isinstance(classes[0], list) else classes
-        return [f"{each['probability']:6.1%}  {each['label']}" for each in best]
-    return [_glimpse(name, value) for name, value in fields.get("outputs", fields).items()]
-
-
-def _glimpse(name: str, output: Any) -> str:
-    from onnxsmith.model.signature import format_shape
-    from onnxsmith.tasks.outputs import as_array
-
-    array = as_array(output)
-    first = array.ravel()[:_SHOWN_VALUES].tolist()
-    values = ", ".join(
-        f"{value:.4g}" if isinstance(value, float) else str(value) for value in first
-    )
-    return f"{name} [{format_shape(array.shape)}]: {values}{', ...' * (array.size > len(first))}"

@@ -20,12 +20,11 @@ from typing import Any
 
 import psutil
 import ray
-from msgspec.structs import replace
 
 from onnxsmith.cache.digests import file_digest
 from onnxsmith.cache.eviction import evict_oldest
 from onnxsmith.cache.location import cache_root, search_folder, size_limit
-from onnxsmith.data.text_preprocessing import TextPreprocessing
+from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.errors import OnnxsmithError
 
 _CHUNK = 64 << 20
@@ -54,8 +53,9 @@ class _Pickler(pickle.Pickler):
         return str("/" / path.relative_to(self._mirror) if self._mirror else _without_dots(path))
 
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, TextPreprocessing) and value.tokenizer:  # a path, kept as a text
-            return _with_tokenizer, (replace(value, tokenizer=""), Path(value.tokenizer))
+        if isinstance(value, Preprocessing) and any(value.files.values()):  # paths, kept as text
+            paths = {name: Path(path) for name, path in value.files.items()}
+            return _with_files, (value.with_files(dict.fromkeys(paths, "")), paths)
         return NotImplemented
 
 
@@ -68,8 +68,8 @@ class _Unpickler(pickle.Unpickler):
         return self._mirror / path.lstrip("/")
 
 
-def _with_tokenizer(steps: TextPreprocessing, tokenizer: Path) -> TextPreprocessing:
-    return replace(steps, tokenizer=str(tokenizer))
+def _with_files(steps: Preprocessing, paths: dict[str, Path]) -> Preprocessing:
+    return steps.with_files({name: str(path) for name, path in paths.items()})
 
 
 def _without_dots(path: Path) -> Path:

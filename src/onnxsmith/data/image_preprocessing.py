@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, cast, get_args
 
 import numpy as np
-from msgspec import Struct
 
 from onnxsmith.data.image_settings import CONFIG_NAME, ImageSettings, Resize, image_settings
+from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.photo_files import PhotoFile, read_photo
 from onnxsmith.errors import InputError, UnimplementedError
 from onnxsmith.model.locate import ModelFiles
-from onnxsmith.model.signature import Array, Feed, Port, Signature
+from onnxsmith.model.signature import Array, Feed, Port, Shapes, Signature, shapes_of
 
 RESIZES: tuple[Resize, ...] = ("stretch", "crop", "letterbox")  # that users can choose
 _LETTERBOX_GREY = 114
@@ -32,7 +32,7 @@ class ImageOptions:
     bgr: bool = False
 
 
-class ImagePreprocessing(Struct, frozen=True, tag="image", tag_field="kind"):
+class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
     input: str
     dtype: str
     layout: Literal["NCHW", "NHWC"]
@@ -53,6 +53,8 @@ class ImagePreprocessing(Struct, frozen=True, tag="image", tag_field="kind"):
     multiple: int = 1  # "fit" rounds the sides down to it; "letterbox" pads only up to it
     rounds_crop: bool = False  # half a pixel goes to the even offset, as in torchvision
     crops_first: bool = False
+
+    noun = "photos"
 
     def describe(self) -> str:
         size = f"{self.height}x{self.width}"
@@ -90,6 +92,16 @@ class ImagePreprocessing(Struct, frozen=True, tag="image", tag_field="kind"):
             sides = (mask.fixed_size(1) or picture.height, mask.fixed_size(2) or picture.width)
             feed[mask.name] = np.ones((self.batch, *sides), mask.dtype)
         return feed
+
+    def warm_up(self) -> None:
+        self.blank_feed()  # for the imports of Pillow
+
+    def usual_shapes(self) -> Shapes:
+        return shapes_of(self.blank_feed())
+
+    @property
+    def encoding(self) -> object:
+        return self.colour, self.scale, self.mean, self.std
 
     def blank_feed(self) -> Feed:
         from PIL import Image

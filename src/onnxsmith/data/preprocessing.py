@@ -4,13 +4,12 @@ from pathlib import Path
 
 from onnxsmith.data.image_preprocessing import (
     ImageOptions,
-    ImagePreprocessing,
     image_preprocessing,
     photo_input,
 )
 from onnxsmith.data.image_settings import image_settings
+from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.text_preprocessing import (
-    TextPreprocessing,
     find_tokenizer,
     text_inputs,
     text_preprocessing,
@@ -19,8 +18,6 @@ from onnxsmith.errors import InputError, UnimplementedError
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Signature
 from onnxsmith.progress import current_progress
-
-Preprocessing = ImagePreprocessing | TextPreprocessing
 
 
 def choose_preprocessing(

@@ -13,11 +13,11 @@ from onnxsmith.data.annotations import coco_photos
 from onnxsmith.data.delimited import SAMPLING, RowRules
 from onnxsmith.data.features import FeatureRow, feature_rows, takes_features
 from onnxsmith.data.image_preprocessing import ImagePreprocessing, photo_input
-from onnxsmith.data.preprocessing import Preprocessing
+from onnxsmith.data.inputs import InputFile, Preprocessing
 from onnxsmith.data.recorded_runs import RecordedRun, recorded_runs
 from onnxsmith.data.samples import MAX_SAMPLES, Sample, Samples
 from onnxsmith.data.tables import TABLE_SUFFIXES, Row, read_rows
-from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, TextPreprocessing, text_inputs
+from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, text_inputs
 from onnxsmith.data.texts import Text
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Signature
@@ -36,8 +36,12 @@ def is_data_name(name: str | Path) -> bool:
     )
 
 
-def data_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's photos, feeds or recorded runs."""
+def data_files(path: Path, steps: Preprocessing | None = None) -> list[Path]:
+    """The file itself, or a folder's photos, feeds, recorded runs or files that `steps` reads."""
+    if steps and steps.suffixes:
+        among = [path] if path.is_file() else photos.visible_files(path)
+        if own := [file for file in among if file.suffix.lower() in steps.suffixes]:
+            return own
     if path.is_file():
         if not is_data_name(path):
             raise InputError(f"{path}: is not a kind of data that can be read. Give {_FORMS}.")
@@ -97,7 +101,9 @@ def stream_samples(
     rules: RowRules = SAMPLING,
 ) -> tuple[str, Iterator[Sample]]:
     """The kind of the samples, and all of them in the order of the file."""
-    files = data_files(path)
+    files = data_files(path, steps)
+    if steps and files[0].suffix.lower() in steps.suffixes:
+        return steps.noun, (InputFile(file, steps) for file in files)
     if files[0].is_dir():
         return "arrays", (RecordedRun(folder, signature) for folder in files)
     if _is_npz(files[0]):
@@ -126,7 +132,7 @@ def stream_samples(
         raise InputError(f"{path}: holds no samples. Put one on each line.")
     if isinstance(steps, ImagePreprocessing):
         return "photos", photos.table_photos(path, chain([first], rows), steps, rules)
-    if not isinstance(steps, TextPreprocessing) or _names_a_photo(first):
+    if not steps or not steps.takes_text or _names_a_photo(first):
         raise _misfit(path, "photos" if _names_a_photo(first) else "text", signature)
     texts = (
         Text(row.where, row.values, row.label, steps, id=row.id) for row in chain([first], rows)

@@ -4,13 +4,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, Self, TypeGuard
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.locate import ModelFiles
-from onnxsmith.model.signature import Feed, Signature
+from onnxsmith.model.signature import Feed, Shapes, Signature
 
 TOKENIZER_NAME = "tokenizer.json"
 SENTENCE_CONFIG_NAME = "config_sentence_transformers.json"
@@ -32,7 +34,7 @@ class TextInput(Struct, frozen=True):
     dtype: str
 
 
-class TextPreprocessing(Struct, frozen=True, tag="text", tag_field="kind"):
+class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
     tokenizer: str  # in a manifest, relative to the bundle
     inputs: tuple[TextInput, ...]
     batch: int
@@ -40,11 +42,31 @@ class TextPreprocessing(Struct, frozen=True, tag="text", tag_field="kind"):
     pad_to_max: bool
     pad_id: int
     prompt: str = ""  # goes before each text
-    prompts: dict[str, str] = {}  # the model's own, by name
+    prompts: dict[str, str] = msgspec.field(default_factory=dict)  # the model's own, by name
     lowercase: bool | None = None  # None: as the tokenizer has it, and so for the next
     strip_accents: bool | None = None
     truncation_side: Side = "right"
     padding_side: Side = "right"
+
+    noun = "text"
+    takes_text = True
+
+    @property
+    def files(self) -> dict[str, str]:
+        return {TOKENIZER_NAME: self.tokenizer}
+
+    def with_files(self, files: dict[str, str]) -> Self:
+        return replace(self, tokenizer=files[TOKENIZER_NAME])
+
+    @property
+    def encoding(self) -> object:
+        return msgspec.json.decode(Path(self.tokenizer).read_bytes())["model"].get("vocab")
+
+    def largest_shapes(self) -> Shapes:
+        return {each.name: (self.batch, self.max_tokens) for each in self.inputs}
+
+    def warm_up(self) -> None:
+        self.feed("warm")
 
     @property
     def mask_input(self) -> str | None:

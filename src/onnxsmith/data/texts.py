@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from onnxsmith.data.delimited import RowId
+from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.samples import Samples
-from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.model.signature import Feed
 
 
@@ -13,7 +13,7 @@ class Text:
     name: str
     texts: tuple[str, ...]
     label: str | None
-    preprocessing: TextPreprocessing
+    preprocessing: Preprocessing
     joined: bool = False
     id: RowId = None
 

@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Port, Signature
-from onnxsmith.tasks.outputs import AnyOutputs, as_array
+from onnxsmith.tasks.outputs import AnyOutputs
 from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+from onnxsmith.tasks.relative_error import as_array
 
 
 class Difference(Struct, frozen=True):

@@ -15,7 +15,7 @@ from onnxsmith.engines.loading import load_runner
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.graph_files import read_structure
 from onnxsmith.model.signature import Feed, Outputs, Port, Signature
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 VALUES_AT_ONCE = 32_000_000  # of each model
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)

@@ -8,9 +8,8 @@ from typing import Literal
 import numpy as np
 
 from onnxsmith.model.signature import Array, Feed, Outputs, Runner
-from onnxsmith.tasks.agreement import output_disagreements
 from onnxsmith.tasks.base import Task
-from onnxsmith.tasks.outputs import FP32_TOLERANCE, as_array
+from onnxsmith.tasks.relative_error import FP32_TOLERANCE, as_array
 
 # "refused": by both. A variant that answers what the source refuses differs.
 Outcome = Literal["agrees", "differs", "refused", "unchecked"]
@@ -115,7 +114,7 @@ class Comparison:
 
     def _errors(self, feed: Feed, expected: Outputs, actual: Outputs) -> Array:
         with np.errstate(all="ignore"):
-            return np.array(output_disagreements(self._task, feed, expected, actual))
+            return np.array(self._task.output_disagreements(feed, expected, actual))
 
     def _expected(self, feed: Feed) -> Outputs | None:
         started = time.perf_counter()

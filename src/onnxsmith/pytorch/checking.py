@@ -11,11 +11,11 @@ from onnxsmith.engines.loading import get_engine, load_runner
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.model.signature import Feed, Outputs, Runner, Signature, format_shape
-from onnxsmith.pytorch.entry import Check, Exported
 from onnxsmith.pytorch.library_check import check_with_library
+from onnxsmith.pytorch.records import Check, Exported
 from onnxsmith.pytorch.size_limits import refuse_sizes
 from onnxsmith.pytorch.torch_model import BATCH, TorchModel
-from onnxsmith.tasks.outputs import FP32_TOLERANCE, answer_error
+from onnxsmith.tasks.relative_error import FP32_TOLERANCE, answer_error
 
 _SAME_SCORE = 1e-5
 

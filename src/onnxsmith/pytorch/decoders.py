@@ -19,8 +19,8 @@ from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError, UnimplementedError, one_line
 from onnxsmith.model.decoders import CONFIG_NAME, TOKENS, read_decoder_config
 from onnxsmith.model.locate import Checkpoint, read_json
-from onnxsmith.pytorch.entry import Check, Exported
-from onnxsmith.tasks.outputs import FP32_TOLERANCE, answer_error
+from onnxsmith.pytorch.records import Check, Exported
+from onnxsmith.tasks.relative_error import FP32_TOLERANCE, answer_error
 
 _CHECKED_LENGTHS = (7, 300)  # the engine reads the second in two parts, through its cache
 _CHECKED_REPLY, _NEAR_TIE = 12, 1e-3  # tokens; logits

@@ -7,7 +7,7 @@ import torch
 
 from onnxsmith.model.signature import Array, Feed
 from onnxsmith.pytorch.torch_model import Axes
-from onnxsmith.tasks.boxes import MAX_BOXES
+from onnxsmith.tasks.detection.boxes import MAX_BOXES
 
 DETECTOR_AXES: Axes = {"images": {0: "batch"}, "orig_target_sizes": {0: "batch"}}
 

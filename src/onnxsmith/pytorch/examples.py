@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from onnxsmith.data.arrays import LABELS_KEY, opened_feed
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed
-from onnxsmith.pytorch.entry import ExportOptions
+from onnxsmith.pytorch.records import ExportOptions
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from onnxsmith.model.graph_files import save_model
 from onnxsmith.model.signature import Signature
 from onnxsmith.passes.cleanup import clean_model
 from onnxsmith.pytorch.checking import check_export
-from onnxsmith.pytorch.entry import Exported
+from onnxsmith.pytorch.records import Exported
 from onnxsmith.pytorch.torch_model import BATCH, Axes, TorchModel
 from onnxsmith.pytorch.tracing import Tracer, symbolic_len, tracers
 

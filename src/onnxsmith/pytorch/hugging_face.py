@@ -20,10 +20,11 @@ from onnxsmith.model.locate import (
 )
 from onnxsmith.model.signature import Feed
 from onnxsmith.pytorch.detectors import DETECTOR_AXES, detect, detector_example
-from onnxsmith.pytorch.entry import ExportOptions, require_extra
+from onnxsmith.pytorch.extras import require_extra
 from onnxsmith.pytorch.library_settings import of_timm, of_transformers
+from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.pytorch.torch_model import Axes, Flat, TorchModel, usual_axes
-from onnxsmith.tasks.sentence_modules import has_modules
+from onnxsmith.tasks.embedding.sentence_modules import has_modules
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _EXAMPLE_TOKENS = 11

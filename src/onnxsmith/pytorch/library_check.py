@@ -17,15 +17,16 @@ from onnxsmith.model.locate import MODULES_NAME
 from onnxsmith.model.signature import Array, Feed, Outputs, Runner, Signature, shapes_of
 from onnxsmith.pytorch.library_settings import Library, as_model_files, trial_photos
 from onnxsmith.pytorch.torch_model import TorchModel
-from onnxsmith.tasks.boxes import SCORE
-from onnxsmith.tasks.catalogue import AnyTask
-from onnxsmith.tasks.classification import Classification
-from onnxsmith.tasks.detection import Detection
-from onnxsmith.tasks.embedding import Embedding
-from onnxsmith.tasks.inference import Clues, choose_task
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.catalogue import choose_task
+from onnxsmith.tasks.classification.task import Classification
+from onnxsmith.tasks.clues import Clues
+from onnxsmith.tasks.detection.boxes import SCORE
+from onnxsmith.tasks.detection.task import Detection
+from onnxsmith.tasks.embedding.task import Embedding
 from onnxsmith.tasks.multi_label import MultiLabel
-from onnxsmith.tasks.outputs import FP32_TOLERANCE, answer_error
 from onnxsmith.tasks.regression import Regression
+from onnxsmith.tasks.relative_error import FP32_TOLERANCE, answer_error
 
 _TEXTS = ("The Kettle has just boiled.", " Crème BRÛLÉE, 1,234 € or 東京?\n")
 _LONGEST_RUN = 1024  # tokens; of a longer text, only the tokens are compared
@@ -54,12 +55,11 @@ def check_with_library(model: TorchModel, runner: Runner, signature: Signature) 
         task = choose_task(
             Clues(files, signature, Samples("", (_Unlabelled(),), ""), answers), None
         )
-        if isinstance(task, Embedding) and isinstance(steps, TextPreprocessing):
-            task = task.after_prompt(steps.prompt_tokens)
+        task = task.after(steps)
         if (theirs := _library_answers(model, library, task, raw)) is None:
             return None
     name, expected = theirs
-    tolerance = FP32_TOLERANCE if isinstance(steps, TextPreprocessing) else _PHOTO_TOLERANCE
+    tolerance = FP32_TOLERANCE if steps.takes_text else _PHOTO_TOLERANCE
     for wanted, feed, outputs in zip(expected, feeds, answers, strict=True):
         if not (error := _error(task, wanted, task.read(feed, outputs))) <= tolerance:
             raise OnnxsmithError(
@@ -103,7 +103,7 @@ def _has_own_size(
 
 
 def _library_answers(
-    model: TorchModel, library: Library, task: AnyTask, raw: Sequence[Any]
+    model: TorchModel, library: Library, task: Task, raw: Sequence[Any]
 ) -> tuple[str, list[Array]] | None:
     net, processor, is_text = model.module.model, library.processor, isinstance(raw[0], str)
     try:
@@ -169,7 +169,7 @@ def _box_scores(net: Any, processor: Any, photo: Any) -> Array:
     return np.asarray(found["scores"].sort(descending=True).values)
 
 
-def _error(task: AnyTask, expected: Array, reading: Outputs) -> float:
+def _error(task: Task, expected: Array, reading: Outputs) -> float:
     [actual] = reading
     if isinstance(task, Detection):
         count = min(len(expected), len(actual))

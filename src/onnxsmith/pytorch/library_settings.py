@@ -24,7 +24,7 @@ from onnxsmith.model.embedded import with_settings
 from onnxsmith.model.locate import MODULES_NAME, ModelFiles
 from onnxsmith.model.signature import Array, Port, Signature
 from onnxsmith.scratch import scratch_folder
-from onnxsmith.tasks.sentence_modules import has_modules, read_modules
+from onnxsmith.tasks.embedding.sentence_modules import has_modules, read_modules
 
 _CONFIG_KEYS = (
     "id2label",

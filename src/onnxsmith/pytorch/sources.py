@@ -10,9 +10,9 @@ import torch
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.locate import Checkpoint
 from onnxsmith.pytorch import hugging_face
-from onnxsmith.pytorch.entry import ExportOptions
 from onnxsmith.pytorch.examples import example_for, program_example
 from onnxsmith.pytorch.program_files import check_expansion, code_in_program, is_torchscript
+from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.pytorch.torch_model import Axes, Flat, TorchModel, usual_axes
 
 

@@ -9,10 +9,7 @@ from onnxsmith.benchmarking.figures import Spread
 from onnxsmith.bundle.manifest import Manifest
 from onnxsmith.recommending.limits import Limits, Miss
 from onnxsmith.registry.ports import misfits
-from onnxsmith.tasks.base import Score
-from onnxsmith.tasks.classification import Classification
-from onnxsmith.tasks.embedding import Embedding
-from onnxsmith.tasks.outputs import AnyOutputs
+from onnxsmith.tasks.scores import Score
 
 LIGHTER = 0.8  # of the pick's latency
 
@@ -87,17 +84,13 @@ def cannot_stand_in(
         return "it has another task"
     if type(pick.preprocessing) is not type(other.preprocessing):
         return "it takes other inputs"
-    answers_tensors = not pick.preprocessing or isinstance(pick.task, AnyOutputs)
+    answers_tensors = not pick.preprocessing or pick.task.keeps_raw_outputs
     if answers_tensors and (found := misfits(pick, other)):
         return found[0]
-    if isinstance(pick.task, Embedding) and _source(pick) != _source(other):
-        return "one model's vectors cannot be compared with another's"
-    numberings = [
-        getattr(score, "class_of", None) or getattr(score, "category_of", None)
-        for score in (pick_score, other_score)
-    ]
-    counts = {each.task.classes for each in (pick, other) if isinstance(each.task, Classification)}
-    if numberings[0] != numberings[1] or len(counts) > 1:
+    if pick.task.not_interchangeable and _source(pick) != _source(other):
+        return pick.task.not_interchangeable
+    has_other_count = pick.task.class_count != other.task.class_count
+    if pick_score.numbering != other_score.numbering or has_other_count:
         return "it numbers the classes differently"
     return None
 

@@ -11,8 +11,8 @@ from onnxsmith.measure.intervals import fit
 from onnxsmith.measure.verdict import CONFIDENCE
 from onnxsmith.model.signature import Array, Signature
 from onnxsmith.search.workbench import Answerer
-from onnxsmith.tasks.base import Score
 from onnxsmith.tasks.evidence import Evidence, PairedHits, Resampled
+from onnxsmith.tasks.scores import Score
 
 
 def open_bundle(path: Path, signature: Signature) -> Answerer:

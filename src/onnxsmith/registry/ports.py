@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from onnxsmith.bundle.manifest import Manifest
-from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.model.signature import Port, Signature
 from onnxsmith.tasks.language import LanguageModel
 
@@ -28,8 +27,7 @@ def misfits(old: Manifest, new: Manifest) -> list[str]:
     signatures = (old.signature, new.signature)
     found = [*input_misfits(*signatures), *output_misfits(*signatures)]
     if old.preprocessing and type(new.preprocessing) is not type(old.preprocessing):
-        is_text = isinstance(old.preprocessing, TextPreprocessing)
-        found.append(f"it has no preprocessing for {'text' if is_text else 'photos'}")
+        found.append(f"it has no preprocessing for {old.preprocessing.noun}")
     elif old.preprocessing and type(new.task) is not type(old.task):
         found.append(f"its task is {new.task.describe(new.signature)}")
     return found

@@ -11,7 +11,6 @@ from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.signature import Feed, Outputs
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.workbench import Workbench
-from onnxsmith.tasks.agreement import disagreement
 from onnxsmith.tasks.base import Task
 
 _FEEDS_LOOKED_AT = 16
@@ -34,14 +33,14 @@ class BatchCheck:
     def verify(self, candidate: Candidate) -> None:
         *alone, together = _alone_and_together(candidate, self.feeds, self.seconds)
         own_error, error = (
-            disagreement(self.task, join_feeds(self.feeds), self.expected, answer)
+            self.task.disagreement(join_feeds(self.feeds), self.expected, answer)
             for answer in (join_answers(alone), together)
         )
         if (batch := candidate.recipe.batch) > 1:  # that size may have a graph of its own
             feed = join_feeds([self.feeds[0]] * batch)
             [answer] = candidate.ask(batch * self.seconds, Workbench.answer, [feed])
             first = [output[: len(output) // 2] for output in self.expected]
-            error = max(error, disagreement(self.task, feed, join_answers([first] * batch), answer))
+            error = max(error, self.task.disagreement(feed, join_answers([first] * batch), answer))
         if error > max(_ERROR_FACTOR * own_error, _ROUNDING):
             reason = f"its error is {error:.2g} in a batch, and {own_error:.2g} one by one"
             raise CandidateError(candidate, reason)
@@ -62,7 +61,7 @@ def batch_check(
         fault = f"fails on a larger batch ({error})"
     else:
         if _has_a_row_for_each(alone, together, len(feeds[0][ports[0].name])):
-            error_size = disagreement(task, join_feeds(feeds), join_answers(alone), together)
+            error_size = task.disagreement(join_feeds(feeds), join_answers(alone), together)
             return BatchCheck(task, feeds, together, seconds) if error_size <= _ROUNDING else None
         if not _keeps_its_first_axis(alone[0], together):
             return None  # results that are not rows

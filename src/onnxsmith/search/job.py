@@ -3,18 +3,16 @@
 from dataclasses import dataclass, field
 
 from onnxsmith.bundle.manifest import Objective
-from onnxsmith.data.preprocessing import Preprocessing
+from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.split import Split
 from onnxsmith.engines.options import BuildOptions
 from onnxsmith.measure.budget import Budget
 from onnxsmith.model.shape_ranges import ShapeRange
 from onnxsmith.search.source import Source
-from onnxsmith.tasks.base import Score, Task
-from onnxsmith.tasks.catalogue import AnyTask
+from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.coverage import Extra
-from onnxsmith.tasks.detection import Detection
-from onnxsmith.tasks.outputs import AnyOutputs
-from onnxsmith.tasks.user_metric import UserMetric
+from onnxsmith.tasks.outputs import AnyOutputs, reader_for
+from onnxsmith.tasks.scores import Score
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class Job:
     source: Source
     settings: Settings
     preprocessing: Preprocessing | None
-    task: AnyTask
+    task: Task
     score: Score | None  # None without data: the split then holds generated inputs
     split: Split
     extras: tuple[Extra, ...] = ()
@@ -55,7 +53,6 @@ class Job:
     @property
     def reader(self) -> Task:
         """The task by which answers are compared."""
-        if self.score is None:
-            is_reordered = isinstance(self.task, Detection) and self.task.is_sorted_list
-            return self.task if is_reordered else AnyOutputs()
-        return AnyOutputs() if isinstance(self.score, UserMetric) else self.task
+        if self.score is None and not self.task.reorders_outputs:
+            return AnyOutputs()
+        return reader_for(self.task, self.score)

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from functools import partial
-from itertools import starmap
 
 from msgspec.structs import replace
 
@@ -18,23 +17,17 @@ from onnxsmith.search.job import Job
 from onnxsmith.search.scoring import read_samples
 from onnxsmith.search.stream_check import stream_check
 from onnxsmith.search.workbench import Run
-from onnxsmith.tasks.coco_map import MeanAveragePrecision
 from onnxsmith.tasks.coverage import extra_evidence
-from onnxsmith.tasks.forecast import forecast
-from onnxsmith.tasks.language import Perplexity
-from onnxsmith.tasks.scores import settle_score
-from onnxsmith.tasks.user_metric import UserMetric
 
 # Fixed beforehand: intervals corrected for the number that happened to be needed would not hold.
 MAX_FINALISTS = 6
 # Shares of the time limit that one pass of the source model over the samples may take.
 _TUNING_SHARE, _CALIBRATION_SHARE, _CHECKING_SHARE = 0.02, 0.025, 0.2
 _MAX_READING_BYTES = 500_000_000
-_FEWEST_SAMPLES, _FEWEST_FOR_A_DROP = 4, 30
+_FEWEST_SAMPLES = 4
 _SCREENING_SECONDS = 1
 _LEAST_BUDGET = 1e-6
 _SAFE = 0.5  # of the budget
-_MAP_PER_BOX_AGREEMENT = 0.5  # the median for small drops, in the table of docs/detection.md
 FLOAT_ROUNDING = 1e-3  # the most that graphs which compute the same may differ by
 
 
@@ -99,21 +92,21 @@ class Judge:
 
     def excess(self, candidate: Candidate) -> float:
         """Its forecast, in budgets. 0 for a user's metric, of which the forecast says nothing."""
-        if isinstance(self.score, UserMetric):
-            return 0
         return self._expected_drop(candidate) / max(self.budget.amount, _LEAST_BUDGET)
 
     def is_forecast_safe(self, candidate: Candidate) -> bool:
-        return not isinstance(self.score, UserMetric) and self.excess(candidate) <= _SAFE
+        return self._drop_per_forecast is not None and self.excess(candidate) <= _SAFE
 
     def forecast_sentence(self, candidate: Candidate) -> str:
         return f"expected to lose {self.budget.format(self._expected_drop(candidate))}"
 
     def _expected_drop(self, candidate: Candidate) -> float:
         drop = (candidate.forecast or 0) * (1 if self.budget.relative else self._source_score)
-        return drop * (
-            _MAP_PER_BOX_AGREEMENT if isinstance(self.score, MeanAveragePrecision) else 1
-        )
+        return drop * (self._drop_per_forecast or 0)
+
+    @property
+    def _drop_per_forecast(self) -> float | None:
+        return self.score.drop_per_forecast if self.score else 1
 
     def _tune(self, candidate: Candidate, count: int) -> None:
         """Reject it if even these few samples show that it is over the budget."""
@@ -133,11 +126,10 @@ class Judge:
         compared = zip(
             (reader, *(each.task for each in extras)), (expected, *wanted), run.files, strict=True
         )
-        candidate.forecast = max(starmap(forecast, compared))
-        if not isinstance(self.score, UserMetric):
+        candidate.forecast = max(task.forecast(*sides) for task, *sides in compared)
+        if self._drop_per_forecast is not None:
             candidate.expected_drop = self._expected_drop(candidate)
-        is_rich = isinstance(self.score, Perplexity)  # a passage holds hundreds of answers
-        if len(samples) < min(len(self.tuning), _FEWEST_FOR_A_DROP) and not is_rich:
+        if len(samples) < min(len(self.tuning), self.score.fewest_samples):
             return
         with suppress(InputError):  # a metric may need more samples than these
             evidence = self.score.evidence(expected, run.readings, samples)
@@ -175,7 +167,7 @@ class Judge:
             )
         progress.working_on(f"Scoring the source model on {len(self.checking):,} samples")
         run = self._read(job.source.candidate, self.checking, self._executor.max_timeout)
-        self.score = settle_score(self.score, job.task, run.readings, self.checking, progress)
+        self.score = job.task.settle_score(self.score, run.readings, self.checking, progress)
         self._on_checking, job.source.candidate.readings = run, run.readings
         own = self._drop(run)  # also shows now whether the labels and a user's metric work
         self._source_score = abs(own.source)

@@ -10,7 +10,7 @@ from onnxsmith.engines.buckets import Padding, grown_axes, padded
 from onnxsmith.model.signature import Feed, Shapes, shapes_of
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.workbench import Workbench
-from onnxsmith.tasks.outputs import answer_error
+from onnxsmith.tasks.relative_error import answer_error
 
 _FEEDS_LOOKED_AT, _FEEDS_TRIED = 64, 3
 _ROUNDING = 1e-4

@@ -10,9 +10,8 @@ from onnxsmith.model.signature import Feed, Outputs, shapes_of
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.job import Job
 from onnxsmith.search.workbench import Workbench, first_feeds
-from onnxsmith.tasks.agreement import disagreement
 from onnxsmith.tasks.base import Task
-from onnxsmith.tasks.outputs import FP32_TOLERANCE
+from onnxsmith.tasks.relative_error import FP32_TOLERANCE
 
 _PROBES, _IMITATIONS = 2, 6
 _DECODER_TOKENS = 6  # each has a logit for the whole vocabulary
@@ -62,7 +61,7 @@ def is_random(job: Job) -> bool:
         source.ask(source.executor.max_timeout, Workbench.answer, feeds) for _ in range(2)
     )
     answers = zip(feeds, first, second, strict=True)
-    return any(disagreement(job.task, *each) > FP32_TOLERANCE for each in answers)
+    return any(job.task.disagreement(*each) > FP32_TOLERANCE for each in answers)
 
 
 def _choices(job: Job) -> Iterator[tuple[list[Feed], int]]:

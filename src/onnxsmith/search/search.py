@@ -29,7 +29,7 @@ from onnxsmith.search.racing import BRIEF
 from onnxsmith.search.selection import BEATEN, CLOSE, TOO_LOSSY, Selection
 from onnxsmith.search.trials import Trials
 from onnxsmith.search.tuning import tuned
-from onnxsmith.tasks.base import Score
+from onnxsmith.tasks.scores import Score
 
 _RACES_SECONDS = 12  # about what the timing of one finalist takes
 

@@ -22,7 +22,6 @@ from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.tracing import open_session
 from onnxsmith.search.workbench import profile_kernels
 from onnxsmith.tasks.base import Task, read_answer
-from onnxsmith.tasks.forecast import harm
 from onnxsmith.tasks.readings import Reading
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 48
@@ -77,7 +76,7 @@ def switched_harms(
     expected = read(0, 0, count)
 
     def harm_of(first: int, end: int) -> float:
-        return harm(task, expected, read(first, end, count))
+        return task.sensitivity(expected, read(first, end, count))
 
     return harms_by_halving(names, harm_of, deadline)
 

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from onnxsmith.bundle.manifest import Manifest, Outcome, Probes, Search, Trial, Variant
 from onnxsmith.bundle.writing import Staging, staging
-from onnxsmith.data.preprocessing import Preprocessing
-from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, TextPreprocessing
+from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.evaluation.domain import Domain
 from onnxsmith.files import without_folders
 from onnxsmith.search.candidate import Candidate
@@ -18,7 +17,6 @@ from onnxsmith.search.job import Job
 from onnxsmith.search.judge import MAX_FINALISTS
 from onnxsmith.search.search import Findings
 from onnxsmith.search.selection import speed
-from onnxsmith.tasks.scores import with_names_from_data
 
 
 def write_bundle(
@@ -37,7 +35,7 @@ def write_bundle(
             model=job.source.model.origin,
             signature=job.source.signature,
             preprocessing=preprocessing,
-            task=with_names_from_data(job.task, findings.score, job.split.tuning),
+            task=job.task.with_names_from_data(findings.score, job.split.tuning),
             search=Search(
                 budget=settings.budget,
                 objective=settings.objective,
@@ -103,10 +101,13 @@ def _variant(
 
 
 def _portable(preprocessing: Preprocessing | None, stage: Staging) -> Preprocessing | None:
-    if not isinstance(preprocessing, TextPreprocessing):
-        return preprocessing
-    part = stage.add_part("tokenizer", {TOKENIZER_NAME: Path(preprocessing.tokenizer)})
-    return replace(preprocessing, tokenizer=f"{part}/{TOKENIZER_NAME}")
+    if preprocessing is None:
+        return None
+    files = {
+        name: f"{stage.add_part(Path(name).stem, {name: Path(path)})}/{name}"
+        for name, path in preprocessing.files.items()
+    }
+    return preprocessing.with_files(files)
 
 
 def _trial(candidate: Candidate, shipped: list[Candidate], findings: Findings, job: Job) -> Trial:

@@ -9,7 +9,8 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.model.signature import Feed, Outputs, Signature, shapes_of
 from onnxsmith.search.candidate import Candidate, CandidateError
 from onnxsmith.search.workbench import Workbench
-from onnxsmith.tasks.outputs import FP32_TOLERANCE, AnyOutputs
+from onnxsmith.tasks.outputs import AnyOutputs
+from onnxsmith.tasks.relative_error import FP32_TOLERANCE
 
 _FEEDS_LOOKED_AT = 64
 _FEWEST_STEPS, _MOST_STEPS, _SECONDS = 16, 400, 1

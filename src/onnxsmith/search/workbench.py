@@ -29,8 +29,8 @@ from onnxsmith.measure.timing import time_in_turn, wait_until_quiet
 from onnxsmith.model.decoders import TOKENS
 from onnxsmith.model.signature import Feed, Outputs, Runner, Signature, feed_bytes
 from onnxsmith.tasks.base import Task, read_answer
-from onnxsmith.tasks.outputs import AnyOutputs, as_array
 from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.relative_error import as_array
 
 Loadable = tuple[Path, Recipe, Signature, Path | None]  # the arguments of `load_as_shipped`
 
@@ -267,6 +267,6 @@ def time_reply(decoder: Decoder, feed: Feed) -> Lap:
 def _scorable(task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int) -> Outputs:
     with np.errstate(all="ignore"):
         reading = read_answer(task, feed, outputs, sample, repeats)
-    if not isinstance(task, AnyOutputs) and not all(np.isfinite(a).all() for a in reading):
+    if not task.keeps_raw_outputs and not all(np.isfinite(a).all() for a in reading):
         raise OnnxsmithError(f"it returns NaN or infinity for {sample.name}")
     return reading

@@ -11,9 +11,6 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from onnxsmith.bundle.answering import sure_boxes
-from onnxsmith.data.image_preprocessing import ImagePreprocessing
-from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Array, Feed, Outputs
 from onnxsmith.registry.ports import output_misfits
@@ -24,9 +21,7 @@ from onnxsmith.serve.scheduler import Run
 from onnxsmith.serve.version import Version
 from onnxsmith.serve.worker.running import Description
 from onnxsmith.tasks.base import read_answer
-from onnxsmith.tasks.classification import as_tensor
-from onnxsmith.tasks.detection import Detection
-from onnxsmith.tasks.embedding import Embedding
+from onnxsmith.tasks.rows import as_tensor
 
 Result = TypeVar("Result")
 _SHORT_TEXT = 2000  # characters; quicker to read than to hand to a thread
@@ -141,9 +136,9 @@ class Prediction:
                 f"{version} has no preprocessing for photos or text. "
                 "Send tensors to /v2/models/NAME/infer."
             )
-        if isinstance(steps, TextPreprocessing) != (self.photo is None):
-            raise RequestError(f"{version} takes {'a photo' if self.photo is None else 'text'}.")
-        if isinstance(task, Embedding) and any(len(each) > 1 for each in self.texts):
+        if steps.takes_text != (self.photo is None):
+            raise RequestError(f"{version} takes {steps.noun}.")
+        if not task.joins_pairs and any(len(each) > 1 for each in self.texts):
             raise RequestError(f"{version} embeds each text alone, and takes no pairs.")
 
     def may_go_to(self, other: Version, intended: Version) -> bool:
@@ -174,16 +169,17 @@ class Prediction:
         return [read_answer(task, run.feed, run.outputs, None, steps.batch) for run in runs]
 
     async def answers(self, version: Version, runs: list[Run]) -> list[dict[str, Any]]:
-        if isinstance(version.description.task, Detection):  # NMS takes a while
+        if version.description.task.is_slow_to_read:
             return await aside(self._answers, version, runs)
         return self._answers(version, runs)
 
     def _answers(self, version: Version, runs: list[Run]) -> list[dict[str, Any]]:
         model, readings = version.description, self.readings(version, runs)
-        if isinstance(model.task, Detection) and self.photo:
-            photo = _Upload(self.photo)
-            readings = [sure_boxes(readings[0], self.min_score, model.preprocessing, photo)]
-        return [model.task.answer(reading, model.signature) for reading in readings]
+        terms = (self.min_score, model.preprocessing, _Upload(self.photo) if self.photo else None)
+        return [
+            model.task.answer(model.task.postprocess(reading, *terms), model.signature)
+            for reading in readings
+        ]
 
     async def _feeds_aside(self, version: Version, deadline: float) -> list[Feed]:
         version.scheduler.preparing += 1
@@ -197,10 +193,10 @@ class Prediction:
 
     def _feeds(self, version: Version) -> list[Feed]:
         steps = version.description.preprocessing
+        assert steps is not None
         try:
-            if isinstance(steps, ImagePreprocessing):
+            if not steps.takes_text:
                 return [steps.feed(_Upload(self.photo or b""))]
-            assert steps is not None
             return [steps.feed(*each) for each in self.texts]
         except InputError as error:
             if isinstance(error.__cause__, OSError):  # as curl's -d leaves a photo

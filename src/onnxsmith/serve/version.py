@@ -11,8 +11,7 @@ from typing import Literal
 
 from onnxsmith.bundle.feeds import FeedChecker
 from onnxsmith.bundle.session import SessionInfo
-from onnxsmith.data.preprocessing import Preprocessing
-from onnxsmith.data.text_preprocessing import TextPreprocessing
+from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.errors import one_line
 from onnxsmith.serve.failures import NoAnswerError, UnavailableError
 from onnxsmith.serve.replay import Replay
@@ -159,7 +158,5 @@ class Version:
 def _warm_preprocessing(steps: Preprocessing | None) -> None:
     """Or the first caller would wait for the tokenizer, or for the imports of Pillow."""
     with suppress(ImportError):  # without them, it still answers tensors
-        if isinstance(steps, TextPreprocessing):
-            steps.feed("warm")
-        elif steps:
-            steps.blank_feed()
+        if steps:
+            steps.warm_up()

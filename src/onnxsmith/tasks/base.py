@@ -1,49 +1,230 @@
-"""What every task and every score provides."""
+"""What every task provides. The defaults suit one whose answers are plain numbers."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, ClassVar, Self
 
+import numpy as np
 from msgspec import Struct
 
+from onnxsmith.data.annotations import Annotation
+from onnxsmith.data.inputs import Preprocessing
+from onnxsmith.data.photo_files import PhotoFile
 from onnxsmith.data.samples import Sample, Samples, counted_rows
-from onnxsmith.model.signature import Feed, Outputs, Signature
-from onnxsmith.tasks.evidence import Evidence
+from onnxsmith.data.texts import Text
+from onnxsmith.errors import InputError
+from onnxsmith.model.signature import Array, Feed, Outputs, Signature
+from onnxsmith.progress import Progress
+from onnxsmith.tasks.clues import Clues
+from onnxsmith.tasks.display import Difference, Shown, glimpse, moved_values, shortened
 from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.relative_error import answer_error, relative_distance
+from onnxsmith.tasks.scores import OutputError, Score
 
 
 class Task(Struct, frozen=True, tag_field="kind"):
-    """How a model's outputs are read. A bundle stores it, so that `run` can answer in its terms."""
+    """How a model's outputs are read, scored and shown. Its tag is its name after --task.
+
+    A bundle stores its fields, so that `run` and the server can answer in its terms.
+    """
+
+    own_input: ClassVar[type[Preprocessing] | None] = None  # for other input than images and text
+    joins_pairs: ClassVar[bool] = True  # the two texts of a pair go into one feed
+    keeps_raw_outputs: ClassVar[bool] = False  # so a NaN may be a right answer
+    generates: ClassVar[bool] = False  # it answers token by token
+    is_slow_to_read: ClassVar[bool] = False
+    # Why another model of this task cannot answer in this one's place, if that is so.
+    not_interchangeable: ClassVar[str | None] = None
+    distance_name: ClassVar[str] = "the relative error of the worst output"
+
+    # Recognising a model
+
+    @classmethod
+    def name(cls) -> str:
+        return str(cls.__struct_config__.tag)
+
+    @classmethod
+    def recognises(cls, clues: Clues) -> bool:
+        """Whether to take the model for one of its own when no --task is given."""
+        return False
+
+    @classmethod
+    def from_clues(cls, clues: Clues) -> Self:
+        """Raises `InputError` if the model does not suit it."""
+        return cls()
+
+    def describe(self, signature: Signature) -> str:
+        return self.name()
+
+    def usual_preprocessing(self, steps: Preprocessing) -> Preprocessing:
+        """Where neither the user nor the model's files say how to prepare an input."""
+        return steps
+
+    def after(self, steps: Preprocessing | None) -> Self:
+        """For inputs that are prepared in this way."""
+        return self
+
+    # From outputs to an answer
 
     @property
     def scored_outputs(self) -> tuple[int, ...] | None:
         """The positions of the outputs that it reads; None for all."""
         return None
 
-    def describe(self, signature: Signature) -> str:
-        raise NotImplementedError
+    @property
+    def class_count(self) -> int | None:
+        return None
 
     def read(self, feed: Feed, outputs: Outputs) -> Outputs:
         """The part of one answer that scoring needs, with a row for each row of the feed."""
-        raise NotImplementedError
+        return outputs
 
-    def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
-        """How far the answers lie apart: smooth, so that a few samples can rank candidates."""
-        raise NotImplementedError
+    def postprocess(
+        self, reading: Outputs, min_score: float, steps: Preprocessing | None, raw: PhotoFile | None
+    ) -> Outputs:
+        """A reading in the terms of the raw input, without what a user would not want to see."""
+        return reading
 
     def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
-        """One reading, as `run` shows it."""
-        raise NotImplementedError
+        """One reading, as the fields of `run --json`."""
+        names = (port.name for port in signature.outputs)
+        return {"outputs": dict(zip(names, reading, strict=True))}
+
+    def arrays(
+        self, outputs: dict[str, Array], reading: Outputs, is_text: bool
+    ) -> dict[str, Array]:
+        """What `run` saves of one answer in an .npz file."""
+        return outputs
+
+    # Scoring
+
+    def with_labels(self, samples: Samples) -> Samples:
+        """With any labels that lie beside the data, in files that only this task reads."""
+        return samples
+
+    def label_free_score(self) -> Score:
+        return OutputError()
+
+    def labelled_score(self, samples: Samples, progress: Progress) -> Score | None:
+        """None if it has no use for these labels. A bad one is refused now, not after a search."""
+        return None
+
+    def choose_score(self, samples: Samples, progress: Progress) -> Score:
+        if samples.labels is None:
+            return self.label_free_score()
+        if isinstance(samples.items[0].label, Annotation):
+            raise InputError(
+                f"{samples.origin}: holds boxes, but the model's task is not detection. "
+                "Give --task detection to see what it lacks, or give the photos' folder."
+            )
+        score = self.labelled_score(samples, progress)
+        if score is None and not samples.labels_from_folders:
+            progress.warn(
+                "This task has no use for the labels. Give a --task or --metric that has."
+            )
+        return score or self.label_free_score()
+
+    def settle_score(
+        self, score: Score, source: Readings, samples: Samples, progress: Progress
+    ) -> Score:
+        """The score as it stands once the source's answers are known."""
+        score = score.fitted(source, samples, progress)
+        if (value := score.near_chance(source, samples)) is None:
+            return score
+        # A source that only guesses cannot get worse by its labels, so any candidate would pass.
+        progress.warn(
+            f"The source model itself scores near chance ({score.name} {value:.3f}). Check the "
+            "preprocessing and the labels. Candidates are compared with its answers instead."
+        )
+        return self.label_free_score()
+
+    def with_names_from_data(self, score: Score | None, samples: Samples) -> Self:
+        return self
+
+    def covers_output(self, index: int, signature: Signature, answers: list[Outputs]) -> bool:
+        """Whether an output that it does not read follows from one that it does."""
+        return False
 
     def remarks(self, source: Readings, candidate: Readings) -> dict[str, float]:
         """Figures that are reported beside the score, and decide nothing."""
         return {}
 
+    # Comparing two models' answers
 
-class Score(Protocol):
+    def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+        """How far the answers lie apart: smooth, so that a few samples can rank candidates."""
+        return relative_distance(source, candidate)
+
+    def sensitivity(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+        """A distance that grows as the square of small errors, so that independent ones add up."""
+        return self.distance(source, candidate) ** 2
+
+    def forecast(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+        """The relative drop of the label-free score, estimated from a few samples.
+
+        A hundred labels cannot tell a drop of 0.5% from one of 2%, but how far the answers move
+        can. A forecast only chooses what to try; the verdict is measured on the held-out set.
+        """
+        return self.distance(source, candidate)
+
+    def likeness(self, first: Outputs, second: Outputs) -> float:
+        """Of two models' readings of one input, from 0 to 1. Neither is taken to be right."""
+        if len(first) != len(second):
+            return 0
+        return float(np.clip(np.nan_to_num(1 - self.distance([[first]], [[second]])), 0, 1))
+
     @property
-    def name(self) -> str: ...
+    def reorders_outputs(self) -> bool:
+        """Whether rounding changes the order of the outputs' rows, which then must be matched."""
+        return False
 
-    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Evidence: ...
+    def disagreement(self, feed: Feed, expected: Outputs, actual: Outputs) -> float:
+        """The relative error between two models' outputs for one feed."""
+        return answer_error(expected, actual)
+
+    def output_disagreements(self, feed: Feed, expected: Outputs, actual: Outputs) -> list[float]:
+        """For each output, but a single figure for those that only make sense together."""
+        if self.reorders_outputs:
+            return [self.disagreement(feed, expected, actual)]
+        return [answer_error([a], [b]) for a, b in zip(expected, actual, strict=True)]
+
+    def matched_error(self, source: Readings, candidate: Readings) -> tuple[float, str] | None:
+        """What `compare` holds the scored outputs to, if not their relative error, and its name."""
+        return None
+
+    def is_overturned(self, source: Reading, candidate: Reading) -> bool | None:
+        """Whether the answer is another one. None for a task whose answers only move."""
+        return None
+
+    # Display
+
+    def lines(self, answer: dict[str, Any]) -> list[str]:
+        """For the terminal."""
+        return [glimpse(name, value) for name, value in answer.get("outputs", answer).items()]
+
+    def draw(self, image: Any, reading: Outputs) -> None:
+        """Mark an answer on a Pillow image."""
+        raise NotImplementedError
+
+    @property
+    def can_draw(self) -> bool:
+        return type(self).draw is not Task.draw
+
+    def label_name(self, label: str, score: Score | None) -> str:
+        return label
+
+    def show_input(self, difference: Difference) -> tuple[str, ...]:
+        sample = difference.sample
+        return tuple(map(shortened, sample.texts)) if isinstance(sample, Text) else ()
+
+    def show_answers(self, difference: Difference) -> list[Shown]:
+        """The source's and the bundle's, for the report."""
+        ports = difference.signature.outputs
+        names = [ports[at].name for at in self.scored_outputs or range(len(ports))]
+        return moved_values(names, *difference.first_feeds)
+
+    def shows_neighbours(self, samples: Samples) -> bool:
+        """Whether `show_answers` lists other samples."""
+        return False
 
 
 def read_answer(

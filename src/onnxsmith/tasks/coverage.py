@@ -9,16 +9,16 @@ import numpy as np
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Feed, Outputs, Signature
-from onnxsmith.tasks.base import Score, Task
-from onnxsmith.tasks.classification import Classification, sum_to_one
-from onnxsmith.tasks.embedding import Embedding
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.classification.task import Classification
+from onnxsmith.tasks.embedding.task import Embedding
 from onnxsmith.tasks.evidence import Evidence
 from onnxsmith.tasks.outputs import AnyOutputs
 from onnxsmith.tasks.readings import Readings
-from onnxsmith.tasks.scores import label_free_score
+from onnxsmith.tasks.rows import sum_to_one
+from onnxsmith.tasks.scores import Score
 
 _VECTOR_NAME = re.compile(r"hidden|embed|pooler|feature")
-_LABEL_NAMES = ("label", "output_label")  # scikit-learn's likeliest class
 _VECTORS_KEPT = 16  # of one answer's tokens
 
 
@@ -31,7 +31,7 @@ class Extra:
 
     @property
     def score(self) -> Score:
-        return label_free_score(self.task)
+        return self.task.label_free_score()
 
 
 class _OneOutput(AnyOutputs, frozen=True, tag="one output"):
@@ -75,7 +75,7 @@ def extras_for(
     return [
         Extra(_reader(index, signature, answers), f"output {signature.outputs[index].name!r}")
         for index in outputs
-        if not _is_the_likeliest_class(index, task, signature, answers)
+        if not task.covers_output(index, signature, answers)
     ]
 
 
@@ -104,15 +104,3 @@ def _reader(index: int, signature: Signature, answers: list[Outputs]) -> Task:
     if first.ndim == 2 and all(sum_to_one(answer[index]) for answer in answers):
         return Classification(index, first.shape[1], logits=False)
     return _OneOutput(index)
-
-
-def _is_the_likeliest_class(
-    index: int, task: Task, signature: Signature, answers: list[Outputs]
-) -> bool:
-    """Then the task's own score covers it."""
-    if not isinstance(task, Classification) or signature.outputs[index].kind == "f":
-        return False
-    return signature.outputs[index].name in _LABEL_NAMES or all(
-        np.array_equal(np.ravel(answer[index]), task.read({}, answer)[0].argmax(axis=1))
-        for answer in answers
-    )

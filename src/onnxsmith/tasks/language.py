@@ -1,15 +1,24 @@
 """A causal language model: each position's logits foretell the next token."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice, zip_longest
+from typing import Self
 
 import numpy as np
 
+from onnxsmith.data.passages import Passage
 from onnxsmith.data.samples import Samples
+from onnxsmith.errors import InputError
 from onnxsmith.model.decoders import TOKENS
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
 from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.clues import Clues
+from onnxsmith.tasks.display import LONGEST_TEXT, SHOWN_LINES, Difference, Shown
 from onnxsmith.tasks.evidence import Evidence, Surprises
 from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+from onnxsmith.tasks.relative_error import answer_error
+from onnxsmith.tasks.scores import Score
 
 SURPRISE, LIKELIEST, LOG_PROBABILITY = range(3)  # the parts of a reading, by position
 _KEPT = 32  # of the likeliest tokens; all their logits would be 100 MB a passage
@@ -20,6 +29,17 @@ class LanguageModel(Task, frozen=True, tag="language"):
     context_length: int
     chat_template: str | None
     special_tokens: dict[str, str]  # by the names that the template knows them by
+
+    generates = True
+    distance_name = "the mean divergence between the two's next tokens, in nats"
+
+    @classmethod
+    def from_clues(cls, clues: Clues) -> Self:
+        """A decoder is told by its files before it is built, and never comes here."""
+        raise InputError(
+            f"{clues.model.origin}: is no causal language model that `optimize` can build a "
+            "decoder of. Give it a Hugging Face folder with PyTorch weights, or hf:ORG/NAME."
+        )
 
     def describe(self, signature: Signature) -> str:
         kind = "with" if self.chat_template else "without"
@@ -40,6 +60,33 @@ class LanguageModel(Task, frozen=True, tag="language"):
     def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
         each = [divergences(*pair) for pair in paired_outputs(source, candidate)]
         return float(np.concatenate(each).mean())
+
+    def forecast(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+        """The divergence is the rise of the negative log-likelihood that is to be expected."""
+        return float(-np.expm1(-self.distance(source, candidate)))
+
+    def likeness(self, first: Outputs, second: Outputs) -> float:
+        """Of two replies: once they part, they stay apart."""
+        same = [a == b for a, b in zip_longest(first[0], second[0])]
+        return float(np.cumprod(same).mean()) if same else 1
+
+    def disagreement(self, feed: Feed, expected: Outputs, actual: Outputs) -> float:
+        """A token's logits are no channel with a scale of its own."""
+        return answer_error([expected[0].ravel()], [actual[0].ravel()])
+
+    def show_input(self, difference: Difference) -> tuple[str, ...]:
+        """The text up to the token that has moved most."""
+        passage, at = _most_moved(difference)
+        before = " ".join(passage.text_of(passage.tokens[: at + 1]).split())
+        return (f"…{before[-LONGEST_TEXT:]}",)
+
+    def show_answers(self, difference: Difference) -> list[Shown]:
+        (passage, at), answers = _most_moved(difference), []
+        for own in difference.first_feeds:
+            ranked = zip(own[LIKELIEST][at], np.exp(own[LOG_PROBABILITY][at]), strict=True)
+            best = islice(ranked, SHOWN_LINES)
+            answers.append(Shown([(repr(passage.text_of([t])), f"{p:.1%}") for t, p in best]))
+        return answers
 
     def remarks(self, source: Readings, candidate: Readings) -> dict[str, float]:
         pairs = paired_outputs(source, candidate)
@@ -66,8 +113,10 @@ def divergences(source: Outputs, candidate: Outputs) -> Array:
     return np.asarray(terms.sum(axis=1))
 
 
-class Perplexity:
-    name = "1 / perplexity"
+@dataclass(frozen=True)
+class Perplexity(Score):
+    name: str = "1 / perplexity"
+    fewest_samples = 1  # a passage holds hundreds of answers
 
     def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Evidence:
         pairs = list(paired_outputs(source, candidate))
@@ -77,3 +126,8 @@ class Perplexity:
                 for side in (0, 1)
             )
         )
+
+
+def _most_moved(difference: Difference) -> tuple[Passage, int]:
+    assert isinstance(difference.sample, Passage)
+    return difference.sample, int(np.argmax(divergences(*difference.first_feeds)))

@@ -3,23 +3,40 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from onnxsmith.data.samples import Sample, Samples
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Outputs
+from onnxsmith.progress import Progress
 from onnxsmith.tasks.class_labels import plain_name
-from onnxsmith.tasks.classification import ClassScores, class_rows
+from onnxsmith.tasks.classification.task import Classification, ClassScores
+from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.evidence import Losses, Resampled
 from onnxsmith.tasks.readings import Reading, Readings
-from onnxsmith.tasks.rows import paired_rows
+from onnxsmith.tasks.rows import class_rows, paired_rows
+from onnxsmith.tasks.scores import LabelledScore, Score
 
 _THRESHOLD = 0.5
 _NO_LABEL = ("", "none")
 
 
 class MultiLabel(ClassScores, frozen=True, tag="multi-label"):
+    distance_name = "the share of the classes' probabilities that moved"
+
+    @classmethod
+    def recognises(cls, clues: Clues) -> bool:
+        return clues.is_problem("multi_label_classification")
+
+    @classmethod
+    def from_clues(cls, clues: Clues) -> Self:
+        single = Classification.from_clues(clues)
+        classes = clues.all_rows(single.output).shape[1]
+        names = clues.model.class_names()
+        return cls(single.output, classes, single.logits, names if len(names) == classes else ())
+
     def read(self, feed: Feed, outputs: Outputs) -> Outputs:
         rows = class_rows(outputs[self.output]).astype(np.float64)
         return [(np.exp(-np.logaddexp(0, -rows)) if self.logits else rows).astype(np.float32)]
@@ -29,13 +46,27 @@ class MultiLabel(ClassScores, frozen=True, tag="multi-label"):
         expected, actual = _paired(source, candidate)
         return float(np.abs(expected - actual).sum() / ((expected + actual).sum() or 1))
 
+    def forecast(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+        earned, lost = label_losses(source, candidate)
+        return float(lost.sum() / (earned.sum() or len(earned) or 1))
+
+    def label_free_score(self) -> Score:
+        return LabelAgreement()
+
+    def labelled_score(self, samples: Samples, progress: Progress) -> Score | None:
+        if samples.labels_from_folders:
+            return None
+        for sample in samples:
+            true_labels(sample, self)
+        return F1(self)
+
     def _shown(self, row: Array) -> int:
         """Every class that holds, and at least the likeliest few."""
         return max(super()._shown(row), int((row > _THRESHOLD).sum()))
 
 
 @dataclass(frozen=True)
-class LabelAgreement:
+class LabelAgreement(Score):
     """A changed label costs as much as the source was sure of it."""
 
     name: str = "source probability of the labels"
@@ -56,7 +87,7 @@ def label_losses(source: Iterable[Reading], candidate: Iterable[Reading]) -> tup
 
 
 @dataclass(frozen=True)
-class F1:
+class F1(LabelledScore):
     task: MultiLabel
     name: str = "F1"  # over all classes at once
 

@@ -1,23 +1,39 @@
 """Regression: a number, or a few, for each row."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from onnxsmith.data.delimited import is_number
 from onnxsmith.data.samples import Sample, Samples
-from onnxsmith.errors import InputError
+from onnxsmith.data.text_preprocessing import SENTENCE_CONFIG_NAME
+from onnxsmith.errors import InputError, UnimplementedError
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
+from onnxsmith.progress import Progress
 from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.clues import CLASS_OUTPUTS, Clues
 from onnxsmith.tasks.evidence import Resampled
-from onnxsmith.tasks.outputs import AnyOutputs
-from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.scores import LabelledScore, Score
 
 
 class Regression(Task, frozen=True, tag="regression"):
     output: int
+
+    @classmethod
+    def recognises(cls, clues: Clues) -> bool:
+        if clues.is_problem("regression"):
+            return True
+        is_embedding = clues.pooling or clues.looks_like_embedding()
+        return not is_embedding and clues.looks_like_classifier() and _is_raw_score(clues)
+
+    @classmethod
+    def from_clues(cls, clues: Clues) -> Self:
+        if not (outputs := {i: output for i, output in clues.floats().items() if output.ndim <= 2}):
+            raise clues.unfit("regression", "a number or a row of numbers for each sample")
+        named = clues.named(CLASS_OUTPUTS, outputs)
+        return cls(min(outputs) if named is None else named)
 
     @property
     def scored_outputs(self) -> tuple[int, ...]:
@@ -30,15 +46,19 @@ class Regression(Task, frozen=True, tag="regression"):
         output = np.atleast_1d(outputs[self.output])
         return [output.reshape(len(output), -1 if output.size else 1)]
 
-    def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
-        return AnyOutputs().distance(source, candidate)
+    def labelled_score(self, samples: Samples, progress: Progress) -> Score | None:
+        if samples.labels_from_folders:
+            return None
+        for sample in samples:
+            true_values(sample)
+        return Correlation()
 
     def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
         return {"value": reading[0].squeeze().tolist()}
 
 
 @dataclass(frozen=True)
-class Correlation:
+class Correlation(LabelledScore):
     name: str = "Pearson"  # the mean over the model's values
 
     def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Resampled:
@@ -72,3 +92,24 @@ def _pearson(truth: Array, values: Array) -> float:
     a, b = (each - each.mean(axis=0, dtype=float) for each in (truth, values))
     spread = np.linalg.norm(a, axis=0) * np.linalg.norm(b, axis=0)
     return float(np.mean((a * b).sum(axis=0) / np.where(spread > 0, spread, 1)))
+
+
+def _is_raw_score(clues: Clues) -> bool:
+    """A cross-encoder of sentence-transformers says whether its one logit gets a sigmoid."""
+    config = clues.model.settings("config.json")
+    nested = config.get("sentence_transformers")
+    activation = (
+        clues.model.settings(SENTENCE_CONFIG_NAME).get("activation_fn")
+        or (nested.get("activation_fn") if isinstance(nested, dict) else None)
+        or config.get("sbert_ce_default_activation_function")
+        or "Sigmoid"
+    )
+    [index] = clues.class_outputs()
+    if clues.all_rows(index).shape[1] > 1 or str(activation).endswith("Sigmoid"):
+        return False
+    if not str(activation).endswith("Identity"):
+        raise UnimplementedError(
+            f"{clues.model.origin}: has the activation_fn {activation}, which onnxsmith does not "
+            "implement. --task regression gives the score before it."
+        )
+    return True

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
-from onnxsmith.model.signature import Array
+from onnxsmith.model.signature import Array, Outputs
 from onnxsmith.tasks.readings import Reading, paired_outputs
 
 
@@ -38,3 +39,22 @@ def paired_rows(
 
 def mean_or_zero(values: Array) -> float:
     return float(values.mean()) if values.size else 0.0
+
+
+def as_tensor(output: Any) -> Any:
+    """scikit-learn's probabilities come as a map for each row, in the order of its classes."""
+    if isinstance(output, list) and output and isinstance(output[0], dict):
+        return np.array([list(row.values()) for row in output])
+    return output
+
+
+def sum_to_one(rows: Array) -> bool:
+    return bool(rows.min(initial=0) >= 0 and np.allclose(rows.sum(axis=1), 1, atol=1e-2))
+
+
+def class_rows(answer: Any) -> Array:
+    return as_rows(np.asarray(as_tensor(answer)))
+
+
+def have_one_shape(first: Outputs, second: Outputs) -> bool:
+    return [each.shape for each in first] == [each.shape for each in second]

@@ -4,7 +4,7 @@ import importlib.util
 import math
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.evidence import Resampled
 from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.scores import Score
 
 Metric = Callable[[Any, Any], float]
 
@@ -34,13 +35,16 @@ class NamedOutputs(list[Any]):
 
 
 @dataclass(frozen=True)
-class UserMetric:
+class UserMetric(Score):
     function: Metric
     output_names: tuple[str, ...]
+    name: str = field(init=False)
 
-    @property
-    def name(self) -> str:
-        return getattr(self.function, "__name__", "metric")
+    drop_per_forecast = None
+    reads_raw_outputs = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", getattr(self.function, "__name__", "metric"))
 
     def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Resampled:
         both = [list(source), list(candidate)]

@@ -12,8 +12,7 @@ from onnxsmith.bundle.answering import ANSWER_ENCODER
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array
 from onnxsmith.scratch import scratch_folder
-from onnxsmith.tasks.embedding import Embedding
-from onnxsmith.tasks.outputs import as_array
+from onnxsmith.tasks.relative_error import as_array
 from onnxsmith.workflows.run import Answer, Running
 
 _SUFFIXES = (".json", ".jsonl", ".npz")
@@ -71,10 +70,7 @@ def _valid(text: str) -> str:
 def _arrays(running: Running, answer: Answer) -> dict[str, Array]:
     task, names = running.task, [port.name for port in running.signature.outputs]
     outputs = dict(zip(names, map(as_array, answer.outputs), strict=True))
-    if isinstance(task, Embedding) and (task.pooling or task.dimensions):
-        if answer.is_text and task.pooling:
-            del outputs[names[task.output]]  # token vectors mean little without their tokens
-        outputs.setdefault("embeddings", answer.reading[0])
+    outputs = task.arrays(outputs, answer.reading, answer.is_text)
     return {
         name: np.atleast_1d(output.astype(str) if output.dtype == object else output)
         for name, output in outputs.items()

@@ -19,7 +19,7 @@ from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.shape_ranges import parse_ranges
 from onnxsmith.progress import current_progress
-from onnxsmith.pytorch.entry import ExportOptions
+from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.quantities import parse_duration, parse_share
 from onnxsmith.workflows.export import as_onnx, export_options
 from onnxsmith.workflows.options import (

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from onnxsmith.pytorch.entry import ExportOptions
+from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.search.job import Settings
 from onnxsmith.workflows.options import DataOptions
 

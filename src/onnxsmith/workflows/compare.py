@@ -19,7 +19,7 @@ from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.measure.budget import Budget
 from onnxsmith.model.locate import Checkpoint, ModelFiles
 from onnxsmith.progress import current_progress
-from onnxsmith.pytorch.entry import ExportOptions
+from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.tasks.user_metric import Metric
 from onnxsmith.workflows.export import export_options
 from onnxsmith.workflows.options import Numbers, PathLike, data_options, data_path, several

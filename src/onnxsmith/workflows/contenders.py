@@ -21,11 +21,9 @@ from onnxsmith.recommending.shortlist import least_size
 from onnxsmith.search.job import Settings
 from onnxsmith.search.source import open_source
 from onnxsmith.search.workbench import Answerer, Run, Workbench
-from onnxsmith.tasks.base import Score
 from onnxsmith.tasks.evidence import PairedHits, Resampled
-from onnxsmith.tasks.outputs import AnyOutputs
-from onnxsmith.tasks.scores import label_free_score, settle_score
-from onnxsmith.tasks.user_metric import UserMetric
+from onnxsmith.tasks.outputs import reader_for
+from onnxsmith.tasks.scores import Score
 from onnxsmith.workflows.optimize import make_bundle
 from onnxsmith.workflows.options import DataOptions
 from onnxsmith.workflows.preparation import READING_SHARE
@@ -163,7 +161,7 @@ class Contender:
         return worker
 
     def _read(self, worker: Worker[Answerer], samples: Samples, executor: Executor) -> Run:
-        reader = AnyOutputs() if isinstance(self.known.score, UserMetric) else self.known.task
+        reader = reader_for(self.known.task, self.known.score)
         seconds = max(executor.max_timeout, 10 * self.sample_seconds * len(samples))
         return worker.ask(
             seconds, Answerer.read, reader, samples, executor.new_folder() / "readings"
@@ -173,10 +171,10 @@ class Contender:
         """Raises unless it is one that other models' can be set beside."""
         task, chosen = self.known.task, self.known.score
         assert chosen is not None
-        if chosen == label_free_score(task):
+        if chosen == task.label_free_score():
             raise InputError("the labels are not of its classes, or its task has no use for them")
         if (
-            score := settle_score(chosen, task, run.readings, samples, executor.progress)
-        ) == label_free_score(task):
+            score := task.settle_score(chosen, run.readings, samples, executor.progress)
+        ) == task.label_free_score():
             raise InputError("it scores near chance; check the labels and its preprocessing")
         return score

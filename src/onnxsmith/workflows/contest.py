@@ -22,7 +22,7 @@ from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.execution.executor import Executor
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.progress import Prefixed
-from onnxsmith.pytorch.entry import ExportOptions
+from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.recommending import shortlist
 from onnxsmith.recommending.limits import Limits
 from onnxsmith.recommending.outcome import Finalist, LeftOut, Recommendation, conclude

@@ -17,7 +17,8 @@ from onnxsmith.model.graph_files import GRAPH_NAME, external_locations, save_pro
 from onnxsmith.model.locate import Checkpoint, ModelFiles, locate_model
 from onnxsmith.model.signature import format_shape
 from onnxsmith.progress import current_progress
-from onnxsmith.pytorch.entry import Exported, ExportOptions, export_decoder, export_to, is_module
+from onnxsmith.pytorch.entry import export_decoder, export_to, is_module
+from onnxsmith.pytorch.records import Exported, ExportOptions
 from onnxsmith.scratch import scratch_folder
 from onnxsmith.workflows import zoo
 from onnxsmith.workflows.options import PathLike, image_side

@@ -32,7 +32,7 @@ from onnxsmith.model.graph_files import (
 from onnxsmith.model.locate import Checkpoint, ModelFiles, is_language_model
 from onnxsmith.model.signature import Signature
 from onnxsmith.progress import current_progress
-from onnxsmith.pytorch.entry import ExportOptions
+from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.search.workbench import read_signature
 from onnxsmith.workflows.export import find_model, model_name
 from onnxsmith.workflows.options import PathLike

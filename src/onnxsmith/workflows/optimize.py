@@ -20,7 +20,7 @@ from onnxsmith.measure.budget import Budget
 from onnxsmith.model.locate import ModelFiles, is_language_model
 from onnxsmith.model.shape_ranges import check_ranges, parse_ranges
 from onnxsmith.progress import current_progress
-from onnxsmith.pytorch.entry import require_llm_extra
+from onnxsmith.pytorch.extras import require_llm_extra
 from onnxsmith.search.candidate import CandidateError
 from onnxsmith.search.job import Job, Settings
 from onnxsmith.search.probing import is_random

@@ -1,7 +1,7 @@
 """Check the arguments that several jobs share."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar, cast
@@ -13,9 +13,9 @@ from onnxsmith.data.reading import InMemory, data_files, spool
 from onnxsmith.engines.catalogue import PRECISIONS, parse_place
 from onnxsmith.errors import InputError
 from onnxsmith.execution.executor import Executor
-from onnxsmith.tasks.catalogue import TASK_NAMES
-from onnxsmith.tasks.embedding import POOLINGS
-from onnxsmith.tasks.sentence_modules import Pooling
+from onnxsmith.tasks.catalogue import TASKS
+from onnxsmith.tasks.embedding.sentence_modules import Pooling
+from onnxsmith.tasks.embedding.task import POOLINGS
 from onnxsmith.tasks.user_metric import Metric, load_metric
 
 PathLike = str | os.PathLike[str]
@@ -52,7 +52,7 @@ def data_options(
     reembed: bool = False,
 ) -> DataOptions:
     options = DataOptions(
-        task=None if task is None else one_of(TASK_NAMES, "task", task),
+        task=None if task is None else one_of(TASKS, "task", task),
         pooling=None if pooling is None else one_of(POOLINGS, "pooling", pooling),
         metric=load_metric(metric) if isinstance(metric, str) else metric,
         image=ImageOptions(
@@ -87,7 +87,7 @@ def several(names: str | Iterable[str]) -> list[str]:
     return [part for text in texts for part in text.split(",")]
 
 
-def one_of(choices: Sequence[Choice], what: str, written: str) -> Choice:
+def one_of(choices: Collection[Choice], what: str, written: str) -> Choice:
     if (name := written.strip().lower()) not in choices:
         raise InputError(f"Unknown {what} {written!r}. Choose from {', '.join(choices)}.")
     return cast(Choice, name)

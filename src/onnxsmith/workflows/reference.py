@@ -24,14 +24,12 @@ from onnxsmith.execution.executor import Executor
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.model.signature import Feed, Outputs
-from onnxsmith.tasks.base import Score, read_answer
-from onnxsmith.tasks.boxes import SCORE
+from onnxsmith.tasks.base import read_answer
 from onnxsmith.tasks.coverage import extra_evidence
-from onnxsmith.tasks.detection import Detection
-from onnxsmith.tasks.outputs import FP32_TOLERANCE, AnyOutputs, answer_error, as_array
+from onnxsmith.tasks.outputs import reader_for
 from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
-from onnxsmith.tasks.scores import settle_score
-from onnxsmith.tasks.user_metric import UserMetric
+from onnxsmith.tasks.relative_error import FP32_TOLERANCE, answer_error, as_array
+from onnxsmith.tasks.scores import Score
 from onnxsmith.workflows.sides import Side, SideError
 from onnxsmith.workflows.understanding import Understanding
 
@@ -72,7 +70,7 @@ class Reference:
             executor,
         )
         self._budget = gate.budget or Budget.parse("1%")  # for its unit
-        self._reader = AnyOutputs() if isinstance(known.score, UserMetric) else known.task
+        self._reader = reader_for(known.task, known.score)
         self._extras = known.extras
         self.has_recorded_answers = not has_second and isinstance(
             known.samples.items[0], RecordedRun
@@ -81,8 +79,8 @@ class Reference:
         self._expected = self._read(
             self._name, _recorded if self.has_recorded_answers else first.answer
         )
-        self._score: Score | None = known.score and settle_score(
-            known.score, known.task, self._expected.readings, known.samples, executor.progress
+        self._score: Score | None = known.score and known.task.settle_score(
+            known.score, self._expected.readings, known.samples, executor.progress
         )
         if known.score is None:
             executor.progress.warn(
@@ -201,14 +199,9 @@ class Reference:
 
     def _worst_error(self, outputs: list[Difference], actual: _Answers) -> tuple[float, str]:
         errors = [(o.relative_error, f"the relative error of {o.output!r}") for o in outputs]
-        task, expected = self._reader, self._expected.readings
-        # Rows that a top-k chose change places under tiny changes. Anchors stay where they are.
-        if isinstance(task, Detection) and not task.has_anchors:
-            photos = (boxes for reading in expected for feed in reading for boxes in feed)
-            if any(boxes[:, SCORE].any() for boxes in photos):
-                distance = task.distance(expected, actual.readings)
-                errors = [error for i, error in enumerate(errors) if i not in task.outputs]
-                errors.append((distance, "the distance between matched boxes"))
+        if matched := self._reader.matched_error(self._expected.readings, actual.readings):
+            scored = self._reader.scored_outputs or ()
+            errors = [*(error for i, error in enumerate(errors) if i not in scored), matched]
         return max(errors)
 
     def _layers(self, other: Side, ports: PortMap, actual: _Answers) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxsmith.bundle.answering import bundled_preprocessing, refuse_language_model, sure_boxes
+from onnxsmith.bundle.answering import bundled_preprocessing, refuse_language_model
 from onnxsmith.bundle.loading import load
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.data.arrays import ArrayRows
@@ -17,16 +17,12 @@ from onnxsmith.data.photos import Photo
 from onnxsmith.data.reading import data_files, is_data_name, stream_samples
 from onnxsmith.data.samples import Sample, SomeRows, counted_rows
 from onnxsmith.data.tables import TABLE_SUFFIXES
-from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.data.texts import Text, joined
 from onnxsmith.errors import BundleError, InputError
 from onnxsmith.model.signature import Outputs, Signature
 from onnxsmith.progress import Prefixed, current_progress, reporting_to
 from onnxsmith.scratch import scratch_folder
-from onnxsmith.tasks.base import read_answer
-from onnxsmith.tasks.catalogue import AnyTask
-from onnxsmith.tasks.detection import Detection
-from onnxsmith.tasks.embedding import Embedding
+from onnxsmith.tasks.base import Task, read_answer
 from onnxsmith.tasks.outputs import AnyOutputs
 
 
@@ -65,16 +61,15 @@ class Running:
         self.session = load(path, strict=strict, threads=threads, remote=remote)
         ports = (self.session.get_inputs(), self.session.get_outputs())
         self.signature = Signature(*map(tuple, ports))
-        self.task: AnyTask = manifest.task if manifest else AnyOutputs()
+        self.task: Task = manifest.task if manifest else AnyOutputs()
         self._steps = bundled_preprocessing(path, manifest) if manifest else None
         self._rules = RowRules(every_row=True, header=header)
         self.failures = 0
         if prompt_name is not None:
-            if not isinstance(self._steps, TextPreprocessing):
+            if not self._steps:
                 raise InputError(f"{path}: takes no text. Leave out --prompt-name.")
             self._steps = self._steps.with_prompt(prompt_name)
-            if isinstance(self.task, Embedding):
-                self.task = self.task.after_prompt(self._steps.prompt_tokens)
+            self.task = self.task.after(self._steps)
 
     def answers(self, inputs: Sequence[str]) -> Iterator[Answer]:
         """One for each row, in order; one that fails has an `error`, unless they all do.
@@ -107,13 +102,14 @@ class Running:
 
     def _check(self, given: str, scratch: Path) -> None:
         """A wrong path or a broken table is refused before any work is done that it would waste."""
-        if self._is_text(given) or data_files(Path(given))[0].suffix.lower() in TABLE_SUFFIXES:
+        is_text = self._is_text(given)
+        if is_text or data_files(Path(given), self._steps)[0].suffix.lower() in TABLE_SUFFIXES:
             with reporting_to(Prefixed(current_progress(), given, is_quiet=True)):
                 deque(self._samples(given, scratch)[1], maxlen=0)
 
     def _is_text(self, given: str) -> bool:
         # Not Path.exists, which raises for a text longer than a file name can be.
-        if not isinstance(self._steps, TextPreprocessing) or os.path.exists(given):  # noqa: PTH110
+        if not (self._steps and self._steps.takes_text) or os.path.exists(given):  # noqa: PTH110
             return False
         is_like_a_path = is_data_name(given) or ("/" in given and " " not in given)
         return not is_like_a_path
@@ -121,7 +117,7 @@ class Running:
     def _samples(self, given: str, scratch: Path) -> tuple[str, Iterator[Sample]]:
         if not self._is_text(given):
             return stream_samples(Path(given), self.signature, self._steps, scratch, self._rules)
-        assert isinstance(self._steps, TextPreprocessing)
+        assert self._steps is not None
         if given != given.encode(errors="replace").decode():
             raise InputError(f"The text {given!r} is not UTF-8. Give a text or a file.")
         return "texts", iter([Text(repr(given), (given,), None, self._steps)])
@@ -130,7 +126,7 @@ class Running:
         parts = [sample]
         if isinstance(sample, Text):  # an embedding model reads each text of a pair alone
             alone = [replace(sample, texts=(text,)) for text in sample.texts]
-            parts = [*alone] if isinstance(self.task, Embedding) else [joined(sample)]
+            parts = [joined(sample)] if self.task.joins_pairs else [*alone]
         for part in parts:
             name = " | ".join(part.texts) if isinstance(part, Text) else part.name
             empty = Answer(name, getattr(part, "id", None), isinstance(part, Text))
@@ -158,15 +154,13 @@ class Running:
         for name, part in parts:
             with np.errstate(all="ignore"):
                 reading = read_answer(self.task, feed, outputs, part, repeats)
-            is_raw = isinstance(self.task, AnyOutputs)
-            if not is_raw and any(np.isnan(each).any() for each in reading):
+            if not self.task.keeps_raw_outputs and any(np.isnan(each).any() for each in reading):
                 error_text = (
                     f"{part.name}: the model answers it with NaN. Look for a missing value."
                 )
                 answers.append(replace(empty, input=name, error=error_text))
                 continue
-            if isinstance(self.task, Detection):
-                reading = sure_boxes(reading, self._min_score, self._steps, photo)
+            reading = self.task.postprocess(reading, self._min_score, self._steps, photo)
             own = counted_rows(outputs, part, repeats)
             answers.append(replace(empty, input=name, outputs=own, reading=reading, photo=photo))
         return answers

@@ -22,7 +22,8 @@ from onnxsmith.model.graph_files import copy_model, read_structure
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Feed, Outputs, Runner, Signature
 from onnxsmith.model.traits import read_traits
-from onnxsmith.pytorch.entry import ExportOptions, open_torch_model
+from onnxsmith.pytorch.entry import open_torch_model
+from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.workflows.export import as_onnx, find_model, model_name
 from onnxsmith.workflows.understanding import Subject
 

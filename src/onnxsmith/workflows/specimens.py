@@ -14,9 +14,10 @@ from onnxsmith.bundle.checksums import file_record
 from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.bundle.probes import probe_feeds
 from onnxsmith.data.generated import generated_samples, guessed_shapes
-from onnxsmith.data.image_preprocessing import ImageOptions, ImagePreprocessing
+from onnxsmith.data.image_preprocessing import ImageOptions
 from onnxsmith.data.image_settings import image_settings
-from onnxsmith.data.preprocessing import Preprocessing, choose_preprocessing
+from onnxsmith.data.inputs import Preprocessing
+from onnxsmith.data.preprocessing import choose_preprocessing
 from onnxsmith.data.reading import needs_preprocessing, open_samples
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME
@@ -28,8 +29,7 @@ from onnxsmith.execution.executor import Executor
 from onnxsmith.model.graph_files import declared_signature, read_structure, weight_files
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.shape_ranges import ShapeRange, check_ranges, shapes_at
-from onnxsmith.model.signature import Feed, Signature, feed_bytes, format_shape, shapes_of
-from onnxsmith.tasks.embedding import Embedding
+from onnxsmith.model.signature import Feed, Signature, feed_bytes, format_shape
 from onnxsmith.workflows.options import DataOptions
 
 _MOST_FEEDS, _MOST_BYTES, _GENERATED = 64, 50_000_000, 4
@@ -160,8 +160,7 @@ def _feeds(model: _Model, inputs: Inputs, executor: Executor) -> tuple[list[Feed
         return probes, f"a bundle's probes, {_shapes(probes)}"
     check_ranges(inputs.ranges, signature)
     guesses = guessed_shapes(signature)
-    if isinstance(steps, ImagePreprocessing):
-        guesses |= shapes_of(steps.blank_feed())
+    guesses |= steps.usual_shapes() if steps else {}
     shapes = shapes_at("usual", inputs.ranges, signature, guesses)
     tables = table_sizes(read_structure(found.graph)) if isinstance(found, ModelFiles) else {}
     return timing_feeds(generated_samples(signature, _GENERATED, shapes, tables))
@@ -180,7 +179,7 @@ def _reads_texts_alone(model: _Model) -> bool:
     """Rather than a pair in one feed, as a cross-encoder does."""
     if isinstance(model.found, ModelFiles):
         return not model.found.class_names()
-    return model.manifest is not None and isinstance(model.manifest.task, Embedding)
+    return model.manifest is not None and not model.manifest.task.joins_pairs
 
 
 def _shapes(feeds: Iterable[Feed]) -> str:

@@ -4,29 +4,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from onnxsmith.data.annotations import with_yolo_labels
 from onnxsmith.data.generated import generated_samples
-from onnxsmith.data.image_preprocessing import ImagePreprocessing
 from onnxsmith.data.image_settings import image_settings
-from onnxsmith.data.preprocessing import Preprocessing, choose_preprocessing
+from onnxsmith.data.inputs import Preprocessing
+from onnxsmith.data.preprocessing import choose_preprocessing
 from onnxsmith.data.reading import needs_preprocessing, open_samples
 from onnxsmith.data.samples import Samples
-from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.data.texts import join_pairs
-from onnxsmith.errors import InputError
 from onnxsmith.execution.executor import Executor
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Outputs, Signature
 from onnxsmith.progress import Progress
-from onnxsmith.tasks.base import Score
-from onnxsmith.tasks.catalogue import AnyTask
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.catalogue import TASKS, choose_task
+from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.coverage import Extra, extras_for, unread_outputs
-from onnxsmith.tasks.detection import Detection
-from onnxsmith.tasks.embedding import Embedding, Spearman
-from onnxsmith.tasks.inference import Clues, choose_task
-from onnxsmith.tasks.scores import choose_score
+from onnxsmith.tasks.scores import Score
 from onnxsmith.tasks.user_metric import UserMetric
 from onnxsmith.workflows.options import DataOptions
 
@@ -43,7 +36,7 @@ class Subject:
     answer: Callable[[Samples], list[Outputs]]
     # What a bundle has settled already.
     preprocessing: Preprocessing | None = None
-    task: AnyTask | None = None
+    task: Task | None = None
     table_sizes: dict[str, int] = field(default_factory=dict)  # for generated inputs
 
 
@@ -51,7 +44,7 @@ class Subject:
 class Understanding:
     preprocessing: Preprocessing | None
     samples: Samples
-    task: AnyTask
+    task: Task
     score: Score | None  # None without data: the samples are then generated
     extras: tuple[Extra, ...] = ()
 
@@ -67,64 +60,59 @@ def understand(
         progress.working_on("Reading the samples")
         return open_samples(data, signature, steps, executor.new_folder(), seed)
 
-    needs_it = data is not None and needs_preprocessing(data)
-    steps = subject.preprocessing or choose_preprocessing(
-        subject.model, signature, options.image, options.tokenizer, data_needs_it=needs_it
-    )
+    steps = subject.preprocessing or _preprocessing(subject, data, options)
     samples = read_samples(steps)
     task = subject.task
     if task is None or options.task or options.pooling:
         task = _task(subject, samples, options, progress)
-    if isinstance(steps, ImagePreprocessing) and _wants_letterbox(task, subject, options):
-        steps = replace(steps, resize="letterbox")
-        samples = read_samples(steps)
-    if isinstance(task, Embedding) and isinstance(steps, TextPreprocessing):
-        task = task.after_prompt(steps.prompt_tokens)
+    is_open = steps and not subject.preprocessing and not options.image.resize
+    usual = task.usual_preprocessing(steps) if steps and is_open else steps
+    if usual != steps and not image_settings(subject.model):
+        samples = read_samples(steps := usual)
+    task = task.after(steps)
     if steps:
         progress.say(f"Preprocessing: {steps.describe()}")
     how = "" if options.task else " (inferred; --task overrides it)"
     progress.say(f"Task: {task.describe(signature)}{how}")
     if data is None:
         return Understanding(steps, samples, task, None)
-    if samples.kind == "text pairs" and not isinstance(task, Embedding):
+    if samples.kind == "text pairs" and task.joins_pairs:
         samples = join_pairs(samples)
     if options.metric:
         names = tuple(port.name for port in signature.outputs)
         return Understanding(steps, samples, task, UserMetric(options.metric, names))
-    if isinstance(task, Detection):
-        samples = with_yolo_labels(samples)
-    score = choose_score(task, samples, progress)
+    samples = task.with_labels(samples)
+    score = task.choose_score(samples, progress)
     if extras := _extras(subject, task, score, samples, options):
         progress.say(f"The budget also covers {', '.join(extra.subject for extra in extras)}.")
     return Understanding(steps, samples, task, score, extras)
 
 
-def _task(subject: Subject, samples: Samples, options: DataOptions, progress: Progress) -> AnyTask:
-    if options.task == "language":
-        raise InputError(
-            f"{subject.model.origin}: is no causal language model that `optimize` can build a "
-            "decoder of. Give it a Hugging Face folder with PyTorch weights, or hf:ORG/NAME."
-        )
+def _task(subject: Subject, samples: Samples, options: DataOptions, progress: Progress) -> Task:
     progress.working_on("Loading the source model")
     answers = subject.answer(samples.head(_CLUE_SAMPLES))
     clues = Clues(subject.model, subject.signature, samples, answers, options.pooling)
     return choose_task(clues, options.task)
 
 
-def _wants_letterbox(task: AnyTask, subject: Subject, options: DataOptions) -> bool:
-    """YOLO is trained on padded photos; the DETR family, like the default, on stretched ones."""
-    is_told = subject.preprocessing or options.image.resize or image_settings(subject.model)
-    return isinstance(task, Detection) and task.form.startswith("yolo") and not is_told
+def _preprocessing(
+    subject: Subject, data: Path | None, options: DataOptions
+) -> Preprocessing | None:
+    model, signature = subject.model, subject.signature
+    if options.task and (own := TASKS[options.task].own_input):
+        return own.for_model(model, signature)
+    needs_it = data is not None and needs_preprocessing(data)
+    flags = (options.image, options.tokenizer)
+    return choose_preprocessing(model, signature, *flags, data_needs_it=needs_it)
 
 
 def _extras(
-    subject: Subject, task: AnyTask, score: Score, samples: Samples, options: DataOptions
+    subject: Subject, task: Task, score: Score, samples: Samples, options: DataOptions
 ) -> tuple[Extra, ...]:
     extras = []
     if unread := unread_outputs(task, subject.signature, options.ignored_outputs):
         answers = subject.answer(samples.head(_CLUE_SAMPLES))
         extras = extras_for(unread, task, subject.signature, answers)
-    # Vectors may keep their order and yet drift from those that an index already holds.
-    if isinstance(score, Spearman) and not options.reembed:
+    if score.is_blind_to_drift and not options.reembed:
         extras.append(Extra(task, "the vectors"))
     return tuple(extras)

@@ -5,7 +5,7 @@ from pathlib import Path
 from onnxsmith.data.recorded_runs import RecordedRun
 from onnxsmith.engines.loading import get_engine, load_runner
 from onnxsmith.engines.recipe import Recipe
-from onnxsmith.tasks.outputs import FP32_TOLERANCE, answer_error
+from onnxsmith.tasks.relative_error import FP32_TOLERANCE, answer_error
 
 _LOW_PRECISION_TOLERANCE = 0.1  # the CPU that recorded the answers rounded differently
 

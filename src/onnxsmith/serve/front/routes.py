@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Awaitable, Callable
 
-from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.serve.failures import (
     ForbiddenError,
     NotFoundError,
@@ -127,7 +126,7 @@ class Application:
         steps = self._service.described(endpoint, pinned).description.preprocessing
         content_type = request.headers.get(b"content-type", b"").lower()
         photo, texts = predictions.read_prediction(
-            body, content_type, isinstance(steps, TextPreprocessing), self._settings.max_body
+            body, content_type, bool(steps and steps.takes_text), self._settings.max_body
         )
         question = Prediction(photo, texts, min_score)
         key, timeout = request.routing_key, request.timeout

@@ -14,7 +14,6 @@ from onnxsmith.serve.rollout.decision import FEWEST_COMPARED, Decision, decide
 from onnxsmith.serve.rollout.figures import Record
 from onnxsmith.serve.scheduler import Run
 from onnxsmith.serve.version import Version
-from onnxsmith.tasks.agreement import likeness
 from onnxsmith.tasks.outputs import AnyOutputs
 
 _MOST_COPIES = 16  # under way; further requests are not copied
@@ -99,12 +98,12 @@ class Trial:
 
     def _agreement(self, question: Question, runs: list[Run], own: list[Run]) -> float:
         task = self.live.description.task
-        if isinstance(task, AnyOutputs) or type(self.rival.description.task) is not type(task):
+        if task.keeps_raw_outputs or type(self.rival.description.task) is not type(task):
             task = AnyOutputs()
             sides = [run.outputs for run in runs], list(map(self._in_live_order, own))
         else:
             sides = question.readings(self.live, runs), question.readings(self.rival, own)
-        return sum(likeness(task, *pair) for pair in zip(*sides, strict=True)) / len(runs)
+        return sum(task.likeness(*pair) for pair in zip(*sides, strict=True)) / len(runs)
 
     def _in_live_order(self, run: Run) -> Outputs:
         wanted, given = (each.description.signature.outputs for each in (self.live, self.rival))

@@ -15,7 +15,6 @@ from onnxsmith.engines.recipe import Recipe
 from onnxsmith.measure.timing import time_in_turn
 from onnxsmith.model.signature import Array, Feed, Outputs, shapes_of
 from onnxsmith.serve.worker.batching import Batching, rows_of
-from onnxsmith.tasks.agreement import disagreement
 from onnxsmith.tasks.base import Task
 
 _INDEPENDENT = 1e-5  # the same kernels on the same row: only other rows can make a difference
@@ -99,7 +98,7 @@ class BatchTrial:
         among_equals = self._together([self.feed] * size)[0]
         first = self._together([self.feed, *mates])[0]
         last = self._together([*mates, self.feed])[-1]
-        alone, error = self._run(self.feed), partial(disagreement, self.task, self.feed)
+        alone, error = self._run(self.feed), partial(self.task.disagreement, self.feed)
         return error(among_equals, first) <= _INDEPENDENT and all(
             _same_shapes(alone, answer) and error(alone, answer) <= self.tolerance
             for answer in (first, last)
@@ -140,7 +139,7 @@ class BatchTrial:
         padding = Padding(padding.inputs, grown_axes(self._names, alone, answers[0]))
         for answer in answers:
             cut = [padding.cut(*each, length) for each in zip(self._names, answer, strict=True)]
-            error = disagreement(self.task, self.feed, alone, cut)
+            error = self.task.disagreement(self.feed, alone, cut)
             if not _same_shapes(alone, cut) or not error <= self.tolerance:
                 return None
         return padding

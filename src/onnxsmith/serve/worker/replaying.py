@@ -16,7 +16,6 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.verdict import Drop
 from onnxsmith.model.signature import Feed, Outputs
-from onnxsmith.tasks.outputs import AnyOutputs
 from onnxsmith.tasks.readings import Reading, Readings
 
 _WINDOW, _WINDOW_BYTES = 300, 64_000_000
@@ -47,13 +46,12 @@ class Replaying:
 
     def __init__(self, path: Path) -> None:
         # Here, since the server itself reads this module for `Drift` and has no use for SciPy.
-        from onnxsmith.tasks.scores import label_free_score
 
         os.nice(_LOWEST_PRIORITY)  # on Linux, the threads started from here on inherit it
         manifest = read_manifest(path)
         lineup = usual_lineup(path, lambda _: None, threads=1)
         self._source = Session(replace(lineup, stages=lineup.stages[-1:]), background=False)
-        self._task, self._score = manifest.task, label_free_score(manifest.task)
+        self._task, self._score = manifest.task, manifest.task.label_free_score()
         self._limit = _limit(manifest, self._score.name)
         self._window: deque[tuple[Reading, Reading, int]] = deque(maxlen=_WINDOW)
         self._seen = 0
@@ -64,7 +62,7 @@ class Replaying:
             actual = self._task.read(feed, answered)
         except Exception:  # the source may refuse, or the task not read, what a client has sent
             return None
-        if not isinstance(self._task, AnyOutputs):  # which minds NaNs itself
+        if not self._task.keeps_raw_outputs:  # which minds NaNs itself
             if not all(part.ndim == 2 and np.isfinite(part).all() for part in expected):
                 return None
             actual = list(map(np.nan_to_num, actual))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from onnxsmith.bundle.answering import bundled_preprocessing
@@ -16,7 +15,7 @@ from onnxsmith.bundle.probes import LEAST_TOLERANCE, probe_feeds
 from onnxsmith.bundle.session import Session, SessionInfo
 from onnxsmith.cache.digests import digest
 from onnxsmith.data.generated import generated_samples
-from onnxsmith.data.preprocessing import Preprocessing
+from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.errors import BundleError, InputError, OnnxsmithError, one_line
 from onnxsmith.model.signature import Feed, Outputs, Signature
@@ -24,15 +23,14 @@ from onnxsmith.serve.failures import FaultError, FeedRefusedError, LateError, No
 from onnxsmith.serve.worker.batch_trial import BatchTrial
 from onnxsmith.serve.worker.batching import Batching
 from onnxsmith.serve.worker.sessions import Sessions
-from onnxsmith.tasks.catalogue import AnyTask
-from onnxsmith.tasks.language import LanguageModel
+from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.outputs import AnyOutputs
 
 
 @dataclass(frozen=True)
 class Description:
     signature: Signature
-    task: AnyTask
+    task: Task
     preprocessing: Preprocessing | None
     encoding: str | None  # equal for models that read the same meaning into a tensor
     batching: Batching
@@ -45,7 +43,7 @@ class Description:
 
     @property
     def generates(self) -> bool:
-        return isinstance(self.task, LanguageModel)
+        return self.task.generates
 
 
 class Done(NamedTuple):
@@ -80,7 +78,7 @@ class Running:
             signature=signature,
             task=task,
             preprocessing=steps,
-            encoding=_encoding(steps),
+            encoding=digest(steps.encoding) if steps else None,
             batching=self._batching,
             lanes=sessions.lanes,
             crowd_lanes=sessions.crowd_lanes,
@@ -142,12 +140,6 @@ class Running:
             while True:
                 taken.append(self._warnings.popleft())
         return taken
-
-
-def _encoding(steps: Preprocessing | None) -> str | None:
-    if isinstance(steps, TextPreprocessing):
-        return digest(msgspec.json.decode(Path(steps.tokenizer).read_bytes())["model"].get("vocab"))
-    return digest((steps.colour, steps.scale, steps.mean, steps.std)) if steps else None
 
 
 def _tolerance(manifest: Manifest | None) -> float:

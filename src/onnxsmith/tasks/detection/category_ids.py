@@ -5,13 +5,17 @@ So each plausible one is tried, and the one under which the source finds the mos
 """
 
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
+from onnxsmith.data.annotations import Annotation
+from onnxsmith.data.photo_files import photo_size
+from onnxsmith.data.photos import Photo
 from onnxsmith.data.samples import Samples
-from onnxsmith.tasks.boxes import CLASS, overlaps
+from onnxsmith.model.signature import Array
 from onnxsmith.tasks.class_labels import plain_name
-from onnxsmith.tasks.coco_map import labelled_photos
+from onnxsmith.tasks.detection.boxes import CLASS, CORNERS, overlaps
 from onnxsmith.tasks.readings import Readings
 
 _UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
@@ -43,6 +47,17 @@ def choose_numbering(
         return sum(pairs[pair] for pair in entry[1].items())
 
     return max((entry for entry in numberings.items() if entry[1]), key=objects_found)
+
+
+def labelled_photos(readings: Readings, samples: Samples) -> Iterator[tuple[Array, Annotation]]:
+    """Each photo's detections and its true boxes, both in shares of the photo."""
+    for [[boxes]], sample in zip(readings, samples, strict=True):
+        assert isinstance(sample, Photo) and isinstance(sample.label, Annotation)
+        boxes = boxes.astype(np.float64)
+        boxes[:, CORNERS] = sample.preprocessing.to_photo(
+            boxes[:, CORNERS], photo_size(sample.path)
+        )
+        yield boxes, sample.label
 
 
 def _classes_on_objects(source: Readings, samples: Samples) -> Counter[tuple[int, int]]:

@@ -2,7 +2,6 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from itertools import islice
@@ -11,24 +10,38 @@ from typing import Any
 import numpy as np
 
 from onnxsmith.data.annotations import Annotation
-from onnxsmith.data.photo_files import photo_size
-from onnxsmith.data.photos import Photo
 from onnxsmith.data.samples import Samples
 from onnxsmith.model.signature import Array
-from onnxsmith.tasks.average_precision import Matches, mean_average_precision
-from onnxsmith.tasks.boxes import CLASS, CORNERS, SCORE
+from onnxsmith.progress import Progress
+from onnxsmith.tasks.detection.average_precision import Matches, mean_average_precision
+from onnxsmith.tasks.detection.boxes import CLASS, CORNERS, SCORE
+from onnxsmith.tasks.detection.category_ids import choose_numbering, labelled_photos
 from onnxsmith.tasks.evidence import Resampled
 from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.scores import LabelledScore, Score
 
 _PHOTOS_AT_ONCE = 50  # the evaluator keeps a Python object for each box
 _MAX_DETECTIONS = 100
 
 
 @dataclass(frozen=True)
-class MeanAveragePrecision:
+class MeanAveragePrecision(LabelledScore):
     category_of: dict[int, int]  # by the model's class
+    class_names: tuple[str, ...] = ()
     name: str = "mAP"
     _source: dict[Readings, list[Matches]] = field(default_factory=dict, compare=False)
+
+    margin = 0.05  # a small detector that works can be under 0.15
+    drop_per_forecast = 0.5  # the median for small drops, in the table of docs/detection.md
+
+    @property
+    def numbering(self) -> dict[int, int]:
+        return self.category_of
+
+    def fitted(self, source: Readings, samples: Samples, progress: Progress) -> Score:
+        how, category_of = choose_numbering(self.class_names, source, samples)
+        progress.say(f"The model's classes are matched to the data's categories: {how}.")
+        return MeanAveragePrecision(category_of, self.class_names)
 
     def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Resampled:
         if source not in self._source:
@@ -81,17 +94,6 @@ class MeanAveragePrecision:
             evaluator.params.maxDets = [_MAX_DETECTIONS]
             evaluator.evaluate()
         return list(evaluator.evalImgs)
-
-
-def labelled_photos(readings: Readings, samples: Samples) -> Iterator[tuple[Array, Annotation]]:
-    """Each photo's detections and its true boxes, both in shares of the photo."""
-    for [[boxes]], sample in zip(readings, samples, strict=True):
-        assert isinstance(sample, Photo) and isinstance(sample.label, Annotation)
-        boxes = boxes.astype(np.float64)
-        boxes[:, CORNERS] = sample.preprocessing.to_photo(
-            boxes[:, CORNERS], photo_size(sample.path)
-        )
-        yield boxes, sample.label
 
 
 def _record(photo: int, corners: Array, category: int, **fields: Any) -> dict[str, Any]:

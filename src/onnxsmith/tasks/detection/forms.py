@@ -1,21 +1,41 @@
 """Recognise a detector, and the form of its outputs, from its ports and a few answers."""
 
+from typing import Literal, NamedTuple
+
 import numpy as np
 
 from onnxsmith.data.image_preprocessing import photo_input, sizes_input
 from onnxsmith.model.locate import ULTRALYTICS_NAME, ModelFiles
 from onnxsmith.model.signature import Array, Outputs, Signature
-from onnxsmith.tasks.detection import Detection, Form, anchor_rows
 
+Form = Literal[
+    "listed",
+    "detr-softmax",
+    "detr-sigmoid",
+    "yolo",
+    "yolo-objectness",
+    "yolo-listed",
+    "centres-listed",
+    "centres-scored",
+]
 _LEAST_ANCHORS = 20
 _SURE, _BACKGROUND = 0.25, 0.02  # scores
 _MOSTLY = 0.8
 _MOST_SHARE = 2  # a coordinate beyond this is in pixels
 
 
+class Detector(NamedTuple):
+    """The first fields of a `Detection`."""
+
+    form: Form
+    outputs: tuple[int, ...]
+    picture_input: str
+    unit: str
+
+
 def recognise_detector(
     signature: Signature, answers: list[Outputs], model: ModelFiles
-) -> Detection | None:
+) -> Detector | None:
     picture = photo_input(signature)
     first, class_names = answers[0], model.class_names()
     ultralytics = model.settings(ULTRALYTICS_NAME)
@@ -31,13 +51,13 @@ def recognise_detector(
     def rows(index: int) -> Array:
         return np.concatenate([photo for answer in answers for photo in answer[index]])
 
-    def found(form: Form, outputs: tuple[int, ...], coordinates: Array) -> Detection:
+    def found(form: Form, outputs: tuple[int, ...], coordinates: Array) -> Detector:
         unit = "picture" if np.abs(coordinates).max(initial=0) > _MOST_SHARE else "shares"
         if ultralytics:  # where no box was found, its size tells nothing
             unit = "shares" if form.startswith("centres") else "picture"
         if unit == "picture" and (sizes := sizes_input(signature)):
             unit = sizes.name
-        return Detection(form, outputs, picture.name, unit, class_names)
+        return Detector(form, outputs, picture.name, unit)
 
     boxes, labels, scores = named("box", 3), named("label", 2), named("score", 2)
     if boxes is not None and first[boxes].shape[2] == 4:
@@ -95,3 +115,8 @@ def _has_objectness(table: Array) -> bool:
 
 def _are_scores(values: Array) -> bool:
     return bool(values.min() >= 0 and values.max() <= 1)
+
+
+def anchor_rows(output: Array) -> Array:
+    """One photo's raw YOLO tensor with a row for each anchor: there are more than classes."""
+    return output.T if output.shape[0] < output.shape[1] else output

@@ -13,9 +13,10 @@ import numpy as np
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.model.signature import Array
-from onnxsmith.tasks.boxes import SCORE, overlaps
+from onnxsmith.tasks.detection.boxes import SCORE, overlaps
 from onnxsmith.tasks.evidence import Losses
 from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+from onnxsmith.tasks.scores import Score
 
 # docs/detection.md says how these two were chosen, and how well the result follows mAP.
 _SCORE_POWER = 3
@@ -24,7 +25,7 @@ _BOXES_COUNTED = 100
 
 
 @dataclass(frozen=True)
-class BoxAgreement:
+class BoxAgreement(Score):
     name: str = "box agreement"
 
     def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Losses:

@@ -1,0 +1,87 @@
+"""What every kind of raw input provides: how an image, a text or another file becomes a feed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from msgspec import Struct
+
+from onnxsmith.errors import InputError
+from onnxsmith.model.locate import ModelFiles
+from onnxsmith.model.signature import Array, Feed, Shapes, Signature
+
+
+class Preprocessing(Struct, frozen=True, tag_field="kind"):
+    """A bundle stores its fields. Each subclass has a field `batch`: the rows of one feed."""
+
+    noun: ClassVar[str]  # for its inputs, in messages
+    takes_text: ClassVar[bool] = False
+    suffixes: ClassVar[tuple[str, ...]] = ()  # of the files that only this kind reads
+
+    if TYPE_CHECKING:
+
+        @property
+        def batch(self) -> int: ...
+
+    @classmethod
+    def for_model(cls, model: ModelFiles, signature: Signature) -> Self:
+        """For a task's own kind. Raises `InputError` if the model does not take it."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        return self.noun
+
+    def feed(self, *raw: Any, **_: Any) -> Feed:
+        """Of one or two texts, or of a file as a path or a binary stream."""
+        raise NotImplementedError
+
+    def warm_up(self) -> None:
+        """Do now what the first `feed` would wait for."""
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The paths of those that it needs, by their names in a bundle."""
+        return {}
+
+    def with_files(self, files: dict[str, str]) -> Self:
+        return self
+
+    @property
+    def encoding(self) -> object:
+        """Equal for models that read the same meaning into a tensor."""
+        return self
+
+    def usual_shapes(self) -> Shapes:
+        """Of the inputs whose shape it decides."""
+        return {}
+
+    def largest_shapes(self) -> Shapes:
+        """Of the inputs whose shape it limits."""
+        return {}
+
+    def to_photo(self, corners: Array, photo_size: tuple[int, int]) -> Array:
+        """From shares of the model's input to shares of the raw input."""
+        return corners
+
+    def with_prompt(self, name: str) -> Self:
+        raise InputError("The model takes no text. Leave out --prompt-name.")
+
+    @property
+    def prompt_tokens(self) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A sample of a task's own kind."""
+
+    path: Path
+    preprocessing: Preprocessing
+    label: None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    def feeds(self) -> list[Feed]:
+        return [self.preprocessing.feed(self.path)]

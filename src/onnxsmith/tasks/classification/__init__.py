@@ -1,0 +1,1 @@
+"""Classification: one answer a row, out of a fixed set of classes."""

@@ -1,0 +1,94 @@
+"""A classifier's metrics, with labels and without."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxsmith.data.samples import Samples
+from onnxsmith.errors import InputError
+from onnxsmith.model.signature import Array
+from onnxsmith.tasks.class_labels import label_keys
+from onnxsmith.tasks.evidence import Losses, PairedHits
+from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.rows import paired_rows
+from onnxsmith.tasks.scores import LabelledScore, Score
+
+_RIVALS = 10  # of the likeliest classes
+_MOST_ROWS = 1000
+_ALIKE_SHARE = 0.25
+_LEAST_PROBABILITY = 1e-12
+
+
+@dataclass(frozen=True)
+class Top1(LabelledScore):
+    class_of: dict[str, int]
+    classes: int
+    name: str = "top-1"
+
+    @property
+    def numbering(self) -> dict[str, int]:
+        return self.class_of
+
+    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> PairedHits:
+        return PairedHits(self.hits(source, samples), self.hits(candidate, samples))
+
+    def hits(self, readings: Readings, samples: Samples) -> Array:
+        hits = []
+        for [[probabilities]], sample in zip(readings, samples, strict=True):
+            truth = [self.class_of[key] for key in label_keys(sample.label)]
+            if len(truth) != len(probabilities):
+                raise InputError(
+                    f"{sample.name}: has {len(truth)} labels for {len(probabilities)} answers. "
+                    "Give one label for each row, or score it with --metric."
+                )
+            hits.append(probabilities.argmax(axis=1) == truth if truth else np.empty(0, bool))
+        return np.concatenate(hits)
+
+    def _value_and_chance(self, source: Readings, samples: Samples) -> tuple[float, float]:
+        return float(self.hits(source, samples).mean()), 1 / self.classes
+
+
+@dataclass(frozen=True)
+class SourceProbability(Score):
+    """Without labels, the source's probabilities say how good each answer is."""
+
+    name: str = "source probability of the answer"
+
+    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Losses:
+        expected, actual = paired_probabilities(source, candidate)
+        if not len(expected):  # both agree that there is nothing to classify
+            return Losses(np.ones(len(samples)), np.zeros(len(samples)), worst_case=1)
+        earned, chosen = expected.max(axis=1), expected[range(len(expected)), actual.argmax(axis=1)]
+        return Losses(earned, earned - chosen, worst_case=float(earned.max()))
+
+
+def paired_probabilities(
+    source: Iterable[Reading], candidate: Iterable[Reading]
+) -> tuple[Array, Array]:
+    def least_likely(rows: Array) -> Array:
+        return np.asarray(np.arange(rows.shape[1]) == rows.argmin(axis=1, keepdims=True), float)
+
+    return paired_rows(source, candidate, least_likely)
+
+
+def positive_probabilities(
+    source: Iterable[Reading], candidate: Iterable[Reading]
+) -> tuple[Array, Array]:
+    expected, actual = paired_probabilities(source, candidate)
+    return expected.clip(_LEAST_PROBABILITY), actual.clip(_LEAST_PROBABILITY)
+
+
+def lost_by_changed_answers(expected: Array, actual: Array) -> float:
+    """Few answers really change, so each row also meets the errors of rows about as sure as it."""
+    if not len(expected):
+        return 0
+    ranks = np.argsort(-expected[:_MOST_ROWS], axis=1)[:, :_RIVALS]
+    wanted, found = (np.take_along_axis(side[:_MOST_ROWS], ranks, 1) for side in (expected, actual))
+    order = np.argsort(wanted[:, 0] / wanted[:, 1])
+    wanted, errors = wanted[order], np.log(found / wanted)[order]
+    count = max(1, round(_ALIKE_SHARE * len(wanted)))
+    firsts = (np.arange(len(wanted)) - count // 2).clip(0, len(wanted) - count)
+    met = errors[firsts[:, np.newaxis] + np.arange(count)]  # [row, error, class]
+    chosen = (np.log(wanted)[:, np.newaxis] + met).argmax(axis=2)
+    return float(1 - np.take_along_axis(wanted, chosen, 1).mean() / wanted[:, 0].mean())

@@ -1,0 +1,1 @@
+"""Detection: a list of boxes for each image."""

@@ -1,0 +1,1 @@
+"""Embedding: one vector a row, compared by cosine."""

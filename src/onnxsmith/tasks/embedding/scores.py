@@ -1,0 +1,76 @@
+"""An embedding model's metrics, with labels and without."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxsmith.data.delimited import is_number
+from onnxsmith.data.samples import Sample, Samples
+from onnxsmith.errors import InputError
+from onnxsmith.model.signature import Array
+from onnxsmith.tasks.evidence import Losses, Resampled
+from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.rows import mean_or_zero, paired_rows
+from onnxsmith.tasks.scores import LabelledScore, Score
+
+
+@dataclass(frozen=True)
+class Cosine(Score):
+    name: str = "cosine to the source's vectors"
+
+    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Losses:
+        # One figure a sample: the two texts of a pair are alike, and so not independent.
+        lost = [
+            mean_or_zero(cosine_distances(*paired_rows([expected], [actual], np.zeros_like)))
+            for expected, actual in zip(source, candidate, strict=True)
+        ]
+        return Losses(np.ones(len(lost)), np.array(lost))
+
+
+@dataclass(frozen=True)
+class Spearman(LabelledScore):
+    name: str = "Spearman"
+    is_blind_to_drift = True  # vectors may keep their order, yet not match those in an index
+
+    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Resampled:
+        truth = np.array([pair_score(sample) for sample in samples])
+        columns = np.stack([truth, _similarities(source), _similarities(candidate)])
+
+        def scores(indices: Array) -> tuple[float, float]:
+            from scipy.stats import rankdata
+
+            with np.errstate(invalid="ignore"):  # a constant column correlates with nothing
+                correlations = np.corrcoef(rankdata(columns[:, indices], axis=1))
+            _, first, second = np.nan_to_num(np.atleast_2d(correlations)[0])
+            return float(first), float(second)
+
+        return Resampled(len(truth), scores)
+
+
+def pair_score(sample: Sample) -> float:
+    if not is_number(sample.label):
+        raise InputError(
+            f"{sample.name}: the score {sample.label!r} is not a number. "
+            "Give each pair a similarity score, or leave the column out."
+        )
+    return float(sample.label.replace(",", "."))
+
+
+def cosines(first: Array, second: Array) -> Array:
+    """Of each row with the other's."""
+    return 1 - cosine_distances(first, second)
+
+
+def _similarities(readings: Readings) -> Array:
+    return np.array([cosines(first, second)[0] for [first], [second] in readings])
+
+
+def unit_vectors(vectors: Array) -> Array:
+    lengths = np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
+    return np.asarray(vectors / np.where(lengths > 0, lengths, 1))
+
+
+def cosine_distances(first: Array, second: Array) -> Array:
+    """1 - cosine of each row; 0 for two zero vectors, and 1 for only one."""
+    products = (unit_vectors(first) * unit_vectors(second)).sum(axis=1)
+    return np.where(first.any(axis=1) | second.any(axis=1), np.maximum(1 - products, 0), 0)
