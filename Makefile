@@ -14,7 +14,7 @@ KERNELS := build/kernels-built
 # The tests start thousands of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full gpu-check lint bench bench-avx2 bench-kernels bench-holdout bench-costs bench-start bench-serve bench-differences bench-recommend bench-language bench-label-free backend-cases constraints
+.PHONY: demo test test-full gpu-check lint bench bench-avx2 bench-kernels bench-holdout bench-costs bench-start bench-serve bench-differences bench-recommend bench-language bench-label-free backend-cases stubs constraints
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -114,6 +114,13 @@ bench-label-free: $(TORCH_VENV)/installed
 
 backend-cases: $(VENV)/installed
 	$(BIN)/python benchmarks/backend_cases.py
+
+# An old protoc, since its code runs on every newer protobuf but on no older one.
+stubs:
+	$(PYTHON) -m venv --clear build/protoc
+	build/protoc/bin/pip install --quiet 'grpcio-tools==1.76.*'
+	build/protoc/bin/python -m grpc_tools.protoc --proto_path src --python_out src \
+		src/onnxsmith/serve/protocol/inference_server.proto
 
 # Pin the newest versions that pyproject.toml allows.
 constraints:

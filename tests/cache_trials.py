@@ -3,6 +3,7 @@
 Each `load` runs in a fork, which is quicker to get than a new interpreter. It prints a JSON line.
 """
 
+import ctypes
 import errno
 import json
 import logging
@@ -22,7 +23,6 @@ import onnxsmith.model.traits
 from onnxsmith.engines.loading import get_engine
 
 _CHANGES = ("open", "os.mkdir", "os.rename", "os.remove", "os.utime", "fcntl.flock", "os.fsync")
-NOBODY = 65534
 FEED = {"x": np.linspace(-1, 1, 128, dtype=np.float32).reshape(2, 64)}
 
 
@@ -114,15 +114,21 @@ def race(load):
         finish(child)
 
 
+def drop_capabilities():
+    """Permissions then bind root too. Another user might not be able to read the project."""
+    version_3, none = (ctypes.c_uint32 * 2)(0x20080522), (ctypes.c_uint32 * 6)()
+    assert ctypes.CDLL(None).capset(version_3, none) == 0
+
+
 def read_only(load):
-    """Once with the artifact in it, and once without. Root steps down, since nothing stops it."""
+    """Once with the artifact in it, and once without."""
     cache = Path(os.environ["ONNXSMITH_CACHE"])
-    load(), load()  # also imports what another user might not be able to read
+    load()
     (cache / "empty").mkdir()
     for path in (*cache.rglob("*"), cache):
         path.chmod(path.stat().st_mode & 0o555)
     if os.getuid() == 0:
-        os.setuid(NOBODY)
+        drop_capabilities()
     load()
     os.environ["ONNXSMITH_CACHE"] = str(cache / "empty")
     load()

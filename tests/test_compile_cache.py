@@ -6,7 +6,6 @@ import random
 import shutil
 import subprocess
 import sys
-import tempfile
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -232,12 +231,8 @@ def test_of_eight_processes_one_compiles(model, engine):
 
 
 @on_each_engine
-def test_a_read_only_cache_is_used_and_does_no_harm(engine, monkeypatch):
-    with tempfile.TemporaryDirectory() as name:  # pytest's own folders are private
-        (folder := Path(name)).chmod(0o755)
-        monkeypatch.setenv("ONNXSMITH_CACHE", str(folder / "cache"))
-        model = toys.save(toys.classifier(), folder / "model.onnx")
-        *_, filled, empty = reports("read_only", model, engine)
+def test_a_read_only_cache_is_used_and_does_no_harm(model, engine):
+    *_, filled, empty = reports("read_only", model, engine)
     assert (filled["cache"], filled["warnings"], empty["cache"]) == ("hit", [], "miss")
     assert "Permission denied" in empty["warnings"][0]
 

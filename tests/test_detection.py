@@ -15,7 +15,7 @@ from onnxsmith.data.preprocessing import choose_preprocessing
 from onnxsmith.data.reading import open_samples
 from onnxsmith.model.graph_files import signature_of
 from onnxsmith.model.locate import ModelFiles
-from onnxsmith.tasks import coco_map
+from onnxsmith.tasks.detection import coco_map
 from onnxsmith.tasks.detection.box_agreement import BoxAgreement
 from onnxsmith.tasks.detection.boxes import box_rows
 from onnxsmith.tasks.detection.category_ids import choose_numbering

@@ -185,6 +185,21 @@ def test_where_int8_is_slower_fp32_wins_and_the_result_says_so(optimize, speeds,
     assert "INT8 is slower than FP32" in capsys.readouterr().out
 
 
+def test_the_terminal_shows_a_few_candidates_unless_it_is_verbose(kernel_bundle, capsys):
+    names = [str(trial.recipe) for trial in read_manifest(kernel_bundle).trials]
+    assert len(names) > 5
+
+    def rows(verbose):
+        show_result(kernel_bundle, verbose)
+        lines = capsys.readouterr().out.splitlines()
+        return [line for line in lines if line.strip().startswith("onnxruntime")], lines
+
+    few, lines = rows(verbose=False)
+    assert len(few) == 5 and sum("winner" in row or "fallback" in row for row in few) == 3
+    assert f"{len(names) - 5} more were tried; --verbose and the report list them." in lines
+    assert len(rows(verbose=True)[0]) == len(names)
+
+
 def test_scores_beside_boxes_survive(optimize, speeds):
     static, per_tensor = "openvino int8-static rewritten buckets=2", f"{PER_TENSOR} rewritten"
     speeds.update({static: 3, per_tensor: 4})

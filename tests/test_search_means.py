@@ -44,6 +44,8 @@ def test_only_the_layer_that_int8_ruins_stays_in_float(
         (("fragile",), True),
     ]
     show_result(tmp_path / "out")
+    assert "Share of INT8's loss" not in capsys.readouterr().out
+    show_result(tmp_path / "out", verbose=True)
     assert "Share of INT8's loss" in capsys.readouterr().out
 
 

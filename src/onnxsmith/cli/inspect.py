@@ -70,4 +70,4 @@ def _show_bundle(found: dict[str, Any]) -> None:
     _field("Preprocessing", found["preprocessing"] or "none")
     _field("Files", found["fault"] or "all present", style="red" * (not found["valid"]))
     _field("Warnings", *found["search"]["warnings"], style="yellow")
-    show_findings(Path(found["bundle"]))
+    show_findings(Path(found["bundle"]), verbose=True)

@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_samples_flags(parser)
     add("--no-cache", dest="use_cache", action="store_false", help="reuse and keep no measurement")
     add("--seed", type=int, metavar="N", help="chooses how the samples are split (default: 0)")
-
+    add("-v", "--verbose", action="store_true", help="list every candidate, and each module's loss")
     add_ray_flag(parser, "the trials")
     candidates = parser.add_argument_group("candidates")
     add = partial(candidates.add_argument, default=SUPPRESS)
@@ -46,6 +46,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
+    verbose = vars(arguments).pop("verbose", False)
     with live_progress(), prints_aside():
         from onnxsmith.cli.results import show_result
         from onnxsmith.workflows.optimize import optimize
@@ -54,4 +55,4 @@ def execute(arguments: Namespace) -> None:
     if arguments.json:
         show_json(bundle.summary())
     else:
-        show_result(bundle.path)
+        show_result(bundle.path, verbose)

@@ -7,7 +7,7 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from onnxsmith.bundle.manifest import REPORT_NAME, Manifest, Trial, read_manifest
-from onnxsmith.bundle.summary import cost, verdict_sentence
+from onnxsmith.bundle.summary import cost, fastest_rejected, verdict_sentence
 from onnxsmith.cli.terminal import plain, show, show_table
 from onnxsmith.errors import one_line
 from onnxsmith.quantities import format_figure
@@ -15,11 +15,12 @@ from onnxsmith.report.modules import module_remarks, modules_of
 from onnxsmith.report.sentences import conclusions, remarks, stop_sentence
 from onnxsmith.search.mixing import is_mixable
 
+_FEW = 5
 _STYLES = {"winner": "bold green", "over budget": "red", "not proven": "yellow", "failed": "red"}
 
 
-def show_result(path: Path) -> None:
-    show_findings(path)
+def show_result(path: Path, verbose: bool = False) -> None:
+    show_findings(path, verbose)
     show()
     if (path / REPORT_NAME).exists():
         show(f"The evidence is in {path / REPORT_NAME}.")
@@ -31,9 +32,10 @@ def show_result(path: Path) -> None:
     show(f"    import onnxsmith; session = onnxsmith.load({str(path)!r})", "bold")
 
 
-def show_findings(path: Path) -> None:
+def show_findings(path: Path, verbose: bool = False) -> None:
     manifest = read_manifest(path)
     trials = sorted(manifest.trials, key=lambda trial: cost(trial, manifest))
+    trials = trials if verbose else _that_matter(trials, manifest)
     footprint = "Memory" if manifest.search.objective == "memory" else "Size"
     times = ("Tokens/s", "First, ms") if manifest.is_language_model else ("ms",)
     header = ("Candidate", *times, "Speed", "Drop", footprint, "Verdict")
@@ -41,7 +43,9 @@ def show_findings(path: Path) -> None:
     show_table(header, (_row(t, manifest) for t in trials), right=range(1, len(header) - 1))
     if any(trial.tuning_drop and not trial.drop for trial in trials):
         show("~ on the tuning samples only: a hint, not evidence", "dim")
-    if manifest.regions:
+    if hidden := len(manifest.trials) - len(trials):
+        show(f"{hidden} more were tried; --verbose and the report list them.", "dim")
+    if manifest.regions and verbose:
         show()
         _show_modules(manifest)
     show()
@@ -49,6 +53,15 @@ def show_findings(path: Path) -> None:
     lines = (stop_sentence(manifest), *conclusions(manifest), verdict, *remarks(manifest))
     for line in filter(None, lines):
         show(line)
+
+
+def _that_matter(best_first: list[Trial], manifest: Manifest) -> list[Trial]:
+    """What the bundle holds, the best that lost too much, and the best of the others."""
+    rejected = fastest_rejected(manifest)
+    kept = [t for t in best_first if t.outcome in ("winner", "fallback") or t is rejected]
+    others = [trial for trial in best_first if trial not in kept]
+    shown = kept + others[: max(0, _FEW - len(kept))]
+    return [trial for trial in best_first if trial in shown]
 
 
 def _row(trial: Trial, manifest: Manifest) -> list[Text]:

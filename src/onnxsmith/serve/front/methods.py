@@ -21,11 +21,12 @@ from onnxsmith.serve.failures import (
     UnavailableError,
 )
 from onnxsmith.serve.front.access import Claim, Intake, require_token
+from onnxsmith.serve.protocol import inference_server_pb2 as messages
 from onnxsmith.serve.protocol import rpc
 from onnxsmith.serve.protocol.documents import Document, server_metadata
-from onnxsmith.serve.protocol.messages import MESSAGES, SERVICE
 from onnxsmith.serve.service import Service
 
+_SERVICE = "inference.GRPCInferenceService"
 _READ_AT_ONCE = 32
 _FOR_PROBES = ("ServerLive", "ServerReady")  # they need no token
 _log = logging.getLogger("onnxsmith.serve")
@@ -39,16 +40,19 @@ class Methods:
 
     def handler(self) -> grpc.GenericRpcHandler:
         service = self._service
-        documents: dict[str, tuple[str, Callable[[str, str], Document]]] = {
-            "ServerLive": ("Live", lambda *_: {"live": True}),
-            "ServerReady": ("Ready", lambda *_: {"ready": service.is_ready}),
-            "ServerMetadata": ("ServerMetadata", lambda *_: server_metadata()),
-            "ModelReady": ("Ready", self._model_ready),
-            "ModelMetadata": ("ModelMetadata", service.metadata),
-            "ModelConfig": ("ModelConfig", lambda *named: {"config": service.config(*named)}),
-            "ModelStatistics": ("Statistics", service.statistics),
-            "RepositoryIndex": ("Index", lambda *_: {"models": service.index()}),
-            **dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload"), ("", _no_loading)),
+        documents: dict[str, tuple[Any, Callable[[str, str], Document]]] = {
+            "ServerLive": (messages.Live, lambda *_: {"live": True}),
+            "ServerReady": (messages.Ready, lambda *_: {"ready": service.is_ready}),
+            "ServerMetadata": (messages.ServerMetadata, lambda *_: server_metadata()),
+            "ModelReady": (messages.Ready, self._model_ready),
+            "ModelMetadata": (messages.ModelMetadata, service.metadata),
+            "ModelConfig": (
+                messages.ModelConfig,
+                lambda *named: {"config": service.config(*named)},
+            ),
+            "ModelStatistics": (messages.Statistics, service.statistics),
+            "RepositoryIndex": (messages.Index, lambda *_: {"models": service.index()}),
+            **dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload"), (None, _no_loading)),
         }
         unary: dict[str, Callable[[Any], Awaitable[bytes]]] = {
             "ModelInfer": self._infer_once,
@@ -60,7 +64,7 @@ class Methods:
         }
         stream = self._guarded("ModelStreamInfer", self._infer_stream)
         handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(stream)
-        return grpc.method_handlers_generic_handler(SERVICE, handlers)
+        return grpc.method_handlers_generic_handler(_SERVICE, handlers)
 
     def _guarded(self, name: str, method: Callable[[Any], Awaitable[Any]]) -> Any:
         token = None if name in _FOR_PROBES else self._settings.token
@@ -102,13 +106,13 @@ class Methods:
         return message
 
     async def _document(
-        self, method: str, form: str, make: Callable[[str, str], Document], context: Any
+        self, method: str, form: Any, make: Callable[[str, str], Document], context: Any
     ) -> bytes:
-        named = MESSAGES["Named"]()
+        named = messages.Named()
         if method.startswith("Model"):  # the other requests hold nothing that matters here
-            named = rpc.parse("Named", await self._read(context))
+            named = rpc.parse(messages.Named, await self._read(context))
         document = make(named.name, named.version)
-        return bytes(ParseDict(document, MESSAGES[form]()).SerializeToString())
+        return bytes(ParseDict(document, form()).SerializeToString())
 
     def _model_ready(self, name: str, pinned: str) -> Document:
         try:
@@ -132,7 +136,7 @@ class Methods:
     async def _answer_stream(self, context: Any) -> None:
         """In order. A request that fails gets its message, and the stream goes on."""
         while isinstance(message := await context.read(), bytes):
-            reply = MESSAGES["StreamResponse"]()
+            reply = messages.StreamResponse()
             try:
                 request, size = self._parsed(message)
                 reply.infer_response.id = request.id

@@ -7,8 +7,8 @@ from google.protobuf.message import DecodeError
 
 from onnxsmith.model.signature import Array
 from onnxsmith.serve.failures import RequestError, TooLargeError, quoted
+from onnxsmith.serve.protocol import inference_server_pb2 as messages
 from onnxsmith.serve.protocol.inference import Answer, Inference, as_feed, refuse_extensions
-from onnxsmith.serve.protocol.messages import MESSAGES
 from onnxsmith.serve.protocol.tensors import DATATYPES, Declared, to_raw
 
 _CONTENTS = {
@@ -20,22 +20,22 @@ _CONTENTS = {
 _PARSED_SHARE = 8  # of the body limit: a byte that is not raw data can grow eightfold when parsed
 
 
-def parse(name: str, message: bytes) -> Any:
+def parse(kind: Any, message: bytes) -> Any:
     try:
-        return MESSAGES[name].FromString(message)
+        return kind.FromString(message)
     except (DecodeError, UnicodeDecodeError) as error:
         raise RequestError("The message is not the protobuf that this method takes.") from error
 
 
 def parse_inference(message: bytes, max_body: int) -> Any:
     if len(message) > (most := max_body // _PARSED_SHARE):
-        raw = parse("RawInputs", message).raw_input_contents
+        raw = parse(messages.RawInputs, message).raw_input_contents
         if len(raw) > most // _PARSED_SHARE or len(message) - sum(map(len, raw)) > most:
             raise TooLargeError(
                 f"The request has over {most:,} bytes outside raw_input_contents, which is all "
                 "that the server's --max-body allows. Send tensors there."
             )
-    return parse("InferRequest", message)
+    return parse(messages.InferRequest, message)
 
 
 def read_inference(request: Any, max_body: int) -> Inference:
@@ -47,11 +47,11 @@ def read_inference(request: Any, max_body: int) -> Inference:
 
 
 def write_answer(answer: Answer, identity: str) -> Any:
-    response = MESSAGES["InferResponse"](
+    response = messages.InferResponse(
         model_name=answer.model, model_version=answer.version, id=identity
     )
     for key, text in answer.parameters.items():
-        response.parameters.add(key=key).value.string_param = text
+        response.parameters[key].string_param = text
     for name, array in answer.outputs.items():
         response.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
         response.raw_output_contents.append(to_raw(array))
@@ -77,6 +77,6 @@ def _inputs(request: Any, max_body: int) -> Iterator[tuple[str, Array]]:
 
 def _parameters(message: Any) -> dict[str, Any]:
     return {
-        entry.key: getattr(entry.value, entry.value.WhichOneof("choice") or "string_param")
-        for entry in message.parameters
+        key: getattr(value, value.WhichOneof("choice") or "string_param")
+        for key, value in message.parameters.items()
     }
