@@ -28,7 +28,8 @@ from onnxsmith.errors import InputError, one_line
 from onnxsmith.execution.executor import Executor
 from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.graph_files import signature_of
-from onnxsmith.passes.cleanup import clean
+from onnxsmith.passes.base import Context
+from onnxsmith.passes.catalogue import apply_pass
 from onnxsmith.search.racing import Track
 from onnxsmith.workflows.optimize import optimize
 
@@ -117,7 +118,7 @@ def try_case(case, folder, inline):
     starts = []
 
     def cleaned():
-        clean(source, folder / "clean.onnx")
+        apply_pass("clean", source, folder / "clean.onnx", Context())
         return ort.InferenceSession(folder / "clean.onnx")
 
     def bundled():

@@ -24,6 +24,7 @@ from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import open_executor
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.drop import measure_drop
+from onnxsmith.passes.base import Context
 from onnxsmith.passes.catalogue import apply_pass
 from onnxsmith.progress import Progress
 from onnxsmith.pytorch.records import ExportOptions
@@ -75,10 +76,14 @@ def with_first_convolutions_in_int8(share, source, target, calibration):
     onnx.save(quantized, target)
 
 
+def with_pass(name, source, target, calibration):
+    apply_pass(name, source, target, Context(calibration))
+
+
 OPENVINO, ONNXRUNTIME = Recipe("openvino", "fp32"), Recipe("onnxruntime", "fp32")
 CANDIDATES = {
     "BF16": (None, Recipe("openvino", "bf16")),
-    "dynamic INT8": (partial(apply_pass, "int8-dynamic"), ONNXRUNTIME),
+    "dynamic INT8": (partial(with_pass, "int8-dynamic"), ONNXRUNTIME),
     **{
         f"INT8, {f'first {share:.0%} of' if share < 1 else 'all'} convolutions": (
             partial(with_first_convolutions_in_int8, share),
@@ -86,7 +91,7 @@ CANDIDATES = {
         )
         for share in (0.25, 0.5, 1)
     },
-    "static INT8": (partial(apply_pass, "int8-nncf"), ONNXRUNTIME),
+    "static INT8": (partial(with_pass, "int8-nncf"), ONNXRUNTIME),
     **{f"{n}-bit weights": (partial(with_rounded_weights, n), OPENVINO) for n in (8, 7, 6)},
 }
 
@@ -101,7 +106,7 @@ def answers_of_all(name, executor):
     known = understand(side.subject, data, data_options(), 0, executor)
     calibration = known.samples.head(CALIBRATION_PHOTOS)
     photos = known.samples.select(known.samples.items[CALIBRATION_PHOTOS:])
-    apply_pass("clean", side.graph(), cleaned := executor.new_folder() / "model.onnx", None)
+    apply_pass("clean", side.graph(), cleaned := executor.new_folder() / "model.onnx", Context())
     (folder := ROOT / "build/benchmarks/label-free" / name).mkdir(parents=True, exist_ok=True)
     answers = {}
     for candidate, (build, recipe) in {"source": (None, ONNXRUNTIME), **CANDIDATES}.items():

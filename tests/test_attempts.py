@@ -22,7 +22,6 @@ from onnxsmith.serve.questions import Tensors
 from onnxsmith.serve.rollout.breaker import Breaker
 from onnxsmith.serve.rollout.figures import Record
 from onnxsmith.serve.scheduler import Run
-from onnxsmith.serve.worker.running import _encoding
 
 from serving import STORED
 
@@ -101,7 +100,7 @@ def test_tensors_go_only_to_a_model_that_reads_them_alike():
     manifest = read_manifest(STORED / "boxes")
 
     def reading(**changes):
-        encoding = _encoding(replace(manifest.preprocessing, **changes))
+        encoding = replace(manifest.preprocessing, **changes).encoding
         return Mock(description=Mock(signature=manifest.signature, encoding=encoding))
 
     assert Tensors(None).may_go_to(reading(filter="nearest"), reading())

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from onnxsmith.bundle.manifest import RegionResult
@@ -92,7 +93,9 @@ def test_one_outlying_channel_is_repaired(tmp_path, engine, repair, scale, shift
     )
     feeds = [{"x": rows} for rows in x]
     path = applied(tmp_path, model, "clean", QUANTIZER[engine], feeds=feeds[1:])
-    [plan] = make_plan(tmp_path / "source/model.onnx", toys.samples_of(feeds), KeptFloat()).values()
+    [plan] = make_plan(
+        ir.load(tmp_path / "source/model.onnx"), toys.samples_of(feeds), KeptFloat()
+    ).values()
     assert repair in plan.grid.repairs
     assert error(model, path, feeds[0], engine) < 0.04
 
@@ -114,7 +117,9 @@ def test_values_that_are_common_are_never_clipped(tmp_path):
     """In a large photo, a great many pixels can be at the top of the range."""
     model = toys.colour_classifier()
     feeds = [{"pixels": toys.normal(1, 3, 400, 400, seed=n).clip(0, 1)} for n in range(4)]
-    [plan] = make_plan(applied(tmp_path, model), toys.samples_of(feeds), KeptFloat()).values()
+    [plan] = make_plan(
+        ir.load(applied(tmp_path, model)), toys.samples_of(feeds), KeptFloat()
+    ).values()
     assert (plan.grid.step, plan.grid.repairs) == (pytest.approx(1 / 255), ())
 
 

@@ -2,6 +2,7 @@ import random
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from onnxsmith.host import this_host
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.model.traits import read_traits
 from onnxsmith.passes.catalogue import PASSES
+from onnxsmith.passes.tracing import Snapshot
 from onnxsmith.tasks.relative_error import answer_error
 
 import toys
@@ -89,6 +91,19 @@ def test_a_tiny_epsilon_is_not_taken_for_zero(tmp_path):
 def test_an_upgraded_softmax_stays_a_plain_softmax(tmp_path):
     found = operators(applied(tmp_path, toys.text_encoder(opset=11), "clean"))
     assert (found["Softmax"], found["Flatten"], found["Reshape"]) == (1, 0, 1)
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_snapshot_runs_the_model_as_it_was_and_leaves_it_whole(tmp_path, external):
+    options = {"save_as_external_data": True, "size_threshold": 0} if external else {}
+    model = ir.load(toys.save(toys.classifier(), tmp_path / "model.onnx", **options))
+    feed = {"x": toys.normal(3, toys.FEATURES)}
+    [expected] = toys.reference(toys.classifier(), feed)
+    snapshot = Snapshot(model)
+    for value in model.graph.initializers.values():
+        value.const_value = ir.tensor(2 * value.const_value.numpy())
+    np.testing.assert_allclose(snapshot.session().run(None, feed)[0], expected, rtol=1e-5)
+    assert not np.allclose(Snapshot(model).session().run(None, feed)[0], expected)
 
 
 def assert_int8_and_close(path, model, name, feed):

@@ -40,7 +40,7 @@ def finalist(name, right, milliseconds, megabytes, classes=None, stored="arrays"
     latency = SimpleNamespace(p50=Spread(milliseconds, milliseconds, slowest or milliseconds))
     figures = {"name": name, "engine": "", "precision": "", "latency": latency}
     figures |= {"memory": megabytes * 1e6, "size": megabytes * 1e5}
-    scored = Scored(Top1(classes or {"a": 0}), PairedHits(hits, hits))
+    scored = Scored(Top1(classes or {"a": 0}, 2), PairedHits(hits, hits))
     return Finalist(
         f"out/{name}.bundle", read_manifest(STORED / stored), scored, SimpleNamespace(**figures)
     )

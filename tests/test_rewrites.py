@@ -2,13 +2,14 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from onnxsmith.engines.loading import load_runner
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.graph_files import declared_signature
-from onnxsmith.passes.catalogue import PASSES
-from onnxsmith.passes.tracing import trace_shapes
+from onnxsmith.passes.catalogue import PASSES, TOKEN_MERGES
+from onnxsmith.passes.tracing import Snapshot, trace_shapes
 from onnxsmith.tasks.relative_error import answer_error
 
 import toy_transformers as nets
@@ -31,7 +32,7 @@ def assert_same(model, path, feeds, engine="onnxruntime"):
 
 def shape_of_last(op_type, path, feed):
     node = [node for node in onnx.load(path).graph.node if node.op_type == op_type][-1]
-    return trace_shapes(path, toys.samples_of([feed]))[0][node.output[0]]
+    return trace_shapes(Snapshot(ir.load(path)), toys.samples_of([feed]))[0][node.output[0]]
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -156,7 +157,8 @@ ACROSS_SHAPES = {
 
 
 @pytest.mark.parametrize(
-    "name", [n for n, each in PASSES.items() if each.function in ("clean", "save_work", "trade")]
+    "name",
+    [n for n, each in PASSES.items() if not each.quantizes and n not in ("tables", *TOKEN_MERGES)],
 )
 def test_a_rewrite_holds_at_every_shape_whichever_it_was_traced_at(tmp_path, name):
     changed = 0

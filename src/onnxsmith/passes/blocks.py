@@ -5,18 +5,16 @@ lets an outlier among the activations spoil more of its neighbours.
 """
 
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from onnxsmith.errors import OnnxsmithError
-from onnxsmith.model.decoders import TOKENS, copy_companions
-from onnxsmith.model.graph_files import save_model
+from onnxsmith.model.decoders import TOKENS
 from onnxsmith.model.signature import Array
-from onnxsmith.passes.counting import NO_LAYER
+from onnxsmith.passes.base import NO_LAYER, Pass, RefusedError
 from onnxsmith.passes.naming import KeptFloat
 
 SWITCHES = "four_bits"
@@ -27,19 +25,28 @@ _CLIPS = (1.0, 0.95, 0.9, 0.85)  # of a block's range: in 4 bits, finer steps ar
 _COLUMNS_AT_ONCE = 2048
 
 
-def quantize_blocks(source: Path, target: Path, kept: KeptFloat, bits: int, block: int) -> None:
+@dataclass(frozen=True)
+class BlockwiseWeights(Pass):
     """The user's pins stay in float, and the layers that the search names get 8 bits."""
-    model = ir.load(source)
-    _shrink_table(model.graph, kept)
-    for layer in _layers(model.graph, kept):
-        own_bits = 8 if layer.name in kept.names else bits
-        _replace(layer, [_in_blocks(layer, own_bits, block, model.graph)])
-    _save(model, source, target)
+
+    bits: int
+    block: int
+
+    family, quantizes = "blocks", True
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        kept = self.context.kept
+        _shrink_table(model.graph, kept)
+        for layer in _layers(model.graph, kept):
+            bits = 8 if layer.name in kept.names else self.bits
+            _replace(layer, [_in_blocks(layer, bits, self.block, model.graph)])
+        _finish(model)
+        return ir.passes.PassResult(model, modified=True)
 
 
-def write_switchable(source: Path, target: Path, kept: KeptFloat, block: int) -> dict[str, int]:
+def make_switchable(model: ir.Model, kept: KeptFloat, block: int) -> dict[str, int]:
     """Each layer has 4 bits where the input `SWITCHES` is 1, and else 8. Returns their weights."""
-    graph = (model := ir.load(source)).graph
+    graph = model.graph
     layers = _layers(graph, kept)
     weights = {str(layer.name): _matrix(layer).size for layer in layers}
     graph.inputs.append(switches := ir.val(SWITCHES, ir.DataType.INT64, [len(layers)]))
@@ -54,7 +61,7 @@ def write_switchable(source: Path, target: Path, kept: KeptFloat, block: int) ->
         _replace(
             layer, [own, is_on, _node("If", f"{layer.name}/either", is_on.outputs, **branches)]
         )
-    _save(model, source, target)
+    _finish(model)
     return weights
 
 
@@ -101,7 +108,7 @@ def _layers(graph: ir.Graph, kept: KeptFloat) -> list[ir.Node]:
         if node.op_type == "MatMul" and _is_matrix(node.inputs[1]) and str(node.name) not in pins
     ]
     if not layers:
-        raise OnnxsmithError(NO_LAYER)
+        raise RefusedError(NO_LAYER)
     return layers
 
 
@@ -176,8 +183,6 @@ def _replace(old: ir.Node, new: list[ir.Node]) -> None:
     )
 
 
-def _save(model: ir.Model, source: Path, target: Path) -> None:
+def _finish(model: ir.Model) -> None:
     RemoveUnusedNodesPass()(model)
     model.opset_imports.setdefault(_DOMAIN, 1)
-    save_model(model, target)
-    copy_companions(source, target.parent)

@@ -1,7 +1,6 @@
 """Rewrites that keep a graph's meaning: folding, dead nodes, fusions, a newer opset."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -10,7 +9,7 @@ from onnx_ir.passes import common as ir_passes
 from onnxscript import optimizer, rewriter, version_converter
 from onnxscript.rewriter.rules import common as rules
 
-from onnxsmith.model.graph_files import save_model
+from onnxsmith.passes.base import Pass
 from onnxsmith.passes.naming import name_layers
 
 # Per-channel quantization needs 13; from 17 on, engines can fuse a layer normalisation.
@@ -18,10 +17,10 @@ LEAST_OPSET = 17
 _ROUNDS = 3  # a rewrite can make more to fold, and the other way round
 
 
-def clean(source: Path, target: Path) -> None:
-    model = ir.load(source)
-    clean_model(model)
-    save_model(model, target)
+class Clean(Pass):
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        clean_model(model)
+        return ir.passes.PassResult(model, modified=True)
 
 
 def clean_model(model: ir.Model) -> None:

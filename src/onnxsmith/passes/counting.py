@@ -3,16 +3,15 @@
 from collections import Counter
 from pathlib import Path
 
-from onnxsmith.errors import OnnxsmithError
 from onnxsmith.model.graph_files import read_nodes
+from onnxsmith.passes.base import NO_LAYER, RefusedError
 
-NO_LAYER = "the quantizer found no layer to quantize"
 _QUANTIZED_OPS = ("MatMulInteger", "DynamicQuantizeLSTM", "QAttention", "MatMulNBits")
 
 
 def require_quantized(source: Path, target: Path) -> None:
     if _quantized_layers(target) <= _quantized_layers(source):
-        raise OnnxsmithError(NO_LAYER)
+        raise RefusedError(NO_LAYER)
 
 
 def _quantized_layers(path: Path) -> int:

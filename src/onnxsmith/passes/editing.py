@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,9 +9,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common as ir_passes
 
 from onnxsmith.data.samples import Samples
-from onnxsmith.model.graph_files import save_model
 from onnxsmith.model.signature import Array
-from onnxsmith.passes.tracing import Shape, trace_shapes
+from onnxsmith.passes.tracing import Shape, Snapshot, trace_shapes
 
 Operand = ir.Value | Array | np.generic | None
 Found = TypeVar("Found")
@@ -20,11 +18,11 @@ RUNTIME_DOMAIN = "com.microsoft"
 
 
 class Editor:
-    """New nodes go to the end of the graph; `save` sorts it, and removes what nothing reads."""
+    """New nodes go to the end of the graph; `finish` sorts it, and removes what nothing reads."""
 
-    def __init__(self, source: Path, samples: Samples) -> None:
-        self._source = source
-        self.model = ir.load(source)
+    def __init__(self, model: ir.Model, samples: Samples) -> None:
+        self.model = model
+        self.unedited = Snapshot(model)
         self.graph = self.model.graph
         self.is_changed = False
         self._samples = samples
@@ -74,7 +72,7 @@ class Editor:
 
     @cached_property
     def _traces(self) -> list[dict[str, Shape]]:
-        return trace_shapes(self._source, self._samples)
+        return trace_shapes(self.unedited, self._samples)
 
     def add(self, op_type: str, *inputs: Operand, name: str = "", **attributes: Any) -> ir.Value:
         return self.add_node(op_type, inputs, attributes, name).outputs[0]
@@ -159,14 +157,16 @@ class Editor:
                 waiting += node.inputs
                 self.graph.remove(node, safe=True)
 
-    def save(self, target: Path) -> None:
+    def finish(self) -> ir.passes.PassResult:
+        if not self.is_changed:
+            return ir.passes.PassResult(self.model, modified=False)
         for node in self.graph:
             for value in node.outputs:
                 if not value.is_graph_output():
                     value.shape = None  # a rewrite may have changed it
         self.graph.sort()
         ir_passes.RemoveUnusedNodesPass()(self.model)
-        save_model(self.model, target)
+        return ir.passes.PassResult(self.model, modified=True)
 
 
 def is_op(node: ir.Node, *op_types: str) -> bool:

@@ -1,21 +1,18 @@
 """Calibrated INT8 by NNCF: per-channel weights, bias correction, SmoothQuant for transformers."""
 
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-import nncf
 import onnx
 import onnx_ir as ir
-from nncf.onnx.quantization.backend_parameters import BackendParameters
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.host import this_host
-from onnxsmith.model.graph_files import is_large, save_model, save_proto
+from onnxsmith.model.graph_files import is_large, save_proto
 from onnxsmith.model.signature import Feed
 from onnxsmith.model.traits import Traits, read_traits
+from onnxsmith.passes.base import FilePass
 from onnxsmith.passes.counting import require_quantized
-from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.vectors import products_with_a_vector
 
 _LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
@@ -35,43 +32,48 @@ class _Feeds:
         return self._count
 
 
-def quantize_with_nncf(source: Path, target: Path, calibration: Samples, kept: KeptFloat) -> None:
-    prepared = target.parent / "prepared" / source.name
-    prepared.parent.mkdir()
-    save_model(_with_own_weights(ir.load(source)), prepared)
-    advanced = nncf.AdvancedQuantizationParameters()
-    if large := is_large(prepared):
-        advanced.backend_params[BackendParameters.EXTERNAL_DATA_DIR] = str(prepared.parent)
-    traits = read_traits(source)
-    advanced.overflow_fix = _overflow_fix(traits)
-    feeds = _Feeds(calibration)
-    quantized = nncf.quantize(
-        onnx.load(prepared, load_external_data=not large),
-        nncf.Dataset(feeds),
-        subset_size=len(feeds),
-        model_type=nncf.ModelType.TRANSFORMER if traits.has_attention else None,
-        ignored_scope=nncf.IgnoredScope(
-            [*products_with_a_vector(source), *kept.among(source)], validate=False
-        ),
-        advanced_parameters=advanced,
-    )
-    onnx.load_external_data_for_model(quantized, str(prepared.parent))
-    save_proto(quantized, target)
-    shutil.rmtree(prepared.parent)
-    require_quantized(source, target)
+class NncfInt8(FilePass):
+    family, quantizes, is_calibrated = "int8-nncf", True, True
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        return super().call(_with_own_weights(model))
+
+    def write(self, source: Path, target: Path) -> None:
+        import nncf
+        from nncf.onnx.quantization.backend_parameters import BackendParameters
+
+        advanced = nncf.AdvancedQuantizationParameters()
+        if large := is_large(source):
+            advanced.backend_params[BackendParameters.EXTERNAL_DATA_DIR] = str(source.parent)
+        traits = read_traits(source)
+        advanced.overflow_fix = nncf.OverflowFix[_overflow_fix(traits)]
+        feeds = _Feeds(self.context.calibration)
+        quantized = nncf.quantize(
+            onnx.load(source, load_external_data=not large),
+            nncf.Dataset(feeds),
+            subset_size=len(feeds),
+            model_type=nncf.ModelType.TRANSFORMER if traits.has_attention else None,
+            ignored_scope=nncf.IgnoredScope(
+                [*products_with_a_vector(source), *self.context.kept.among(source)], validate=False
+            ),
+            advanced_parameters=advanced,
+        )
+        onnx.load_external_data_for_model(quantized, str(source.parent))
+        save_proto(quantized, target)
+        require_quantized(source, target)
 
 
-def _overflow_fix(traits: Traits) -> nncf.OverflowFix:
+def _overflow_fix(traits: Traits) -> str:
     """Which layers get 7-bit weights, where sums of 8-bit products can overflow.
 
     Signed activations are shifted to around 128, and overflow. Those behind a ReLU, as in most
     convolutional networks, are nearly all small: there the lost bit costs more than it saves.
     """
     if not this_host().int8_saturates:
-        return nncf.OverflowFix.DISABLE
+        return "DISABLE"
     if traits.relies_on_matrices:
-        return nncf.OverflowFix.ENABLE
-    return nncf.OverflowFix.FIRST_LAYER
+        return "ENABLE"
+    return "FIRST_LAYER"
 
 
 def _with_own_weights(model: ir.Model) -> ir.Model:

@@ -7,7 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+import onnx_ir as ir
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.host import usable_cores
@@ -18,12 +20,14 @@ Shape = tuple[int, ...]
 
 _FEEDS_LOOKED_AT = 8
 _FATAL_ONLY = 4
+_SMALL_BYTES = 1024
+_WEIGHT_TYPES = {ir.DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT8", "UINT8")}
 
 
-def open_session(graph: Path, optimized: bool = True) -> Any:
+def open_session(graph: Path | bytes, optimized: bool = True, options: Any = None) -> Any:
     import onnxruntime as ort
 
-    options = ort.SessionOptions()
+    options = options or ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = usable_cores()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # NumPy runs in between
@@ -35,25 +39,56 @@ def open_session(graph: Path, optimized: bool = True) -> Any:
     return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
-def session_with_outputs(
-    source: Path, choose: Callable[[onnx.GraphProto], Iterable[str]], optimized: bool = True
-) -> Any:
-    """`choose` names further tensors to return, and may add the nodes that make them."""
-    model = onnx.load(source, load_external_data=False)
-    returned = {output.name for output in model.graph.output}
-    for name in list(choose(model.graph)):
-        if name not in returned:
-            model.graph.output.add(name=name)
-    path = source.with_name(f"{source.name}.traced")  # beside any weights files that it names
-    try:
-        path.write_bytes(model.SerializeToString())
-        del model
-        return open_session(path, optimized)
-    finally:
-        path.unlink(missing_ok=True)
+class Snapshot:
+    """A model as it is now, to be run however it is edited later. Its weights are not copied."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._weights: dict[str, ir.TensorProtocol] = {}
+        for graph in model.graphs():
+            for name, value in graph.initializers.items():
+                if (tensor := value.const_value) is None:
+                    continue
+                if graph is model.graph and value.uses() and _is_handed_over(tensor):
+                    self._weights[name], shape = tensor, ir.Shape(tensor.shape)
+                    value.const_value = ir.ExternalTensor(
+                        "in-memory", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
+                    )
+                elif isinstance(tensor, ir.ExternalTensor):
+                    [value.const_value] = ir.external_data.convert_tensors_from_external([tensor])
+        try:
+            self._structure = ir.to_proto(model).SerializeToString()
+        finally:
+            for name, tensor in self._weights.items():
+                model.graph.initializers[name].const_value = tensor
+
+    def session(
+        self,
+        choose: Callable[[onnx.GraphProto], Iterable[str]] = lambda _: (),
+        optimized: bool = True,
+    ) -> Any:
+        """`choose` names further tensors to return, and may add the nodes that make them."""
+        import onnxruntime as ort
+
+        model = onnx.ModelProto.FromString(self._structure)
+        returned = {output.name for output in model.graph.output}
+        for name in list(choose(model.graph)):
+            if name not in returned:
+                model.graph.output.add(name=name)
+        arrays = (np.ascontiguousarray(tensor.numpy()) for tensor in self._weights.values())
+        values, options = list(map(ort.OrtValue.ortvalue_from_numpy, arrays)), ort.SessionOptions()
+        if values:
+            options.add_external_initializers(list(self._weights), values)
+        session = open_session(model.SerializeToString(), optimized, options)
+        session.weights = values  # it may go on reading them
+        return session
 
 
-def trace_shapes(source: Path, samples: Samples) -> list[dict[str, Shape]]:
+def _is_handed_over(tensor: ir.TensorProtocol) -> bool:
+    """Shapes and axes must be in the graph itself, where shape inference reads them."""
+    return tensor.nbytes > _SMALL_BYTES and tensor.dtype in _WEIGHT_TYPES
+
+
+def trace_shapes(source: Snapshot, samples: Samples) -> list[dict[str, Shape]]:
     """Each tensor's shape on a sample, and then with each dynamic axis at another size.
 
     The first has two rows if the model takes them, so that no batch axis passes for a broadcast.
@@ -67,7 +102,7 @@ def trace_shapes(source: Path, samples: Samples) -> list[dict[str, Shape]]:
             graph.node.append(onnx.helper.make_node("Shape", [name], [watched[name]]))
         return watched.values()
 
-    session = session_with_outputs(source, add_shape_nodes, optimized=False)
+    session = source.session(add_shape_nodes, optimized=False)
 
     def trace(feed: Feed) -> dict[str, Shape]:
         shapes = session.run(list(watched.values()), feed)

@@ -15,7 +15,7 @@ def refuse_sizes(model: TorchModel, path: Path, limits: Sequence[tuple[FreeAxis,
 
     ONNX has no assertion, so each output is reshaped: to its own shape, or to one that cannot fit.
     """
-    editor = Editor(path, Samples("", (), "none"))
+    editor = Editor(ir.load(path), Samples("", (), "none"))
     inputs, beyond, words = {value.name: value for value in editor.graph.inputs}, [], []
     for axis, limit in limits:
         port, at = next(

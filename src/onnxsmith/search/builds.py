@@ -12,6 +12,7 @@ from onnxsmith.execution.executor import Executor
 from onnxsmith.execution.once import Once
 from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.graph_files import GRAPH_NAME
+from onnxsmith.passes.base import Context
 from onnxsmith.passes.catalogue import PASSES, apply_pass
 from onnxsmith.passes.int8.plans import write_plan
 from onnxsmith.passes.naming import KeptFloat
@@ -108,7 +109,7 @@ class Builds:
             plan = self.plan(passes) if PASSES[name].follows_plan else None
             self._executor.progress.working_on(f"Building {name}")
             return self._call(
-                apply_pass, name, earlier.graph, target, self._calibration, kept, plan
+                apply_pass, name, earlier.graph, target, Context(self._calibration, kept, plan)
             )
 
         key = ("build", earlier.digest, passes, len(self._calibration), kept)

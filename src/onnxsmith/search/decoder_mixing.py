@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 from msgspec.structs import replace
 
 from onnxsmith.bundle.manifest import RegionResult
@@ -12,8 +13,8 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.engines.loading import get_engine, load_runner
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.graph_files import GRAPH_NAME
-from onnxsmith.passes.blocks import SWITCHES, write_switchable
-from onnxsmith.passes.catalogue import PASSES
+from onnxsmith.passes.blocks import SWITCHES, make_switchable
+from onnxsmith.passes.catalogue import DECODER_QUANTIZERS, save_graph
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.mixing import Mixer
@@ -72,7 +73,7 @@ def decoder_mixer(tried: list[Candidate], trials: Trials) -> Mixer | None:
 
 
 def _block(candidate: Candidate) -> int:
-    return int(PASSES[candidate.recipe.passes[-1]].options["block"])
+    return DECODER_QUANTIZERS[candidate.recipe.passes[-1]].block
 
 
 def measure_layers(
@@ -80,8 +81,10 @@ def measure_layers(
 ) -> dict[str, tuple[int, float]]:
     """Each layer's weights, and the divergence with it alone in 4 bits. Runs in a worker."""
     with tempfile.TemporaryDirectory() as folder:
-        switchable, block = Path(folder) / GRAPH_NAME, PASSES[recipe.passes[-1]].options["block"]
-        weights = write_switchable(graph, switchable, kept, block)
+        model, switchable = ir.load(graph), Path(folder) / GRAPH_NAME
+        weights = make_switchable(model, kept, DECODER_QUANTIZERS[recipe.passes[-1]].block)
+        save_graph(model, graph, switchable)
+        del model
         signature = get_engine(recipe.engine).read_signature(switchable)
         runner = load_runner(switchable, replace(recipe, frugal=False), signature)
     names, started = list(weights), time.monotonic()

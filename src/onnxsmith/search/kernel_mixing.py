@@ -1,14 +1,15 @@
 """The fused kernels in INT8, but for the most sensitive blocks: those they compute in float."""
 
-import tempfile
 from pathlib import Path
+
+import onnx_ir as ir
 
 from onnxsmith.bundle.manifest import RegionResult
 from onnxsmith.data.samples import Samples
-from onnxsmith.model.graph_files import GRAPH_NAME
-from onnxsmith.passes.fusion.entry import write_switchable
+from onnxsmith.passes.base import Context
+from onnxsmith.passes.fusion.entry import make_switchable
 from onnxsmith.passes.naming import KeptFloat
-from onnxsmith.passes.tracing import open_session
+from onnxsmith.passes.tracing import Snapshot
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.mixing import Mixer
 from onnxsmith.search.sensitivity import switched_harms
@@ -55,9 +56,8 @@ def measure_blocks(
     graph: Path, kept: KeptFloat, task: Task, samples: Samples, seconds: float
 ) -> list[tuple[tuple[str, ...], int, float]]:
     """Each block's layers, its weights, and the loss with it alone in INT8. Runs in a worker."""
-    with tempfile.TemporaryDirectory() as folder:
-        switches, sizes = write_switchable(graph, path := Path(folder, GRAPH_NAME), samples, kept)
-        session = open_session(path)
+    switches, sizes = make_switchable(model := ir.load(graph), Context(samples, kept))
+    session = Snapshot(model).session()
     names = [layers[0] for layers in sizes]
     harms = switched_harms(session, switches, names, task, samples, seconds)
     return [(layers, count, harms[layers[0]]) for layers, count in sizes.items()]

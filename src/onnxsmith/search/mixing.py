@@ -6,7 +6,7 @@ from onnxsmith.bundle.manifest import RegionResult
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError
 from onnxsmith.execution.worker import WorkerError
-from onnxsmith.passes.catalogue import PASSES
+from onnxsmith.passes.catalogue import PASSES, STATIC_QUANTIZERS
 from onnxsmith.passes.int8.plans import Plan, read_plan
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.search.candidate import Candidate
@@ -93,7 +93,7 @@ class Mixer:
         whole = self.mixes[0]
         before = trials.builds.get(recipe.passes[:-1])
         judge, kept = trials.judge, KeptFloat(trials.job.settings.keep_float)
-        scope = PASSES[recipe.passes[-1]].options["scope"]
+        scope = STATIC_QUANTIZERS[recipe.passes[-1]].scope
         runs = max(_FEWEST_RUNS, min(_MOST_RUNS, round(_PROFILE_SECONDS / judge.seconds_per_call)))
 
         trials.unload()

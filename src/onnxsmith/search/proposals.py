@@ -16,7 +16,7 @@ from onnxsmith.engines.recipe import Recipe, recipe_on
 from onnxsmith.errors import InputError
 from onnxsmith.execution.executor import Executor
 from onnxsmith.kernels import library
-from onnxsmith.passes.catalogue import PASSES
+from onnxsmith.passes.catalogue import DECODER_QUANTIZERS, PASSES
 from onnxsmith.search.availability import EngineStatus, probe, probe_all
 from onnxsmith.search.job import Settings
 from onnxsmith.search.source import Source
@@ -114,9 +114,9 @@ def propose(source: Source, settings: Settings, has_data: bool, executor: Execut
 
 def _for_a_decoder(source: Source, settings: Settings, executor: Executor) -> Proposals:
     recipes = [
-        plain_recipe(DECODER_ENGINE, f"int{each.options['bits']}", settings, (name,), executor)
-        for name, each in PASSES.items()
-        if each.family == "blocks" and source.traits.precision == "fp32"
+        plain_recipe(DECODER_ENGINE, f"int{each.bits}", settings, (name,), executor)
+        for name, each in DECODER_QUANTIZERS.items()
+        if source.traits.precision == "fp32"
     ]
     rounds = _in_chosen_precisions(
         [[source.candidate.recipe], recipes], settings.precisions, True, executor

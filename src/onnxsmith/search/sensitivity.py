@@ -2,7 +2,6 @@
 
 import heapq
 import re
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -10,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.engines.recipe import Recipe
-from onnxsmith.model.graph_files import GRAPH_NAME, read_nodes
+from onnxsmith.model.graph_files import read_nodes
 from onnxsmith.model.signature import feed_bytes
 from onnxsmith.passes.int8.plans import Plan, read_plan
 from onnxsmith.passes.int8.regions import Scope
-from onnxsmith.passes.int8.switching import write_switchable
+from onnxsmith.passes.int8.switching import make_switchable
 from onnxsmith.passes.naming import KeptFloat
-from onnxsmith.passes.tracing import open_session
+from onnxsmith.passes.tracing import Snapshot
 from onnxsmith.search.workbench import profile_kernels
 from onnxsmith.tasks.base import Task, read_answer
 from onnxsmith.tasks.readings import Reading
@@ -40,10 +40,10 @@ def measure_harms(
     seconds: float,
 ) -> dict[str, float]:
     """By region, with it alone in INT8."""
-    with tempfile.TemporaryDirectory() as folder:
-        switchable = Path(folder) / GRAPH_NAME
-        switches, names = write_switchable(graph, switchable, samples, read_plan(plan), kept, scope)
-        session = open_session(switchable)
+    switches, names = make_switchable(
+        model := ir.load(graph), samples, read_plan(plan), kept, scope
+    )
+    session = Snapshot(model).session()
     return switched_harms(session, switches, names, task, samples, seconds)
 
 

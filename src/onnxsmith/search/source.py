@@ -18,9 +18,7 @@ from onnxsmith.search.workbench import read_signature
 
 WORKERS_NEED = (
     "onnxsmith.search.workbench",
-    "onnxsmith.passes.cleanup",
-    "onnxsmith.passes.rewrites.entry",
-    "onnxsmith.passes.int8.quantizing",
+    "onnxsmith.passes.catalogue",
 )
 
 

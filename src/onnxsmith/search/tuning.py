@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.measure.timing import speed_ratio
-from onnxsmith.passes.catalogue import PASSES
+from onnxsmith.passes.catalogue import PASSES, TRADES
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.racing import THOROUGH, TIE_BREAK
 from onnxsmith.search.trials import Trials
@@ -83,7 +83,7 @@ def _changes(recipe: Recipe, trials: Trials, has_bf16: bool) -> Iterator[Change]
         yield _convolutions_only
     if "clean" in recipe.passes and traits.weights and not recipe.needs_kernels:
         # A pinned layer would lose its name, or take its siblings with it.
-        trades = ["fused"] if settings.keep_float else ["fused", "siblings", "unjoined"]
+        trades = [n for n, each in TRADES.items() if each.keeps_plan or not settings.keep_float]
         for name in trades:
             if name not in recipe.passes and PASSES[name].family in (
                 "",

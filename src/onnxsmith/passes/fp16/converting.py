@@ -1,31 +1,32 @@
 """The pass: the chosen nodes compute in FP16, between casts. The ports keep their types."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx_ir as ir
 
 from onnxsmith.data.samples import Samples
-from onnxsmith.errors import OnnxsmithError
+from onnxsmith.passes.base import EditorPass, RefusedError
 from onnxsmith.passes.editing import Editor, constant, is_op
 from onnxsmith.passes.fp16.choosing import LARGEST, choose_fp16, is_heavy, takes_fp16
 from onnxsmith.passes.fp16.masks import soften_masks
 from onnxsmith.passes.fp16.peaks import Peaks, measure_peaks
 
 
-def to_fp16(source: Path, target: Path, calibration: Samples) -> None:
-    if not write_fp16(source, target, calibration):
-        raise OnnxsmithError("it has no layer whose values fit into FP16")
+class Fp16(EditorPass):
+    family, quantizes = "fp16", True
+
+    def edit(self, editor: Editor) -> None:
+        if not to_fp16(editor, self.context.calibration):
+            raise RefusedError("it has no layer whose values fit into FP16")
 
 
-def write_fp16(source: Path, target: Path, calibration: Samples) -> bool:
+def to_fp16(editor: Editor, calibration: Samples) -> bool:
     """Whether any layer has become FP16."""
-    peaks, editor = measure_peaks(source, calibration), Editor(source, calibration)
+    peaks = measure_peaks(editor.unedited, calibration)
     soften_masks(editor, peaks)
     chosen = choose_fp16(editor, peaks)
     has_layers = any(map(is_heavy, chosen))
     convert(editor, chosen, peaks)
-    editor.save(target)
+    editor.is_changed |= bool(chosen)
     return has_layers
 
 

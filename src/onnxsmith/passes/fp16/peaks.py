@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,7 +10,7 @@ import onnx_ir as ir
 from onnxsmith.data.samples import Samples
 from onnxsmith.model.signature import Array
 from onnxsmith.passes.editing import constant
-from onnxsmith.passes.tracing import session_with_outputs
+from onnxsmith.passes.tracing import Snapshot
 
 _ENDS = ("ReduceMax", "ReduceMin")
 
@@ -35,7 +34,7 @@ class Peaks:
         return [value for value in values if value is not None and self.is_float(value)]
 
 
-def measure_peaks(source: Path, calibration: Samples) -> Peaks:
+def measure_peaks(source: Snapshot, calibration: Samples) -> Peaks:
     """The graph reduces its own tensors, so that they are never all in memory at once."""
     computed = _float_tensors(source)
 
@@ -54,7 +53,7 @@ def measure_peaks(source: Path, calibration: Samples) -> Peaks:
         return ends
 
     ends = [f"{name}/{end}" for name in computed for end in _ENDS]
-    session = session_with_outputs(source, add_reductions, optimized=False)
+    session = source.session(add_reductions, optimized=False)
     peaks, fractional = dict.fromkeys(computed, 0.0), set()
     inputs = set()
     for feed in calibration.feeds():
@@ -75,7 +74,7 @@ def measure_peaks(source: Path, calibration: Samples) -> Peaks:
     return Peaks(peaks, inputs - fractional)
 
 
-def _float_tensors(source: Path) -> dict[str, None]:
+def _float_tensors(source: Snapshot) -> dict[str, None]:
     """ONNX Runtime knows each one's type, also behind an operator that ONNX itself does not."""
     made: list[str] = []
 
@@ -83,7 +82,7 @@ def _float_tensors(source: Path) -> dict[str, None]:
         made.extend(name for node in graph.node for name in node.output if name)
         return made
 
-    ports = session_with_outputs(source, every_tensor, optimized=False).get_outputs()
+    ports = source.session(every_tensor, optimized=False).get_outputs()
     floats = {port.name for port in ports if port.type == "tensor(float)"}
     return dict.fromkeys(name for name in made if name in floats)
 

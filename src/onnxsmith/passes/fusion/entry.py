@@ -1,15 +1,12 @@
 """The pass `int8-kernels`, and the graph on which the search measures each block's sensitivity."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxsmith.data.samples import Samples
+from onnxsmith.kernels.library import FAMILY
+from onnxsmith.passes.base import Context, Pass
 from onnxsmith.passes.editing import Editor
 from onnxsmith.passes.fusion.finding import Block, find_blocks
 from onnxsmith.passes.fusion.padding import find_skipping
@@ -24,70 +21,64 @@ from onnxsmith.passes.fusion.quantization import (
 from onnxsmith.passes.fusion.stacks import join_blocks, read_shapes_from_input
 from onnxsmith.passes.fusion.writing import Writer, connect
 from onnxsmith.passes.naming import KeptFloat
-from onnxsmith.passes.rewrites.formulas import restore_gelus, restore_layer_norms
+from onnxsmith.passes.rewrites.entry import RESTORING, Rewrite
 
 _FEWEST_OUTPUTS = 16  # of a lone layer: a narrower one is a head, which is cheap and sensitive
 
 
-def fuse_blocks(source: Path, target: Path, calibration: Samples, kept: KeptFloat) -> None:
-    with _prepared(source, calibration, kept) as (editor, blocks, schemes):
+class FuseBlocks(Pass):
+    family, quantizes = FAMILY, True
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        editor, blocks, schemes = _prepared(model, self.context)
         stacks = [
             stack
             for stack in join_blocks(editor, blocks)
             if any(_is_quantized(block, schemes) for block in stack)
         ]
-        skippings = [find_skipping(editor, stack, calibration) for stack in stacks]
+        skippings = [find_skipping(editor, stack, self.context.calibration) for stack in stacks]
         for stack in stacks:
             read_shapes_from_input(editor, stack)
         nodes = list(map(Writer(editor, schemes).add_node, stacks, skippings))
         for stack, node, skipping in zip(stacks, nodes, skippings, strict=True):
             connect(editor, stack, node, skipping)
-        if stacks:
-            editor.save(target)
+        return editor.finish() if stacks else ir.passes.PassResult(model, modified=False)
 
 
-def write_switchable(
-    source: Path, target: Path, calibration: Samples, kept: KeptFloat
-) -> tuple[str, dict[tuple[str, ...], int]]:
-    """A graph that computes each block both ways, and passes on the one that an input chooses.
+def make_switchable(model: ir.Model, context: Context) -> tuple[str, dict[tuple[str, ...], int]]:
+    """Make it compute each block both ways, and pass on the one that an input chooses.
 
     Returns that input's name and, in its order, each block's layers and number of weights.
     """
-    with _prepared(source, calibration, kept) as (editor, blocks, schemes):
-        blocks = [block for block in blocks if _is_quantized(block, schemes)]
-        switches = ir.val(editor.new_name("switches"), ir.DataType.BOOL, ir.Shape([len(blocks)]))
-        editor.graph.inputs.append(switches)
-        writer = Writer(editor, schemes)
-        fused = [writer.add_node([block]).outputs[0] for block in blocks]
-        for position, block in enumerate(blocks):
-            switch = editor.add("Gather", switches, np.int64(position))
-            editor.insert_after(block.output, partial(editor.add, "Where", switch, fused[position]))
-        editor.save(target)
+    editor, blocks, schemes = _prepared(model, context)
+    blocks = [block for block in blocks if _is_quantized(block, schemes)]
+    switches = ir.val(editor.new_name("switches"), ir.DataType.BOOL, ir.Shape([len(blocks)]))
+    editor.graph.inputs.append(switches)
+    writer = Writer(editor, schemes)
+    fused = [writer.add_node([block]).outputs[0] for block in blocks]
+    for position, block in enumerate(blocks):
+        switch = editor.add("Gather", switches, np.int64(position))
+        editor.insert_after(block.output, partial(editor.add, "Where", switch, fused[position]))
+    editor.finish()
     sizes = {each.names: sum(one.weights.size for one in each.linears.values()) for each in blocks}
     return switches.name or "", sizes
 
 
-@contextmanager
 def _prepared(
-    source: Path, calibration: Samples, kept: KeptFloat
-) -> Iterator[tuple[Editor, list[Block], dict[Linear, Scheme]]]:
-    with tempfile.TemporaryDirectory() as folder:
-        editor = Editor(source, calibration)
-        restore_layer_norms(editor)
-        restore_gelus(editor)
-        if editor.is_changed:  # the calibration runs a file, which must have the new tensors
-            editor.save(source := Path(folder, source.name))
-            editor = Editor(source, calibration)
-        blocks = find_blocks(editor)
-        units = [unit for block in blocks for unit in _units(block, kept)]
-        names = {linears[0].input.name or "" for linears, _ in units}
-        rows = sample_rows(source, names, calibration) if units else {}
-        schemes: dict[Linear, Scheme] = {}
-        for linears, group in units:
-            weights = np.concatenate([each.weights for each in linears])
-            scheme = choose_scheme(weights, rows[linears[0].input.name or ""], group)
-            schemes |= dict.fromkeys(linears, scheme)
-        yield editor, blocks, schemes
+    model: ir.Model, context: Context
+) -> tuple[Editor, list[Block], dict[Linear, Scheme]]:
+    Rewrite(RESTORING, context=context)(model)
+    editor = Editor(model, context.calibration)
+    blocks = find_blocks(editor)
+    units = [unit for block in blocks for unit in _units(block, context.kept)]
+    names = {linears[0].input.name or "" for linears, _ in units}
+    rows = sample_rows(editor.unedited, names, context.calibration) if units else {}
+    schemes: dict[Linear, Scheme] = {}
+    for linears, group in units:
+        weights = np.concatenate([each.weights for each in linears])
+        scheme = choose_scheme(weights, rows[linears[0].input.name or ""], group)
+        schemes |= dict.fromkeys(linears, scheme)
+    return editor, blocks, schemes
 
 
 def _units(block: Block, kept: KeptFloat) -> list[tuple[list[Linear], int]]:

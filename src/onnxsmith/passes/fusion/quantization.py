@@ -7,14 +7,13 @@ how inputs are centred, smoothed (SmoothQuant) and grouped, by the rounding erro
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.model.signature import Array
 from onnxsmith.passes.fusion.parts import Linear
-from onnxsmith.passes.tracing import session_with_outputs
+from onnxsmith.passes.tracing import Snapshot
 
 FINEST_GROUP, HIDDEN_GROUP, WIDEST_GROUP = 64, 256, 32768  # the operator's limits
 
@@ -33,11 +32,11 @@ class Scheme:
     group: int
 
 
-def sample_rows(source: Path, names: set[str], calibration: Samples) -> dict[str, Array]:
+def sample_rows(source: Snapshot, names: set[str], calibration: Samples) -> dict[str, Array]:
     """Some finite rows of each tensor, evenly spread from its first, which is often special."""
     feeds = list(islice(calibration.feeds(), _CALLS))
     inside = sorted(names - feeds[0].keys())
-    session = session_with_outputs(source, lambda _: inside) if inside else None
+    session = source.session(lambda _: inside) if inside else None
     found = defaultdict(list)
     for feed in feeds:
         arrays = feed | dict(zip(inside, session.run(inside, feed) if session else (), strict=True))

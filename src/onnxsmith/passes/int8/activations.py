@@ -1,14 +1,13 @@
 """What the tensors that enter the regions hold on the calibration samples, channel by channel."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.model.signature import Array
 from onnxsmith.passes.int8.regions import Region, Tensor
-from onnxsmith.passes.tracing import session_with_outputs
+from onnxsmith.passes.tracing import Snapshot
 
 _ROWS_FOR_MOMENTS = 512  # extremes need every row; averages do not
 _MOST_CHANNELS_FOR_COVARIANCE = 1024
@@ -64,12 +63,12 @@ class _Tally:
 
 
 def measure_activations(
-    source: Path, regions: list[Region], calibration: Samples
+    source: Snapshot, regions: list[Region], calibration: Samples
 ) -> dict[Tensor, Activations]:
     """A tensor that is always empty, or ever not finite, is left out."""
     tallies = {tensor: _Tally() for region in regions for tensor in region.rounded_tensors}
     names = sorted({tensor.name for tensor in tallies} - next(calibration.feeds()).keys())
-    session = session_with_outputs(source, lambda _: names) if names else None
+    session = source.session(lambda _: names) if names else None
     for feed in calibration.feeds():
         arrays = feed | dict(zip(names, session.run(names, feed) if session else (), strict=True))
         with np.errstate(all="ignore"):

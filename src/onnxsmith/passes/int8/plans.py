@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.host import this_host
@@ -49,9 +50,11 @@ class RegionPlan:
 Plan = dict[str, RegionPlan]  # by the region's name, in the order in which they run
 
 
-def make_plan(source: Path, calibration: Samples, kept: KeptFloat, symmetric: bool = False) -> Plan:
-    regions = find_regions(Editor(source, calibration), kept)
-    seen = measure_activations(source, regions, calibration) if regions else {}
+def make_plan(
+    model: ir.Model, calibration: Samples, kept: KeptFloat, symmetric: bool = False
+) -> Plan:
+    regions = find_regions(editor := Editor(model, calibration), kept)
+    seen = measure_activations(editor.unedited, regions, calibration) if regions else {}
     return {
         region.name: _plan_region(region, seen, symmetric)
         for region in regions
@@ -62,7 +65,7 @@ def make_plan(source: Path, calibration: Samples, kept: KeptFloat, symmetric: bo
 def write_plan(
     source: Path, target: Path, calibration: Samples, kept: KeptFloat, symmetric: bool = False
 ) -> None:
-    target.write_bytes(pack(make_plan(source, calibration, kept, symmetric)))
+    target.write_bytes(pack(make_plan(ir.load(source), calibration, kept, symmetric)))
 
 
 def read_plan(path: Path) -> Plan:

@@ -1,12 +1,10 @@
 """The pass: every planned region becomes INT8, but for those that are kept in float."""
 
-from pathlib import Path
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxsmith.data.samples import Samples
-from onnxsmith.errors import OnnxsmithError
-from onnxsmith.passes.counting import NO_LAYER
+from onnxsmith.passes.base import NO_LAYER, EditorPass, RefusedError
 from onnxsmith.passes.editing import Editor, operand, producer, sole_reader
 from onnxsmith.passes.int8.plans import Plan, make_plan, read_plan
 from onnxsmith.passes.int8.regions import Region, Scope, find_regions
@@ -17,40 +15,57 @@ from onnxsmith.passes.naming import KeptFloat
 _FIRST_OPSET_WITH_CHANNEL_STEPS = 13
 
 
-def quantize(
-    source: Path,
-    target: Path,
-    calibration: Samples,
-    kept: KeptFloat,
-    plan: Path | None,
-    scope: Scope,
-) -> None:
-    planned = read_plan(plan) if plan else make_plan(source, calibration, kept)
-    editor = Editor(source, calibration)
-    regions = planned_regions(editor, planned, kept, scope)
-    if not regions:
-        raise OnnxsmithError(NO_LAYER)
-    replacements: list[tuple[Layer, ir.Value]] = []
-    for region in regions:
-        grid, sums = planned[region.name].grid, region.residual_sums
-        outputs, rounded = write_region(editor, region, planned[region.name], scope == "matrices")
-        replacements += zip(region.layers, outputs, strict=True)
-        for add in sums:
-            editor.set_input(add, add.inputs.index(region.input), rounded)
-        # Rounding commutes with taking a maximum, so the pooling can run on 8 bits too.
-        pool = producer(region.input, "MaxPool")
-        is_plain = grid.scales is None and grid.centres is None
-        readers = len(region.layers) + 1  # with the rounding itself
-        is_alone = len(region.input.uses()) == readers
-        if pool and is_plain and is_alone and sole_reader(pooled := operand(pool, 0)):
-            editor.set_input(pool, 0, round_trip(editor, pooled, grid.step, grid.zero_point))
-    for layer, output in replacements:
-        editor.replace(layer.output, output)
-    editor.save(target)
+@dataclass(frozen=True)
+class StaticInt8(EditorPass):
+    scope: Scope
+
+    family = "int8-static"
+    quantizes = is_calibrated = follows_plan = True
+
+    def edit(self, editor: Editor) -> None:
+        self._quantize(editor, *self._planned(editor))
+
+    def _planned(self, editor: Editor) -> tuple[Plan, list[Region]]:
+        calibration, kept, path = self.context.calibration, self.context.kept, self.context.plan
+        plan = (
+            read_plan(path)
+            if path
+            else make_plan(editor.model, calibration, kept, self.is_symmetric)
+        )
+        if not (regions := planned_regions(editor, plan, kept, self.scope)):
+            raise RefusedError(NO_LAYER)
+        return plan, regions
+
+    def _quantize(self, editor: Editor, planned: Plan, regions: list[Region]) -> None:
+        replacements: list[tuple[Layer, ir.Value]] = []
+        for region in regions:
+            grid, sums = planned[region.name].grid, region.residual_sums
+            outputs, rounded = write_region(
+                editor, region, planned[region.name], self.scope == "matrices"
+            )
+            replacements += zip(region.layers, outputs, strict=True)
+            for add in sums:
+                editor.set_input(add, add.inputs.index(region.input), rounded)
+            # Rounding commutes with taking a maximum, so the pooling can run on 8 bits too.
+            pool = producer(region.input, "MaxPool")
+            is_plain = grid.scales is None and grid.centres is None
+            readers = len(region.layers) + 1  # with the rounding itself
+            is_alone = len(region.input.uses()) == readers
+            if pool and is_plain and is_alone and sole_reader(pooled := operand(pool, 0)):
+                editor.set_input(pool, 0, round_trip(editor, pooled, grid.step, grid.zero_point))
+        for layer, output in replacements:
+            editor.replace(layer.output, output)
+
+
+@dataclass(frozen=True)
+class MatricesInt8(StaticInt8):
+    scope: Scope = "matrices"
+
+    family = "int8-matrices"
 
 
 def planned_regions(editor: Editor, plan: Plan, kept: KeptFloat, scope: Scope) -> list[Region]:
     if editor.opset < _FIRST_OPSET_WITH_CHANNEL_STEPS:
-        raise OnnxsmithError(f"it needs opset {_FIRST_OPSET_WITH_CHANNEL_STEPS} or later")
+        raise RefusedError(f"it needs opset {_FIRST_OPSET_WITH_CHANNEL_STEPS} or later")
     planned = (region for region in find_regions(editor, kept) if region.name in plan)
     return [region for region in planned if region.is_in(scope)]

@@ -1,12 +1,8 @@
 """Store weights in 8 bits while computing in float: for size and memory, not for speed."""
 
-from pathlib import Path
-
 import numpy as np
 
-from onnxsmith.data.samples import Samples
-from onnxsmith.errors import OnnxsmithError
-from onnxsmith.passes.counting import NO_LAYER
+from onnxsmith.passes.base import NO_LAYER, EditorPass, RefusedError
 from onnxsmith.passes.editing import Editor, constant, operand
 from onnxsmith.passes.int8.rounding import round_rows
 from onnxsmith.passes.layers import layers
@@ -16,13 +12,26 @@ _LARGEST = 127
 _FEWEST_TABLE_CELLS = 2048
 
 
-def shrink_weights(
-    source: Path, target: Path, calibration: Samples, kept: KeptFloat, tables_only: bool
-) -> None:
-    editor = Editor(source, calibration)
-    _shrink_tables(editor, kept)
+class Int8Tables(EditorPass):
+    keeps_plan = True
+
+    def edit(self, editor: Editor) -> None:
+        _shrink_tables(editor, self.context.kept)
+
+
+class Int8Storage(EditorPass):
+    family, quantizes = "int8-storage", True
+
+    def edit(self, editor: Editor) -> None:
+        _shrink_tables(editor, self.context.kept)
+        _shrink_layers(editor, self.context.kept)
+        if not editor.is_changed:
+            raise RefusedError(NO_LAYER)
+
+
+def _shrink_layers(editor: Editor, kept: KeptFloat) -> None:
     stored = {}
-    for layer in () if tables_only else layers(editor):
+    for layer in layers(editor):
         if layer.name not in kept:
             node, value = layer.node, operand(layer.node, 1)
             axis = 0 if layer.is_convolution or node.attributes.get_int("transB") else 1
@@ -31,10 +40,6 @@ def shrink_weights(
                 operands = (codes.swapaxes(0, axis), steps, np.zeros(len(steps), np.int8))
                 stored[value, axis] = editor.add("DequantizeLinear", *operands, axis=axis)
             editor.set_input(node, 1, stored[value, axis])
-    if editor.is_changed:
-        editor.save(target)
-    elif not tables_only:
-        raise OnnxsmithError(NO_LAYER)
 
 
 def _shrink_tables(editor: Editor, kept: KeptFloat) -> None:

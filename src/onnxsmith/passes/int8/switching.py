@@ -2,7 +2,6 @@
 another mix costs no build and no load."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -18,11 +17,11 @@ from onnxsmith.passes.layers import Layer, add_layer
 from onnxsmith.passes.naming import KeptFloat
 
 
-def write_switchable(
-    source: Path, target: Path, samples: Samples, plan: Plan, kept: KeptFloat, scope: Scope
+def make_switchable(
+    model: ir.Model, samples: Samples, plan: Plan, kept: KeptFloat, scope: Scope
 ) -> tuple[str, list[str]]:
     """The name of the further input, and the regions that its booleans switch to INT8."""
-    editor = Editor(source, samples)
+    editor = Editor(model, samples)
     regions = planned_regions(editor, plan, kept, scope)
     switches = ir.val(editor.new_name("switches"), ir.DataType.BOOL, ir.Shape([len(regions)]))
     editor.graph.inputs.append(switches)
@@ -46,7 +45,7 @@ def write_switchable(
             editor.set_input(add, add.inputs.index(region.input), choice.outputs[-1])
     for layer, output in replacements:
         editor.replace(layer.output, output)
-    editor.save(target)
+    editor.finish()
     return switches.name or "", [region.name for region in regions]
 
 

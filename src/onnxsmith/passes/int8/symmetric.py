@@ -5,67 +5,57 @@ the inputs of layers and the shortcuts of residual sums are rounded, so that a c
 fused with its sum and its activation.
 """
 
-import tempfile
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 from onnxscript import version_converter
 
-from onnxsmith.data.samples import Samples
-from onnxsmith.errors import OnnxsmithError
-from onnxsmith.model.graph_files import save_model
-from onnxsmith.passes.counting import NO_LAYER
 from onnxsmith.passes.editing import Editor, constant, operand, other_operand, producer, sole_reader
-from onnxsmith.passes.fp16.converting import write_fp16
-from onnxsmith.passes.int8.plans import RegionPlan, make_plan, read_plan
-from onnxsmith.passes.int8.quantizing import planned_regions
+from onnxsmith.passes.fp16.converting import to_fp16
+from onnxsmith.passes.int8.plans import Plan, RegionPlan
+from onnxsmith.passes.int8.quantizing import StaticInt8
 from onnxsmith.passes.int8.regions import Region, Scope
 from onnxsmith.passes.int8.rounding import in_fp16
 from onnxsmith.passes.int8.writing import reshaped_input
 from onnxsmith.passes.layers import Layer, take_name
-from onnxsmith.passes.naming import KeptFloat
 
 _FIRST_OPSET_WITH_FP16_STEPS = 19
 _LARGEST_CODE = 127
 _STEP_ERROR = 0.004  # FP16 holds the tiniest steps worse than that
 
 
-def quantize(
-    source: Path,
-    target: Path,
-    calibration: Samples,
-    kept: KeptFloat,
-    plan: Path | None,
-    scope: Scope,
-) -> None:
-    planned = read_plan(plan) if plan else make_plan(source, calibration, kept, symmetric=True)
-    editor = Editor(source, calibration)
-    if not (regions := planned_regions(editor, planned, kept, scope)):
-        raise OnnxsmithError(NO_LAYER)
-    shortcuts = _shortcuts(regions)
-    replacements: list[tuple[Layer, ir.Value]] = []
-    for region in regions:
-        sums, own = region.residual_sums, planned[region.name]
-        outputs, rounded = write_symmetric_region(editor, region, own)
-        for add in sums:
-            editor.set_input(add, add.inputs.index(region.input), rounded)
-        for layer, output in zip(region.layers, outputs, strict=True):
-            if layer.output in shortcuts and (reach := own.addend_reaches.get(layer.name)):
-                output = _round_trip(editor, output, float(in_fp16(reach / _LARGEST_CODE)))
-            replacements.append((layer, output))
-    for layer, output in replacements:
-        editor.replace(layer.output, output)
-    for gain in editor.nodes("Mul"):
-        _fold_smoothing(editor, gain)
-    with tempfile.TemporaryDirectory() as folder:
-        editor.save(in_fp32 := Path(folder) / target.name)
-        if editor.opset < _FIRST_OPSET_WITH_FP16_STEPS:
-            model = ir.load(in_fp32)
+@dataclass(frozen=True)
+class SymmetricInt8(StaticInt8):
+    scope: Scope = "all"
+
+    family, is_symmetric = "int8-symmetric", True
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        super().call(model)
+        if model.opset_imports.get("", 0) < _FIRST_OPSET_WITH_FP16_STEPS:
             version_converter.convert_version(model, _FIRST_OPSET_WITH_FP16_STEPS, fallback=True)
             model.ir_version = max(model.ir_version, 9)  # which that opset came with
-            save_model(model, in_fp32 := in_fp32.with_name(f"newer-{target.name}"))
-        write_fp16(in_fp32, target, calibration)
+        to_fp16(editor := Editor(model, self.context.calibration), self.context.calibration)
+        editor.finish()
+        return ir.passes.PassResult(model, modified=True)
+
+    def _quantize(self, editor: Editor, planned: Plan, regions: list[Region]) -> None:
+        shortcuts = _shortcuts(regions)
+        replacements: list[tuple[Layer, ir.Value]] = []
+        for region in regions:
+            sums, own = region.residual_sums, planned[region.name]
+            outputs, rounded = write_symmetric_region(editor, region, own)
+            for add in sums:
+                editor.set_input(add, add.inputs.index(region.input), rounded)
+            for layer, output in zip(region.layers, outputs, strict=True):
+                if layer.output in shortcuts and (reach := own.addend_reaches.get(layer.name)):
+                    output = _round_trip(editor, output, float(in_fp16(reach / _LARGEST_CODE)))
+                replacements.append((layer, output))
+        for layer, output in replacements:
+            editor.replace(layer.output, output)
+        for gain in editor.nodes("Mul"):
+            _fold_smoothing(editor, gain)
 
 
 def write_symmetric_region(
