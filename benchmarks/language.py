@@ -19,13 +19,13 @@ from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.data.passages import read_passages
 from onnxsmith.data.split import split_samples
 from onnxsmith.engines.catalogue import DECODER_ENGINE
-from onnxsmith.engines.decoding import GREEDY
 from onnxsmith.engines.loading import get_engine, load_runner
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import open_executor
 from onnxsmith.host import this_host, usable_cores
 from onnxsmith.measure.timing import speed_ratio, time_in_turn, wait_until_quiet
+from onnxsmith.model.decoding import GREEDY
 from onnxsmith.model.locate import locate_model
 from onnxsmith.progress import Progress
 

@@ -5,7 +5,7 @@ from cases import BUDGET
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.progress import Progress
 from onnxsmith.search.judge import MAX_FINALISTS
-from onnxsmith.tasks.base import read_answer
+from onnxsmith.tasks.pipeline import read_answer
 from onnxsmith.tasks.readings import Readings
 
 

@@ -12,14 +12,14 @@ from scipy import special, stats
 from tokenizers import Tokenizer
 
 import onnxsmith
-from onnxsmith.bundle.replies import Reply
-from onnxsmith.data.chat import Message, render_chat
 from onnxsmith.data.passages import read_passages
 from onnxsmith.errors import InputError, visible
 from onnxsmith.model.decoders import read_decoder_config
 from onnxsmith.passes.blocks import round_blocks
 from onnxsmith.progress import Progress
-from onnxsmith.tasks.language import SURPRISE, LanguageModel, divergences
+from onnxsmith.tasks.language.chat import Message, render_chat
+from onnxsmith.tasks.language.replies import Reply
+from onnxsmith.tasks.language.task import SURPRISE, LanguageModel, divergences
 
 from serving import STORED
 
@@ -127,10 +127,38 @@ def test_the_command_streams_and_others_point_to_it(cli, session):
         out.split("\n") == [*map(visible, document["text"].split("\n")), ""]
         and "Cut off after 9" in err
     )
-    for command in (("run", BUNDLE, "Hi"), ("bench", BUNDLE), ("compare", BUNDLE, BUNDLE)):
-        assert "`generate` runs it" in cli(*command, status=2).err
     assert "nothing to compile" in cli("compile", BUNDLE).err
     assert "no language model" in cli("generate", STORED / "text", "Hi", status=2).err
+
+
+def test_run_replies_to_each_text(cli, session, tmp_path):
+    (tmp_path / "prompts.txt").write_text(f"Hi\n{'x' * 600}\nThe kettle\n")
+    first, long, last = json.loads(cli("run", BUNDLE, "prompts.txt", "--json", status=2).out)[
+        "answers"
+    ]
+    assert [first["text"], last["text"]] == [
+        session.generate(t).read() for t in ("Hi", "The kettle")
+    ]
+    assert "line 2" in long["error"] and "context holds 512" in long["error"]
+    cli("run", BUNDLE, "Hi", "-o", "replies.npz")
+    assert np.load("replies.npz")["text"].tolist() == [first["text"]]
+
+
+def test_compare_scores_two_bundles_by_perplexity(tmp_path):
+    float_only = shutil.copytree(BUNDLE, tmp_path / "float")
+    manifest = json.loads((float_only / "manifest.json").read_text())
+    manifest["variants"] = manifest["variants"][-1:]
+    (float_only / "manifest.json").write_text(json.dumps(manifest))
+    (text := tmp_path / "text.txt").write_text("The kettle has just boiled. " * 60)
+    [result] = onnxsmith.compare(float_only, BUNDLE, text, max_drop="50%")["comparisons"]
+    assert result["passed"] and result["drop"]["score"] == "1 / perplexity"
+    assert result["error"] > 0 and result["drop"]["source"] != result["drop"]["candidate"]
+
+
+def test_bench_times_replies():
+    result = onnxsmith.bench(BUNDLE, batches=[1, 2], concurrency=1, starts=2, duration="0.1s")
+    assert "each call generates 16 tokens" in result["models"][0]["inputs"]
+    assert "takes no batches" in json.dumps(result)
 
 
 def test_a_damaged_winner_gives_way_to_the_float_decoder(tmp_path):

@@ -188,7 +188,12 @@ def changes_of(tmp_path, task, source, bundle, texts=None):
     items = tuple(Text(f"/data/t.txt, line {n}", (t,), "1", None) for n, t in enumerate(texts))
     samples, signature = Samples("/data/t.txt", items, "texts"), signature_of(toys.classifier())
     return Changes(
-        task, Top1({"1": 0, "2": 1}, 3), signature, samples, stored("a", source), stored("b", bundle)
+        task,
+        Top1({"1": 0, "2": 1}, 3),
+        signature,
+        samples,
+        stored("a", source),
+        stored("b", bundle),
     )
 
 

@@ -1,27 +1,36 @@
+import json
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 from scipy import stats
 
+from onnxsmith.bundle.answering import ANSWER_ENCODER
+from onnxsmith.cli.flags import TASK_HELP
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Port, Signature
-from onnxsmith.tasks.catalogue import choose_task
+from onnxsmith.tasks.catalogue import TASKS, AnyTask, choose_task
 from onnxsmith.tasks.class_labels import match_labels
 from onnxsmith.tasks.classification.scores import SourceProbability, Top1
 from onnxsmith.tasks.classification.task import Classification
 from onnxsmith.tasks.clues import Clues
+from onnxsmith.tasks.detection.task import Detection
 from onnxsmith.tasks.embedding.scores import Spearman
 from onnxsmith.tasks.embedding.task import Embedding
+from onnxsmith.tasks.language.task import LanguageModel
+from onnxsmith.tasks.multi_label import MultiLabel
 from onnxsmith.tasks.outputs import AnyOutputs
+from onnxsmith.tasks.regression import Regression
 from onnxsmith.tasks.relative_error import answer_error
 from onnxsmith.tasks.user_metric import UserMetric, load_metric
 
 import toys
+from conftest import ROOT
 
 
 def labelled(labels, **fields):
@@ -100,6 +109,70 @@ def test_no_rows_agree_with_no_rows_and_with_nothing_else(task, row):
     for same in ([none, none], [none, some]):
         assert losses(same, same) == pytest.approx([0, 0, 0], abs=1e-9)
     assert min(losses([some, some], [none, some]) + losses([none, some], [some, some])) > 0.1
+
+
+def boxes(seed):
+    corners = np.sort(np.random.default_rng(seed).random((1, 5, 2, 2)), axis=2).reshape(1, 5, 4)
+    return [np.arange(5)[None], corners.astype(np.float32), np.float32([[0.9, 0.8, 0.7, 0.6, 0.5]])]
+
+
+def numbers(*shape):
+    return lambda seed: [toys.normal(*shape, seed=seed, scale=3)]
+
+
+# A task of each kind, and its outputs for a seed. The suite below fails for a task that has none.
+EXAMPLES = {
+    "classification": (Classification(0, 5, logits=True), numbers(1, 5)),
+    "multi-label": (MultiLabel(0, 5, logits=True), numbers(1, 5)),
+    "regression": (Regression(0), numbers(1, 1)),
+    "embedding": (Embedding(0, "mean"), numbers(1, 4, 8)),
+    "detection": (Detection("listed", (0, 1, 2), "x", "shares"), boxes),
+    "language": (LanguageModel(64, None, {}), numbers(1, 6, 40)),
+    "outputs": (AnyOutputs(), numbers(1, 5)),
+}
+FEED = {"input_ids": np.arange(6)[None]}
+each_task = pytest.mark.parametrize("name", TASKS)
+
+
+@each_task
+def test_a_task_comes_back_from_a_manifest_as_it_was(name):
+    task, _ = EXAMPLES[name]
+    assert type(task) is TASKS[name]
+    assert msgspec.json.decode(msgspec.json.encode(task), type=AnyTask) == task
+
+
+@each_task
+def test_a_task_is_in_the_docs_and_the_help(name):
+    assert f"`{name}`" in (ROOT / "docs/reference.md").read_text()
+    assert name in TASK_HELP
+
+
+@each_task
+def test_a_tasks_measures_are_zero_for_equal_answers_and_grow_for_others(name):
+    task, outputs = EXAMPLES[name]
+    own, other = ([[task.read(FEED, outputs(s + n))] for n in range(40)] for s in (0, 100))
+
+    def measures(candidate):
+        evidence = task.label_free_score().evidence(own, candidate, labelled([None] * 40))
+        drop = measure_drop("score", evidence, Budget.parse("1%"), finalists=1)
+        each = (task.distance, task.sensitivity, task.forecast)
+        return [abs(drop.value), *(measure(own, candidate) for measure in each)]
+
+    assert measures(own) == pytest.approx([0] * 4, abs=1e-5)
+    assert min(measures(other)) > 0.01
+    assert task.likeness(own[0][0], own[0][0]) == pytest.approx(1, abs=1e-5)
+    assert task.disagreement(FEED, outputs(0), outputs(0)) < 1e-5
+    assert task.disagreement(FEED, outputs(0), outputs(1)) > 0.1
+
+
+@each_task
+def test_a_tasks_answer_is_json_and_has_lines_for_the_terminal(name):
+    task, outputs = EXAMPLES[name]
+    ports = tuple(Port(f"y{n}", "tensor(float)", []) for n in range(len(outputs(0))))
+    reading = [np.array(["Hello"])] if task.generates else task.read(FEED, outputs(0))
+    answer = task.answer(reading, signature := Signature((), ports))
+    assert json.loads(ANSWER_ENCODER.encode(answer)).keys() == answer.keys()
+    assert task.lines(answer) and task.describe(signature).startswith(name)
 
 
 @pytest.mark.parametrize(

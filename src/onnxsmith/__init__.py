@@ -8,9 +8,9 @@ from onnxsmith.errors import BundleError, InputError, OnnxsmithError, OnnxsmithW
 
 if TYPE_CHECKING:
     from onnxsmith.bundle.loading import load
-    from onnxsmith.bundle.replies import Reply
     from onnxsmith.bundle.session import Session
     from onnxsmith.bundle.summary import Bundle
+    from onnxsmith.tasks.language.replies import Reply
     from onnxsmith.workflows.bench import bench
     from onnxsmith.workflows.compare import compare
     from onnxsmith.workflows.compile import compile
@@ -43,7 +43,7 @@ telemetry.switch_off()
 # Imported on first use, so that a service which only loads bundles never pays for the search.
 _LAZY = {
     "Bundle": "onnxsmith.bundle.summary",
-    "Reply": "onnxsmith.bundle.replies",
+    "Reply": "onnxsmith.tasks.language.replies",
     "Session": "onnxsmith.bundle.session",
     "bench": "onnxsmith.workflows.bench",
     "compare": "onnxsmith.workflows.compare",

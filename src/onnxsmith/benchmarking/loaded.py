@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ class Loaded:
         self._session.run(None, feeds[0])
         self._seconds = time.perf_counter() - started
         self._session.wait()
+        self._work = partial(self._session.pipeline.timed_call, self._session.graphs)
         self.hold(feeds)
 
     def start(self) -> Start:
@@ -109,7 +111,7 @@ class Loaded:
 
     def _call(self, feed: Feed) -> float:
         started = time.perf_counter()
-        self._session.run(None, feed)
+        self._work(feed)
         return time.perf_counter() - started
 
     def _news(self) -> tuple[str, ...]:

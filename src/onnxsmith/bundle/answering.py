@@ -7,7 +7,7 @@ import msgspec
 from onnxsmith.bundle.checksums import verify_files
 from onnxsmith.bundle.manifest import Manifest
 from onnxsmith.data.inputs import Preprocessing
-from onnxsmith.errors import BundleError, InputError
+from onnxsmith.errors import BundleError
 
 ANSWER_ENCODER = msgspec.json.Encoder(enc_hook=lambda array: array.tolist())
 
@@ -20,11 +20,3 @@ def bundled_preprocessing(folder: Path, manifest: Manifest) -> Preprocessing | N
     except BundleError as error:
         raise BundleError(f"{error}. Copy the bundle again.") from error
     return steps.with_files({name: str(folder / path) for name, path in steps.files.items()})
-
-
-def refuse_language_model(folder: Path, manifest: Manifest) -> None:
-    if manifest.is_language_model:
-        raise InputError(
-            f"{folder}: is a language model, which this command does not take. `generate` runs "
-            "it, and its report has its speed and perplexity."
-        )

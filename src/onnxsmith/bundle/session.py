@@ -3,20 +3,22 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import replace as replace_fields
 
 from onnxsmith.bundle import forking
 from onnxsmith.bundle.feeds import FeedChecker
 from onnxsmith.bundle.inference_session import InferenceSessionMethods
-from onnxsmith.bundle.replies import Reply
 from onnxsmith.bundle.stages import Lineup, Stage, faults_of
 from onnxsmith.cache.supply import CacheUse, Opened
 from onnxsmith.engines.base import DeviceError, InvalidFeedError, cpu_share
-from onnxsmith.engines.decoding import Decoder
 from onnxsmith.errors import BundleError, InputError, OnnxsmithError, one_line
 from onnxsmith.model.signature import Feed
+from onnxsmith.tasks.language.replies import Reply
+
+if TYPE_CHECKING:
+    from onnxsmith.tasks.pipeline import Graphs, Pipeline
 
 
 @dataclass(frozen=True)
@@ -140,22 +142,33 @@ class Session(InferenceSessionMethods):
         A text goes into the chat template as a user's message, unless it is `raw` or the model
         has none. The other arguments are the flags of `onnxsmith generate`.
         """
-        if (prompter := self._lineup.prompter) is None:
-            raise InputError(f"{self._lineup.name}: is no language model. Use `run`.")
+        return self.pipeline.generate(
+            self.graphs,
+            prompt,
+            raw=raw,
+            max_tokens=max_tokens,
+            stop=stop,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+        )
+
+    @property
+    def pipeline(self) -> "Pipeline":
+        return self._lineup.pipeline()
+
+    @property
+    def graphs(self) -> "Graphs":
+        """For its pipeline. A decoder keeps a cache between calls, so one variant does them all."""
+        from onnxsmith.tasks.pipeline import MAIN
+
+        if not self._lineup.stages[0].recipe.is_decoder:
+            return {MAIN: self.run}
         for stage in self._stages:
-            if (opened := stage.opened or self._open(stage)) and isinstance(opened.runner, Decoder):
-                return prompter.reply(
-                    opened.runner,
-                    prompt,
-                    raw=raw,
-                    max_tokens=max_tokens,
-                    stop=stop,
-                    temperature=temperature,
-                    top_p=top_p,
-                    top_k=top_k,
-                    repetition_penalty=repetition_penalty,
-                    seed=seed,
-                )
+            if opened := stage.opened or self._open(stage):
+                return {MAIN: opened.runner}
         raise self._failure or self._lineup.cannot_run()
 
     def _before_fork(self) -> None:

@@ -15,7 +15,7 @@ from onnxsmith.evaluation.guard import Guard
 from onnxsmith.model.signature import Feed, Signature
 
 if TYPE_CHECKING:
-    from onnxsmith.bundle.prompts import Prompter
+    from onnxsmith.tasks.pipeline import Pipeline
 
 
 @dataclass(eq=False)
@@ -52,6 +52,12 @@ class Stage:
         return bool(has_domain) and self.supply.reserve()
 
 
+def _raw_pipeline() -> "Pipeline":
+    from onnxsmith.tasks.outputs import AnyOutputs  # a plain file's start would wait for this
+
+    return AnyOutputs().pipeline(None)
+
+
 @dataclass
 class Lineup:
     name: str
@@ -59,7 +65,7 @@ class Lineup:
     stages: list[Stage]
     strict: bool
     warn: Callable[[str], None]
-    prompter: "Prompter | None" = None  # a language model's
+    pipeline: Callable[[], "Pipeline"] = _raw_pipeline  # made on first use: it reads files
     _check_failed: bool = False
 
     def start(self, defer: bool = True) -> tuple[list[Stage], str | None]:

@@ -1,7 +1,7 @@
 """The stages of a bundle: its variants, each with the checks that it must pass."""
 
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,13 +16,11 @@ from onnxsmith.bundle.stages import Lineup, Stage
 from onnxsmith.cache.digests import digest
 from onnxsmith.cache.sources import Source, SourceFiles
 from onnxsmith.cache.supply import Caching, Supply
-from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.engines.loading import get_engine
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.evaluation.guard import Guard
 from onnxsmith.host import this_host
 from onnxsmith.model.signature import Runner
-from onnxsmith.tasks.language import LanguageModel
 
 
 def bundle_lineup(
@@ -41,14 +39,11 @@ def bundle_lineup(
             f"was made on other hardware ({made_on}), so its "
             "speed and drop count as not measured here. Run `onnxsmith optimize` here."
         )
-    lineup = Lineup(str(path), manifest.signature, stages, strict, caching.warn)
-    if isinstance(manifest.task, LanguageModel):
-        from onnxsmith.bundle.prompts import Prompter  # which needs the tokenizers
-
-        steps = bundled_preprocessing(path.resolve(), manifest)
-        assert isinstance(steps, TextPreprocessing)
-        lineup.prompter = Prompter(manifest.task, Path(steps.tokenizer))
-    return lineup
+    task, folder = manifest.task, path.resolve()
+    pipeline = cache(lambda: task.pipeline(bundled_preprocessing(folder, manifest)))
+    if task.generates:  # it is of no use without its tokenizer
+        pipeline()
+    return Lineup(str(path), manifest.signature, stages, strict, caching.warn, pipeline)
 
 
 def _stages(folder: Path, manifest: Manifest, caching: Caching, threads: int | None) -> list[Stage]:

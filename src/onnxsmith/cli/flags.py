@@ -7,7 +7,8 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace, _Ar
 from functools import partial
 from typing import Any
 
-_TASKS = "classification, multi-label, regression, detection, embedding or outputs"
+# Not from the table of tasks, whose imports would slow every command's start.
+TASK_HELP = "classification, multi-label, regression, detection, embedding, language or outputs"
 
 
 def given_options(arguments: Namespace) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def add_engine_options(group: _ArgumentGroup) -> None:
     )
 
 
-def add_data_flags(parser: ArgumentParser, task_help: str = _TASKS) -> None:
+def add_data_flags(parser: ArgumentParser, task_help: str = TASK_HELP) -> None:
     add = partial(parser.add_argument_group("samples and scoring").add_argument, default=SUPPRESS)
     add("--data", metavar="PATH", help=".npz, photos, COCO JSON, or TXT, CSV, TSV or JSONL")
     add("--task", metavar="NAME", help=task_help)

@@ -39,9 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--threads", type=int, metavar="N", help="for each call (default: the fastest count)")
     add_engine_options(candidates)
 
-    add_data_flags(
-        parser, "classification, multi-label, regression, detection, embedding, language or outputs"
-    )
+    add_data_flags(parser)
     add_pytorch_flags(parser)
 
 

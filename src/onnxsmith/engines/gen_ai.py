@@ -15,12 +15,12 @@ from onnxsmith.engines.base import (
     Kernel,
     engine_errors,
 )
-from onnxsmith.engines.decoding import GREEDY, Sampling
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.engines.traces import traced_kernels
 from onnxsmith.errors import EngineError, InputError
 from onnxsmith.host import this_host
 from onnxsmith.model.decoders import LOGITS, TOKENS, DecoderConfig, read_decoder_config
+from onnxsmith.model.decoding import GREEDY, Sampling
 from onnxsmith.model.signature import Feed, Outputs, Port, Runner, Signature
 
 _PART = 256  # tokens of a prompt at a time, since the graph gives logits for each

@@ -49,7 +49,7 @@ class Snapshot:
                 if (tensor := value.const_value) is None:
                     continue
                 if graph is model.graph and value.uses() and _is_handed_over(tensor):
-                    self._weights[name], shape = tensor, ir.Shape(tensor.shape)
+                    self._weights[name], shape = tensor, ir.Shape(tensor.shape.numpy())
                     value.const_value = ir.ExternalTensor(
                         "in-memory", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
                     )

@@ -13,11 +13,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from onnxsmith.engines.catalogue import DECODER_ENGINE
-from onnxsmith.engines.decoding import Decoder, Sampling
 from onnxsmith.engines.loading import get_engine, load_runner
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError, UnimplementedError, one_line
 from onnxsmith.model.decoders import CONFIG_NAME, TOKENS, read_decoder_config
+from onnxsmith.model.decoding import Decoder, Sampling
 from onnxsmith.model.locate import Checkpoint, read_json
 from onnxsmith.pytorch.records import Check, Exported
 from onnxsmith.tasks.relative_error import FP32_TOLERANCE, answer_error

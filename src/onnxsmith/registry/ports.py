@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 from onnxsmith.bundle.manifest import Manifest
 from onnxsmith.model.signature import Port, Signature
-from onnxsmith.tasks.language import LanguageModel
 
 
 def input_misfits(old: Signature, new: Signature) -> Iterator[str]:
@@ -21,9 +20,8 @@ def output_misfits(old: Signature, new: Signature) -> Iterator[str]:
 
 def misfits(old: Manifest, new: Manifest) -> list[str]:
     """For tensors, and for photos or text."""
-    if isinstance(old.task, LanguageModel) and isinstance(new.task, LanguageModel):
-        is_lost = old.task.chat_template and not new.task.chat_template
-        return ["it has no chat template"] if is_lost else []
+    if old.task.generates and new.task.generates:  # which are sent no tensors
+        return new.task.shortcomings(old.task)
     signatures = (old.signature, new.signature)
     found = [*input_misfits(*signatures), *output_misfits(*signatures)]
     if old.preprocessing and type(new.preprocessing) is not type(old.preprocessing):

@@ -21,7 +21,8 @@ from onnxsmith.passes.int8.switching import make_switchable
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.tracing import Snapshot
 from onnxsmith.search.workbench import profile_kernels
-from onnxsmith.tasks.base import Task, read_answer
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.pipeline import read_answer
 from onnxsmith.tasks.readings import Reading
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 48

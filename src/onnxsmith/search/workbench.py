@@ -19,7 +19,6 @@ import psutil
 from onnxsmith.data.samples import Sample, Samples, counted_rows
 from onnxsmith.engines.base import Kernel, cpu_share
 from onnxsmith.engines.batches import join_feeds
-from onnxsmith.engines.decoding import GREEDY, Decoder
 from onnxsmith.engines.loading import get_engine, load_compiled_runner, load_runner
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import OnnxsmithError, one_line
@@ -27,8 +26,10 @@ from onnxsmith.evaluation.domain import Domain
 from onnxsmith.evaluation.domain_checks import Experience, find_domain
 from onnxsmith.measure.timing import time_in_turn, wait_until_quiet
 from onnxsmith.model.decoders import TOKENS
+from onnxsmith.model.decoding import GREEDY, TIMED_PROMPT, TIMED_TOKENS, Decoder
 from onnxsmith.model.signature import Feed, Outputs, Runner, Signature, feed_bytes
-from onnxsmith.tasks.base import Task, read_answer
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.pipeline import read_answer
 from onnxsmith.tasks.readings import Reading, Readings
 from onnxsmith.tasks.relative_error import as_array
 
@@ -36,7 +37,6 @@ Loadable = tuple[Path, Recipe, Signature, Path | None]  # the arguments of `load
 
 _TIMING_FEEDS, _TIMING_BYTES = 64, 200_000_000
 _PROFILED_AMONG = 8
-_PROMPT_TOKENS, _REPLY_TOKENS = 64, 16
 
 
 @dataclass(frozen=True)
@@ -257,9 +257,9 @@ class Workbench(Answerer):
 
 def time_reply(decoder: Decoder, feed: Feed) -> Lap:
     """To the start of a passage. The context has room for twice the passage."""
-    prompt = feed[TOKENS][0, :_PROMPT_TOKENS].tolist()
+    prompt = feed[TOKENS][0, :TIMED_PROMPT].tolist()
     started = time.perf_counter()
-    tokens = decoder.tokens(prompt, min(_REPLY_TOKENS, len(prompt)), GREEDY, may_stop=False)
+    tokens = decoder.tokens(prompt, min(TIMED_TOKENS, len(prompt)), GREEDY, may_stop=False)
     moments = [time.perf_counter() for _ in tokens]
     return Lap(float(np.median(np.diff(moments))), moments[0] - started)
 

@@ -7,7 +7,6 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from onnxsmith.bundle.replies import ContextLengthError
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.model.signature import Outputs
 from onnxsmith.serve.failures import (
@@ -20,6 +19,7 @@ from onnxsmith.serve.failures import (
 from onnxsmith.serve.scheduler import Run
 from onnxsmith.serve.version import Version
 from onnxsmith.serve.worker.decoding import Piece
+from onnxsmith.tasks.language.replies import ContextLengthError
 
 Listener = Callable[[Version, str], Awaitable[None]]
 

@@ -20,7 +20,7 @@ from onnxsmith.serve.protocol.inference import Inference
 from onnxsmith.serve.scheduler import Run
 from onnxsmith.serve.version import Version
 from onnxsmith.serve.worker.running import Description
-from onnxsmith.tasks.base import read_answer
+from onnxsmith.tasks.pipeline import read_answer
 from onnxsmith.tasks.rows import as_tensor
 
 Result = TypeVar("Result")

@@ -1,6 +1,7 @@
 """What every task provides. The defaults suit one whose answers are plain numbers."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,13 +10,14 @@ from msgspec import Struct
 from onnxsmith.data.annotations import Annotation
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.photo_files import PhotoFile
-from onnxsmith.data.samples import Sample, Samples, counted_rows
+from onnxsmith.data.samples import Samples
 from onnxsmith.data.texts import Text
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
 from onnxsmith.progress import Progress
 from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.display import Difference, Shown, glimpse, moved_values, shortened
+from onnxsmith.tasks.pipeline import Pipeline
 from onnxsmith.tasks.readings import Reading, Readings
 from onnxsmith.tasks.relative_error import answer_error, relative_distance
 from onnxsmith.tasks.scores import OutputError, Score
@@ -34,6 +36,7 @@ class Task(Struct, frozen=True, tag_field="kind"):
     is_slow_to_read: ClassVar[bool] = False
     # Why another model of this task cannot answer in this one's place, if that is so.
     not_interchangeable: ClassVar[str | None] = None
+    call_note: ClassVar[str] = ""  # what its pipeline's `timed_call` does, if not run the graph
     distance_name: ClassVar[str] = "the relative error of the worst output"
 
     # Recognising a model
@@ -63,7 +66,16 @@ class Task(Struct, frozen=True, tag_field="kind"):
         """For inputs that are prepared in this way."""
         return self
 
+    def read_samples(
+        self, path: Path, steps: Preprocessing | None, progress: Progress
+    ) -> Samples | None:
+        """For a task that reads a data file in a way of its own."""
+        return None
+
     # From outputs to an answer
+
+    def pipeline(self, steps: Preprocessing | None) -> Pipeline:
+        return Pipeline(self, steps)
 
     @property
     def scored_outputs(self) -> tuple[int, ...] | None:
@@ -187,9 +199,17 @@ class Task(Struct, frozen=True, tag_field="kind"):
             return [self.disagreement(feed, expected, actual)]
         return [answer_error([a], [b]) for a, b in zip(expected, actual, strict=True)]
 
+    def compared_outputs(self, outputs: Outputs) -> Outputs:
+        """The part that `compare` keeps of each answer, to compare value by value."""
+        return outputs
+
     def matched_error(self, source: Readings, candidate: Readings) -> tuple[float, str] | None:
         """What `compare` holds the scored outputs to, if not their relative error, and its name."""
         return None
+
+    def shortcomings(self, earlier: "Task") -> list[str]:
+        """What the clients of an earlier version would miss in this one."""
+        return []
 
     def is_overturned(self, source: Reading, candidate: Reading) -> bool | None:
         """Whether the answer is another one. None for a task whose answers only move."""
@@ -225,10 +245,3 @@ class Task(Struct, frozen=True, tag_field="kind"):
     def shows_neighbours(self, samples: Samples) -> bool:
         """Whether `show_answers` lists other samples."""
         return False
-
-
-def read_answer(
-    task: Task, feed: Feed, outputs: Outputs, sample: Sample | None, repeats: int
-) -> Outputs:
-    inputs = dict(zip(feed, counted_rows(list(feed.values()), sample, repeats), strict=True))
-    return task.read(inputs, counted_rows(outputs, sample, repeats))

@@ -10,7 +10,7 @@ from onnxsmith.tasks.classification.task import Classification
 from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.detection.task import Detection
 from onnxsmith.tasks.embedding.task import Embedding
-from onnxsmith.tasks.language import LanguageModel
+from onnxsmith.tasks.language.task import LanguageModel
 from onnxsmith.tasks.multi_label import MultiLabel
 from onnxsmith.tasks.outputs import AnyOutputs
 from onnxsmith.tasks.regression import Regression

@@ -53,7 +53,7 @@ def compile(
         artifacts = _for_target(lineup.stages, target.strip().lower().replace("_", ""), fleet)
         return {"cache": None, "artifacts": artifacts, "fallback": None}
     stages, fallback = lineup.start(defer=False)
-    if lineup.prompter:
+    if stages[0].recipe.is_decoder:
         current_progress().say("A language model has nothing to compile. It loads and answers.")
         stages = []
     artifacts = [_artifact(stage, store, fleet) for stage in stages if stage.opened]

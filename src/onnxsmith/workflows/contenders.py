@@ -143,7 +143,8 @@ class Contender:
             return worker.ask(executor.max_timeout, Answerer.answer_samples, samples)
 
         if isinstance(found := self.found, Path):
-            manifest = read_manifest(found)
+            if (manifest := read_manifest(found)).task.generates:
+                raise InputError("it is a language model, and labels do not score those")
             worker.hold(executor.max_timeout, open_bundle, found, manifest.signature)
             files, steps = (
                 ModelFiles(found.stem, found.name, found),

@@ -13,7 +13,6 @@ from rich.filesize import decimal
 from onnxsmith.bundle.loading import load
 from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.bundle.probes import probe_feeds
-from onnxsmith.bundle.replies import step
 from onnxsmith.bundle.session import Session, SessionInfo
 from onnxsmith.errors import InputError
 from onnxsmith.execution.clock import Clock
@@ -22,6 +21,7 @@ from onnxsmith.execution.worker import Worker, WorkerError
 from onnxsmith.measure.budget import Budget
 from onnxsmith.registry.ports import misfits
 from onnxsmith.scratch import scratch_folder
+from onnxsmith.tasks.language.replies import step
 
 _TIMEOUT = 30 * 60  # seconds; it may have to be compiled
 _TIMED_SECONDS, _FEWEST_CALLS = 1, 9

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxsmith.data.image_preprocessing import ImageOptions
-from onnxsmith.data.passages import read_passages
 from onnxsmith.data.split import split_samples
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, TextInput, TextPreprocessing
 from onnxsmith.engines.catalogue import DECODER_ENGINE, ONNX_RUNTIME
@@ -13,7 +12,7 @@ from onnxsmith.model.decoders import TEMPLATE_NAME, TOKENS, read_decoder_config
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.search.job import Job, Settings
 from onnxsmith.search.source import Source
-from onnxsmith.tasks.language import LanguageModel, Perplexity
+from onnxsmith.tasks.language.task import LanguageModel
 from onnxsmith.workflows.options import DataOptions
 
 
@@ -49,12 +48,12 @@ def language_job(source: Source, data: Path, settings: Settings) -> Job:
         raise InputError(f"{model.origin}: has no {TOKENIZER_NAME}. Put it beside the weights.")
     task = _task(model)
     progress.say(f"Task: {task.describe(source.signature)}")
-    passages = read_passages(data, tokenizer.absolute(), task.context_length, progress)
-    split = split_samples(passages, settings.seed, float("inf"), progress)
     inputs = (TextInput(TOKENS, "ids", "int64"),)
     steps = TextPreprocessing(str(tokenizer.absolute()), inputs, 1, task.context_length, False, 0)
+    passages = task.read_samples(data, steps, progress)
+    split = split_samples(passages, settings.seed, float("inf"), progress)
     # Without shapes, since nothing is to be compiled for the passages' one length.
-    return Job(source, settings, steps, task, Perplexity(), replace(split, shapes=()))
+    return Job(source, settings, steps, task, task.label_free_score(), replace(split, shapes=()))
 
 
 def _task(model: ModelFiles) -> LanguageModel:

@@ -24,9 +24,9 @@ from onnxsmith.execution.executor import Executor
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.model.signature import Feed, Outputs
-from onnxsmith.tasks.base import read_answer
 from onnxsmith.tasks.coverage import extra_evidence
 from onnxsmith.tasks.outputs import reader_for
+from onnxsmith.tasks.pipeline import read_answer
 from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
 from onnxsmith.tasks.relative_error import FP32_TOLERANCE, answer_error, as_array
 from onnxsmith.tasks.scores import Score
@@ -153,7 +153,7 @@ class Reference:
                     raise SideError(
                         f"{name} answers {sample.name} in another form: {error}"
                     ) from error
-                yield [outputs, *read]
+                yield [list(map(self._reader.compared_outputs, outputs)), *read]
 
         folder = self._executor.new_folder()
         paths = [folder / str(number) for number in range(2 + len(self._extras))]

@@ -8,9 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxsmith.bundle.answering import bundled_preprocessing, refuse_language_model
 from onnxsmith.bundle.loading import load
-from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.data.arrays import ArrayRows
 from onnxsmith.data.delimited import RowId, RowRules
 from onnxsmith.data.photos import Photo
@@ -22,8 +20,6 @@ from onnxsmith.errors import BundleError, InputError
 from onnxsmith.model.signature import Outputs, Signature
 from onnxsmith.progress import Prefixed, current_progress, reporting_to
 from onnxsmith.scratch import scratch_folder
-from onnxsmith.tasks.base import Task, read_answer
-from onnxsmith.tasks.outputs import AnyOutputs
 
 
 @dataclass(frozen=True)
@@ -55,14 +51,10 @@ class Running:
                 f"--min-score is {min_score:g}. Give a share from 0 to 1, such as 0.4."
             )
         self._min_score = min_score
-        manifest = read_manifest(path) if path.is_dir() else None
-        if manifest:
-            refuse_language_model(path, manifest)
         self.session = load(path, strict=strict, threads=threads, remote=remote)
         ports = (self.session.get_inputs(), self.session.get_outputs())
         self.signature = Signature(*map(tuple, ports))
-        self.task: Task = manifest.task if manifest else AnyOutputs()
-        self._steps = bundled_preprocessing(path, manifest) if manifest else None
+        self.task, self._steps = self.session.pipeline.task, self.session.pipeline.steps
         self._rules = RowRules(every_row=True, header=header)
         self.failures = 0
         if prompt_name is not None:
@@ -70,6 +62,7 @@ class Running:
                 raise InputError(f"{path}: takes no text. Leave out --prompt-name.")
             self._steps = self._steps.with_prompt(prompt_name)
             self.task = self.task.after(self._steps)
+        self._pipeline = self.task.pipeline(self._steps)
 
     def answers(self, inputs: Sequence[str]) -> Iterator[Answer]:
         """One for each row, in order; one that fails has an `error`, unless they all do.
@@ -139,28 +132,19 @@ class Running:
                     yield replace(empty, input=row, error=str(error))
 
     def _answer(self, sample: Sample, repeats: int, empty: Answer) -> list[Answer]:
-        [feed] = sample.feeds()
-        try:
-            outputs = self.session.run(None, feed)
-        except BundleError:
-            raise
-        except InputError as error:
-            raise InputError(f"{sample.name}: {error}") from error
+        feed, outputs = self._pipeline.run(self.session.graphs, sample)
         parts = [(empty.input, sample)]
         size = len(next(iter(feed.values()))) if (rows := _rows_of(sample)) else 0
         if rows and all(np.shape(output)[:1] == (size,) for output in outputs):
             parts = [(name, SomeRows(sample, size, (row,))) for row, name in enumerate(rows)]
         photo, answers = sample.path if isinstance(sample, Photo) else None, []
         for name, part in parts:
-            with np.errstate(all="ignore"):
-                reading = read_answer(self.task, feed, outputs, part, repeats)
-            if not self.task.keeps_raw_outputs and any(np.isnan(each).any() for each in reading):
-                error_text = (
-                    f"{part.name}: the model answers it with NaN. Look for a missing value."
-                )
-                answers.append(replace(empty, input=name, error=error_text))
+            try:
+                terms = (part, repeats, self._min_score, photo)
+                reading = self._pipeline.postprocess(feed, outputs, *terms)
+            except InputError as error:
+                answers.append(replace(empty, input=name, error=str(error)))
                 continue
-            reading = self.task.postprocess(reading, self._min_score, self._steps, photo)
             own = counted_rows(outputs, part, repeats)
             answers.append(replace(empty, input=name, outputs=own, reading=reading, photo=photo))
         return answers

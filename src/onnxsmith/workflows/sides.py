@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from onnxsmith.bundle.answering import bundled_preprocessing, refuse_language_model
+from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.loading import load
 from onnxsmith.bundle.manifest import Manifest, holds_bundle, read_manifest
 from onnxsmith.data.samples import Sample, Samples, counted_rows
@@ -48,7 +48,6 @@ class Side:
 def find_side(model: Any, options: ExportOptions, executor: Executor) -> Any:
     """A bundle's path, or what `find_model` finds."""
     if isinstance(model, str | os.PathLike) and holds_bundle(path := Path(model).expanduser()):
-        refuse_language_model(path, read_manifest(path))
         return path
     return find_model(model, options, executor)
 

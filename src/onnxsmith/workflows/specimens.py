@@ -65,6 +65,7 @@ def specimens_of(
     for model, (feeds, words) in zip(models, map(fed.__getitem__, lenders), strict=True):
         if isinstance(found := model.found, Path):
             options = {"threads": threads}
+            words += model.manifest.task.call_note if model.manifest else ""
             specimens.append(Specimen(model.name, found, options, _size(model), feeds, words))
             continue
         for engine in engines or CPU_ENGINES[:1]:

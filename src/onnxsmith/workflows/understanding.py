@@ -58,7 +58,8 @@ def understand(
         if data is None:
             return generated_samples(signature, _GENERATED_SAMPLES, None, subject.table_sizes)
         progress.working_on("Reading the samples")
-        return open_samples(data, signature, steps, executor.new_folder(), seed)
+        own = subject.task.read_samples(data, steps, progress) if subject.task else None
+        return own or open_samples(data, signature, steps, executor.new_folder(), seed)
 
     steps = subject.preprocessing or _preprocessing(subject, data, options)
     samples = read_samples(steps)

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
-from onnxsmith.bundle.orders import checked_order
 from onnxsmith.errors import InputError
 from onnxsmith.serve.failures import PromptTooLongError, RequestError, TooLargeError, quoted
 from onnxsmith.serve.protocol.documents import Document
 from onnxsmith.serve.protocol.rest import read_json
 from onnxsmith.serve.worker.decoding import Piece
+from onnxsmith.tasks.language.requests import checked_request
 
 Form = TypeVar("Form")
 _MOST_BYTES = 8_000_000
@@ -143,7 +143,7 @@ def _read(body: bytes, form: type[Form], max_body: int, advice: str) -> tuple[Fo
 def _checked(prompt: object, options: dict[str, Any]) -> dict[str, Any]:
     """With a seed, so that a shadow throws the same dice as the live version."""
     try:
-        checked_order(prompt, options)
+        checked_request(prompt, options)
     except InputError as error:
         raise RequestError(str(error).encode(errors="replace").decode()) from error
     return options | {"seed": secrets.randbits(31)} if options.get("seed") is None else options

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from onnxsmith.bundle.loading import usual_lineup
-from onnxsmith.bundle.replies import FinishReason, Reply, step
 from onnxsmith.bundle.session import Session
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
 from onnxsmith.model.signature import Port, Signature
 from onnxsmith.serve.worker.batching import Batching
 from onnxsmith.serve.worker.running import Description
-from onnxsmith.tasks.language import LanguageModel
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.language.replies import FinishReason, Reply, step
 
 _USUAL_REPLIES = 4  # at once; each has a key-value cache of its own
 _AS_TRITON_HAS_IT = Signature(
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 class Decoding:
     lanes = 1  # a step has all the cores
 
-    def __init__(self, path: Path, task: LanguageModel, replies: int | None) -> None:
+    def __init__(self, path: Path, task: Task, replies: int | None) -> None:
         warnings: list[str] = []
         self._session = Session(usual_lineup(path, warnings.append), background=False)
         self._replies: dict[int, Reply] = {}

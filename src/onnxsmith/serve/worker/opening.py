@@ -6,7 +6,6 @@ from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.registry.shelf import check_digest
 from onnxsmith.serve.worker.decoding import Decoding
 from onnxsmith.serve.worker.running import Running
-from onnxsmith.tasks.language import LanguageModel
 
 
 def open_service(
@@ -15,6 +14,6 @@ def open_service(
     manifest = read_manifest(path) if not path.is_file() else None
     if expected:
         check_digest(path, expected)
-    if manifest and isinstance(manifest.task, LanguageModel):
+    if manifest and manifest.task.generates:
         return Decoding(path, manifest.task, streams)
     return Running(path, manifest, streams, max_batch)

@@ -3,19 +3,25 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice, zip_longest
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
-from onnxsmith.data.passages import Passage
+from onnxsmith.data.inputs import Preprocessing
+from onnxsmith.data.passages import Passage, read_passages
 from onnxsmith.data.samples import Samples
+from onnxsmith.data.text_preprocessing import TOKENIZER_NAME
 from onnxsmith.errors import InputError
 from onnxsmith.model.decoders import TOKENS
+from onnxsmith.model.decoding import TIMED_TOKENS
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
+from onnxsmith.progress import Progress
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.display import LONGEST_TEXT, SHOWN_LINES, Difference, Shown
 from onnxsmith.tasks.evidence import Evidence, Surprises
+from onnxsmith.tasks.pipeline import Pipeline
 from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
 from onnxsmith.tasks.relative_error import answer_error
 from onnxsmith.tasks.scores import Score
@@ -31,6 +37,7 @@ class LanguageModel(Task, frozen=True, tag="language"):
     special_tokens: dict[str, str]  # by the names that the template knows them by
 
     generates = True
+    call_note = f"; each call generates {TIMED_TOKENS} tokens"
     distance_name = "the mean divergence between the two's next tokens, in nats"
 
     @classmethod
@@ -44,6 +51,39 @@ class LanguageModel(Task, frozen=True, tag="language"):
     def describe(self, signature: Signature) -> str:
         kind = "with" if self.chat_template else "without"
         return f"language model of {self.context_length:,} tokens, {kind} a chat template"
+
+    def read_samples(self, path: Path, steps: Preprocessing | None, progress: Progress) -> Samples:
+        assert steps is not None
+        tokenizer = Path(steps.files[TOKENIZER_NAME])
+        return read_passages(path, tokenizer, self.context_length, progress)
+
+    def pipeline(self, steps: Preprocessing | None) -> Pipeline:
+        from onnxsmith.tasks.language.pipeline import LanguagePipeline  # it needs the tokenizers
+
+        assert steps is not None
+        return LanguagePipeline(self, steps)
+
+    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
+        return {"text": str(reading[0][0])}
+
+    def arrays(
+        self, outputs: dict[str, Array], reading: Outputs, is_text: bool
+    ) -> dict[str, Array]:
+        return {"text": reading[0]}
+
+    def lines(self, answer: dict[str, Any]) -> list[str]:
+        return str(answer["text"]).splitlines()
+
+    def label_free_score(self) -> Score:
+        return Perplexity()
+
+    def compared_outputs(self, outputs: Outputs) -> Outputs:
+        """The last position's logits. All of them would be 50 MB a passage."""
+        return [outputs[0][:, -1:]]
+
+    def shortcomings(self, earlier: Task) -> list[str]:
+        had_template = isinstance(earlier, LanguageModel) and earlier.chat_template
+        return ["it has no chat template"] if had_template and not self.chat_template else []
 
     def read(self, feed: Feed, outputs: Outputs) -> Outputs:
         logits, following = outputs[0][0, :-1], feed[TOKENS][0, 1:, np.newaxis]

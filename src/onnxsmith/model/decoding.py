@@ -19,6 +19,7 @@ class Sampling(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 GREEDY = Sampling(temperature=0, repetition_penalty=1)
+TIMED_PROMPT, TIMED_TOKENS = 64, 16  # the most tokens of a timed prompt, and those of its reply
 
 
 @runtime_checkable

@@ -1,0 +1,1 @@
+"""Causal language models: scored by perplexity, and run by generating."""
