@@ -74,7 +74,7 @@ def test_a_task_a_pass_and_an_engine_go_through_optimize_run_and_serve(tmp_path)
     expected = pytest.approx(toys.reference(toys.classifier(), {"x": rows[:1]})[0].max(), rel=1e-4)
     result = command("-m", "onnxsmith", "run", "toy.bundle", "data/0.numbers")
     assert (result["answers"][0]["peak"], result["session"]["engine"]) == (expected, "reference")
-    with serving(tmp_path / "toy.bundle") as server:
+    with serving(tmp_path, "toy.bundle") as server:
         body = (tmp_path / "data/0.numbers").read_bytes()
         reply = server.http.post("/v1/models/toy:predict", content=body).json()
     assert reply["answers"][0]["peak"] == expected
