@@ -71,7 +71,7 @@ def model_and_runs(case):
     if not case.data_sets:
         runs = (RecordedRun(path, signature) for path in recorded_runs(Path(case.model_dir)))
         return model, [(run.feeds()[0], run.expected()) for run in runs]
-    names = [port.name for port in signature.inputs]
+    names = [spec.name for spec in signature.inputs]
     return model, [
         (dict(zip(names, map(plain, inputs), strict=True)), list(map(plain, outputs)))
         for inputs, outputs in case.data_sets

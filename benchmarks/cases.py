@@ -28,7 +28,7 @@ from onnxsmith.workflows.preparation import prepare_job
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "build/benchmarks"
 DATA = Path(os.environ.get("ONNXSMITH_TEST_DATA", ROOT.parent / "shared")) / "data"
-PHOTOS, BOXES = DATA / "imagenet/labels.csv", DATA / "coco/instances.json"
+IMAGES, BOXES = DATA / "imagenet/labels.csv", DATA / "coco/instances.json"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BUDGET = Budget.parse("1%")
 os.environ["ONNXSMITH_CACHE"] = str(RESULTS / "cache")  # not the user's own
@@ -95,9 +95,9 @@ CASES = {
         text_case("reranker", RERANKER, "rerank/dev.tsv", 40, metric="average_precision"),
         text_case("bert-ner", "dslim/bert-base-NER", "ner/dev.jsonl", 20, metric="entity_f1"),
         text_case("mpnet", "sentence-transformers/all-mpnet-base-v2", "stsb/dev.tsv", 20),
-        Case("resnet-50", "hf:microsoft/resnet-50", PHOTOS, 8),
+        Case("resnet-50", "hf:microsoft/resnet-50", IMAGES, 8),
         Case("deimv2-femto", FEMTO, BOXES, 10, is_pytorch=False),
-        Case("vit", "hf:google/vit-base-patch16-224", PHOTOS, 2, minutes=20),
+        Case("vit", "hf:google/vit-base-patch16-224", IMAGES, 2, minutes=20),
         Case("detr", "hf:facebook/detr-resnet-50", BOXES, 1, minutes=20, image_size=640),
     )
 }
@@ -127,7 +127,7 @@ def open_job(case, data=None):
 
 
 def some_samples(data, folder, is_kept):
-    """A copy of the data with the rows, or the photos, whose numbers are kept."""
+    """A copy of the data with the rows, or the images, whose numbers are kept."""
     path = shutil.copytree(data.parent, folder / data.parent.name) / data.name
     if data.suffix == ".json":
         document = json.loads(data.read_text(encoding="utf-8"))

@@ -2,7 +2,7 @@
 
 import math
 
-from cases import PHOTOS, RESULTS, print_header, print_row
+from cases import IMAGES, RESULTS, print_header, print_row
 
 import onnxsmith
 
@@ -12,7 +12,7 @@ LOOSE = 1000  # milliseconds
 
 def recommend(models, milliseconds, name):
     limit = f"{milliseconds:.1f}ms"
-    result = onnxsmith.recommend(*models, data=PHOTOS, max_latency=limit, output=RESULTS / name)
+    result = onnxsmith.recommend(*models, data=IMAGES, max_latency=limit, output=RESULTS / name)
     print(f"\n--max-latency {limit}: {result['seconds']:.0f} s, {result['samples']} samples")
     print_header("Model", "Engine", "top-1", "Median ms", "Memory, MB", "Standing")
     for each in result["measured"]:
@@ -22,7 +22,7 @@ def recommend(models, milliseconds, name):
         print_row(each["name"], engine, score, latency, memory, each["standing"])
     print(*result["sentences"], *result["warnings"], sep="\n")
     [pick] = (each for each in result["measured"] if each["name"] == result["pick"])
-    [again] = onnxsmith.bench(pick["bundle"], data=PHOTOS, batches=1, concurrency=1)["models"]
+    [again] = onnxsmith.bench(pick["bundle"], data=IMAGES, batches=1, concurrency=1)["models"]
     median = again["latency"]["p50"]["value"]
     print(f"bench: {median:.1f} ms, {'within' if median <= milliseconds else 'OVER'} the limit")
     return result

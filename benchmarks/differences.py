@@ -19,9 +19,9 @@ LATENCY_ONLY = {"batches": 1, "concurrency": 1}
 def convolutions(folder, layers):
     """23 equal layers take 15% longer than 20."""
     nodes = " ".join(f"h{n + 1} = Conv<pads=[1,1,1,1]>(h{n}, w{n})" for n in range(layers))
-    ports = f"(float[1, 64, 28, 28] h0) => (float[1, 64, 28, 28] h{layers})"
+    specs = f"(float[1, 64, 28, 28] h0) => (float[1, 64, 28, 28] h{layers})"
     model = onnx.parser.parse_model(
-        f'<ir_version: 8, opset_import: ["": 17]> g {ports} {{{nodes}}}'
+        f'<ir_version: 8, opset_import: ["": 17]> g {specs} {{{nodes}}}'
     )
     for number in range(layers):
         weights = np.random.default_rng(number).normal(0, 1 / 24, (64, 64, 3, 3))

@@ -49,11 +49,11 @@ class OnnxOps:
 
     def model(self, forward, shape, scale):
         output = forward(self, "x", scale)
-        ports = [
+        specs = [
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *sizes])]
             for name, sizes in (("x", shape), (output, [100]))
         ]
-        graph = helper.make_graph(self._nodes, "model", *ports, self._constants)
+        graph = helper.make_graph(self._nodes, "model", *specs, self._constants)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
     def _node(self, operator, *inputs, **attributes):

@@ -31,7 +31,7 @@ def main():
             withheld = some_samples(case.data, folder / "withheld", lambda number: not number % 3)
             optimize(case.onnx, given, bundle := folder / "bundle", *case.flags)
             with open_job(case, withheld) as job:
-                fresh = job.split.checking.select([*job.split.tuning, *job.split.checking])
+                fresh = job.split.held_out.select([*job.split.calibration, *job.split.held_out])
                 referee = Referee(
                     job, fresh, on_onnx_runtime(job.source.candidate.build.graph, job)
                 )

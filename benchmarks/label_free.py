@@ -1,6 +1,6 @@
 """Does the label-free drop of a detector follow its labelled drop?
 
-Builds candidates from harmless to ruined, and scores each in three ways on the same photos. Their
+Builds candidates from harmless to ruined, and scores each in three ways on the same images. Their
 answers are kept in build/, so that a change to a measure is judged again in seconds.
 """
 
@@ -30,11 +30,11 @@ from onnxsmith.progress import Progress
 from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.search.workbench import Workbench
 from onnxsmith.tasks.detection.boxes import CLASS, CORNERS, SCORE
-from onnxsmith.tasks.detection.category_ids import labelled_photos
+from onnxsmith.tasks.detection.category_ids import labelled_images
 from onnxsmith.tasks.detection.coco_map import MeanAveragePrecision
-from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.predictions import Predictions
+from onnxsmith.workflows.compared_models import find_model_or_bundle, open_compared
 from onnxsmith.workflows.options import data_options
-from onnxsmith.workflows.sides import find_side, open_side
 from onnxsmith.workflows.understanding import understand
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -43,7 +43,7 @@ DETECTORS = {
     "deimv2-femto": SHARED / "models/deimv2_femto.onnx",
     "detr": ROOT / "build/benchmarks/detr-resnet-50.onnx",
 }
-CALIBRATION_PHOTOS = 16
+CALIBRATION_IMAGES = 16
 CONFIDENT = 0.5
 LAYERS = ("Conv", "MatMul")
 
@@ -97,15 +97,15 @@ CANDIDATES = {
 
 
 def answers_of_all(name, executor):
-    """The task's understanding, the scored photos, and the source's and each candidate's boxes."""
+    """The task's understanding, the scored images, and the source's and each candidate's boxes."""
     if name == "detr" and not DETECTORS[name].exists():
         onnxsmith.export("hf:facebook/detr-resnet-50", DETECTORS[name], image_size=640)
-    found = find_side(DETECTORS[name], ExportOptions(), executor)
-    side = open_side(found, None, ExportOptions(), executor)
+    found = find_model_or_bundle(DETECTORS[name], ExportOptions(), executor)
+    side = open_compared(found, None, ExportOptions(), executor)
     data = SHARED / "data/coco/instances.json"
     known = understand(side.subject, data, data_options(), 0, executor)
-    calibration = known.samples.head(CALIBRATION_PHOTOS)
-    photos = known.samples.select(known.samples.items[CALIBRATION_PHOTOS:])
+    calibration = known.samples.head(CALIBRATION_IMAGES)
+    images = known.samples.select(known.samples.items[CALIBRATION_IMAGES:])
     apply_pass("clean", side.graph(), cleaned := executor.new_folder() / "model.onnx", Context())
     (folder := ROOT / "build/benchmarks/label-free" / name).mkdir(parents=True, exist_ok=True)
     answers = {}
@@ -115,31 +115,31 @@ def answers_of_all(name, executor):
             if build:
                 build(cleaned, graph, calibration)
             bench = Workbench(graph, recipe, side.signature)
-            bench.read(known.task, photos, folder / "partial").readings.path.replace(kept)
-        answers[candidate] = Readings(kept, len(photos))
-    return known, photos, answers
+            bench.read(known.task, images, folder / "partial").predictions.path.replace(kept)
+        answers[candidate] = Predictions(kept, len(images))
+    return known, images, answers
 
 
-def source_as_truth(source, photos):
+def source_as_truth(source, images):
     """The obvious measure's labels: the source's own confident boxes."""
     relabelled = []
-    for photo, (boxes, _) in zip(photos, labelled_photos(source, photos), strict=True):
+    for image, (boxes, _) in zip(images, labelled_images(source, images), strict=True):
         sure = boxes[boxes[:, SCORE] >= CONFIDENT]
         truth = Annotation(sure[:, CORNERS], sure[:, CLASS], np.zeros(len(sure), bool), {})
-        relabelled.append(replace(photo, label=truth))
-    return photos.select(relabelled)
+        relabelled.append(replace(image, label=truth))
+    return images.select(relabelled)
 
 
 def drops(name, executor):
-    known, photos, answers = answers_of_all(name, executor)
+    known, images, answers = answers_of_all(name, executor)
     source = answers.pop("source")
     measures = (
-        (known.task.settle_score(known.score, source, photos, executor.progress), photos),
-        (known.task.label_free_score(), photos),
-        (MeanAveragePrecision({n: n for n in range(100)}), source_as_truth(source, photos)),
+        (known.task.settle_score(known.score, source, images, executor.progress), images),
+        (known.task.label_free_score(), images),
+        (MeanAveragePrecision({n: n for n in range(100)}), source_as_truth(source, images)),
     )
-    for candidate, readings in answers.items():
-        evidence = (score.evidence(source, readings, samples) for score, samples in measures)
+    for candidate, predictions in answers.items():
+        evidence = (score.evidence(source, predictions, samples) for score, samples in measures)
         yield candidate, [measure_drop("", each, Budget.parse("1%"), 1) for each in evidence]
 
 

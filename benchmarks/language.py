@@ -41,13 +41,13 @@ class Side:
         return moments[0] - started, (moments[-1] - moments[0]) / (len(moments) - 1)
 
     def perplexity(self, passages):
-        surprises = []
+        nlls = []
         for tokens in passages:
             logits = self.logits(np.array([tokens]))[0, :-1]
             logits -= logits.max(axis=1, keepdims=True)
             own = logits[np.arange(len(logits)), tokens[1:]]
-            surprises.append(np.mean(np.log(np.exp(logits).sum(axis=1)) - own))
-        return float(np.exp(np.mean(surprises)))
+            nlls.append(np.mean(np.log(np.exp(logits).sum(axis=1)) - own))
+        return float(np.exp(np.mean(nlls)))
 
 
 class Transformers(Side):
@@ -124,7 +124,7 @@ def main():
     manifest = read_manifest(bundle)
     tokenizer, context = bundle / manifest.preprocessing.tokenizer, manifest.task.context_length
     passages = read_passages(TEXT, tokenizer, context, Progress())
-    held_out = split_samples(passages, manifest.search.seed, TIMEOUT, Progress()).checking.items
+    held_out = split_samples(passages, manifest.search.seed, TIMEOUT, Progress()).held_out.items
     sides = {
         "transformers, FP32": (language.Transformers, weights),
         "onnxruntime-genai, plain INT4": (language.PlainInt4, folder / "int4/model.onnx"),

@@ -13,7 +13,7 @@ class GraphModel(MLModel):
         parameters, options = self.settings.parameters, onnxruntime.SessionOptions()
         options.intra_op_num_threads = parameters.extra["threads"]
         self.session = onnxruntime.InferenceSession(parameters.uri, options)
-        self.names = [port.name for port in self.session.get_outputs()]
+        self.names = [spec.name for spec in self.session.get_outputs()]
         self.in_a_thread = parameters.extra["in_a_thread"]
         return True
 

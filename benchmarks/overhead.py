@@ -56,8 +56,8 @@ def guarded_calls():
         "a text of 16 tokens": (text_domain("abc"), FEED),
         "32 texts, padded to 128": (text_domain("abc"), dict.fromkeys("abc", padded.astype(int))),
         "a row of 64 features, each with its range": floats((1, 64), 64),
-        "a photo of 224x224": floats((1, 3, 224, 224)),
-        "a photo of 640x640": floats((1, 3, 640, 640)),
+        "an image of 224x224": floats((1, 3, 224, 224)),
+        "an image of 640x640": floats((1, 3, 640, 640)),
     }
 
 

@@ -27,7 +27,7 @@ class Given:
     """What a peer has to go on: the same as our search."""
 
     graph: object
-    tuning: object
+    calibration: object
     shapes: object
     task: object
     score: object
@@ -72,7 +72,7 @@ def on_openvino_fixed(graph, job):
     """Texts are padded to the longest."""
     if job.split.shared_shapes:
         return on_openvino_at_shared_shapes(graph, job)
-    feeds = [*job.split.tuning.feeds(), *job.split.checking.feeds()]
+    feeds = [*job.split.calibration.feeds(), *job.split.held_out.feeds()]
     longest = max(array.shape[1] for feed in feeds for array in feed.values())
     return _padding(graph, job, lambda length: max(length, longest))
 
@@ -87,7 +87,7 @@ def on_openvino_in_buckets(graph, job):
 
 def _padding(graph, job, bucket):
     """A graph for each batch size and padded length, compiled when first needed."""
-    names = [port.name for port in job.source.signature.inputs]
+    names = [spec.name for spec in job.source.signature.inputs]
     compiled = cache(lambda shape: on_openvino(graph, job, dict.fromkeys(names, shape)))
 
     def answer(feed):
@@ -112,7 +112,7 @@ def quantize_static(given, target, per_channel_uint8=False):
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
-        feeds = given.tuning.feeds()
+        feeds = given.calibration.feeds()
 
         def get_next(self):
             return next(self.feeds, None)
@@ -158,7 +158,7 @@ def _for_nncf(given):
     model = openvino.Core().read_model(given.graph)
     if given.shapes:
         model.reshape({name: list(shape) for name, shape in given.shapes.items()})
-    return model, nncf.Dataset(list(given.tuning.feeds()))
+    return model, nncf.Dataset(list(given.calibration.feeds()))
 
 
 def quantize_nncf(given, target, transformer=False):
@@ -182,20 +182,20 @@ def _unshare_constants(model):
 
 
 def quantize_nncf_with_accuracy_control(given, target):
-    """It validates by the score that judges it later, on the tuning samples."""
+    """It validates by the score that judges it later, on the calibration samples."""
     import nncf
     import openvino
 
     from onnxsmith.progress import Progress
 
-    model, calibration = _for_nncf(given)
+    model, dataset = _for_nncf(given)
     _unshare_constants(model)
-    tuning, scratch = given.tuning, target.parent
-    expected = read(on_onnx_runtime(given.graph, None), given.task, tuning, scratch / "source")
-    score = given.task.settle_score(given.score, expected, tuning, Progress())
+    calibration, scratch = given.calibration, target.parent
+    expected = read(on_onnx_runtime(given.graph, None), given.task, calibration, scratch / "source")
+    score = given.task.settle_score(given.score, expected, calibration, Progress())
 
     def validate(compiled, samples):
-        samples = tuning.select(list(samples))
+        samples = calibration.select(list(samples))
         # A new file each time, since mAP remembers what it has matched by the file's name.
         readings = read(_answering(compiled), given.task, samples, scratch / uuid.uuid4().hex)
         evidence = score.evidence(readings, readings, samples)
@@ -205,8 +205,8 @@ def quantize_nncf_with_accuracy_control(given, target):
 
     quantized = nncf.quantize_with_accuracy_control(
         model,
-        calibration,
-        nncf.Dataset(list(tuning), lambda sample: sample.feeds()[0]),
+        dataset,
+        nncf.Dataset(list(calibration), lambda sample: sample.feeds()[0]),
         validate,
         max_drop=BUDGET.amount,
         drop_type=nncf.DropType.RELATIVE,
@@ -279,7 +279,7 @@ def build_peer(case, job, name):
     if not graph.exists() and not failure.exists():
         given = Given(
             source.candidate.build.graph,
-            job.split.tuning,
+            job.split.calibration,
             job.split.shared_shapes,
             job.task,
             # A worker can import the metric only by its module's own name.

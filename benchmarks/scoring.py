@@ -6,15 +6,15 @@ from onnxsmith.measure.drop import measure_drop
 from onnxsmith.progress import Progress
 from onnxsmith.search.judge import MAX_FINALISTS
 from onnxsmith.tasks.pipeline import read_answer
-from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.predictions import Predictions
 
 
 def read(answer, task, samples, path):
-    readings = (
+    predictions = (
         [read_answer(task, feed, answer(feed), sample, samples.repeats) for feed in sample.feeds()]
         for sample in samples
     )
-    return Readings.write(path, readings)
+    return Predictions.write(path, predictions)
 
 
 class Referee:
@@ -24,8 +24,8 @@ class Referee:
         self._score = job.task.settle_score(job.score, self._expected, samples, Progress())
 
     def drop(self, answer, cached_in=None):
-        readings = self._readings(answer, cached_in)
-        evidence = self._score.evidence(self._expected, readings, self._samples)
+        predictions = self._readings(answer, cached_in)
+        evidence = self._score.evidence(self._expected, predictions, self._samples)
         return measure_drop(self._score.name, evidence, BUDGET, MAX_FINALISTS)
 
     def _readings(self, answer, folder):
@@ -33,4 +33,4 @@ class Referee:
         if not path.exists():
             unfinished = path.with_suffix(".part")
             read(answer, self._job.task, self._samples, unfinished).path.rename(path)
-        return Readings(path, len(self._samples))
+        return Predictions(path, len(self._samples))

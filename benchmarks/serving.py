@@ -15,7 +15,7 @@ from functools import partial
 from itertools import cycle, islice, product
 
 import numpy as np
-from cases import CASES, PHOTOS, open_job, optimize, print_header, print_row
+from cases import CASES, IMAGES, open_job, optimize, print_header, print_row
 from peers import PEERS, build_peer, on_onnx_runtime
 from servers import MLServerSetup, closed_loop, mlserver, ours, sender
 from speedups import ALONE, OURS, Contest
@@ -36,8 +36,8 @@ def bundle_and_feeds(name):
         optimize(case.onnx, case.data, bundle)
     manifest = read_manifest(bundle)
     print(f"\n{name}: {manifest.variants[0].recipe}\n")
-    if case.data == PHOTOS:
-        items = islice(sorted(PHOTOS.parent.rglob("*.jpg")), 16)
+    if case.data == IMAGES:
+        items = islice(sorted(IMAGES.parent.rglob("*.jpg")), 16)
     else:
         rows = case.data.read_text(encoding="utf-8").splitlines()[1:]
         items = np.random.default_rng(0).choice([row.split("\t")[0] for row in rows], 400).tolist()

@@ -84,7 +84,7 @@ def race(runners, feeds, seconds, min_rounds):
 
 def workloads(case, job):
     """The feeds of one round, by the column that they are timed for."""
-    samples = job.split.checking.head(max(case.calls_a_round, BATCH))
+    samples = job.split.held_out.head(max(case.calls_a_round, BATCH))
     feeds = [sample.feeds()[0] for sample in samples]
     found = {ALONE: feeds[: case.calls_a_round]}
     if case.checkpoint:
@@ -116,7 +116,7 @@ class Contest:
         self.runners, self.faults = load_peers(case, job, self.feeds[ALONE], names)
         self.runners[OURS] = partial(onnxsmith.load(bundle, strict=True).run, None)
         cached_in = peer_folder(case, job, REFERENCE)
-        self.referee = Referee(job, job.split.checking, self.runners[REFERENCE], cached_in)
+        self.referee = Referee(job, job.split.held_out, self.runners[REFERENCE], cached_in)
         self.drops = {OURS: self.referee.drop(self.runners[OURS])}
         # Accuracy control starts from this one, and only takes layers back to float.
         start = TRANSFORMER_MODE if job.source.traits.has_attention else "NNCF"
@@ -173,7 +173,7 @@ class Contest:
             return None
         pairs = (
             [task.read(feed, self.runners[name](feed))[0] for name in (REFERENCE, OURS)]
-            for feed in self.job.split.checking.head(COSINE_SAMPLES).feeds()
+            for feed in self.job.split.held_out.head(COSINE_SAMPLES).feeds()
         )
         return statistics.mean(float(cosines(*pair).mean()) for pair in pairs)
 

@@ -99,8 +99,8 @@ def main():
         manifest = read_manifest(bundle)
         best, source = manifest.variants[0], bundle / manifest.variants[-1].graph
         with np.load(bundle / best.probes.file) as probes:
-            ports = enumerate(manifest.signature.inputs)
-            feed = {port.name: probes[f"0_input_{at}"] for at, port in ports}
+            specs = enumerate(manifest.signature.inputs)
+            feed = {spec.name: probes[f"0_input_{at}"] for at, spec in specs}
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["ONNXSMITH_CACHE"] = scratch
             compare(f"{case.name}, bundle", bundle, best.recipe, feed, Path(scratch))

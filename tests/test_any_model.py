@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.data.reading import open_samples
-from onnxsmith.model.signature import Port, Signature
+from onnxsmith.model.signature import Signature, TensorSpec
 from onnxsmith.model.traits import read_traits
 from onnxsmith.passes.base import Context
 from onnxsmith.passes.catalogue import apply_pass
@@ -150,7 +150,7 @@ def test_a_loop_with_scalars_and_a_sequence(bundled):
     assert session.run(None, {"x": np.float32(2), "count": np.int64(3)}) == [[2, 4, 8]]
 
 
-def test_a_tensorflow_export_takes_photos_channels_last(bundled, tmp_path):
+def test_a_tensorflow_export_takes_images_channels_last(bundled, tmp_path):
     model = toys.model(
         """g (float[unk__1, 8, 8, 3] "input:0") => (float[unk__2, 3] "Identity:0") {
             first = Transpose<perm=[0, 3, 1, 2]>("input:0")
@@ -161,10 +161,10 @@ def test_a_tensorflow_export_takes_photos_channels_last(bundled, tmp_path):
         ir_version=4,
     )
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = -1
-    photos = toys.colour_photos(tmp_path / "photos")
+    images = toys.colour_images(tmp_path / "photos")
     for number, name in enumerate(("red", "green", "[bold]blue")):
-        (photos / name).rename(photos / str(number))
-    manifest, _ = bundled(model, photos)
+        (images / name).rename(images / str(number))
+    manifest, _ = bundled(model, images)
     assert (manifest.variants[0].drop.score, manifest.variants[0].drop.candidate) == ("top-1", 1)
 
 
@@ -201,7 +201,7 @@ def test_a_proto_cannot_pull_in_files(tmp_path):
 
 def features(tmp_path, text, *ports):
     (tmp_path / "table.csv").write_bytes(text.encode())
-    signature = Signature(ports or (Port("X", "tensor(float)", [None, 2]),), ())
+    signature = Signature(ports or (TensorSpec("X", "tensor(float)", [None, 2]),), ())
     samples = open_samples(tmp_path / "table.csv", signature, None, tmp_path, seed=0)
     return [[a.tolist() for a in feed.values()] for feed in samples.feeds()], samples.labels
 
@@ -220,7 +220,10 @@ def test_a_table_of_features_as_people_save_it(tmp_path, text):
 
 
 def test_columns_go_to_the_inputs_of_their_names(tmp_path):
-    ports = Port("home_town", "tensor(string)", [None, 1]), Port("age", "tensor(int64)", [None, 1])
+    ports = (
+        TensorSpec("home_town", "tensor(string)", [None, 1]),
+        TensorSpec("age", "tensor(int64)", [None, 1]),
+    )
     assert features(tmp_path, "Age,Home Town\n41,Oslo\n", *ports) == ([[[["Oslo"]], [[41]]]], None)
 
 

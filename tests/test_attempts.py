@@ -18,7 +18,7 @@ from onnxsmith.serve.failures import (
     NoAnswerError,
     OverloadedError,
 )
-from onnxsmith.serve.questions import Tensors
+from onnxsmith.serve.requests import Tensors
 from onnxsmith.serve.rollout.breaker import Breaker
 from onnxsmith.serve.rollout.figures import Record
 from onnxsmith.serve.scheduler import Run

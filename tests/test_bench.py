@@ -14,15 +14,15 @@ from msgspec.structs import replace
 import onnxsmith
 from onnxsmith.benchmarking import running
 from onnxsmith.benchmarking.baseline import counterparts, regressions
-from onnxsmith.benchmarking.entrants import Entrant
 from onnxsmith.benchmarking.figures import Result
 from onnxsmith.benchmarking.loaded import _copies, rows_of
+from onnxsmith.benchmarking.measurements import Measurement
 from onnxsmith.benchmarking.noise import OtherLoad
 from onnxsmith.measure import energy
 from onnxsmith.measure.differences import finding, paired_factor, unpaired_factor
 from onnxsmith.model.signature import shapes_of
 from onnxsmith.progress import reporting_to
-from onnxsmith.workflows.specimens import timing_feeds
+from onnxsmith.workflows.tested_models import timing_feeds
 
 import toys
 from conftest import Transcript
@@ -80,27 +80,27 @@ def test_a_fixed_batch_and_a_regression_at_the_command_line(cli, tmp_path, measu
 
 
 @pytest.mark.full
-def test_engines_side_by_side_on_photos(cli, tmp_path):
-    model, photos = toys.colour_folder(tmp_path / "m"), toys.colour_photos(tmp_path / "photos")
-    flags = ("--engine=onnxruntime,openvino", "--data", photos, "--batch=2", "--json")
+def test_engines_side_by_side_on_images(cli, tmp_path):
+    model, images = toys.colour_folder(tmp_path / "m"), toys.colour_images(tmp_path / "photos")
+    flags = ("--engine=onnxruntime,openvino", "--data", images, "--batch=2", "--json")
     models = json.loads(cli("bench", model, *BRIEF, *flags).out)["models"]
     assert [(each["name"], each["engine"], each["inputs"]) for each in models] == [
-        (f"m on {engine}", engine, "photos, 1x3x8x8") for engine in ("onnxruntime", "openvino")
+        (f"m on {engine}", engine, "images, 1x3x8x8") for engine in ("onnxruntime", "openvino")
     ]
 
 
 @pytest.mark.full
 def test_starts_go_on_while_a_comparison_is_unclear_and_time_the_same_feeds(tmp_path, monkeypatch):
-    def time_round(entrant, numbers, unmeasured):
+    def time_round(measurement, numbers, unmeasured):
         """Real calls; but the second model's luck swings from start to start."""
-        real(entrant, numbers, unmeasured)
-        asked[entrant.specimen.name, len(entrant.rounds)].append(numbers)
-        is_lucky = entrant.specimen.name.endswith("(2)") and len(entrant.rounds) % 2
-        entrant.rounds[-1][-1] = [0.5 if is_lucky else 1.0]
+        real(measurement, numbers, unmeasured)
+        asked[measurement.tested.name, len(measurement.rounds)].append(numbers)
+        is_lucky = measurement.tested.name.endswith("(2)") and len(measurement.rounds) % 2
+        measurement.rounds[-1][-1] = [0.5 if is_lucky else 1.0]
         return 1
 
-    real, asked = Entrant.time_round, defaultdict(list)
-    monkeypatch.setattr(Entrant, "time_round", time_round)
+    real, asked = Measurement.time_round, defaultdict(list)
+    monkeypatch.setattr(Measurement, "time_round", time_round)
     monkeypatch.setattr(running, "MOST_STARTS", 6)
     with pytest.warns(onnxsmith.OnnxsmithWarning, match="noisy"):
         result = onnxsmith.bench(

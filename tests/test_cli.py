@@ -27,10 +27,10 @@ def text_bundle(tmp_path_factory):
     return bundle.path
 
 
-def test_photos_from_optimize_to_run(cli, tmp_path, speeds):
+def test_images_from_optimize_to_run(cli, tmp_path, speeds):
     speeds["onnxruntime fp32"] = 2
     toys.colour_folder(tmp_path / "colours")
-    toys.colour_photos(tmp_path / "photos")
+    toys.colour_images(tmp_path / "photos")
     out, err = cli("optimize", "colours", "--data", "photos", *QUICK)
     assert "Preprocessing: stretch to 8x8" in err
     assert "Task: classification, 3 classes" in err

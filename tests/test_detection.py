@@ -21,7 +21,7 @@ from onnxsmith.tasks.detection.boxes import box_rows
 from onnxsmith.tasks.detection.category_ids import choose_numbering
 from onnxsmith.tasks.detection.coco_map import MeanAveragePrecision
 from onnxsmith.tasks.detection.task import Detection
-from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.predictions import Predictions
 
 import toys
 from toy_detectors import FORMS, NAMES, detector, scenes
@@ -40,15 +40,15 @@ def scored(transcript):
     return scored
 
 
-def photos_of(coco):
+def images_of(coco):
     signature = signature_of(detector("listed"))
     model = ModelFiles("", "", coco)
     steps = choose_preprocessing(model, signature, ImageOptions(), None, data_needs_it=True)
     return open_samples(coco, signature, steps, coco.parent, seed=0)
 
 
-def stored(path, photos):
-    return Readings.write(path, ([[boxes]] for boxes in photos))
+def stored(path, images):
+    return Predictions.write(path, ([[boxes]] for boxes in images))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -62,11 +62,11 @@ def test_each_form_is_recognised_and_finds_the_objects(form, coco, scored, trans
 
 @pytest.mark.parametrize("resize", ["stretch", "letterbox"])
 @pytest.mark.parametrize("form", ["listed", "yolo"])
-def test_boxes_come_back_to_the_photo_however_it_was_resized(form, resize, coco, scored):
+def test_boxes_come_back_to_the_image_however_it_was_resized(form, resize, coco, scored):
     assert scored(detector(form), coco, resize=resize)["source"] > 0.8
 
 
-def test_yolo_labels_score_as_coco_ones_and_bare_photos_go_without(coco, scored):
+def test_yolo_labels_score_as_coco_ones_and_bare_images_go_without(coco, scored):
     model, expected = detector("listed"), scored(detector("listed"), coco)["source"]
     for folder in (coco.parent, coco.parent / "images"):
         assert scored(model, folder)["source"] == pytest.approx(expected, abs=0.01)
@@ -91,13 +91,13 @@ def test_wrong_preprocessing_is_warned_of(coco, scored, transcript):
     ],
 )
 def test_classes_are_matched_to_categories(tmp_path, classes, ids, names):
-    photos = photos_of(scenes(tmp_path / "set", ids))
+    images = images_of(scenes(tmp_path / "set", ids))
     class_of = dict(zip(ids, classes, strict=True))
     found = (
         box_rows(t.corners, np.ones(len(t.corners)), np.array([class_of[c] for c in t.categories]))
-        for t in photos.labels
+        for t in images.labels
     )
-    _, category_of = choose_numbering(names, stored(tmp_path / "r", found), photos)
+    _, category_of = choose_numbering(names, stored(tmp_path / "r", found), images)
     assert tuple(category_of[index] for index in classes) == ids
 
 
@@ -109,15 +109,15 @@ def noisy_boxes(truth, random, noise=0.02):
     return box_rows(corners, random.random(len(corners)), classes)
 
 
-def reference_map(document, photos, indices):
-    """pycocotools from start to end, on a set that really holds each drawn photo again."""
+def reference_map(document, boxes, indices):
+    """pycocotools from start to end, on a set that really holds each drawn image again."""
     images, truths, results = [], [], []
     for new_id, index in enumerate(indices):
         image = document["images"][index]
         images.append({**image, "id": new_id})
         for truth in (a for a in document["annotations"] if a["image_id"] == image["id"]):
             truths.append({**truth, "image_id": new_id, "id": len(truths) + 1})
-        for *corners, score, category in photos[index].tolist():
+        for *corners, score, category in boxes[index].tolist():
             x1, y1, x2, y2 = np.array(corners) * np.tile((image["width"], image["height"]), 2)
             box = {"bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
             results.append({"image_id": new_id, "category_id": int(category), **box})
@@ -137,27 +137,27 @@ def test_map_equals_the_evaluators_on_any_resample_without_matching_again(coco, 
     for crowd in document["annotations"][::7]:
         crowd["iscrowd"] = 1
     coco.write_text(json.dumps(document))
-    monkeypatch.setattr(coco_map, "_PHOTOS_AT_ONCE", 10)
-    random, photos = np.random.default_rng(seed), photos_of(coco)
-    boxes = [noisy_boxes(truth, random) for truth in photos.labels]
-    readings = stored(coco.parent / "readings", boxes)
-    evidence = MeanAveragePrecision({1: 1, 2: 2, 3: 3}).evidence(readings, readings, photos)
+    monkeypatch.setattr(coco_map, "_IMAGES_AT_ONCE", 10)
+    random, images = np.random.default_rng(seed), images_of(coco)
+    boxes = [noisy_boxes(truth, random) for truth in images.labels]
+    predictions = stored(coco.parent / "readings", boxes)
+    evidence = MeanAveragePrecision({1: 1, 2: 2, 3: 3}).evidence(predictions, predictions, images)
     with monkeypatch.context() as patch:
         patch.delattr(COCOeval, "evaluate")
-        draws = [np.arange(len(photos)), random.integers(0, len(photos), len(photos))]
+        draws = [np.arange(len(images)), random.integers(0, len(images), len(images))]
         ours = [evidence.scores(indices)[0] for indices in draws]
     assert 0.05 < ours[0] < 0.9
     assert ours == pytest.approx([reference_map(document, boxes, d) for d in draws], abs=1e-6)
 
 
 def test_without_labels_a_wobble_costs_little_and_real_damage_much(coco):
-    photos, random = photos_of(coco), np.random.default_rng(0)
-    source = [noisy_boxes(truth, random) for truth in photos.labels]
+    images, random = images_of(coco), np.random.default_rng(0)
+    source = [noisy_boxes(truth, random) for truth in images.labels]
 
     def drop(change):
         sides = ("a", source), ("b", map(change, source))
-        readings = (stored(coco.parent / name, boxes) for name, boxes in sides)
-        losses = BoxAgreement().evidence(*readings, photos)
+        predictions = (stored(coco.parent / name, boxes) for name, boxes in sides)
+        losses = BoxAgreement().evidence(*predictions, images)
         return losses.lost.sum() / losses.earned.sum()
 
     assert drop(lambda boxes: boxes) == pytest.approx(0, abs=1e-9)
@@ -220,7 +220,7 @@ def test_a_faulty_coco_file_names_its_fault(coco, change, cause):
     change(document := json.loads(coco.read_text()))
     coco.write_text(json.dumps(document))
     with pytest.raises(onnxsmith.InputError, match=cause):
-        photos_of(coco)
+        images_of(coco)
 
 
 def test_yolo_labels_in_pixels_are_refused(coco, scored):
@@ -239,16 +239,16 @@ def test_from_optimize_to_drawn_boxes(cli, coco, tmp_path, speeds):
     assert "mAP" in out
     assert read_manifest(tmp_path / "boxes.bundle").task.class_names[:3] == NAMES
 
-    photo = coco.parent / "images/0.png"
+    image = coco.parent / "images/0.png"
     truth = json.loads(coco.read_text())["annotations"][0]
     name, (x, y, width, height) = NAMES[truth["category_id"] - 1], truth["bbox"]
-    assert name in cli("run", "boxes.bundle", photo).out.splitlines()[1]
-    out, _ = cli("run", "boxes.bundle", photo, photo, "--draw", "drawn", "--json")
+    assert name in cli("run", "boxes.bundle", image).out.splitlines()[1]
+    out, _ = cli("run", "boxes.bundle", image, image, "--draw", "drawn", "--json")
     [found] = json.loads(out)["answers"][0]["detections"]
     assert found["box"] == pytest.approx([x, y, x + width, y + height], abs=2)
     assert sorted(path.name for path in (tmp_path / "drawn").iterdir()) == ["0-2.jpg", "0.jpg"]
-    with Image.open(photo) as before, Image.open("drawn/0.jpg") as after:
+    with Image.open(image) as before, Image.open("drawn/0.jpg") as after:
         change = np.abs(np.asarray(after, int) - np.asarray(before, int)).sum(axis=2)
     assert change[y + height - 1, x + width // 2] > 80 > change[-1, -1]
-    assert "nothing found" in cli("run", "boxes.bundle", photo, "--min-score", "0.95").out
-    assert "from 0 to 1" in cli("run", "boxes.bundle", photo, "--min-score", "40", status=2).err
+    assert "nothing found" in cli("run", "boxes.bundle", image, "--min-score", "0.95").out
+    assert "from 0 to 1" in cli("run", "boxes.bundle", image, "--min-score", "40", status=2).err

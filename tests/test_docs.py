@@ -150,10 +150,10 @@ def test_the_registry(tmp_path, int8_bundle):
 
 
 @pytest.mark.full
-def test_the_pages_on_photos(tmp_path):
+def test_the_pages_on_images(tmp_path):
     toy_detectors.scenes(tmp_path)
-    photos = (tmp_path / "images").rename(tmp_path / "photos")
-    shutil.copy(next(photos.iterdir()), tmp_path / "street.jpg")
+    images = (tmp_path / "images").rename(tmp_path / "photos")
+    shutil.copy(next(images.iterdir()), tmp_path / "street.jpg")
     shutil.copytree(STORED / "boxes", tmp_path / "model.bundle")
     source = next(STORED.glob("boxes/source-*/model.onnx"))
     for name in ("model", "edited", "detector"):

@@ -253,14 +253,14 @@ def test_an_image_of_bytes_keeps_to_its_calibrated_range(brightest, expected):
     built = toys.model("g (uint8[n, 4, 4, 3] x) => (float[n, 4, 4, 3] y) { y = Cast<to=1>(x) }")
     run, random = runner_of(built), np.random.default_rng(0)
 
-    def photo(top):
+    def image(top):
         return {"x": random.integers(0, top, (1, 4, 4, 3), np.uint8, endpoint=True)}
 
     def clipping(names, feed):
         return run(names, {"x": feed["x"].clip(0, brightest)})
 
-    guard = guard_for(built, clipping, [photo(brightest) for _ in range(20)], is_calibrated=True)
-    assert taken(guard, [photo(brightest + 5), photo(255)]) == expected
+    guard = guard_for(built, clipping, [image(brightest) for _ in range(20)], is_calibrated=True)
+    assert taken(guard, [image(brightest + 5), image(255)]) == expected
 
 
 def test_missing_values_are_taken_only_if_it_handles_them_as_the_source_does():

@@ -63,7 +63,7 @@ def test_what_leaves_the_range_on_the_samples_stays_fp32(tmp_path, gain):
     assert error(model, path, feed) < 0.003
 
 
-def test_boxes_in_a_larger_photo_than_any_sample_keep_their_pixels(tmp_path):
+def test_boxes_in_a_larger_image_than_any_sample_keep_their_pixels(tmp_path):
     text = """g (float[n, 8] x, int64[n, 1] size) => (float[n, 8] boxes) {
         raw = MatMul(x, w) unit = Sigmoid(raw) side = Cast<to=1>(size) boxes = Mul(unit, side)
     }"""

@@ -19,7 +19,7 @@ from onnxsmith.passes.blocks import round_blocks
 from onnxsmith.progress import Progress
 from onnxsmith.tasks.language.chat import Message, render_chat
 from onnxsmith.tasks.language.replies import Reply
-from onnxsmith.tasks.language.task import SURPRISE, LanguageModel, divergences
+from onnxsmith.tasks.language.task import NLL, LanguageModel, divergences
 
 from serving import STORED
 
@@ -199,7 +199,7 @@ def test_a_reading_has_the_exact_surprise_and_nearly_all_the_divergence(seed):
     feed = {"input_ids": chance.integers(0, 300, (1, 40))}
     first, second = task.read(feed, [logits]), task.read(feed, [other])
     p, q = (special.softmax(each[0, :-1].astype(float), axis=1) for each in (logits, other))
-    assert first[SURPRISE] == pytest.approx(-np.log(p[range(39), feed["input_ids"][0, 1:]]), 1e-3)
+    assert first[NLL] == pytest.approx(-np.log(p[range(39), feed["input_ids"][0, 1:]]), 1e-3)
     exact = stats.entropy(p, q, axis=1).mean()
     assert 0.95 * exact < divergences(first, second).mean() < 1.001 * exact
     assert divergences(first, first).max() < 1e-9

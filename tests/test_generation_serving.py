@@ -184,10 +184,10 @@ def test_a_client_that_leaves_a_long_reply_discredits_no_version(has_begun, fail
         async def put(*_):
             await asyncio.sleep(TIMEOUT)
 
-        question = SimpleNamespace(put=put, has_begun=has_begun, is_spent=False)
+        inference_request = SimpleNamespace(put=put, has_begun=has_begun, is_spent=False)
         with pytest.raises(TimeoutError):
             async with asyncio.timeout(0.1):
-                await Attempt(version, None, None, None, 0.05).through([version], question)
+                await Attempt(version, None, None, None, 0.05).through([version], inference_request)
 
     version = Mock(scheduler=SimpleNamespace(call_seconds=0, queue_seconds=0))
     asyncio.run(leave())

@@ -15,7 +15,7 @@ from onnxsmith.passes.int8.rounding import round_rows, round_together
 from onnxsmith.passes.naming import KeptFloat, layer_names
 from onnxsmith.report.modules import module_names
 from onnxsmith.search.mixing import choose_float
-from onnxsmith.search.sensitivity import measure_harms, measure_seconds
+from onnxsmith.search.sensitivity import measure_seconds, measure_sensitivities
 from onnxsmith.tasks.classification.task import Classification
 from onnxsmith.tasks.outputs import AnyOutputs
 from onnxsmith.tasks.relative_error import answer_error
@@ -96,7 +96,7 @@ def test_one_outlying_channel_is_repaired(tmp_path, engine, repair, scale, shift
     [plan] = make_plan(
         ir.load(tmp_path / "source/model.onnx"), toys.samples_of(feeds), KeptFloat()
     ).values()
-    assert repair in plan.grid.repairs
+    assert repair in plan.qparams.repairs
     assert error(model, path, feeds[0], engine) < 0.04
 
 
@@ -105,8 +105,8 @@ def test_rounding_together_beats_rounding_each_weight_alone(seed):
     weights, mixing = toys.normal(16, 100, seed=seed), toys.normal(8, 100, seed=seed)
     inputs = toys.normal(2000, 8, seed=seed) @ mixing + toys.normal(2000, 100, scale=0.3)
 
-    def noise(codes, steps):
-        return np.linalg.norm(inputs @ (codes * steps[:, None] - weights).T)
+    def noise(quantized, scales):
+        return np.linalg.norm(inputs @ (quantized * scales[:, None] - weights).T)
 
     together = round_together(weights, 63, np.cov(inputs.T))
     assert np.abs(together[0]).max() == 63
@@ -114,13 +114,13 @@ def test_rounding_together_beats_rounding_each_weight_alone(seed):
 
 
 def test_values_that_are_common_are_never_clipped(tmp_path):
-    """In a large photo, a great many pixels can be at the top of the range."""
+    """In a large image, a great many pixels can be at the top of the range."""
     model = toys.colour_classifier()
     feeds = [{"pixels": toys.normal(1, 3, 400, 400, seed=n).clip(0, 1)} for n in range(4)]
     [plan] = make_plan(
         ir.load(applied(tmp_path, model)), toys.samples_of(feeds), KeptFloat()
     ).values()
-    assert (plan.grid.step, plan.grid.repairs) == (pytest.approx(1 / 255), ())
+    assert (plan.qparams.scale, plan.qparams.repairs) == (pytest.approx(1 / 255), ())
 
 
 def test_the_bias_makes_up_for_the_rounding_of_the_weights(tmp_path):
@@ -191,12 +191,14 @@ def test_the_harm_is_found_where_it_is(tmp_path):
     graph = applied(tmp_path, toys.fragile_chain(), "clean")
     samples = toys.samples_of([{"x": toys.normal(4, 32, seed=n)} for n in range(12)])
     write_plan(graph, plan := tmp_path / "plan", samples, KeptFloat())
-    harms = measure_harms(graph, plan, KeptFloat(), "all", AnyOutputs(), samples, seconds=60)
-    assert len(harms) == 6
-    assert harms["fragile"] > 0.9 * sum(harms.values())
+    sensitivities = measure_sensitivities(
+        graph, plan, KeptFloat(), "all", AnyOutputs(), samples, seconds=60
+    )
+    assert len(sensitivities) == 6
+    assert sensitivities["fragile"] > 0.9 * sum(sensitivities.values())
     for engine in CPU_ENGINES:
         seconds = measure_seconds(graph, Recipe(engine, "fp32"), plan, samples, runs=3)
-        assert seconds.keys() == harms.keys()
+        assert seconds.keys() == sensitivities.keys()
         assert sum(seconds.values()) > 0
 
 

@@ -8,7 +8,14 @@ from onnxsmith.errors import InputError
 from onnxsmith.measure import intervals
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.drop import measure_drop
-from onnxsmith.tasks.evidence import Errors, Losses, PairedHits, Resampled, Surprises, WorstError
+from onnxsmith.tasks.evidence import (
+    Errors,
+    Losses,
+    NegativeLogLikelihoods,
+    PairedHits,
+    Resampled,
+    WorstError,
+)
 
 ONE_PERCENT = Budget.parse("1%")
 
@@ -159,8 +166,8 @@ def test_a_bare_number_is_refused_with_both_spellings(written):
 def test_a_perplexitys_drop_is_covered(count):
     def evidence(random):
         source = random.normal(3, 0.5, count)
-        return Surprises(source, source + random.lognormal(-4.5, 0.7, count))
+        return NegativeLogLikelihoods(source, source + random.lognormal(-4.5, 0.7, count))
 
     assert_covers(evidence, -np.expm1(-np.exp(-4.5 + 0.7**2 / 2)), relative=True)
-    low, high = intervals.fit(Surprises(*[np.ones(count)] * 2), 0.05, True).bounds(1)
+    low, high = intervals.fit(NegativeLogLikelihoods(*[np.ones(count)] * 2), 0.05, True).bounds(1)
     assert low <= 0 < high

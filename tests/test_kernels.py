@@ -184,8 +184,8 @@ def test_the_block_that_int8_ruins_is_computed_in_float(tmp_path, speeds, transc
     options = {"engines": "onnxruntime", "precisions": "int8", "max_drop": "5%"}
     bundle = onnxsmith.optimize(model, rows, output=tmp_path / "out", **options)
     manifest = read_manifest(bundle.path)
-    worst = max(manifest.regions, key=lambda region: region.harm)
-    assert (worst.weights, worst.harm > 0.9) == (64 * 32, True)
+    worst = max(manifest.regions, key=lambda region: region.sensitivity)
+    assert (worst.weights, worst.sensitivity > 0.9) == (64 * 32, True)
     assert manifest.variants[0].recipe.float_layers == worst.layers
     assert manifest.variants[0].drop.value < 0.05
 

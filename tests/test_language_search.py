@@ -70,8 +70,13 @@ def test_a_mix_wins_where_int4_loses_too_much_and_is_reported(tmp_path):
     layers = {each.name: each for each in layer_weights(bundle.path / best.graph)}
     spared = {name for name, each in layers.items() if each.precision == "int8"}
     assert set() < spared == set(best.recipe.float_layers) < set(layers)
-    harms = {region.name: region.harm / region.weights for region in manifest.regions}
-    assert max(harms, key=harms.get) in spared and min(harms, key=harms.get) not in spared
+    sensitivities = {
+        region.name: region.sensitivity / region.weights for region in manifest.regions
+    }
+    assert (
+        max(sensitivities, key=sensitivities.get) in spared
+        and min(sensitivities, key=sensitivities.get) not in spared
+    )
     assert 0.9 < best.drop.remarks["next-token agreement"] < 1
 
     page = bundle.report.read_text()
@@ -82,8 +87,8 @@ def test_a_mix_wins_where_int4_loses_too_much_and_is_reported(tmp_path):
 def test_the_perplexity_is_that_of_transformers(weights, tmp_path):
     manifest = read_manifest(optimized(weights, tmp_path, precisions="int8", max_drop="20%").path)
     passages = read_passages(TEXT, weights / "tokenizer.json", 512, Progress())
-    checking = split_samples(passages, 0, 60, Progress()).checking
-    tokens = torch.tensor([each.tokens for each in checking])
+    held_out = split_samples(passages, 0, 60, Progress()).held_out
+    tokens = torch.tensor([each.tokens for each in held_out])
     with torch.inference_mode():
         loss = AutoModelForCausalLM.from_pretrained(weights)(tokens, labels=tokens).loss
     assert 1 / manifest.variants[0].drop.source == pytest.approx(np.exp(float(loss)), rel=1e-4)

@@ -16,7 +16,7 @@ from onnxsmith.data.image_preprocessing import ImageOptions
 from onnxsmith.data.image_settings import PROCESSORS
 from onnxsmith.data.preprocessing import choose_preprocessing
 from onnxsmith.model.locate import ModelFiles
-from onnxsmith.model.signature import Port, Signature
+from onnxsmith.model.signature import Signature, TensorSpec
 from onnxsmith.pytorch.library_settings import of_timm
 
 import toys
@@ -26,7 +26,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 TEXTS = ["The Kettle w1 w2.", "W3 crème  w4 ", " ".join(f"w{n % 50} W1" for n in range(90))]
-ANY_SIZE = Signature((Port("pixel_values", "tensor(float)", [1, 3, None, None]),), ())
+ANY_SIZE = Signature((TensorSpec("pixel_values", "tensor(float)", [1, 3, None, None]),), ())
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,7 @@ def answers(cli, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def photos(tmp_path_factory):
+def images(tmp_path_factory):
     folder = tmp_path_factory.mktemp("photos")
     for number, size in enumerate([(500, 375), (187, 251), (900, 310)]):
         coarse = np.random.default_rng(number).integers(0, 256, (24, 24, 3), np.uint8)
@@ -210,24 +210,24 @@ def test_a_cross_encoder_s_own_activation_holds_whatever_the_labels(tmp_path, an
     assert any("matches transformers" in line for line in transcript.said)
 
 
-def test_dinov2_gives_its_class_token(tmp_path, answers, photos):
+def test_dinov2_gives_its_class_token(tmp_path, answers, images):
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     config = transformers.Dinov2Config(**sizes, image_size=224, initializer_range=0.2)
     (model := transformers.Dinov2Model(config).eval()).save_pretrained(tmp_path / "m")
     (processor := transformers.BitImageProcessor()).save_pretrained(tmp_path / "m")
     with torch.no_grad():
-        expected = model(**processor(Image.open(photos[0]), return_tensors="pt")).pooler_output[0]
-    [found] = answers(tmp_path / "m", photos[0])
+        expected = model(**processor(Image.open(images[0]), return_tensors="pt")).pooler_output[0]
+    [found] = answers(tmp_path / "m", images[0])
     np.testing.assert_allclose(found["embedding"], expected, atol=0.02)
 
 
-def our_pixels(folder, files, photo):
+def our_pixels(folder, files, image):
     folder.mkdir(exist_ok=True)
     for name, settings in files.items():
         (folder / name).write_text(settings if isinstance(settings, str) else json.dumps(settings))
     model = ModelFiles("m", "m", folder / "model.onnx", (folder,))
     steps = choose_preprocessing(model, ANY_SIZE, ImageOptions(), None, data_needs_it=True)
-    return steps.feed(photo)["pixel_values"]
+    return steps.feed(image)["pixel_values"]
 
 
 def assert_same_pixels(ours, theirs, what):
@@ -236,7 +236,7 @@ def assert_same_pixels(ours, theirs, what):
     assert np.abs(ours - theirs).mean() < 0.01 * theirs.std(), what
 
 
-def test_every_image_processor_is_matched_or_refused_by_name(tmp_path, photos):
+def test_every_image_processor_is_matched_or_refused_by_name(tmp_path, images):
     matched = set()
     for name in (name for name in dir(transformers) if name.endswith("ImageProcessor")):
         try:
@@ -247,9 +247,9 @@ def test_every_image_processor_is_matched_or_refused_by_name(tmp_path, photos):
         try:
             # Older files leave out what is the default.
             for settings in (saved, {"image_processor_type": name}):
-                for photo in photos:
-                    ours = our_pixels(tmp_path, {"preprocessor_config.json": settings}, photo)
-                    theirs = processor(Image.open(photo), return_tensors="pt")["pixel_values"]
+                for image in images:
+                    ours = our_pixels(tmp_path, {"preprocessor_config.json": settings}, image)
+                    theirs = processor(Image.open(image), return_tensors="pt")["pixel_values"]
                     assert_same_pixels(ours, theirs, name)
             matched.add(name.removesuffix("ImageProcessor"))
         except InputError as error:
@@ -274,18 +274,18 @@ def test_every_image_processor_is_matched_or_refused_by_name(tmp_path, photos):
         ("ViT", {"size": {"shortest_edge": 100}, "do_rescale": False, "do_normalize": False}),
     ],
 )
-def test_a_processor_s_other_settings(name, settings, tmp_path, photos):
+def test_a_processor_s_other_settings(name, settings, tmp_path, images):
     saved = {"image_processor_type": f"{name}ImageProcessor", **settings}
     processor = getattr(transformers, f"{name}ImageProcessorPil").from_dict(dict(saved))
     files = {"processor_config.json": {"image_processor": saved}, "preprocessor_config.json": {}}
-    for photo in photos:
-        theirs = processor(Image.open(photo), return_tensors="pt")["pixel_values"]
-        assert_same_pixels(our_pixels(tmp_path, files, photo), theirs, name)
+    for image in images:
+        theirs = processor(Image.open(image), return_tensors="pt")["pixel_values"]
+        assert_same_pixels(our_pixels(tmp_path, files, image), theirs, name)
 
 
 @pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
 @pytest.mark.parametrize("crop_pct", [0.875, 0.95, 1.0])
-def test_timm_s_transforms_are_matched_or_refused(crop_mode, crop_pct, tmp_path, photos):
+def test_timm_s_transforms_are_matched_or_refused(crop_mode, crop_pct, tmp_path, images):
     timm = pytest.importorskip("timm")
     overlay = {"crop_mode": crop_mode, "crop_pct": crop_pct}
     model = timm.create_model("test_resnet", pretrained_cfg_overlay=overlay)
@@ -293,10 +293,10 @@ def test_timm_s_transforms_are_matched_or_refused(crop_mode, crop_pct, tmp_path,
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     if crop_mode == "border":
         with pytest.raises(InputError, match="crop_mode 'border'"):
-            our_pixels(tmp_path, library.files, photos[0])
-    for photo in photos * (crop_mode != "border"):
-        theirs = transform(Image.open(photo))[None]
-        assert_same_pixels(our_pixels(tmp_path, library.files, photo), theirs, crop_mode)
+            our_pixels(tmp_path, library.files, images[0])
+    for image in images * (crop_mode != "border"):
+        theirs = transform(Image.open(image))[None]
+        assert_same_pixels(our_pixels(tmp_path, library.files, image), theirs, crop_mode)
 
 
 @pytest.fixture
@@ -309,8 +309,8 @@ def ultralytics(monkeypatch, tmp_path):
     return library
 
 
-def seeing(model, photo):
-    """Untrained, its answer would not depend on the photo: give its batch norms true statistics."""
+def seeing(model, image):
+    """Untrained, its answer would not depend on the image: give its batch norms true statistics."""
     torch.manual_seed(0)
     for name, parameter in model.model.named_parameters():
         is_zero_or_prior = parameter.ndim > 1 and not parameter.any()
@@ -324,7 +324,7 @@ def seeing(model, photo):
     for norm in norms:
         norm.momentum = 1
         torch.nn.init.constant_(norm.weight, 0.2)
-    pixels = torch.tensor(np.array(Image.open(photo).resize((160, 160)))).permute(2, 0, 1) / 255
+    pixels = torch.tensor(np.array(Image.open(image).resize((160, 160)))).permute(2, 0, 1) / 255
     model.model.eval()
     for norm in norms:
         norm.train()
@@ -338,16 +338,16 @@ def seeing(model, photo):
     ("name", "is_dynamic"),
     [("yolo11n", True), ("yolo26n", False), ("yolov8n-rtdetr", False), ("yolo11n-cls", False)],
 )
-def test_ultralytics_exports_answer_as_it_does(name, is_dynamic, ultralytics, answers, photos):
+def test_ultralytics_exports_answer_as_it_does(name, is_dynamic, ultralytics, answers, images):
     kind = ultralytics.RTDETR if "detr" in name else ultralytics.YOLO
     config = Path(ultralytics.__file__).parent / "cfg/models/v8/yolov8-rtdetr.yaml"
     Path(f"{name}.yaml").write_text(config.read_text()) if "detr" in name else None
-    model = seeing(kind(f"{name}.yaml"), photos[0])
+    model = seeing(kind(f"{name}.yaml"), images[0])
     graph = model.export(format="onnx", imgsz=160, dynamic=is_dynamic, simplify=False)
-    found = answers(graph, *photos[:2], "--min-score", "0.002")
-    for ours, photo in zip(found, photos, strict=False):
+    found = answers(graph, *images[:2], "--min-score", "0.002")
+    for ours, image in zip(found, images, strict=False):
         with warnings.catch_warnings(action="ignore"):
-            [theirs] = kind(graph).predict(photo, imgsz=160, conf=0.002, verbose=False)
+            [theirs] = kind(graph).predict(image, imgsz=160, conf=0.002, verbose=False)
         if theirs.probs is not None:
             assert ours["classes"][0]["index"] == theirs.probs.top1
             assert ours["classes"][0]["probability"] == pytest.approx(
@@ -358,7 +358,7 @@ def test_ultralytics_exports_answer_as_it_does(name, is_dynamic, ultralytics, an
             [[*b["box"], 1000 * b["score"], 99 * b["index"]] for b in ours["detections"]]
         )
         best = theirs.boxes.data[:10].numpy() * (1, 1, 1, 1, 1000, 99)
-        best[:, :4] = best[:, :4].clip(0, np.tile(Image.open(photo).size, 2))
+        best[:, :4] = best[:, :4].clip(0, np.tile(Image.open(image).size, 2))
         gaps = np.abs(best[:, None] - boxes).max(axis=2).min(axis=1)
         assert len(best) == 10 and np.median(gaps) < 5
 

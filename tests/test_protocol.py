@@ -264,22 +264,22 @@ def test_texts_get_the_vectors_that_run_gives_however_they_are_batched(server, c
         np.testing.assert_allclose(embeddings(response), expected[3:4], atol=1e-4)
 
 
-def test_a_photo_gets_its_boxes(server):
-    photo, path = (STORED / "scene.png").read_bytes(), "/v1/models/boxes:predict"
-    for sent in ({"content": photo}, {"json": {"image": base64.b64encode(photo).decode()}}):
+def test_an_image_gets_its_boxes(server):
+    image, path = (STORED / "scene.png").read_bytes(), "/v1/models/boxes:predict"
+    for sent in ({"content": image}, {"json": {"image": base64.b64encode(image).decode()}}):
         [answer] = server.http.post(path, **sent).json()["answers"]
         [found] = answer["detections"]
         assert (found["label"], found["box"]) == ("blue", pytest.approx([6, 0, 30, 24], abs=2))
-    [answer] = server.http.post(f"{path}?min_score=0", content=photo).json()["answers"]
+    [answer] = server.http.post(f"{path}?min_score=0", content=image).json()["answers"]
     assert len(answer["detections"]) > 1
 
 
 @pytest.mark.parametrize(
     ("model", "body", "message"),
     [
-        ("boxes", b"no photo", "not a readable photo"),
-        ("boxes", (STORED / "scene.png").read_bytes()[:70], "not a readable photo"),
-        ("boxes", b'{"text": "w1"}', "takes a photo"),
+        ("boxes", b"no image", "not a readable image"),
+        ("boxes", (STORED / "scene.png").read_bytes()[:70], "not a readable image"),
+        ("boxes", b'{"text": "w1"}', "takes an image"),
         ("boxes", b'{"image": "/etc/passwd"}', "base64"),
         ("text", "w1".encode("utf-16"), "UTF-8"),
         ("text", b"", "empty"),

@@ -65,9 +65,9 @@ def test_fused_attention_heeds_a_mask_wherever_its_zeros_are(tmp_path):
 def test_a_detector_by_its_outputs_is_never_ruined(shared, tmp_path, transcript):
     feeds = []
     for path in sorted((shared / "data/coco").rglob("*.jpg"))[:40]:
-        with Image.open(path) as photo:
-            pixels = np.asarray(photo.convert("RGB").resize((416, 416)), np.float32) / 255
-            sizes = np.array([photo.size])
+        with Image.open(path) as image:
+            pixels = np.asarray(image.convert("RGB").resize((416, 416)), np.float32) / 255
+            sizes = np.array([image.size])
         feeds.append({"images": pixels.transpose(2, 0, 1)[None], "orig_target_sizes": sizes})
     model = shared / "models/deimv2_femto.onnx"
     bundle = onnxsmith.optimize(
@@ -151,7 +151,7 @@ def test_the_installed_package_runs_the_job_outside_the_checkout(tmp_path, form)
 
     assert json.loads(run(scripts / "onnxsmith", "engines", "--json"))["fused_kernels"]["available"]
     toys.colour_folder(tmp_path / "colours")
-    toys.colour_photos(tmp_path / "photos")
+    toys.colour_images(tmp_path / "photos")
     summary = json.loads(
         run(scripts / "onnxsmith", "optimize", "colours", "--data", "photos", "--json")
     )

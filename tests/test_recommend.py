@@ -133,11 +133,11 @@ def test_a_scores_interval_is_wilsons_and_a_lead_is_paired():
 
 
 def test_cheap_facts_rule_out_but_never_the_last():
-    photos = [entry for entry in catalogue() if entry.task == "image-classification"]
-    chosen, left_out = shortlist.shortlist(photos, Limits(size=30_000_000), True)
+    images = [entry for entry in catalogue() if entry.task == "image-classification"]
+    chosen, left_out = shortlist.shortlist(images, Limits(size=30_000_000), True)
     assert [each.name for each in chosen] == ["mobilenet-v3", "resnet-18", "resnet-50"]
     assert list(left_out) == ["vit-base"]
-    assert [each.name for each in shortlist.shortlist(photos, Limits(memory=1), True)[0]] == [
+    assert [each.name for each in shortlist.shortlist(images, Limits(memory=1), True)[0]] == [
         "mobilenet-v3"
     ]
     spread, rest = shortlist.shortlist(catalogue(), Limits(), True)
@@ -153,7 +153,7 @@ def test_models_share_a_split_whatever_their_preprocessing():
         return split_samples(Samples("", tuple(items), "arrays"), 0, 60, Progress(), tune_on)
 
     def names(split):
-        return {sample.name for sample in split.tuning}
+        return {sample.name for sample in split.calibration}
 
     second = split(2, first := names(split(1)))
     assert names(split(2)) != first == names(second)
@@ -218,9 +218,9 @@ def colour_model(depth, weights):
 @pytest.mark.full
 @pytest.mark.usefixtures("brief_timing")
 def test_from_a_teams_zoo_to_a_server_and_a_browser(cli, tmp_path, monkeypatch, browser):
-    photos = toys.colour_photos(tmp_path / "photos", each=16)
+    images = toys.colour_images(tmp_path / "photos", each=16)
     for number, name in enumerate(("red", "green", "[bold]blue")):
-        (photos / name).rename(photos / str(number))
+        (images / name).rename(images / str(number))
     models = {
         "heavy": colour_model(8, np.eye(3)),
         "light": colour_model(0, np.diag([1, 1, 0])),  # it knows no blue
@@ -234,7 +234,7 @@ def test_from_a_teams_zoo_to_a_server_and_a_browser(cli, tmp_path, monkeypatch, 
     (tmp_path / "zoo.json").write_text(json.dumps(manifest))
     monkeypatch.setenv("ONNXSMITH_ZOO_MANIFEST", "zoo.json")
     monkeypatch.setattr("onnxsmith.zoo.listing.catalogue", list)
-    flags = ("--data", photos, "--engine=onnxruntime", "--precision=fp32", "-o", "my out")
+    flags = ("--data", images, "--engine=onnxruntime", "--precision=fp32", "-o", "my out")
 
     loose = json.loads(cli("recommend", "--task=classification", *flags, "--json").out)
     assert (loose["pick"], loose["fallback"], loose["samples"]) == ("zoo:heavy", "zoo:light", 36)
@@ -245,8 +245,8 @@ def test_from_a_teams_zoo_to_a_server_and_a_browser(cli, tmp_path, monkeypatch, 
     assert {each["name"] for each in loose["published"]} == set(models)
 
     with serving(tmp_path, *shlex.split(loose["serve"])[2:]) as server:
-        photo = next((photos / "1").iterdir()).read_bytes()
-        answer = server.http.post("/v1/models/heavy:predict", content=photo).json()
+        image = next((images / "1").iterdir()).read_bytes()
+        answer = server.http.post("/v1/models/heavy:predict", content=image).json()
         assert answer["answers"][0]["classes"][0]["index"] == 1
         assert server.status("heavy")["fallback"]["model"] == "light"
 
@@ -261,7 +261,7 @@ def test_from_a_teams_zoo_to_a_server_and_a_browser(cli, tmp_path, monkeypatch, 
     bundles = [each["bundle"] for each in loose["measured"]]
     between = (light["latency"]["value"] * heavy["latency"]["value"]) ** 0.5
     tight = onnxsmith.recommend(
-        *bundles, data=photos, max_latency=f"{between:.3f}ms", output="again"
+        *bundles, data=images, max_latency=f"{between:.3f}ms", output="again"
     )
     assert (tight["pick"], tight["fallback"]) == ("light.bundle", None)
     assert tight["samples"] == 36

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.measure.verdict import Drop
 from onnxsmith.registry import database
-from onnxsmith.registry.ports import misfits
+from onnxsmith.registry.compatibility import misfits
 from onnxsmith.registry.records import Policy
 from onnxsmith.registry.registry import Registry
 from onnxsmith.registry.shelf import digest_of
@@ -118,7 +118,7 @@ def test_which_ports_suit_the_clients(tmp_path, ports, misfit):
     assert misfit in found[0] if misfit else not found
 
 
-def test_a_version_keeps_taking_photos_or_text():
+def test_a_version_keeps_taking_images_or_text():
     text = read_manifest(STORED / "text")
     assert misfits(text, replace(text, preprocessing=None)) == ["it has no preprocessing for text"]
 

@@ -34,7 +34,7 @@ from onnxsmith.tasks.classification.scores import Top1
 from onnxsmith.tasks.classification.task import Classification
 from onnxsmith.tasks.embedding.task import Embedding
 from onnxsmith.tasks.outputs import AnyOutputs
-from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.workflows import reporting
 
 import toys
@@ -62,20 +62,20 @@ def optimized(model, data, output, **options):
 
 
 @pytest.fixture(scope="module")
-def photos_bundle(tmp_path_factory):
-    """A classifier of photos, with markup in every name that a user can choose."""
+def images_bundle(tmp_path_factory):
+    """A classifier of images, with markup in every name that a user can choose."""
     folder = tmp_path_factory.mktemp("report")
     model = toys.save(toys.convolutions(2), folder / "model" / f"{HOSTILE}.onnx")
     names = {"id2label": {str(index): f"{index}</p>{HOSTILE}" for index in range(3)}}
     (model.parent / "config.json").write_text(json.dumps(names))
     for index in range(20):
         pixels = np.random.default_rng(index).integers(0, 256, (20, 30, 3), np.uint8)
-        (folder / "my photos").mkdir(exist_ok=True)
+        (folder / "my images").mkdir(exist_ok=True)
         Image.fromarray(pixels).save(
-            folder / "my photos" / f"{index}{HOSTILE}.jpg", comment="private"
+            folder / "my images" / f"{index}{HOSTILE}.jpg", comment="private"
         )
     return optimized(
-        model, folder / "my photos", folder / "it's.bundle", mean=[-0.5], seed=3, keep_samples=True
+        model, folder / "my images", folder / "it's.bundle", mean=[-0.5], seed=3, keep_samples=True
     )
 
 
@@ -88,11 +88,11 @@ def code(page, name):
     return html.unescape(re.search(f'id="{name}".*?<code>(.*?)</code>', page, re.DOTALL)[1])
 
 
-def test_the_report_says_what_the_manifest_holds(photos_bundle):
-    page, manifest = photos_bundle.report.read_text(), read_manifest(photos_bundle.path)
+def test_the_report_says_what_the_manifest_holds(images_bundle):
+    page, manifest = images_bundle.report.read_text(), read_manifest(images_bundle.path)
     drop, budget = manifest.variants[0].drop, manifest.search.budget
     verdict = section(page, "verdict")
-    for fact in ("3.00 times as fast", photos_bundle.verdict, manifest.variants[0].host.cpu):
+    for fact in ("3.00 times as fast", images_bundle.verdict, manifest.variants[0].host.cpu):
         assert fact in verdict
     assert f"{budget.format(drop.low)} to {budget.format(drop.high)}" in verdict
     assert all(str(trial.recipe) in section(page, "trials") for trial in manifest.trials)
@@ -103,17 +103,17 @@ def test_the_report_says_what_the_manifest_holds(photos_bundle):
     assert section(page, "samples").count(f"{HOSTILE}.jpg") == 6
 
 
-def test_the_page_holds_no_markup_path_or_metadata_of_the_users(photos_bundle):
-    page = photos_bundle.report.read_text()
+def test_the_page_holds_no_markup_path_or_metadata_of_the_users(images_bundle):
+    page = images_bundle.report.read_text()
     assert "<img src=x" not in page and "</p><img" not in page
-    assert str(photos_bundle.path.parent) not in page
+    assert str(images_bundle.path.parent) not in page
     assert all(url.startswith("data:") for url in re.findall(r'(?:src|srcset|href)="(.*?)"', page))
-    photos = re.findall(r'jpeg;base64,(.*?)"', page)
-    assert len(photos) == 6 and not any(b"private" in base64.b64decode(each) for each in photos)
+    images = re.findall(r'jpeg;base64,(.*?)"', page)
+    assert len(images) == 6 and not any(b"private" in base64.b64decode(each) for each in images)
 
 
-def test_its_command_and_its_code_work(photos_bundle, monkeypatch):
-    page = photos_bundle.report.read_text()
+def test_its_command_and_its_code_work(images_bundle, monkeypatch):
+    page = images_bundle.report.read_text()
     _, *words = shlex.split(code(page, "reproduce"))
     given = vars(_parser().parse_args(words))
     assert given == {
@@ -121,7 +121,7 @@ def test_its_command_and_its_code_work(photos_bundle, monkeypatch):
         "command": "optimize",
         "json": False,
         "model": f"{HOSTILE}.onnx",
-        "data": "my photos",
+        "data": "my images",
         "max_drop": "30%",
         "engines": ["openvino"],
         "precisions": ["int8"],
@@ -129,23 +129,23 @@ def test_its_command_and_its_code_work(photos_bundle, monkeypatch):
         "seed": 3,
         "output": "it's.bundle",
     }
-    monkeypatch.chdir(photos_bundle.path.parent)
+    monkeypatch.chdir(images_bundle.path.parent)
     exec(code(page, "python").replace("...", "x"), found := {"x": toys.normal(1, 3, 16, 16)})
     assert found["outputs"][0].shape == (1, 3)
 
 
-def test_the_registry_keeps_the_report(photos_bundle, tmp_path):
-    registry = published(Registry(tmp_path), "m", photos_bundle.path)
+def test_the_registry_keeps_the_report(images_bundle, tmp_path):
+    registry = published(Registry(tmp_path), "m", images_bundle.path)
     stored = onnxsmith.Bundle(registry.shelf.path(registry.model("m").live.digest))
-    assert stored.report.read_bytes() == photos_bundle.report.read_bytes()
+    assert stored.report.read_bytes() == images_bundle.report.read_bytes()
 
 
 def test_a_report_that_fails_costs_no_bundle_and_leaves_no_stale_one(
-    photos_bundle, tmp_path, monkeypatch, transcript
+    images_bundle, tmp_path, monkeypatch, transcript
 ):
     monkeypatch.setattr("onnxsmith.workflows.optimize.report_of", reporting.report_of)
     monkeypatch.setattr("onnxsmith.workflows.reporting.bundle_page", lambda *_: 1 / 0)
-    output = shutil.copytree(photos_bundle.path, tmp_path / "b")
+    output = shutil.copytree(images_bundle.path, tmp_path / "b")
     sequence = toys.model("g () => (float[1] y) { y = Identity(w) }", w=[1.0])
     assert onnxsmith.optimize(sequence, output=output).report is None
     assert "no report: ZeroDivisionError" in transcript.warnings[-1]
@@ -182,7 +182,7 @@ def test_a_page_of_any_stored_manifest_with_nothing_else_to_show(name):
 
 def changes_of(tmp_path, task, source, bundle, texts=None):
     def stored(name, rows):
-        return Readings.write(tmp_path / name, ([[np.array([row])]] for row in rows))
+        return Predictions.write(tmp_path / name, ([[np.array([row])]] for row in rows))
 
     texts = texts or [f"text {number}" for number in range(len(source))]
     items = tuple(Text(f"/data/t.txt, line {n}", (t,), "1", None) for n, t in enumerate(texts))
@@ -265,8 +265,8 @@ def visit(browser, path, width):
 
 @pytest.mark.full
 @pytest.mark.parametrize("width", [1280, 360])
-def test_in_a_browser(photos_bundle, browser, width):
-    page = visit(browser, photos_bundle.report, width)
+def test_in_a_browser(images_bundle, browser, width):
+    page = visit(browser, images_bundle.report, width)
     assert page.title().startswith(HOSTILE) and page.locator("h1").inner_text() == f"{HOSTILE}.onnx"
     assert page.locator("img").count() == 2 + 6
     assert f"</p>{HOSTILE}" in page.locator(".sample").first.inner_text()
@@ -281,11 +281,11 @@ def test_boxes_lie_on_their_objects_in_a_browser(tmp_path, browser, monkeypatch)
     page = visit(browser, bundle.report, 1280)
     labels = json.loads(coco.read_text())
     sample = page.locator(".sample").first
-    [photo] = (each for each in labels["images"] if f"/{each['file_name']};" in sample.inner_text())
-    objects = [box["bbox"] for box in labels["annotations"] if box["image_id"] == photo["id"]]
+    [image] = (each for each in labels["images"] if f"/{each['file_name']};" in sample.inner_text())
+    objects = [box["bbox"] for box in labels["annotations"] if box["image_id"] == image["id"]]
     frame = sample.locator(".boxed img").first.bounding_box()
     boxes = [each.bounding_box() for each in sample.locator(".boxed").first.locator("div").all()]
-    scale = photo["width"] / frame["width"]
+    scale = image["width"] / frame["width"]
     found = [
         [
             scale * each
@@ -295,18 +295,18 @@ def test_boxes_lie_on_their_objects_in_a_browser(tmp_path, browser, monkeypatch)
     ]
     assert objects and len(found) == len(objects)
     for wanted in objects:
-        assert np.abs(np.array(found) - wanted).max(axis=1).min() < 0.05 * photo["width"]
+        assert np.abs(np.array(found) - wanted).max(axis=1).min() < 0.05 * image["width"]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
-def test_the_cpp_lines_compile_and_load_the_winner(photos_bundle, build_cpp, tmp_path, engine):
+def test_the_cpp_lines_compile_and_load_the_winner(images_bundle, build_cpp, tmp_path, engine):
     from onnxsmith.engines.loading import get_engine
 
-    variant = read_manifest(photos_bundle.path).variants[0]
+    variant = read_manifest(images_bundle.path).variants[0]
     recipe = replace(variant.recipe, engine=engine, threads=1, frugal=True)
     variant = replace(variant, recipe=recipe, settings=get_engine(engine).settings(recipe))
-    include, *lines = snippets.cpp_lines(variant, str(photos_bundle.path))
+    include, *lines = snippets.cpp_lines(variant, str(images_bundle.path))
     (source := tmp_path / "load.cpp").write_text("\n".join([include, "int main() {", *lines, "}"]))
     wheel = Path(find_spec(engine).origin).parent
     library = next(wheel.glob(f"*/lib{engine}.so.*"))

@@ -13,9 +13,9 @@ from PIL import Image
 from onnxsmith import InputError
 from onnxsmith.data.delimited import RowRules
 from onnxsmith.data.features import feature_rows
-from onnxsmith.data.photos import without_masks
+from onnxsmith.data.images import without_masks
 from onnxsmith.data.tables import read_rows
-from onnxsmith.model.signature import Port, Signature
+from onnxsmith.model.signature import Signature, TensorSpec
 
 import toys
 from serving import STORED
@@ -30,7 +30,7 @@ def written(folder, name, content):
 
 
 def features(path, width, rules=EVERY_ROW):
-    signature = Signature((Port("x", "tensor(float)", ["n", width]),), ())
+    signature = Signature((TensorSpec("x", "tensor(float)", ["n", width]),), ())
     return [row.feeds()[0]["x"][0].tolist() for row in feature_rows(path, signature, rules)]
 
 
@@ -88,7 +88,7 @@ def test_a_text_that_is_a_column_s_name_loses_no_row_above_it(tmp_path):
 
 
 def test_words_that_may_be_a_header_are_not_guessed_at(tmp_path):
-    signature = Signature((Port("x", "tensor(string)", ["n", 2]),), ())
+    signature = Signature((TensorSpec("x", "tensor(string)", ["n", 2]),), ())
     with pytest.raises(InputError, match="may be a header or a row"):
         list(
             feature_rows(
@@ -179,10 +179,10 @@ def test_a_fixed_batch_still_gives_an_answer_a_row(cli, tmp_path):
         ("images/1_mask.png", True, True),
         ("images/1.png", True, True),
         ("masks/2.png", True, False),
-        ("with_mask/1.png", False, False),  # a class of photos
+        ("with_mask/1.png", False, False),  # a class of images
     ],
 )
-def test_masks_beside_photos_are_no_samples(tmp_path, other, is_flat, is_left_out):
+def test_masks_beside_images_are_no_samples(tmp_path, other, is_flat, is_left_out):
     noise = np.random.default_rng(0).integers(0, 256, (30, 30, 3), np.uint8)
     paths = [tmp_path / "images/1.jpg", tmp_path / other]
     for path, pixels in zip(

@@ -13,13 +13,13 @@ from onnxsmith.data.split import split_samples
 from onnxsmith.errors import InputError
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.model.locate import locate_model
-from onnxsmith.model.signature import Port, Signature
+from onnxsmith.model.signature import Signature, TensorSpec
 
 import toys
 
 
 def takes(*shape, element="float"):
-    return Signature((Port("x", f"tensor({element})", list(shape)),), ())
+    return Signature((TensorSpec("x", f"tensor({element})", list(shape)),), ())
 
 
 def from_arrays(tmp_path, signature, **arrays):
@@ -81,7 +81,7 @@ def test_thousands_of_samples_are_never_all_in_memory(tmp_path, transcript):
     split = split_samples(samples, 0, 600, transcript)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert len(split.tuning) + len(split.checking) == 2000
+    assert len(split.calibration) + len(split.held_out) == 2000
     assert peak < x.nbytes / 10
 
 
@@ -96,9 +96,9 @@ def test_duplicates_stay_on_one_side_whatever_the_files_order(tmp_path, transcri
         split_samples(from_arrays(tmp_path, takes("n", 3), x=rows), seed, 60, transcript)
         for rows in (x, x[::-1])
     ]
-    assert not digests(splits[0].tuning) & digests(splits[0].checking)
-    assert len(splits[0].tuning) + len(splits[0].checking) == 30
-    assert digests(splits[0].tuning) == digests(splits[1].tuning)
+    assert not digests(splits[0].calibration) & digests(splits[0].held_out)
+    assert len(splits[0].calibration) + len(splits[0].held_out) == 30
+    assert digests(splits[0].calibration) == digests(splits[1].calibration)
     assert splits[0].shared_shapes == {"x": (1, 3)}
 
 
@@ -112,10 +112,10 @@ def test_a_row_counts_once_whichever_batches_hold_it(tmp_path, transcript):
     samples = from_arrays(tmp_path, takes(8, 1), x=x, labels=x.ravel())
     assert counted(samples) == x.ravel().tolist()
     split = split_samples(samples, 0, 60, transcript)
-    assert sorted(counted(split.tuning) + counted(split.checking)) == np.unique(x).tolist()
-    assert np.concatenate(split.checking.labels).tolist() == counted(split.checking)
-    calibrated_on = np.concatenate([feed["x"] for feed in split.tuning.feeds()])
-    assert not np.isin(counted(split.checking), calibrated_on).any()
+    assert sorted(counted(split.calibration) + counted(split.held_out)) == np.unique(x).tolist()
+    assert np.concatenate(split.held_out.labels).tolist() == counted(split.held_out)
+    calibrated_on = np.concatenate([feed["x"] for feed in split.calibration.feeds()])
+    assert not np.isin(counted(split.held_out), calibrated_on).any()
     with pytest.raises(InputError, match="keep repeating the same rows"):
         split_samples(from_arrays(tmp_path, takes(8, 1), x=x % 5), 0, 60, transcript)
 
@@ -123,7 +123,7 @@ def test_a_row_counts_once_whichever_batches_hold_it(tmp_path, transcript):
 def test_the_seed_changes_the_split(tmp_path, transcript):
     samples = from_arrays(tmp_path, takes("n", 3), x=toys.normal(40, 3))
     first, second = (split_samples(samples, seed, 60, transcript) for seed in (0, 1))
-    assert digests(first.tuning) != digests(second.tuning)
+    assert digests(first.calibration) != digests(second.calibration)
 
 
 def test_pairs_that_share_a_text_stay_together(tmp_path, transcript):
@@ -133,29 +133,29 @@ def test_pairs_that_share_a_text_stay_together(tmp_path, transcript):
     (tmp_path / "pairs.tsv").write_text("".join(lines))
     samples = open_samples(tmp_path / "pairs.tsv", signature, steps, tmp_path, seed=0)
     split = split_samples(samples, 0, 60, transcript)
-    assert len(split.tuning) >= 10
-    assert not digests(split.tuning) & digests(split.checking)
+    assert len(split.calibration) >= 10
+    assert not digests(split.calibration) & digests(split.held_out)
     assert split.shared_shapes is None
 
 
-def test_photos_by_folder_and_by_table_are_the_same(tmp_path):
+def test_images_by_folder_and_by_table_are_the_same(tmp_path):
     signature, steps = steps_for(toys.colour_folder(tmp_path / "model"))
-    photos = toys.colour_photos(tmp_path / "photos", each=2)
-    (photos / "red" / "._0.png").write_bytes(b"what macOS leaves behind")
+    images = toys.colour_images(tmp_path / "photos", each=2)
+    (images / "red" / "._0.png").write_bytes(b"what macOS leaves behind")
     table = tmp_path / "photos.csv"
     table.write_text("file,label\nphotos\\green\\0.png,green\ngreen/1.png,green\n")
-    by_folder, by_table = (open_samples(p, signature, steps, tmp_path, 0) for p in (photos, table))
+    by_folder, by_table = (open_samples(p, signature, steps, tmp_path, 0) for p in (images, table))
     assert by_folder.labels == ["[bold]blue"] * 2 + ["green"] * 2 + ["red"] * 2
     assert digests(by_table) == digests(by_folder.select(by_folder.items[2:4]))
 
 
 def test_pixels_are_scaled_and_normalised_as_configured(tmp_path):
-    Image.new("RGB", (30, 10), (255, 51, 0)).save(photo := tmp_path / "photo.png")
+    Image.new("RGB", (30, 10), (255, 51, 0)).save(image := tmp_path / "photo.png")
     folder = toys.colour_folder(tmp_path / "model")
-    pixels = steps_for(folder)[1].feed(photo)["pixels"]
+    pixels = steps_for(folder)[1].feed(image)["pixels"]
     assert pixels.shape == (1, 3, 8, 8)
     np.testing.assert_allclose(pixels[0, :, 0, 0], [1, -0.6, -1], atol=1e-6)
-    in_bytes = steps_for(folder, mean=(127.5,), std=(127.5,))[1].feed(photo)["pixels"]
+    in_bytes = steps_for(folder, mean=(127.5,), std=(127.5,))[1].feed(image)["pixels"]
     np.testing.assert_allclose(in_bytes, pixels, atol=1e-6)
 
 
@@ -164,16 +164,16 @@ def test_pixels_are_scaled_and_normalised_as_configured(tmp_path):
     [("stretch", 0, 0), ("crop", 255, 255), ("letterbox", 114, 0)],
 )
 def test_the_ways_to_resize(tmp_path, resize, corner, left_edge):
-    photo = Image.new("RGB", (90, 30))
-    photo.paste((255, 255, 255), (20, 0, 70, 30))
-    photo.save(tmp_path / "photo.png")
+    image = Image.new("RGB", (90, 30))
+    image.paste((255, 255, 255), (20, 0, 70, 30))
+    image.save(tmp_path / "photo.png")
     folder = toys.colour_folder(tmp_path / "model")
     _, steps = steps_for(folder, size=30, resize=resize, mean=(0,), std=(1,))
     red = steps.feed(tmp_path / "photo.png")["pixels"][0, 0] * 255
     assert (round(red[0, 0]), round(red[15, 0])) == (corner, left_edge)
 
 
-def test_a_phone_photo_is_turned_upright(tmp_path):
+def test_a_phone_image_is_turned_upright(tmp_path):
     upright = Image.fromarray(np.random.default_rng(0).integers(0, 255, (8, 8, 3), np.uint8))
     upright.save(tmp_path / "upright.png")
     (exif := Image.Exif())[0x0112] = 6
@@ -189,9 +189,9 @@ def test_a_crop_share_in_the_models_settings_is_kept(tmp_path):
     assert "shorter side to 256, centre crop 224x224" in steps_for(folder)[1].describe()
 
 
-def test_a_broken_photo_is_named(tmp_path):
+def test_a_broken_image_is_named(tmp_path):
     (tmp_path / "broken.jpg").write_bytes(b"\xff\xd8\xff")
-    with pytest.raises(InputError, match=r"broken\.jpg: is not a readable photo"):
+    with pytest.raises(InputError, match=r"broken\.jpg: is not a readable image"):
         steps_for(toys.colour_folder(tmp_path / "model"))[1].feed(tmp_path / "broken.jpg")
 
 

@@ -90,13 +90,13 @@ def test_no_checking_sample_reaches_calibration_or_ranking(optimize, monkeypatch
     monkeypatch.setattr(Worker, "request", watched)
     data = toys.classifier_data(60)
     bundle = optimize(toys.classifier(), {key: np.concatenate([a, a]) for key, a in data.items()})
-    checking = seen["Scoring", "read"]
-    assert len(checking) == 45
+    held_out = seen["Scoring", "read"]
+    assert len(held_out) == 45
     assert len(seen["Building", "apply_pass"]) == len(seen["Trying", "read"]) == 15
     assert seen["Trying", "warm_up"]
     # "Loading" only looks at the shapes of the source's answers, to tell the task.
     allowed = {("Scoring", "read"), ("Checking", "read"), ("Loading", "answer_samples")}
-    assert {step for step, rows in seen.items() if rows & checking} <= allowed
+    assert {step for step, rows in seen.items() if rows & held_out} <= allowed
     tried = trials(bundle)
     kinds = (DYNAMIC, PER_TENSOR, WEIGHTS, "openvino int8-static", "openvino fp32")
     assert {f"{kind} 1x64" for kind in kinds} < set(tried)

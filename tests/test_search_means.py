@@ -65,7 +65,7 @@ def test_a_mix_wins_and_a_second_budget_reuses_the_measurements(optimize, speeds
     monkeypatch.setattr(Worker, "request", watched)
     second = optimize(toys.fragile_chain(), ROWS, max_drop="12.1%", **INT8_ON_OPENVINO)
     assert second.variants[0].drop.value == first.variants[0].drop.value
-    assert not asked & {"read", "write_plan", "measure_harms", "apply_pass"}
+    assert not asked & {"read", "write_plan", "measure_sensitivities", "apply_pass"}
     optimize(toys.fragile_chain(), ROWS[1:], engines="onnxruntime", precisions="fp32")
     assert "read" in asked
 

@@ -19,7 +19,7 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
-from onnxsmith.bundle.loading import usual_lineup
+from onnxsmith.bundle.loading import usual_chain
 from onnxsmith.serve.scheduler import Scheduler
 from onnxsmith.serve.worker.batching import Batching
 from onnxsmith.serve.worker.running import Done, Running
@@ -142,8 +142,8 @@ def test_only_a_model_that_keeps_rows_apart_gets_batches(tmp_path, body, why_not
 
 
 def test_streams_reach_every_variant(tmp_path):
-    lineup = usual_lineup(bundle(tmp_path / "b", scaler(2), scaler(3)), print, streams=2)
-    assert [stage.recipe.streams for stage in lineup.stages] == [2, 2]
+    chain = usual_chain(bundle(tmp_path / "b", scaler(2), scaler(3)), print, streams=2)
+    assert [stage.recipe.streams for stage in chain.stages] == [2, 2]
 
 
 @pytest.mark.parametrize(
@@ -157,13 +157,13 @@ def test_streams_reach_every_variant(tmp_path):
         (8, 2, 2, 4),
     ],
 )
-def test_a_crowd_shares_out_the_cores(tmp_path, monkeypatch, cores, streams, lanes, threads):
+def test_a_crowd_shares_out_the_cores(tmp_path, monkeypatch, cores, streams, concurrency, threads):
     for module in ("engines.base", "serve.worker.sessions"):
         monkeypatch.setattr(f"onnxsmith.{module}.usable_cores", lambda: cores)
     sessions = Sessions(bundle(tmp_path / "b", scaler(2)), print, streams)
-    sessions.prepare_for_crowds([])
-    assert (sessions.lanes, sessions.crowd_lanes) == (streams or 1, lanes)
-    with sessions.take(is_crowded=True) as shared, sessions.take(is_crowded=False) as alone:
+    sessions.prepare_for_load([])
+    assert (sessions.concurrency, sessions.busy_concurrency) == (streams or 1, concurrency)
+    with sessions.take(is_busy=True) as shared, sessions.take(is_busy=False) as alone:
         assert alone is sessions.own
         assert shared._stages[0].recipe.threads_a_call == threads
         assert shared.run(None, {"x": np.ones((1, 2), np.float32)})[0].tolist() == [[2, 2]]
@@ -173,11 +173,13 @@ def test_only_more_requests_than_lanes_are_a_crowd():
     async def send(count):
         scheduler, calls = Scheduler(9, print), []
         process = SimpleNamespace(send=lambda call, _: calls.append(call))
-        lanes = SimpleNamespace(batching=Batching(), lanes=1, crowd_lanes=3, seconds=0)
-        scheduler.attach(process, lanes)
+        concurrency = SimpleNamespace(
+            batching=Batching(), concurrency=1, busy_concurrency=3, seconds=0
+        )
+        scheduler.attach(process, concurrency)
         jobs = [scheduler.run({}, time.monotonic() + 0.05, True) for _ in range(count)]
         await asyncio.gather(*jobs, return_exceptions=True)
-        return [is_crowded for *_, is_crowded in calls]
+        return [is_busy for *_, is_busy in calls]
 
     assert asyncio.run(send(3)) == [False, False]
     assert asyncio.run(send(6)) == [False, False, True, True]
@@ -188,17 +190,19 @@ def test_a_crowd_outlasts_a_short_queue_but_not_a_pause(monkeypatch):
     monkeypatch.setattr("onnxsmith.serve.scheduler.time", clock)
 
     async def send_waves(*waves):
-        scheduler, crowded, loop = Scheduler(9, lambda _: None), [], asyncio.get_running_loop()
+        scheduler, is_busy, loop = Scheduler(9, lambda _: None), [], asyncio.get_running_loop()
 
         def answer(call, on_reply):
-            crowded.append(call[-1])
+            is_busy.append(call[-1])
             loop.call_soon(on_reply, Done([[]], [False], 0, 0, 1, None))
 
-        lanes = SimpleNamespace(batching=Batching(), lanes=1, crowd_lanes=2, seconds=0)
-        scheduler.attach(SimpleNamespace(send=answer), lanes)
+        concurrency = SimpleNamespace(
+            batching=Batching(), concurrency=1, busy_concurrency=2, seconds=0
+        )
+        scheduler.attach(SimpleNamespace(send=answer), concurrency)
         for clock.now, count in waves:
             await asyncio.gather(*(scheduler.run({}, math.inf, True) for _ in range(count)))
-        return crowded[-1]
+        return is_busy[-1]
 
     assert asyncio.run(send_waves((0, 4), (0.005, 1)))
     assert not asyncio.run(send_waves((0, 4), (0.1, 1)))

@@ -13,7 +13,7 @@ from onnxsmith.errors import InputError
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.model.locate import ModelFiles
-from onnxsmith.model.signature import Port, Signature
+from onnxsmith.model.signature import Signature, TensorSpec
 from onnxsmith.tasks.catalogue import TASKS, AnyTask, choose_task
 from onnxsmith.tasks.class_labels import match_labels
 from onnxsmith.tasks.classification.scores import SourceProbability, Top1
@@ -38,7 +38,7 @@ def labelled(labels, **fields):
     return Samples("data", items, "arrays", **fields)
 
 
-def readings(rows):
+def predictions(rows):
     return [[[np.array([row], np.float32)]] for row in rows]
 
 
@@ -57,7 +57,9 @@ def readings(rows):
     ],
 )
 def test_the_task_is_inferred(tmp_path, name, output, labels, expected):
-    signature = Signature((Port("mask", "tensor(int64)", []),), (Port(name, "tensor(float)", []),))
+    signature = Signature(
+        (TensorSpec("mask", "tensor(int64)", []),), (TensorSpec(name, "tensor(float)", []),)
+    )
     clues = Clues(ModelFiles("m", "m", tmp_path), signature, labelled(labels), [[output]])
     assert choose_task(clues, None) == expected
     assert choose_task(clues, "outputs") == AnyOutputs()
@@ -74,7 +76,9 @@ def test_the_task_is_inferred(tmp_path, name, output, labels, expected):
     ],
 )
 def test_the_task_is_inferred_from_the_answers_that_have_rows(tmp_path, name, rows, expected):
-    signature = Signature((Port("x", "tensor(float)", []),), (Port(name, "tensor(float)", []),))
+    signature = Signature(
+        (TensorSpec("x", "tensor(float)", []),), (TensorSpec(name, "tensor(float)", []),)
+    )
     answers = [[toys.normal(count, 5)] for count in rows]
     clues = Clues(ModelFiles("m", "m", tmp_path), signature, labelled([None]), answers)
     assert choose_task(clues, None) == expected
@@ -92,7 +96,7 @@ def test_the_task_is_inferred_from_the_answers_that_have_rows(tmp_path, name, ro
     ],
 )
 def test_no_rows_agree_with_no_rows_and_with_nothing_else(task, row):
-    signature = Signature((), (Port("y", "tensor(float)", []),))
+    signature = Signature((), (TensorSpec("y", "tensor(float)", []),))
     outputs = [toys.normal(3, *row or (1,)) * 5]
     some, none = (task.read({}, [outputs[0][:count]]) for count in (3, 0))
     assert task.answer(none, signature)
@@ -168,9 +172,9 @@ def test_a_tasks_measures_are_zero_for_equal_answers_and_grow_for_others(name):
 @each_task
 def test_a_tasks_answer_is_json_and_has_lines_for_the_terminal(name):
     task, outputs = EXAMPLES[name]
-    ports = tuple(Port(f"y{n}", "tensor(float)", []) for n in range(len(outputs(0))))
-    reading = [np.array(["Hello"])] if task.generates else task.read(FEED, outputs(0))
-    answer = task.answer(reading, signature := Signature((), ports))
+    ports = tuple(TensorSpec(f"y{n}", "tensor(float)", []) for n in range(len(outputs(0))))
+    prediction = [np.array(["Hello"])] if task.generates else task.read(FEED, outputs(0))
+    answer = task.answer(prediction, signature := Signature((), ports))
     assert json.loads(ANSWER_ENCODER.encode(answer)).keys() == answer.keys()
     assert task.lines(answer) and task.describe(signature).startswith(name)
 
@@ -198,15 +202,15 @@ def test_a_stray_label_is_named_but_a_stray_folder_is_no_label(transcript):
 
 
 def test_without_labels_a_changed_answer_costs_the_sources_probability():
-    source = readings([[0.9, 0.1], [0.55, 0.45]])
-    candidate = readings([[0.6, 0.4], [0.4, 0.6]])
+    source = predictions([[0.9, 0.1], [0.55, 0.45]])
+    candidate = predictions([[0.6, 0.4], [0.4, 0.6]])
     losses = SourceProbability().evidence(source, candidate, labelled([None] * 2))
     np.testing.assert_allclose([losses.earned, losses.lost], [[0.9, 0.55], [0, 0.1]], atol=1e-6)
 
 
 def test_a_source_near_chance_is_warned_of_and_not_judged_by_its_labels(transcript):
     task, score = Classification(0, 2, logits=False), Top1({"0": 0, "1": 1}, 2)
-    source = readings([[1, 0]] * 20)
+    source = predictions([[1, 0]] * 20)
     assert task.settle_score(score, source, labelled("0" * 20), transcript) is score
     assert not transcript.warnings
     chosen = task.settle_score(score, source, labelled("01" * 10), transcript)
@@ -238,7 +242,7 @@ def test_large_boxes_do_not_hide_the_loss_of_the_scores_beside_them():
     rows = np.random.default_rng(0).random((20, 5)) * [640, 640, 640, 640, 1]
     without_scores = rows * [1, 1, 1, 1, 0]
     assert np.linalg.norm(rows - without_scores) / np.linalg.norm(rows) < 0.001
-    assert AnyOutputs().distance(readings(rows), readings(without_scores)) == pytest.approx(1)
+    assert AnyOutputs().distance(predictions(rows), predictions(without_scores)) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
@@ -261,7 +265,9 @@ def test_a_metric_gets_all_samples_at_once(tmp_path):
         "def dot(outputs, labels): return outputs['y'][:, 0] @ labels"
     )
     metric = UserMetric(load_metric(f"{tmp_path / 'mine.py'}:dot"), ("y",))
-    evidence = metric.evidence(readings([[1], [2]]), readings([[1], [1]]), labelled(["10", "100"]))
+    evidence = metric.evidence(
+        predictions([[1], [2]]), predictions([[1], [1]]), labelled(["10", "100"])
+    )
     assert evidence.scores(np.arange(2)) == (210, 110)
 
 

@@ -62,8 +62,8 @@ def plain_map(model, annotations):
     truth, session, found = COCO(annotations), onnxruntime.InferenceSession(model), []
     categories = sorted(truth.getCatIds())
     for image in truth.imgs.values():
-        with Image.open(annotations.with_name("images") / Path(image["file_name"]).name) as photo:
-            pixels = photo.convert("RGB").resize((416, 416), Image.Resampling.BILINEAR)
+        with Image.open(annotations.with_name("images") / Path(image["file_name"]).name) as file:
+            pixels = file.convert("RGB").resize((416, 416), Image.Resampling.BILINEAR)
         feed = {
             "images": np.asarray(pixels, np.float32).transpose(2, 0, 1)[None] / 255,
             "orig_target_sizes": np.array([[image["width"], image["height"]]]),

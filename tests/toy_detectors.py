@@ -1,4 +1,4 @@
-"""A detector that really looks at its photo, in each form of output, and scenes for it.
+"""A detector that really looks at its image, in each form of output, and scenes for it.
 
 Class 0, 1 or 2 is the red, green or blue rectangle in the picture.
 """
@@ -119,7 +119,7 @@ def detector(form):
 
 
 def scenes(folder, category_ids=(1, 2, 3), count=24):
-    """Wide and tall photos in images/, with COCO and YOLO labels. Returns the COCO file."""
+    """Wide and tall images in images/, with COCO and YOLO labels. Returns the COCO file."""
     for name in ("images", "labels"):
         (folder / name).mkdir(parents=True)
     random = np.random.default_rng(0)

@@ -111,7 +111,7 @@ def convolutions(layers=5, side=16):
 
 
 def colour_classifier():
-    """Class 0, 1 or 2 for a photo that is mostly red, green or blue."""
+    """Class 0, 1 or 2 for an image that is mostly red, green or blue."""
     return model(
         """g (float[batch, 3, height, width] pixels) => (float[batch, 3] logits) {
             mixed = Conv(pixels, w)
@@ -131,7 +131,7 @@ def colour_folder(folder):
     return folder
 
 
-def colour_photos(folder, each=8):
+def colour_images(folder, each=8):
     for channel, name in enumerate(("red", "green", "[bold]blue")):
         (folder / name).mkdir(parents=True)
         for index in range(each):

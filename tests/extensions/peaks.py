@@ -29,5 +29,5 @@ class Peak(Task, frozen=True, tag="peak"):
     def read(self, feed, outputs):
         return [outputs[0].max(axis=1, keepdims=True)]
 
-    def answer(self, reading, signature):
-        return {"peak": reading[0].item()}
+    def answer(self, prediction, signature):
+        return {"peak": prediction[0].item()}

@@ -21,7 +21,7 @@ from onnxsmith.cache.location import timings_folder
 from onnxsmith.engines.loading import load_runner
 from onnxsmith.engines.nvidia.gpu import open_gpu
 from onnxsmith.engines.nvidia.library import IS_RTX
-from onnxsmith.engines.nvidia.running import MOST_LANES
+from onnxsmith.engines.nvidia.running import MOST_CONTEXTS
 from onnxsmith.engines.recipe import recipe_on
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.model.shape_ranges import ShapeRange, parse_ranges
@@ -92,7 +92,7 @@ def test_buffers_are_kept_and_grow_only_for_a_larger_shape(model):
 
 
 def test_each_caller_at_a_time_gets_a_context_and_a_stream_up_to_a_limit(model, monkeypatch):
-    run, together = runner_of(model, ONE_TO_EIGHT), threading.Barrier(MOST_LANES, timeout=60)
+    run, together = runner_of(model, ONE_TO_EIGHT), threading.Barrier(MOST_CONTEXTS, timeout=60)
     execute = runtime.IExecutionContext.execute_async_v3
 
     def wait_for_the_others(context, stream):
@@ -100,9 +100,9 @@ def test_each_caller_at_a_time_gets_a_context_and_a_stream_up_to_a_limit(model, 
         return execute(context, stream)
 
     monkeypatch.setattr(runtime.IExecutionContext, "execute_async_v3", wait_for_the_others)
-    with ThreadPoolExecutor(3 * MOST_LANES) as pool:
-        assert all(pool.map(lambda n: is_right(run, 1 + n % 8, n), range(3 * MOST_LANES)))
-    assert runtime.events["contexts"] == gpu.calls["cuStreamCreate"] == MOST_LANES
+    with ThreadPoolExecutor(3 * MOST_CONTEXTS) as pool:
+        assert all(pool.map(lambda n: is_right(run, 1 + n % 8, n), range(3 * MOST_CONTEXTS)))
+    assert runtime.events["contexts"] == gpu.calls["cuStreamCreate"] == MOST_CONTEXTS
 
 
 def test_callers_wait_where_the_gpu_has_no_room_for_another_context(model, monkeypatch):
@@ -148,7 +148,7 @@ def test_rtx_captures_its_own_graphs_and_compiles_its_kernels_once(model):
     assert runtime.events["specialised at once"] == 1
     assert (runtime.events["kernels compiled"], gpu.calls["cuStreamBeginCapture"]) == (1, 0)
     run = runner_of(model, "x=3x64")
-    assert run._lanes._config.cuda_graph_strategy == runtime.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+    assert run._pool._config.cuda_graph_strategy == runtime.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
 
 
 def suppression(tmp_path):

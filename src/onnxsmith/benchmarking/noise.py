@@ -50,9 +50,9 @@ class Yardstick:
         from onnxsmith.model.graph_files import signature_of
 
         shape = (1, _CHANNELS, _SIDE, _SIDE)
-        ports = f"(float{list(shape)} h0) => (float{list(shape)} h{_LAYERS})"
+        specs = f"(float{list(shape)} h0) => (float{list(shape)} h{_LAYERS})"
         nodes = (f"c{n} = Conv(h{n}, w) h{n + 1} = Mul(c{n}, h0)" for n in range(_LAYERS))
-        model = onnx.parser.parse_model(f"{_HEADER} g {ports} {{{' '.join(nodes)}}}")
+        model = onnx.parser.parse_model(f"{_HEADER} g {specs} {{{' '.join(nodes)}}}")
         weights = np.full((_CHANNELS, _CHANNELS, 1, 1), 1 / _CHANNELS, np.float32)
         model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
         onnx.save(model, graph := folder / "yardstick.onnx")

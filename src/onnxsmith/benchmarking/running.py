@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 
 from onnxsmith.benchmarking.baseline import has_like_starts
-from onnxsmith.benchmarking.entrants import Cell, Entrant, Specimen
 from onnxsmith.benchmarking.figures import (
     Energy,
     Figures,
@@ -21,6 +20,7 @@ from onnxsmith.benchmarking.figures import (
     Throughput,
 )
 from onnxsmith.benchmarking.loaded import Loaded, rows_of
+from onnxsmith.benchmarking.measurements import Cell, Measurement, ModelUnderTest
 from onnxsmith.benchmarking.noise import OtherLoad, Yardstick
 from onnxsmith.engines.recipe import recipe_on
 from onnxsmith.execution.executor import MIN_TIMEOUT, Executor
@@ -49,45 +49,47 @@ class Plan:
     earlier_paces: Sequence[float] = ()  # a baseline's yardstick
 
 
-def run_benchmark(specimens: Sequence[Specimen], plan: Plan, executor: Executor) -> Result:
-    entrants, load = [Entrant(specimen, executor) for specimen in specimens], OtherLoad()
-    for entrant in entrants:
-        executor.progress.working_on(f"Starting {entrant.specimen.name} with an empty cache")
-        entrant.start(is_weighed=False)
-        entrant.stop()
+def run_benchmark(
+    tested_models: Sequence[ModelUnderTest], plan: Plan, executor: Executor
+) -> Result:
+    measurements, load = [Measurement(tested, executor) for tested in tested_models], OtherLoad()
+    for measurement in measurements:
+        executor.progress.working_on(f"Starting {measurement.tested.name} with an empty cache")
+        measurement.start(is_weighed=False)
+        measurement.stop()
     paces: list[float] = []
     schedule = None
     yardstick: Worker[Yardstick] = executor.new_worker()
     yardstick.hold(executor.max_timeout, Yardstick, executor.new_folder())
-    energies = [Energy(None, note="not asked for")] * len(entrants)
+    energies = [Energy(None, note="not asked for")] * len(measurements)
     least = plan.starts or USUAL_STARTS
     for number in range(plan.starts or MOST_STARTS):
         is_comparable = not plan.earlier_paces or has_like_starts(plan.earlier_paces, paces)
-        if number >= least and is_comparable and _are_settled(entrants):
+        if number >= least and is_comparable and _are_settled(measurements):
             break
         executor.progress.working_on(
             f"Timing in turn (start {number + 1} of {max(least, number + 1)})"
         )
-        turn = number % len(entrants)  # nobody always starts first
-        in_turn = [*entrants[turn:], *entrants[:turn]]
-        for entrant in in_turn:
-            entrant.start(is_weighed=number < 2)
-            entrant.warm_up()
-            entrant.rounds.append([])
-        schedule = schedule or _Schedule.of(entrants, plan.seconds)
+        turn = number % len(measurements)  # nobody always starts first
+        in_turn = [*measurements[turn:], *measurements[:turn]]
+        for measurement in in_turn:
+            measurement.start(is_weighed=number < 2)
+            measurement.warm_up()
+            measurement.rounds.append([])
+        schedule = schedule or _Schedule.of(measurements, plan.seconds)
         paces.append(schedule.time_latency(yardstick))
         if plan.with_energy and number == 0:
-            energies = list(map(_energy, entrants))
+            energies = list(map(_energy, measurements))
         if number < least:
             _time_throughput(in_turn, plan, is_first=number == 0)
-        for entrant in entrants:
-            entrant.stop()
+        for measurement in measurements:
+            measurement.stop()
     yardstick.close()
-    models = tuple(map(partial(_figures, plan, entrants[0]), entrants, energies))
+    models = tuple(map(partial(_figures, plan, measurements[0]), measurements, energies))
     complaints = _complaints(models, share := load.share())
-    for entrant in entrants:
-        for warning in entrant.starts[-1].warnings:
-            executor.progress.warn(f"{entrant.specimen.name}: {warning}")
+    for measurement in measurements:
+        for warning in measurement.starts[-1].warnings:
+            executor.progress.warn(f"{measurement.tested.name}: {warning}")
     if complaints:
         findings = {model.speed.finding for model in models if model.speed}
         verdict = "the times themselves, though not the comparisons, which were timed in turn"
@@ -107,15 +109,17 @@ class _Schedule:
 
     rounds: int
     width: int  # feeds a round
-    repeats: dict[Entrant, int]  # a quicker model gets them several times
+    repeats: dict[Measurement, int]  # a quicker model gets them several times
 
     @classmethod
-    def of(cls, entrants: Sequence[Entrant], seconds: float) -> "_Schedule":
-        slowest = max(entrant.call_seconds for entrant in entrants)
+    def of(cls, measurements: Sequence[Measurement], seconds: float) -> "_Schedule":
+        slowest = max(measurement.call_seconds for measurement in measurements)
         width = max(1, min(_MOST_CALLS, round(seconds / _MOST_ROUNDS / slowest)))
         rounds = max(_FEWEST_ROUNDS, min(_MOST_ROUNDS, round(seconds / width / slowest)))
         most = _MOST_CALLS // width
-        return cls(rounds, width, {e: min(most, int(slowest / e.call_seconds)) for e in entrants})
+        return cls(
+            rounds, width, {e: min(most, int(slowest / e.call_seconds)) for e in measurements}
+        )
 
     def time_latency(self, yardstick: Worker[Yardstick]) -> float:
         """Returns the yardstick's time."""
@@ -123,54 +127,56 @@ class _Schedule:
         blocks.append(lambda _: yardstick.ask(MIN_TIMEOUT, Yardstick.seconds))
         return statistics.median(time_in_turn(blocks, 0, self.rounds)[-1])
 
-    def _block(self, entrant: Entrant, number: int) -> float:
-        feeds = [*range(number * self.width, (number + 1) * self.width)] * self.repeats[entrant]
-        unmeasured = 0 if entrant.call_seconds > SLOW_CALL_SECONDS else 1 + len(feeds) // 8
-        return entrant.time_round(feeds, unmeasured)
+    def _block(self, measurement: Measurement, number: int) -> float:
+        feeds = [*range(number * self.width, (number + 1) * self.width)] * self.repeats[measurement]
+        unmeasured = 0 if measurement.call_seconds > SLOW_CALL_SECONDS else 1 + len(feeds) // 8
+        return measurement.time_round(feeds, unmeasured)
 
 
-def _time_throughput(entrants: Sequence[Entrant], plan: Plan, is_first: bool) -> None:
+def _time_throughput(measurements: Sequence[Measurement], plan: Plan, is_first: bool) -> None:
     for cell in plan.cells:
-        for entrant in entrants:
+        for measurement in measurements:
             if is_first:
-                is_long = entrant.call_seconds * cell[0] * cell[1] > _LONGEST_UNASKED_CELL
+                is_long = measurement.call_seconds * cell[0] * cell[1] > _LONGEST_UNASKED_CELL
                 if is_long and cell != (1, 1) and not plan.are_cells_asked_for:
-                    entrant.notes[cell] = "not measured: it would take long; give --batch for it"
+                    measurement.notes[cell] = (
+                        "not measured: it would take long; give --batch for it"
+                    )
                 else:
-                    entrant.rates[cell] = []
-            if cell in entrant.rates:
-                entrant.time_cell(cell, _CELL_SHARE * plan.seconds)
+                    measurement.rates[cell] = []
+            if cell in measurement.rates:
+                measurement.time_cell(cell, _CELL_SHARE * plan.seconds)
 
 
-def _energy(entrant: Entrant) -> Energy:
-    recipe = recipe_on(entrant.starts[-1].engine, entrant.starts[-1].precision)
+def _energy(measurement: Measurement) -> Energy:
+    recipe = recipe_on(measurement.starts[-1].engine, measurement.starts[-1].precision)
     try:
         counters = counters_for(recipe.device_kind in recipe.capabilities.nvidia_on)
     except NoCounterError as error:
         return Energy(None, note=str(error))
-    joules, idle = entrant.ask(Loaded.energy, counters, _ENERGY_SECONDS)
+    joules, idle = measurement.ask(Loaded.energy, counters, _ENERGY_SECONDS)
     if not joules:  # as in some virtual machines
         return Energy(None, note="the counters do not move")
     return Energy(joules, max(0, joules - idle), tuple({each.name: 0 for each in counters}))
 
 
-def _speed(entrant: Entrant, first: Entrant) -> Factor:
+def _speed(measurement: Measurement, first: Measurement) -> Factor:
     own, other = (
         [list(map(statistics.median, rounds)) for rounds in each.rounds]
-        for each in (entrant, first)
+        for each in (measurement, first)
     )
     return paired_factor([speed_ratio(a, against=b).value for a, b in zip(own, other, strict=True)])
 
 
-def _are_settled(entrants: Sequence[Entrant]) -> bool:
+def _are_settled(measurements: Sequence[Measurement]) -> bool:
     """Narrow, or far from a tie. Never by whether it has just crossed one, which would be luck."""
-    speeds = (_speed(entrant, entrants[0]) for entrant in entrants[1:])
+    speeds = (_speed(measurement, measurements[0]) for measurement in measurements[1:])
     return all(s.reach <= _PRECISE or abs(np.log(s.value)) > 3 * np.log1p(s.reach) for s in speeds)
 
 
-def _figures(plan: Plan, first: Entrant, entrant: Entrant, energy: Energy) -> Figures:
-    specimen, (cold, *warm) = entrant.specimen, entrant.starts
-    calls = [1000 * np.concatenate(rounds) for rounds in entrant.rounds]
+def _figures(plan: Plan, first: Measurement, measurement: Measurement, energy: Energy) -> Figures:
+    tested, (cold, *warm) = measurement.tested, measurement.starts
+    calls = [1000 * np.concatenate(rounds) for rounds in measurement.rounds]
     pooled = np.concatenate(calls)
     p50, p90, p99 = (
         _spread([np.percentile(own, at) for own in calls], np.percentile(pooled, at))
@@ -179,25 +185,25 @@ def _figures(plan: Plan, first: Entrant, entrant: Entrant, energy: Energy) -> Fi
         for at, fewest in _FEWEST_CALLS.items()
     )
     assert p50 is not None
-    speed = None if entrant is first else _speed(entrant, first)
-    rates = {cell: entrant.rates.get(cell) for cell in plan.cells}
+    speed = None if measurement is first else _speed(measurement, first)
+    rates = {cell: measurement.rates.get(cell) for cell in plan.cells}
     return Figures(
-        name=specimen.name,
+        name=tested.name,
         engine=warm[-1].engine,
         precision=warm[-1].precision,
         fallback=warm[-1].fallback,
-        inputs=specimen.inputs,
-        rows=rows_of(specimen.feeds[0]),
-        size=specimen.size,
-        memory=max(entrant.peaks),
+        inputs=tested.inputs,
+        rows=rows_of(tested.feeds[0]),
+        size=tested.size,
+        memory=max(measurement.peaks),
         cold_start=cold.seconds,
         warm_start=_spread([start.seconds for start in warm]),
         latency=Latency(p50, p90, p99, len(pooled), tuple(float(np.median(c)) for c in calls)),
         speed=Speed(speed.value, speed.low, speed.high, finding(speed)) if speed else None,
         throughput=tuple(
-            Throughput(*cell, _spread(own), tuple(own), entrant.notes.get(cell))
+            Throughput(*cell, _spread(own), tuple(own), measurement.notes.get(cell))
             if own
-            else Throughput(*cell, None, None, entrant.notes[cell])
+            else Throughput(*cell, None, None, measurement.notes[cell])
             for cell, own in rates.items()
         ),
         energy=energy,

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from onnxsmith.cache.supply import Supply
+from onnxsmith.cache.artifacts import ArtifactLoader
 from onnxsmith.data.generated import generated_samples
 from onnxsmith.data.statistics import statistics_of
 from onnxsmith.evaluation.domain import Domain
@@ -26,14 +26,14 @@ _GENERATED = 4
 
 @dataclass(frozen=True)
 class DomainAtLoad:
-    source: Supply
+    source: ArtifactLoader
     probes: Callable[[], list[Feed]] = list
     manifest: "Manifest | None" = None  # None for a plain file, of which only integers are checked
 
-    def known(self, variant: Supply) -> Domain | None:
+    def known(self, variant: ArtifactLoader) -> Domain | None:
         return variant.recall(_TOPIC, Domain)
 
-    def find(self, variant: Supply, runner: Runner) -> Domain:
+    def find(self, variant: ArtifactLoader, runner: Runner) -> Domain:
         if domain := self.known(variant):
             return domain
         from onnxsmith.evaluation.domain_checks import assumed_domain
@@ -44,7 +44,7 @@ class DomainAtLoad:
             return domain
         return assumed_domain(variant.source.signature, variant.recipe)
 
-    def _compare(self, variant: Supply, runner: Runner) -> Domain:
+    def _compare(self, variant: ArtifactLoader, runner: Runner) -> Domain:
         from onnxsmith.evaluation.domain_checks import Experience, find_domain, find_integer_domain
         from onnxsmith.model.shape_ranges import parse_ranges
         from onnxsmith.tasks.outputs import AnyOutputs

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnxsmith.errors import InputError
-from onnxsmith.model.signature import Array, Feed, Port, Signature, format_shape
+from onnxsmith.model.signature import Array, Feed, Signature, TensorSpec, format_shape
 
 
 class FeedChecker:
@@ -14,38 +14,38 @@ class FeedChecker:
 
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
-        self._output_names = {port.name for port in signature.outputs}
+        self._output_names = {spec.name for spec in signature.outputs}
         self._inputs = [
             (
-                port,
-                port.dtype,
-                [(axis, size) for axis, size in enumerate(port.shape) if isinstance(size, int)],
+                spec,
+                spec.dtype,
+                [(axis, size) for axis, size in enumerate(spec.shape) if isinstance(size, int)],
             )
-            for port in signature.inputs
+            for spec in signature.inputs
         ]
 
     def check(self, output_names: Sequence[str] | None, given: Mapping[str, Any]) -> Feed:
         if output_names and not self._output_names.issuperset(output_names):
-            known = [port.name for port in self._signature.outputs]
+            known = [spec.name for spec in self._signature.outputs]
             raise InputError(f"Cannot return {output_names!r}: give a list out of {known}.")
         if type(given) is not dict and not isinstance(given, Mapping):
             raise InputError(f"The feed is a {type(given).__name__}. Give a dict by input name.")
         if len(given) != len(self._inputs):
             raise self._wrong_names(given)
         feed = {}
-        for port, dtype, fixed_sizes in self._inputs:
-            if port.name not in given:
+        for spec, dtype, fixed_sizes in self._inputs:
+            if spec.name not in given:
                 raise self._wrong_names(given)
-            array = feed[port.name] = given[port.name]
+            array = feed[spec.name] = given[spec.name]
             if dtype is None:  # not a tensor: the engine checks it
                 continue
             if type(array) is not np.ndarray or array.dtype != dtype:
-                array = feed[port.name] = _as_tensor(array, port)
+                array = feed[spec.name] = _as_tensor(array, spec)
             shape = array.shape
-            if port.shape and (
-                len(shape) != len(port.shape) or any(shape[a] != size for a, size in fixed_sizes)
+            if spec.shape and (
+                len(shape) != len(spec.shape) or any(shape[a] != size for a, size in fixed_sizes)
             ):
-                raise InputError(f"The input {port} cannot take the shape {format_shape(shape)}.")
+                raise InputError(f"The input {spec} cannot take the shape {format_shape(shape)}.")
         return feed
 
     def _wrong_names(self, given: Mapping[str, Any]) -> InputError:
@@ -55,16 +55,16 @@ class FeedChecker:
         )
 
 
-def _as_tensor(value: Any, port: Port) -> Array:
+def _as_tensor(value: Any, spec: TensorSpec) -> Array:
     """As in ONNX Runtime: a list is converted, while an array must already have the type."""
     if isinstance(value, list | tuple):
         try:
-            return np.array(value, port.dtype)
+            return np.array(value, spec.dtype)
         except (ValueError, TypeError, OverflowError) as error:
-            raise InputError(f"The list given for {port} does not fit it: {error}") from error
+            raise InputError(f"The list given for {spec} does not fit it: {error}") from error
     array = np.asarray(value.numpy() if type(value).__name__ == "OrtValue" else value)
-    if port.kind == "O" and array.dtype.kind in "US":
+    if spec.kind == "O" and array.dtype.kind in "US":
         return array.astype(str).astype(object)
-    if array.dtype != port.dtype:
-        raise InputError(f"The input {port} was given {array.dtype}. Convert it with astype.")
+    if array.dtype != spec.dtype:
+        raise InputError(f"The input {spec} was given {array.dtype}. Convert it with astype.")
     return array

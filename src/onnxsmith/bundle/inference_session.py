@@ -7,17 +7,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from onnxsmith.bundle.stages import Lineup
+from onnxsmith.bundle.stages import FallbackChain
 from onnxsmith.engines.loading import get_engine
 from onnxsmith.errors import InputError
 from onnxsmith.model.metadata import ModelMetadata, read_metadata
-from onnxsmith.model.signature import Port
+from onnxsmith.model.signature import TensorSpec
 
 _CPU_PROVIDER = "CPUExecutionProvider"
 
 
 class InferenceSessionMethods(ABC):
-    _lineup: Lineup
+    _chain: FallbackChain
 
     @abstractmethod
     def run(
@@ -58,25 +58,25 @@ class InferenceSessionMethods(ABC):
 
         threading.Thread(target=call).start()
 
-    def get_inputs(self) -> list[Port]:
-        return _copies(self._lineup.signature.inputs)
+    def get_inputs(self) -> list[TensorSpec]:
+        return _copies(self._chain.signature.inputs)
 
-    def get_outputs(self) -> list[Port]:
-        return _copies(self._lineup.signature.outputs)
+    def get_outputs(self) -> list[TensorSpec]:
+        return _copies(self._chain.signature.outputs)
 
-    def get_overridable_initializers(self) -> list[Port]:
+    def get_overridable_initializers(self) -> list[TensorSpec]:
         """None: the weights are compiled in."""
         return []
 
     def get_modelmeta(self) -> ModelMetadata:
         """The source model's."""
-        source = self._lineup.stages[-1].supply.source
+        source = self._chain.stages[-1].loader.source
         source.files.check()
         return read_metadata(source.graph)
 
     def get_providers(self) -> list[str]:
         """Where the best variant runs, in ONNX Runtime's terms, whichever engine runs it."""
-        working = (stage.recipe for stage in self._lineup.stages if not stage.fault)
+        working = (stage.recipe for stage in self._chain.stages if not stage.fault)
         if (best := next(working, None)) is None or best.device == "cpu":
             return [_CPU_PROVIDER]
         own = best.capabilities.provider or get_engine(best.engine).settings(best)["provider"]
@@ -92,18 +92,18 @@ class InferenceSessionMethods(ABC):
         names = [each if isinstance(each, str) else each[0] for each in providers or ()]
         if names and (own := self.get_providers()[0]) not in names:
             raise InputError(
-                f"{self._lineup.name}: runs on {own}, and cannot move to {names[0]}. Give the "
+                f"{self._chain.name}: runs on {own}, and cannot move to {names[0]}. Give the "
                 "device to `optimize --engine`, or for a plain file to `load(engine=...)`."
             )
 
     def enable_fallback(self) -> None:
         """Let a call that fails on a variant go on to the next, as it does by default."""
-        self._lineup.strict = False
+        self._chain.strict = False
 
     def disable_fallback(self) -> None:
         """From now on as under `load(strict=True)`."""
-        self._lineup.strict = True
+        self._chain.strict = True
 
 
-def _copies(ports: Sequence[Port]) -> list[Port]:
-    return [replace(port, shape=list(port.shape)) for port in ports]
+def _copies(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    return [replace(spec, shape=list(spec.shape)) for spec in specs]

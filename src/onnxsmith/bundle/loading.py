@@ -9,13 +9,13 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from onnxsmith.bundle.plain_models import Wishes, plain_stages
+from onnxsmith.bundle.plain_models import LoadOptions, plain_stages
 from onnxsmith.bundle.session import Session
-from onnxsmith.bundle.stages import Lineup
+from onnxsmith.bundle.stages import FallbackChain
+from onnxsmith.cache.artifacts import ArtifactLoader, Caching, Policy
 from onnxsmith.cache.location import compiled_folder, size_limit
 from onnxsmith.cache.remote import Remote
 from onnxsmith.cache.store import Store
-from onnxsmith.cache.supply import Caching, Policy, Supply
 from onnxsmith.errors import InputError, OnnxsmithWarning
 
 
@@ -47,39 +47,39 @@ def load(
         raise InputError("A remote is downloaded into the cache. Leave out one of the two.")
     store = Store(compiled_folder(), size_limit()) if use_cache else None
     caching = Caching(store, partial(warn, path), policy, Remote(remote) if remote else None)
-    wishes = Wishes.parse(engine, precision, shapes, engine_options)
-    return Session(line_up(path, caching, strict, threads, wishes), background)
+    load_options = LoadOptions.parse(engine, precision, shapes, engine_options)
+    return Session(fallback_chain(path, caching, strict, threads, load_options), background)
 
 
 def warn(path: str | os.PathLike[str], message: str) -> None:
     warnings.warn(f"{os.fspath(path)}: {message}", OnnxsmithWarning, stacklevel=2)
 
 
-def usual_lineup(
+def usual_chain(
     path: Path, warn: Callable[[str], None], threads: int | None = None, streams: int | None = None
-) -> Lineup:
+) -> FallbackChain:
     """As `load` has it by default. `streams` shares the cores out among so many calls."""
     caching = Caching(Store(compiled_folder(), size_limit()), warn)
-    lineup = line_up(path, caching, False, threads, Wishes())
-    for stage in lineup.stages if streams else ():
+    chain = fallback_chain(path, caching, False, threads, LoadOptions())
+    for stage in chain.stages if streams else ():
         stage.recipe = replace(stage.recipe, streams=streams, threads=None)
-        stage.supply = Supply(stage.supply.source, stage.recipe, caching)
-    return lineup
+        stage.loader = ArtifactLoader(stage.loader.source, stage.recipe, caching)
+    return chain
 
 
-def line_up(
+def fallback_chain(
     given: str | os.PathLike[str],
     caching: Caching,
     strict: bool,
     threads: int | None,
-    wishes: Wishes,
-) -> Lineup:
+    load_options: LoadOptions,
+) -> FallbackChain:
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}. Give 1 or more.")
     path = Path(given).expanduser()
     if path.is_file():
-        signature, stages = plain_stages(path, caching, threads, wishes)
-        return Lineup(str(path), signature, stages, strict, caching.warn)
-    from onnxsmith.bundle.variants import bundle_lineup  # slow to import for a plain file
+        signature, stages = plain_stages(path, caching, threads, load_options)
+        return FallbackChain(str(path), signature, stages, strict, caching.warn)
+    from onnxsmith.bundle.variants import bundle_chain  # slow to import for a plain file
 
-    return bundle_lineup(path, caching, strict, threads, wishes)
+    return bundle_chain(path, caching, strict, threads, load_options)

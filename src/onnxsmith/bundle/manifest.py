@@ -4,7 +4,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import BundleError
@@ -38,10 +38,10 @@ class Trial(Struct, frozen=True):
     speedup: float | None = None  # over the source, timed in turn with it
     size: int | None = None  # bytes
     memory: int | None = None  # bytes; measured for that objective only
-    forecast: float | None = None  # the relative drop that the tuning samples let one expect
-    distance: float | None = None  # from the source's answers on the tuning samples
+    forecast: float | None = None  # the relative drop that the calibration samples let one expect
+    distance: float | None = None  # from the source's answers on the calibration samples
     tuning_drop: Drop | None = None  # on samples that it was calibrated on: no evidence
-    drop: Drop | None = None  # on the checking samples; finalists only
+    drop: Drop | None = None  # on the held-out samples; finalists only
     cpu_share: float | None = None  # of the nodes, which an execution provider left to the CPU
     expected_drop: float | None = None  # the forecast, for the score and in the budget's unit
     first_token_milliseconds: float | None = None  # a decoder's; its `milliseconds` are a token's
@@ -53,7 +53,7 @@ class RegionResult(Struct, frozen=True):
     layers: tuple[str, ...]
     weights: int
     repairs: tuple[str, ...]
-    harm: float  # its share of what all the regions lose
+    sensitivity: float = field(name="harm")  # its share of what all the regions lose
     milliseconds_saved: float
     is_estimated: bool = False  # the saving is the whole's, shared out by multiplications
 
@@ -176,7 +176,7 @@ def _fault(manifest: Manifest) -> str | None:
         return "it lists no variant"
     if not manifest.trials or (len(manifest.variants) > 1 and not manifest.has_winner):
         return "it names no winner"
-    inputs = {port.name for port in manifest.signature.inputs}
+    inputs = {spec.name for spec in manifest.signature.inputs}
     for domain in (variant.domain for variant in manifest.variants if variant.domain):
         if not domain.inputs <= inputs:
             return "a domain names an input that the model lacks"

@@ -9,11 +9,11 @@ from msgspec import Struct, structs
 
 from onnxsmith.bundle.domains import DomainAtLoad
 from onnxsmith.bundle.stages import Stage
+from onnxsmith.cache.artifacts import ArtifactLoader, Caching
 from onnxsmith.cache.digests import digest, file_digest
 from onnxsmith.cache.judging import engine_verdict
 from onnxsmith.cache.sources import Source, SourceFiles
 from onnxsmith.cache.store import Store
-from onnxsmith.cache.supply import Caching, Supply
 from onnxsmith.engines.catalogue import CPU_ENGINES, ENGINES, engines_that, parse_device
 from onnxsmith.engines.loading import get_engine
 from onnxsmith.engines.options import BuildOptions, parse_options
@@ -36,7 +36,7 @@ class _Facts(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Wishes:
+class LoadOptions:
     engine: str | None = None
     precision: str | None = None
     ranges: tuple[ShapeRange, ...] = ()
@@ -55,30 +55,30 @@ class Wishes:
 
 
 def plain_stages(
-    path: Path, caching: Caching, threads: int | None, wishes: Wishes
+    path: Path, caching: Caching, threads: int | None, load_options: LoadOptions
 ) -> tuple[Signature, list[Stage]]:
-    name, device = parse_device(wishes.engine or CPU_ENGINES[0])
-    if wishes.options != BuildOptions() and not ENGINES[name].takes_options:
+    name, device = parse_device(load_options.engine or CPU_ENGINES[0])
+    if load_options.options != BuildOptions() and not ENGINES[name].takes_options:
         takers = " or ".join(engines_that(lambda engine: engine.takes_options))
         raise InputError(f"Engine options are for the engine {takers}. Name it, or leave them out.")
     source, facts = _open_source(path, caching.store)
-    precision = _precision(wishes.precision, facts, name, device)
-    wanted = Recipe(name, precision, device=device, threads=threads, options=wishes.options)
+    precision = _precision(load_options.precision, facts, name, device)
+    wanted = Recipe(name, precision, device=device, threads=threads, options=load_options.options)
     if facts.is_compiled:
         _check_compiled(path, wanted)
-        supply = Supply(source, wanted, replace(caching, store=None))
-        return facts.signature, [Stage(wanted, supply, is_source=True)]
+        loader = ArtifactLoader(source, wanted, replace(caching, store=None))
+        return facts.signature, [Stage(wanted, loader, is_source=True)]
     as_it_is = [Recipe(each, facts.precision, threads=threads) for each in CPU_ENGINES]
-    recipes = _at_shapes(wanted, wishes.ranges, facts.signature)
+    recipes = _at_shapes(wanted, load_options.ranges, facts.signature)
     recipes += [recipe for recipe in as_it_is if recipe not in recipes]
     stages = [
-        Stage(recipe, Supply(source, recipe, caching), is_source=recipe in as_it_is)
+        Stage(recipe, ArtifactLoader(source, recipe, caching), is_source=recipe in as_it_is)
         for recipe in recipes
     ]
     if wanted.place != as_it_is[0].place and integer_inputs(facts.signature):
         reference = recipes.index(as_it_is[0])
         for stage in stages[:reference]:
-            stage.domain_at_load = DomainAtLoad(stages[reference].supply)
+            stage.domain_at_load = DomainAtLoad(stages[reference].loader)
     return facts.signature, stages
 
 
@@ -167,7 +167,7 @@ def _at_shapes(
     check_ranges(ranges, signature)
     if wanted.needs_profile:
         least, usual, most = (_whole_shapes(end, ranges, signature) for end in get_args(End))
-        dynamic = (port.name for port in signature.inputs if port.is_dynamic)
+        dynamic = (spec.name for spec in signature.inputs if spec.is_dynamic)
         profile = tuple(ShapeRange(name, least[name], usual[name], most[name]) for name in dynamic)
         return [structs.replace(wanted, profile=profile)]
     if ranges:
@@ -177,15 +177,15 @@ def _at_shapes(
 
 def _whole_shapes(end: End, ranges: tuple[ShapeRange, ...], signature: Signature) -> Shapes:
     declared = {
-        port.name: tuple(size if isinstance(size, int) else -1 for size in port.shape)
-        for port in signature.inputs
+        spec.name: tuple(size if isinstance(size, int) else -1 for size in spec.shape)
+        for spec in signature.inputs
     }
     shapes = shapes_at(end, ranges, signature, declared)
-    for port in signature.inputs:
-        if port.dtype is None:
-            raise InputError(f"The input {port} is no tensor, so no shapes can be fixed.")
-        if -1 in shapes[port.name]:
+    for spec in signature.inputs:
+        if spec.dtype is None:
+            raise InputError(f"The input {spec} is no tensor, so no shapes can be fixed.")
+        if -1 in shapes[spec.name]:
             raise InputError(
-                f"The input {port} is left open. Give --shape {port.name}=MIN:OPT:MAX for it."
+                f"The input {spec} is left open. Give --shape {spec.name}=MIN:OPT:MAX for it."
             )
     return shapes

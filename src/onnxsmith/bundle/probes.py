@@ -51,8 +51,8 @@ def _luck(task: Task, tried: Sequence[Tried]) -> float:
 def write_probes(path: Path, signature: Signature, tried: Sequence[Tried]) -> None:
     arrays = {}
     for number, (feed, _, outputs) in enumerate(tried):
-        for position, port in enumerate(signature.inputs):
-            arrays[f"{number}_input_{position}"] = _plain(feed[port.name])
+        for position, spec in enumerate(signature.inputs):
+            arrays[f"{number}_input_{position}"] = _plain(feed[spec.name])
         for position, output in enumerate(outputs):
             arrays[f"{number}_output_{position}"] = _plain(as_array(output))
     np.savez_compressed(path, allow_pickle=False, **arrays)
@@ -63,8 +63,8 @@ def read_probes(path: Path, signature: Signature, probes: Probes) -> list[tuple[
         return [
             (
                 {
-                    port.name: arrays[f"{number}_input_{position}"].astype(port.dtype)
-                    for position, port in enumerate(signature.inputs)
+                    spec.name: arrays[f"{number}_input_{position}"].astype(spec.dtype)
+                    for position, spec in enumerate(signature.inputs)
                 },
                 [arrays[f"{number}_output_{p}"] for p in range(len(signature.outputs))],
             )

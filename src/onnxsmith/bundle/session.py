@@ -10,8 +10,8 @@ from msgspec.structs import replace as replace_fields
 from onnxsmith.bundle import forking
 from onnxsmith.bundle.feeds import FeedChecker
 from onnxsmith.bundle.inference_session import InferenceSessionMethods
-from onnxsmith.bundle.stages import Lineup, Stage, faults_of
-from onnxsmith.cache.supply import CacheUse, Opened
+from onnxsmith.bundle.stages import FallbackChain, Stage, faults_of
+from onnxsmith.cache.artifacts import CacheUse, Opened
 from onnxsmith.engines.base import DeviceError, InvalidFeedError, cpu_share
 from onnxsmith.errors import BundleError, InputError, OnnxsmithError, one_line
 from onnxsmith.model.signature import Feed
@@ -39,21 +39,21 @@ class Session(InferenceSessionMethods):
     Get one from `onnxsmith.load`.
     """
 
-    def __init__(self, lineup: Lineup, background: bool) -> None:
-        self._lineup = lineup
-        self._checker = FeedChecker(lineup.signature)
+    def __init__(self, chain: FallbackChain, background: bool) -> None:
+        self._chain = chain
+        self._checker = FeedChecker(chain.signature)
         self._lock = threading.Lock()
         self._announced: set[str] = set()
         self._failure: Exception | None = None
         self._compiler: threading.Thread | None = None
         self._stages: list[Stage] = []
         forking.sessions.add(self)
-        if background and not lineup.is_compiled():
-            interim = lineup.interim()
+        if background and not chain.is_compiled():
+            interim = chain.interim()
             self._switch([interim], "The source model answers until the compilation is done.")
             self._in_background(self._start_aside)
         else:
-            self._switch(*lineup.start())
+            self._switch(*chain.start())
             if any(stage.wants_recompiling for stage in self._stages):
                 self._in_background(self._recompile)
 
@@ -94,7 +94,7 @@ class Session(InferenceSessionMethods):
             if not stage.takes(feed) or (failures and _would_hide(failures, stage)):
                 continue
             is_profiled = stages[0].recipe.profile and not stage.recipe.profile
-            if is_profiled and self._lineup.strict and not outside:
+            if is_profiled and self._chain.strict and not outside:
                 raise _outside_profile(stages[0], feed)
             if not (opened := stage.opened or self._open(stage)):
                 continue
@@ -105,7 +105,7 @@ class Session(InferenceSessionMethods):
                 outputs = opened.runner(output_names, feed)
             except Exception as error:  # also NumPy's, as a batch is padded or cut
                 failures.append((stage, error))
-                if self._lineup.strict or isinstance(error, InputError):  # no variant takes it
+                if self._chain.strict or isinstance(error, InputError):  # no variant takes it
                     break
                 continue
             if stage is not stages[0]:
@@ -114,11 +114,11 @@ class Session(InferenceSessionMethods):
             return outputs
         if outside and not failures:
             raise BundleError(
-                f"{self._lineup.name}: {outside}, and the source model cannot answer them. "
-                f"{faults_of(self._lineup.stages)}."
+                f"{self._chain.name}: {outside}, and the source model cannot answer them. "
+                f"{faults_of(self._chain.stages)}."
             )
         if not failures:
-            raise self._failure or self._lineup.cannot_run()
+            raise self._failure or self._chain.cannot_run()
         last, cause = failures[-1]
         if isinstance(cause, DeviceError):
             raise OnnxsmithError(f"{last.recipe} has failed: {cause}") from cause
@@ -157,19 +157,19 @@ class Session(InferenceSessionMethods):
 
     @property
     def pipeline(self) -> "Pipeline":
-        return self._lineup.pipeline()
+        return self._chain.pipeline()
 
     @property
     def graphs(self) -> "Graphs":
         """For its pipeline. A decoder keeps a cache between calls, so one variant does them all."""
         from onnxsmith.tasks.pipeline import MAIN
 
-        if not self._lineup.stages[0].recipe.is_decoder:
+        if not self._chain.stages[0].recipe.is_decoder:
             return {MAIN: self.run}
         for stage in self._stages:
             if opened := stage.opened or self._open(stage):
                 return {MAIN: opened.runner}
-        raise self._failure or self._lineup.cannot_run()
+        raise self._failure or self._chain.cannot_run()
 
     def _before_fork(self) -> None:
         """An engine that is compiling holds locks, which nobody would free in the child."""
@@ -178,11 +178,11 @@ class Session(InferenceSessionMethods):
 
     def _after_fork_in_child(self) -> None:
         self._lock = threading.Lock()
-        for stage in {*self._lineup.stages, *self._stages}:
+        for stage in {*self._chain.stages, *self._stages}:
             forking.inherit(stage)
 
     def _open(self, stage: Stage) -> Opened | None:
-        if (opened := self._lineup.open(stage)) and opened.cache == "miss":
+        if (opened := self._chain.open(stage)) and opened.cache == "miss":
             self._update(cache="miss", cache_reason=opened.reason)
         return opened
 
@@ -209,7 +209,7 @@ class Session(InferenceSessionMethods):
                 work()
             except Exception as error:  # under `strict`, or a warning that was made an error
                 self._failure = error
-                if self._lineup.strict:
+                if self._chain.strict:
                     self._stages = []
                 self._update(fallback=str(error))
             finally:
@@ -222,9 +222,9 @@ class Session(InferenceSessionMethods):
 
     def _start_aside(self) -> None:
         try:
-            self._switch(*self._lineup.start())
+            self._switch(*self._chain.start())
         except BundleError as error:
-            if self._lineup.strict:
+            if self._chain.strict:
                 raise
             self._announce("start", f"{error} The source model goes on answering.")
         self._recompile()
@@ -232,7 +232,7 @@ class Session(InferenceSessionMethods):
     def _recompile(self) -> None:
         for stage in self._stages:
             if stage.wants_recompiling:
-                self._lineup.recompile(stage)
+                self._chain.recompile(stage)
                 self._switch(self._stages, self._info.fallback)
 
     def _note_step_down(
@@ -267,7 +267,7 @@ class Session(InferenceSessionMethods):
                 return
             self._announced.add(topic)
         self._update(fallback=fallback)
-        self._lineup.warn(fallback)
+        self._chain.warn(fallback)
 
     def _update(self, **fields: Any) -> None:
         with self._lock:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from onnxsmith.bundle.domains import DomainAtLoad
+from onnxsmith.cache.artifacts import ArtifactLoader, Opened
 from onnxsmith.cache.judging import CheckFailedError
-from onnxsmith.cache.supply import Opened, Supply
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import BundleError, one_line
 from onnxsmith.evaluation.guard import Guard
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @dataclass(eq=False)
 class Stage:
     recipe: Recipe
-    supply: Supply
+    loader: ArtifactLoader
     is_source: bool
     measured_here: bool = False
     opened: Opened | None = None
@@ -48,8 +48,8 @@ class Stage:
 
     def is_compiled(self) -> bool:
         """If so, its artifact is kept from eviction until it is opened."""
-        has_domain = not self.domain_at_load or self.domain_at_load.known(self.supply)
-        return bool(has_domain) and self.supply.reserve()
+        has_domain = not self.domain_at_load or self.domain_at_load.known(self.loader)
+        return bool(has_domain) and self.loader.reserve()
 
 
 def _raw_pipeline() -> "Pipeline":
@@ -59,7 +59,7 @@ def _raw_pipeline() -> "Pipeline":
 
 
 @dataclass
-class Lineup:
+class FallbackChain:
     name: str
     signature: Signature
     stages: list[Stage]
@@ -97,8 +97,8 @@ class Lineup:
         sources = (stage for stage in self.stages if stage.is_source)
         for stage in sorted(sources, key=lambda stage: stage.domain_at_load is not None):
             try:
-                opened = stage.supply.open_uncached("the source model runs uncompiled", "miss")
-                return Stage(stage.recipe, stage.supply, True, stage.measured_here, opened)
+                opened = stage.loader.open_uncached("the source model runs uncompiled", "miss")
+                return Stage(stage.recipe, stage.loader, True, stage.measured_here, opened)
             except Exception as error:  # whatever goes wrong, there is a next variant to try
                 faults.append(f"{stage.recipe}: {one_line(error)}")
         raise BundleError(
@@ -120,7 +120,7 @@ class Lineup:
 
     def recompile(self, stage: Stage) -> None:
         try:
-            stage.opened = stage.supply.open("optimal")
+            stage.opened = stage.loader.open("optimal")
         except Exception as error:  # whatever goes wrong, the old artifact still runs
             self.warn(
                 f"{stage.recipe} cannot be recompiled ({one_line(error)}); it runs as it was."
@@ -134,13 +134,13 @@ class Lineup:
 
     def _opened(self, stage: Stage) -> Opened:
         if not self._check_failed:
-            opened = stage.supply.open()
+            opened = stage.loader.open()
             if stage.domain_at_load:
-                stage.guard = Guard(stage.domain_at_load.find(stage.supply, opened.runner))
+                stage.guard = Guard(stage.domain_at_load.find(stage.loader, opened.runner))
             return opened
         if not stage.is_source:
             raise CheckFailedError("passed over for that reason")
-        return stage.supply.open_uncached("a compatibility check failed")
+        return stage.loader.open_uncached("a compatibility check failed")
 
     def _needed(self) -> Iterator[Stage]:
         for stage in self.stages:

@@ -10,12 +10,12 @@ from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.checksums import file_record
 from onnxsmith.bundle.domains import DomainAtLoad
 from onnxsmith.bundle.manifest import Manifest, Variant, read_manifest
-from onnxsmith.bundle.plain_models import Wishes
+from onnxsmith.bundle.plain_models import LoadOptions
 from onnxsmith.bundle.probes import probe_feeds, replay_probes
-from onnxsmith.bundle.stages import Lineup, Stage
+from onnxsmith.bundle.stages import FallbackChain, Stage
+from onnxsmith.cache.artifacts import ArtifactLoader, Caching
 from onnxsmith.cache.digests import digest
 from onnxsmith.cache.sources import Source, SourceFiles
-from onnxsmith.cache.supply import Caching, Supply
 from onnxsmith.engines.loading import get_engine
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.evaluation.guard import Guard
@@ -23,11 +23,11 @@ from onnxsmith.host import this_host
 from onnxsmith.model.signature import Runner
 
 
-def bundle_lineup(
-    path: Path, caching: Caching, strict: bool, threads: int | None, wishes: Wishes
-) -> Lineup:
+def bundle_chain(
+    path: Path, caching: Caching, strict: bool, threads: int | None, load_options: LoadOptions
+) -> FallbackChain:
     manifest = read_manifest(path)
-    if wishes != Wishes():
+    if load_options != LoadOptions():
         raise InputError(
             f"{path}: a bundle has its own engine, precision and shapes. Give them to `optimize`."
         )
@@ -43,7 +43,7 @@ def bundle_lineup(
     pipeline = cache(lambda: task.pipeline(bundled_preprocessing(folder, manifest)))
     if task.generates:  # it is of no use without its tokenizer
         pipeline()
-    return Lineup(str(path), manifest.signature, stages, strict, caching.warn, pipeline)
+    return FallbackChain(str(path), manifest.signature, stages, strict, caching.warn, pipeline)
 
 
 def _stages(folder: Path, manifest: Manifest, caching: Caching, threads: int | None) -> list[Stage]:
@@ -63,10 +63,10 @@ def _stages(folder: Path, manifest: Manifest, caching: Caching, threads: int | N
         )
         recipe = replace(variant.recipe, threads=threads or variant.recipe.threads)
         is_source = variant is manifest.variants[-1]
-        supply = Supply(source, recipe, caching)
+        loader = ArtifactLoader(source, recipe, caching)
         guard = Guard(variant.domain) if variant.domain else None
-        stages.append(Stage(recipe, supply, is_source, _is_measured_here(variant), guard=guard))
-    at_load = DomainAtLoad(stages[-1].supply, partial(probe_feeds, folder, manifest), manifest)
+        stages.append(Stage(recipe, loader, is_source, _is_measured_here(variant), guard=guard))
+    at_load = DomainAtLoad(stages[-1].loader, partial(probe_feeds, folder, manifest), manifest)
     for stage in stages[:-1]:
         if not stage.guard and not stage.recipe.is_decoder:
             stage.domain_at_load = at_load

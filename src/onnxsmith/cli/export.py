@@ -27,11 +27,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _axes(written: str) -> tuple[str, dict[int, str]]:
-    port, equals, listed = written.partition("=")
+    spec, equals, listed = written.partition("=")
     if not equals:
         raise ArgumentTypeError(f"{written!r} is not like audio=batch,_,time")
     names = enumerate(name.strip() for name in listed.split(","))
-    return port.strip(), {axis: name for axis, name in names if name not in ("", "_")}
+    return spec.strip(), {axis: name for axis, name in names if name not in ("", "_")}
 
 
 def execute(arguments: Namespace) -> None:

@@ -32,7 +32,7 @@ def add_engine_options(group: _ArgumentGroup) -> None:
 
 def add_data_flags(parser: ArgumentParser, task_help: str = TASK_HELP) -> None:
     add = partial(parser.add_argument_group("samples and scoring").add_argument, default=SUPPRESS)
-    add("--data", metavar="PATH", help=".npz, photos, COCO JSON, or TXT, CSV, TSV or JSONL")
+    add("--data", metavar="PATH", help=".npz, images, COCO JSON, or TXT, CSV, TSV or JSONL")
     add("--task", metavar="NAME", help=task_help)
     add(
         "--pooling",

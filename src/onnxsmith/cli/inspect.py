@@ -30,11 +30,11 @@ def _field(name: str, *lines: object, style: str = "") -> None:
         show(f"{name * (index == 0):<14}{line}", style)
 
 
-def _show_ports(found: dict[str, Any]) -> None:
-    from onnxsmith.model.signature import Port
+def _show_tensors(found: dict[str, Any]) -> None:
+    from onnxsmith.model.signature import TensorSpec
 
     for side in ("inputs", "outputs"):
-        _field(side.title(), *(Port(**port) for port in found[side]))
+        _field(side.title(), *(TensorSpec(**spec) for spec in found[side]))
 
 
 def _show_model(found: dict[str, Any]) -> None:
@@ -44,7 +44,7 @@ def _show_model(found: dict[str, Any]) -> None:
     _field("Model", f"{found['model']}, {decimal(found['size'])}{made_by}")
     opsets = ", ".join(f"{domain} {version}" for domain, version in found["opsets"].items())
     _field("Opsets", f"{opsets}; IR version {found['ir_version']}")
-    _show_ports(found)
+    _show_tensors(found)
     _field("Operators", ", ".join(f"{name} {count}" for name, count in found["operators"].items()))
     _field("Parameters", f"{found['parameters']:,}")
     if operations := found["operations"]:
@@ -65,7 +65,7 @@ def _show_bundle(found: dict[str, Any]) -> None:
 
     host = found["variants"][0]["host"]
     _field("Bundle", f"of {found['model']}, made {found['created']} on {host['cpu']}")
-    _show_ports(found)
+    _show_tensors(found)
     _field("Task", found["task"])
     _field("Preprocessing", found["preprocessing"] or "none")
     _field("Files", found["fault"] or "all present", style="red" * (not found["valid"]))

@@ -42,7 +42,7 @@ def show_findings(path: Path, verbose: bool = False) -> None:
     show()
     show_table(header, (_row(t, manifest) for t in trials), right=range(1, len(header) - 1))
     if any(trial.tuning_drop and not trial.drop for trial in trials):
-        show("~ on the tuning samples only: a hint, not evidence", "dim")
+        show("~ on the calibration samples only: a hint, not evidence", "dim")
     if hidden := len(manifest.trials) - len(trials):
         show(f"{hidden} more were tried; --verbose and the report list them.", "dim")
     if manifest.regions and verbose:
@@ -91,7 +91,7 @@ def _show_modules(manifest: Manifest) -> None:
         kept = sum(layer in winner.float_layers for layer in module.layers)
         cells = (
             module.name,
-            f"{module.harm:.0%}",
+            f"{module.sensitivity:.0%}",
             f"{module.milliseconds_saved:.2f}",
             f"{kept} of {len(module.layers)}" if winner.float_layers or is_mixable(winner) else "",
             module.repairs,

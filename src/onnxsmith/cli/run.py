@@ -1,4 +1,4 @@
-"""Answer photos, text or .npz files with a bundle."""
+"""Answer images, text or .npz files with a bundle."""
 
 import tempfile
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
@@ -11,7 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="or a plain .onnx file")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a text")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=".json, .jsonl or .npz")
-    parser.add_argument("--draw", type=Path, metavar="FOLDER", help="save photos with their boxes")
+    parser.add_argument("--draw", type=Path, metavar="FOLDER", help="save images with their boxes")
     parser.add_argument(
         "--min-score", type=float, default=0.4, metavar="S", help="of a box (default: 0.4)"
     )

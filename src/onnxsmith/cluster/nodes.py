@@ -11,7 +11,7 @@ import msgspec
 import ray
 
 from onnxsmith.cluster.connection import NODE_ID, ClusterError
-from onnxsmith.cluster.parcels import Mirror, Parcel, Return, Sender, node_folder
+from onnxsmith.cluster.payloads import Mirror, Payload, Return, Sender, node_folder
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.host import Host, this_host
 from onnxsmith.progress import Progress
@@ -46,8 +46,8 @@ class Nodes:
         alive = self._alive()
         wanted = [each for each in alive if each not in avoiding] or alive
         options = {**self.resources, "label_selector": {NODE_ID: f"in({','.join(wanted)})"}}
-        parcel = self._sender.pack((work, arguments), scratch)
-        task = _task.options(**options, name=work.__name__).remote(parcel)
+        payload = self._sender.pack((work, arguments), scratch)
+        task = _task.options(**options, name=work.__name__).remote(payload)
         try:
             roll_call = time.monotonic()
             while not ray.wait([task], timeout=_POLL_SECONDS, fetch_local=False)[0]:
@@ -71,9 +71,9 @@ class Nodes:
         raise ClusterError(f"The cluster has lost all its nodes of this kind ({self.host.cpu}).")
 
 
-def _run(parcel: Parcel) -> Return:
+def _run(payload: Payload) -> Return:
     with node_folder() as root, node_folder() as own:
-        mirror = Mirror(root, parcel)
+        mirror = Mirror(root, payload)
         (work, arguments), value, failure = mirror.value, None, None
         try:
             value = work(own, *arguments)

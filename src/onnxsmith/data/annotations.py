@@ -1,4 +1,4 @@
-"""A photo's true boxes, from a COCO JSON file or from YOLO's text files."""
+"""An image's true boxes, from a COCO JSON file or from YOLO's text files."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,9 +10,9 @@ import numpy as np
 from msgspec import Struct
 
 from onnxsmith.data.delimited import is_number
+from onnxsmith.data.image_files import upright_size
 from onnxsmith.data.image_preprocessing import ImagePreprocessing
-from onnxsmith.data.photo_files import photo_size
-from onnxsmith.data.photos import Photo, PhotoFinder
+from onnxsmith.data.images import ImageFinder, ImageSample
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.tables import read_rows
 from onnxsmith.errors import InputError, one_line
@@ -24,10 +24,10 @@ _SAME_SHAPE = 0.03  # of the ratio of width to height
 
 @dataclass(frozen=True)
 class Annotation:
-    corners: Array  # x1, y1, x2, y2, as shares of the photo's width and height
+    corners: Array  # x1, y1, x2, y2, as shares of the image's width and height
     categories: Array
     crowd: Array
-    category_names: dict[int, str]  # of the whole set, and shared by its photos
+    category_names: dict[int, str]  # of the whole set, and shared by its images
 
 
 class _Image(Struct):
@@ -55,7 +55,7 @@ class _Coco(Struct):
     categories: list[_Category] = []
 
 
-def coco_photos(path: Path, steps: ImagePreprocessing) -> Iterator[Photo]:
+def coco_images(path: Path, steps: ImagePreprocessing) -> Iterator[ImageSample]:
     coco = _read_coco(path)
     boxes = defaultdict(list)
     for box in coco.annotations or ():
@@ -70,27 +70,27 @@ def coco_photos(path: Path, steps: ImagePreprocessing) -> Iterator[Photo]:
         )
     names = {box.category_id: "" for box in coco.annotations or ()}
     names |= {category.id: category.name for category in coco.categories}
-    # COCO's own download keeps annotations/ beside the folders of photos.
+    # COCO's own download keeps annotations/ beside the folders of images.
     folder = path.absolute().parent
-    finder = PhotoFinder(folder.parent if folder.name.lower() == "annotations" else path.parent)
+    finder = ImageFinder(folder.parent if folder.name.lower() == "annotations" else path.parent)
     for image in coco.images:
-        photo = finder.find(image.file_name, f"{path}, image {image.id}")
+        file = finder.find(image.file_name, f"{path}, image {image.id}")
         label = None
         if boxes:
             own = boxes.get(str(image.id), [])
             origins, sizes = np.split(np.reshape([box.bbox for box in own], (-1, 4)), 2, axis=1)
             label = Annotation(
-                np.hstack([origins, origins + sizes]) / np.tile(_frame(image, photo, path), 2),
+                np.hstack([origins, origins + sizes]) / np.tile(_frame(image, file, path), 2),
                 np.array([box.category_id for box in own], int),
                 np.array([bool(box.iscrowd) for box in own], bool),
                 names,
             )
-        yield Photo(photo, label, steps)
+        yield ImageSample(file, label, steps)
 
 
 def _read_coco(path: Path) -> _Coco:
     if path.stat().st_size > MAX_COCO_BYTES:
-        raise InputError(f"{path}: is over 1 GB. Give a part of it; a few thousand photos do.")
+        raise InputError(f"{path}: is over 1 GB. Give a part of it; a few thousand images do.")
     try:
         text = path.read_text(encoding="utf-8-sig")
         return msgspec.json.decode(text, type=_Coco, strict=False)
@@ -103,41 +103,41 @@ def _read_coco(path: Path) -> _Coco:
         ) from error
 
 
-def _frame(image: _Image, photo: Path, path: Path) -> tuple[float, float]:
-    """The size that the boxes were drawn at. The photo may have been scaled since."""
-    width, height = photo_size(photo)
+def _frame(image: _Image, file: Path, path: Path) -> tuple[float, float]:
+    """The size that the boxes were drawn at. The image may have been scaled since."""
+    width, height = upright_size(file)
     if min(image.width, image.height) <= 0:
         return width, height
     if abs(image.width * height / (image.height * width) - 1) > _SAME_SHAPE:
         raise InputError(
-            f"{photo}: is {width}x{height} when upright, but {path.name} has boxes for "
-            f"{image.width:g}x{image.height:g}. Turn or crop the photo as it was when labelled."
+            f"{file}: is {width}x{height} when upright, but {path.name} has boxes for "
+            f"{image.width:g}x{image.height:g}. Turn or crop the image as it was when labelled."
         )
     return image.width, image.height
 
 
 def with_yolo_labels(samples: Samples) -> Samples:
     """For a detector, folder names and table columns are no labels; YOLO's text files are."""
-    photos = [sample for sample in samples if isinstance(sample, Photo)]
-    if not photos or isinstance(photos[0].label, Annotation):
+    images = [sample for sample in samples if isinstance(sample, ImageSample)]
+    if not images or isinstance(images[0].label, Annotation):
         return samples
-    files = [_yolo_file(photo.path) for photo in photos]
+    files = [_yolo_file(image.path) for image in images]
     if not any(files):
-        return samples.select([replace(photo, label=None) for photo in photos])
-    # By YOLO's custom, a photo without a file shows no object.
+        return samples.select([replace(image, label=None) for image in images])
+    # By YOLO's custom, an image without a file shows no object.
     tables = [np.reshape(list(_yolo_boxes(file)) if file else [], (-1, 5)) for file in files]
     names = {int(category): "" for table in tables for category in table[:, 0]}
     labels = (
         Annotation(t[:, 1:], t[:, 0].astype(int), np.zeros(len(t), bool), names) for t in tables
     )
     return samples.select(
-        [replace(p, label=label) for p, label in zip(photos, labels, strict=True)]
+        [replace(p, label=label) for p, label in zip(images, labels, strict=True)]
     )
 
 
-def _yolo_file(photo: Path) -> Path | None:
-    """Under labels/ as the photo is under images/, or else beside it."""
-    beside = photo.absolute().with_suffix(".txt")
+def _yolo_file(image: Path) -> Path | None:
+    """Under labels/ as the image is under images/, or else beside it."""
+    beside = image.absolute().with_suffix(".txt")
     folders = (folder for folder in beside.parents if folder.name.lower() == "images")
     twins = [folder.with_name("labels") / beside.relative_to(folder) for folder in folders]
     return next((path for path in (*twins, beside) if path.is_file()), None)
@@ -156,7 +156,7 @@ def _yolo_boxes(path: Path) -> Iterator[list[float]]:
         ):
             raise InputError(
                 f"{row.where}: is not a YOLO label. Write a class number, then the box's centre x, "
-                "centre y, width and height as shares of the photo's size (0 to 1)."
+                "centre y, width and height as shares of the image's size (0 to 1)."
             )
         if is_outline:
             xs, ys = numbers[1::2], numbers[2::2]

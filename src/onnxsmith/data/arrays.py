@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxsmith.data.samples import Sample, SomeRows
 from onnxsmith.errors import InputError, one_line
-from onnxsmith.model.signature import Array, Feed, Port, Signature, format_shape
+from onnxsmith.model.signature import Array, Feed, Signature, TensorSpec, format_shape
 
 LABELS_KEY = "labels"
 MAX_FEED_BYTES = 2**31
@@ -37,8 +37,8 @@ class FeedFile:
             keys = _keys_for_inputs(archive.files, self.signature, self.path)
             return [
                 {
-                    port.name: fit_to_port(archive[keys[port.name]], port, self.name)
-                    for port in self.signature.inputs
+                    spec.name: fit_to_spec(archive[keys[spec.name]], spec, self.name)
+                    for spec in self.signature.inputs
                 }
             ]
 
@@ -48,7 +48,7 @@ class ArrayRows:
     """Consecutive rows of arrays that were unpacked from an `.npz`."""
 
     origin: str
-    arrays: tuple[tuple[Port, Path], ...]
+    arrays: tuple[tuple[TensorSpec, Path], ...]
     start: int
     count: int
     label: Any
@@ -59,16 +59,16 @@ class ArrayRows:
 
     def feeds(self) -> list[Feed]:
         feed = {}
-        for port, path in self.arrays:
+        for spec, path in self.arrays:
             # Mapped anew each time, so that pages once read do not stay in this process.
             array = np.load(path, mmap_mode="r")
             if array.ndim == 0:
                 rows = array
-            elif _holds_whole_feeds(array, port):
+            elif _holds_whole_feeds(array, spec):
                 rows = array[self.start]
             else:
                 rows = array[np.arange(self.start, self.start + self.count) % len(array)]
-            feed[port.name] = fit_to_port(np.array(rows), port, self.name)
+            feed[spec.name] = fit_to_spec(np.array(rows), spec, self.name)
         return [feed]
 
 
@@ -106,7 +106,7 @@ def archive_rows(path: Path, signature: Signature, scratch: Path) -> Iterator[Sa
     labels = mapped[LABELS_KEY] if _has_labels(mapped, signature) else None
     if labels is not None and labels.ndim == 0:
         raise InputError(f"{path}: 'labels' is a single value. Give one for each sample.")
-    arrays = tuple((port, files[port.name]) for port in signature.inputs)
+    arrays = tuple((spec, files[spec.name]) for spec in signature.inputs)
     for start in range(0, length, count):
         # The last batch of a fixed size is filled up from the start.
         rows = np.arange(start, start + count) % length
@@ -139,22 +139,22 @@ def _unpack(path: Path, signature: Signature, folder: Path) -> dict[str, Path]:
     return files
 
 
-def _holds_whole_feeds(array: Array, port: Port) -> bool:
+def _holds_whole_feeds(array: Array, spec: TensorSpec) -> bool:
     """One axis more than the input has: each row is a feed, batch axis included."""
-    return array.ndim == len(port.shape) + 1
+    return array.ndim == len(spec.shape) + 1
 
 
 def _rows_per_feed(arrays: Mapping[str, Array], signature: Signature) -> int:
     batched = [p for p in signature.inputs if not _holds_whole_feeds(arrays[p.name], p)]
-    return max((port.fixed_size(0) or 1 for port in batched), default=1)
+    return max((spec.fixed_size(0) or 1 for spec in batched), default=1)
 
 
 def _has_labels(keys: Collection[str], signature: Signature) -> bool:
-    return LABELS_KEY in keys and all(port.name != LABELS_KEY for port in signature.inputs)
+    return LABELS_KEY in keys and all(spec.name != LABELS_KEY for spec in signature.inputs)
 
 
 def _keys_for_inputs(keys: Collection[str], signature: Signature, path: Path) -> dict[str, str]:
-    names = [port.name for port in signature.inputs]
+    names = [spec.name for spec in signature.inputs]
     if len(names) == 1 and set(keys) - {LABELS_KEY} == {"arr_0"}:  # np.savez(path, x)
         return {names[0]: "arr_0"}
     if missing := [name for name in names if name not in keys]:
@@ -168,30 +168,30 @@ def _keys_for_inputs(keys: Collection[str], signature: Signature, path: Path) ->
     return {name: name for name in names}
 
 
-def fit_to_port(array: Array, port: Port, where: str) -> Array:
+def fit_to_spec(array: Array, spec: TensorSpec, where: str) -> Array:
     """Convert between number types where no meaning is lost, and check the shape."""
-    if not port.accepts_shape(array.shape) and port.accepts_shape((1, *array.shape)):
+    if not spec.accepts_shape(array.shape) and spec.accepts_shape((1, *array.shape)):
         array = array[np.newaxis]
-    if not port.accepts_shape(array.shape):
+    if not spec.accepts_shape(array.shape):
         raise InputError(
-            f"{where}: has shape {format_shape(array.shape)} for the input {port}. "
+            f"{where}: has shape {format_shape(array.shape)} for the input {spec}. "
             "Save the arrays in the model's layout."
         )
-    if port.dtype is None or array.dtype == port.dtype:
+    if spec.dtype is None or array.dtype == spec.dtype:
         return array
-    if port.kind == "O" and array.dtype.kind in "US":
+    if spec.kind == "O" and array.dtype.kind in "US":
         return array.astype(str).astype(object)
     # Bytes for a float input are most likely pixels that were never normalised.
-    raw_pixels = array.dtype == np.uint8 and port.kind == "f" and array.ndim >= 3
-    if array.dtype.kind in "biuf" and port.kind != "O" and not raw_pixels:
+    raw_pixels = array.dtype == np.uint8 and spec.kind == "f" and array.ndim >= 3
+    if array.dtype.kind in "biuf" and spec.kind != "O" and not raw_pixels:
         with np.errstate(invalid="ignore", over="ignore"):
-            converted = array.astype(port.dtype)
-        if port.kind == "f" and np.array_equal(np.isfinite(converted), np.isfinite(array)):
+            converted = array.astype(spec.dtype)
+        if spec.kind == "f" and np.array_equal(np.isfinite(converted), np.isfinite(array)):
             return converted
         if np.array_equal(converted, array):
             return converted
     raise InputError(
-        f"{where}: holds {array.dtype} values that do not fit the input {port}. "
+        f"{where}: holds {array.dtype} values that do not fit the input {spec}. "
         "Save the values just as the model takes them."
     )
 

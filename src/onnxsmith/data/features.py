@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxsmith.data.arrays import fit_to_port
+from onnxsmith.data.arrays import fit_to_spec
 from onnxsmith.data.delimited import (
     Line,
     RowId,
@@ -24,7 +24,7 @@ from onnxsmith.data.delimited import (
     without_empty_tail,
 )
 from onnxsmith.errors import InputError
-from onnxsmith.model.signature import Array, Feed, Port, Signature
+from onnxsmith.model.signature import Array, Feed, Signature, TensorSpec
 
 _LABEL_NAMES = ("label", "labels", "target", "class", "y")
 _BOOLEANS = ("true", "false")
@@ -34,20 +34,20 @@ _MISSING = ("", "na", "n/a", "nan", "null", "?")
 @dataclass(frozen=True)
 class FeatureRow:
     name: str
-    cells: tuple[tuple[Port, tuple[str, ...]], ...]
+    cells: tuple[tuple[TensorSpec, tuple[str, ...]], ...]
     label: str | None
     decimal_comma: bool
     id: RowId = None
 
     def feeds(self) -> list[Feed]:
-        return [{port.name: self._array(port, cells) for port, cells in self.cells}]
+        return [{spec.name: self._array(spec, cells) for spec, cells in self.cells}]
 
-    def _array(self, port: Port, cells: tuple[str, ...]) -> Array:
-        if port.kind == "O":
+    def _array(self, spec: TensorSpec, cells: tuple[str, ...]) -> Array:
+        if spec.kind == "O":
             row = np.array(cells, str)
         else:
             row = np.array([self._number(cell) for cell in cells])
-        return fit_to_port(row if len(port.shape) == 1 else row[np.newaxis], port, self.name)
+        return fit_to_spec(row if len(spec.shape) == 1 else row[np.newaxis], spec, self.name)
 
     def _number(self, cell: str) -> float:
         if cell.lower() in _BOOLEANS:
@@ -64,7 +64,7 @@ class FeatureRow:
 
 
 def takes_features(signature: Signature) -> bool:
-    return all(port.dtype is not None and len(port.shape) in (1, 2) for port in signature.inputs)
+    return all(spec.dtype is not None and len(spec.shape) in (1, 2) for spec in signature.inputs)
 
 
 def feature_rows(path: Path, signature: Signature, rules: RowRules) -> Iterator[FeatureRow]:
@@ -112,8 +112,8 @@ def _has_header(lines: list[Line], signature: Signature, rules: RowRules, path: 
     first = [cell.strip() for cell in without_empty_tail(lines[0][1])]
     numbers = [cell for cell in first if is_number(cell)]
     if not numbers:
-        takes_words = any(port.kind == "O" for port in signature.inputs)
-        known = {*_LABEL_NAMES, *(plain_name(port.name) for port in signature.inputs)}
+        takes_words = any(spec.kind == "O" for spec in signature.inputs)
+        known = {*_LABEL_NAMES, *(plain_name(spec.name) for spec in signature.inputs)}
         is_named = id_columns(first) or known & set(map(plain_name, first))
         if rules.every_row and takes_words and not is_named:
             raise ambiguous_header(path, lines[0])
@@ -148,21 +148,21 @@ def _columns(
     header: list[str], count: int, signature: Signature, path: Path
 ) -> tuple[dict[str, list[int]], int | None]:
     """Each input's columns, and the label's."""
-    ports, known = signature.inputs, list(map(plain_name, header))
-    wanted = [plain_name(port.name) for port in ports]
+    specs, known = signature.inputs, list(map(plain_name, header))
+    wanted = [plain_name(spec.name) for spec in specs]
     label = next((known.index(n) for n in _LABEL_NAMES if n in known and n not in wanted), None)
-    widths = [port.fixed_size(1) if len(port.shape) == 2 else 1 for port in ports]
+    widths = [spec.fixed_size(1) if len(spec.shape) == 2 else 1 for spec in specs]
     if set(wanted) <= set(known) and set(widths) <= {1, None}:
-        return {p.name: [known.index(name)] for p, name in zip(ports, wanted, strict=True)}, label
-    if len(ports) == 1:
+        return {p.name: [known.index(name)] for p, name in zip(specs, wanted, strict=True)}, label
+    if len(specs) == 1:
         features = [i for i in range(count) if i != label and i not in id_columns(header)]
         if widths[0] != len(features):
             keyless = [i for i in features if i not in key_columns(header)]
             features = keyless if widths[0] in (None, len(keyless)) else features
         if widths[0] in (None, len(features)):
-            return {ports[0].name: features}, label
+            return {specs[0].name: features}, label
         if widths[0] == count and {"x", "y"} <= set(known) and known[label or 0] == "y":
-            return {ports[0].name: list(range(count))}, None  # coordinates
+            return {specs[0].name: list(range(count))}, None  # coordinates
         raise InputError(
             f"{path}: has {len(features)} columns of features, not counting a label or an id, "
             f"but the model takes {signature.describe_inputs()}. Add or remove columns; rename "

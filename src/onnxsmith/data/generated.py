@@ -7,11 +7,11 @@ import numpy as np
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
-from onnxsmith.model.signature import Array, Feed, Port, Shapes, Signature
+from onnxsmith.model.signature import Array, Feed, Shapes, Signature, TensorSpec
 
 _GUESSED_LENGTH = 16
 _GUESSED_SIDE = 224
-_PHOTO_SIZE = (640, 480)
+_ORIGINAL_SIZE = (640, 480)
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class Generated:
         random = np.random.default_rng(self.index)
         shapes = guessed_shapes(self.signature) | self.shapes
         feed = {}
-        for port in self.signature.inputs:
-            shape = shapes[port.name]
-            if rows := self.table_sizes.get(port.name):
-                feed[port.name] = random.integers(0, rows, shape).astype(port.dtype)
+        for spec in self.signature.inputs:
+            shape = shapes[spec.name]
+            if rows := self.table_sizes.get(spec.name):
+                feed[spec.name] = random.integers(0, rows, shape).astype(spec.dtype)
             else:
-                feed[port.name] = _values(port, shape, random, signed=self.index % 2 == 1)
+                feed[spec.name] = _values(spec, shape, random, signed=self.index % 2 == 1)
         return [feed]
 
 
@@ -52,43 +52,45 @@ def generated_samples(
 def guessed_shapes(signature: Signature, batch: int = 1) -> Shapes:
     """An axis's name has one size throughout: a state's batch axis need not be its first."""
     sizes: dict[str, int] = {}
-    for port in sorted(signature.inputs, key=lambda port: port.fixed_size(0) is not None):
-        for name, size in zip(port.shape, _guess_shape(port, batch), strict=True):
+    for spec in sorted(signature.inputs, key=lambda spec: spec.fixed_size(0) is not None):
+        for name, size in zip(spec.shape, _guess_shape(spec, batch), strict=True):
             if isinstance(name, str):
                 sizes.setdefault(name, size)
     return {
-        port.name: tuple(
+        spec.name: tuple(
             sizes[name] if isinstance(name, str) else size
-            for name, size in zip(port.shape, _guess_shape(port, batch), strict=True)
+            for name, size in zip(spec.shape, _guess_shape(spec, batch), strict=True)
         )
-        for port in signature.inputs
+        for spec in signature.inputs
     }
 
 
-def _guess_shape(port: Port, batch: int) -> tuple[int, ...]:
-    guesses = [batch, *[_GUESSED_LENGTH] * len(port.shape)]
-    if len(port.shape) == 4:
+def _guess_shape(spec: TensorSpec, batch: int) -> tuple[int, ...]:
+    guesses = [batch, *[_GUESSED_LENGTH] * len(spec.shape)]
+    if len(spec.shape) == 4:
         guesses = [
             batch,
-            _GUESSED_SIDE if port.fixed_size(3) in (1, 3) else 3,
+            _GUESSED_SIDE if spec.fixed_size(3) in (1, 3) else 3,
             *[_GUESSED_SIDE] * 2,
         ]
-    return tuple(port.fixed_size(axis) or guesses[axis] for axis in range(len(port.shape)))
+    return tuple(spec.fixed_size(axis) or guesses[axis] for axis in range(len(spec.shape)))
 
 
-def _values(port: Port, shape: tuple[int, ...], random: np.random.Generator, signed: bool) -> Array:
-    if port.dtype is None:
-        raise InputError(f"The input {port} is not a plain tensor, which is not supported.")
-    if port.kind == "O":
+def _values(
+    spec: TensorSpec, shape: tuple[int, ...], random: np.random.Generator, signed: bool
+) -> Array:
+    if spec.dtype is None:
+        raise InputError(f"The input {spec} is not a plain tensor, which is not supported.")
+    if spec.kind == "O":
         return np.full(shape, "text", object)
-    if "size" in port.name.lower() and shape[1:] == (2,):  # of the photo that a detector is shown
-        return np.full(shape, _PHOTO_SIZE, port.dtype)
-    if "mask" in port.name.lower() or (port.kind != "f" and len(shape) < 2):
-        return np.ones(shape, port.dtype)
-    if port.kind == "f":
+    if "size" in spec.name.lower() and shape[1:] == (2,):  # of the image that a detector is shown
+        return np.full(shape, _ORIGINAL_SIZE, spec.dtype)
+    if "mask" in spec.name.lower() or (spec.kind != "f" and len(shape) < 2):
+        return np.ones(shape, spec.dtype)
+    if spec.kind == "f":
         # Scalars and vectors are often scales or rates, which must be positive.
-        return np.asarray(random.uniform(-(signed and len(shape) > 1), 1, shape), port.dtype)
-    if port.dtype == np.uint8:
+        return np.asarray(random.uniform(-(signed and len(shape) > 1), 1, shape), spec.dtype)
+    if spec.dtype == np.uint8:
         return random.integers(0, 256, shape, np.uint8)
     # Nothing says how large an index may be: 0 and 1 fit every table but that of token types.
-    return random.integers(0, 1 if "type" in port.name.lower() else 2, shape).astype(port.dtype)
+    return random.integers(0, 1 if "type" in spec.name.lower() else 2, shape).astype(spec.dtype)

@@ -1,4 +1,4 @@
-"""From a photo to a model's input."""
+"""From an image to a model's input."""
 
 import io
 import math
@@ -7,16 +7,16 @@ from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
+from onnxsmith.data.image_files import ImageSource, read_image
 from onnxsmith.data.image_settings import CONFIG_NAME, ImageSettings, Resize, image_settings
 from onnxsmith.data.inputs import Preprocessing
-from onnxsmith.data.photo_files import PhotoFile, read_photo
 from onnxsmith.errors import InputError, UnimplementedError
 from onnxsmith.model.locate import ModelFiles
-from onnxsmith.model.signature import Array, Feed, Port, Shapes, Signature, shapes_of
+from onnxsmith.model.signature import Array, Feed, Shapes, Signature, TensorSpec, shapes_of
 
 RESIZES: tuple[Resize, ...] = ("stretch", "crop", "letterbox")  # that users can choose
 _LETTERBOX_GREY = 114
-_MOST_ELONGATION = 16  # where the library sets no limit, a thin photo could fill the memory
+_MOST_ELONGATION = 16  # where the library sets no limit, a thin image could fill the memory
 
 _Pair = tuple[int, int]  # across, and down
 
@@ -47,14 +47,14 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
     scale: float
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    sizes_input: Port | None = None  # gets the photo's width and height
-    mask_input: Port | None = None  # says which pixels are not padding: all
+    sizes_input: TensorSpec | None = None  # gets the image's width and height
+    mask_input: TensorSpec | None = None  # says which pixels are not padding: all
     longest_side: int | None = None  # for "fit"
     multiple: int = 1  # "fit" rounds the sides down to it; "letterbox" pads only up to it
     rounds_crop: bool = False  # half a pixel goes to the even offset, as in torchvision
     crops_first: bool = False
 
-    noun = "photos"
+    noun = "images"
 
     def describe(self) -> str:
         size = f"{self.height}x{self.width}"
@@ -74,9 +74,9 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
             f"mean {mean}, std {std}, {self.layout} {self.dtype}"
         ) + (f"; width and height into {self.sizes_input.name}" if self.sizes_input else "")
 
-    def feed(self, path: PhotoFile) -> Feed:
-        photo = read_photo(path, "L" if self.colour == "L" else "RGB")
-        picture = self._resized(photo)
+    def feed(self, path: ImageSource) -> Feed:
+        image = read_image(path, "L" if self.colour == "L" else "RGB")
+        picture = self._resized(image)
         pixels = np.atleast_3d(np.asarray(picture, np.float32))
         if self.colour == "BGR":
             pixels = pixels[..., ::-1]
@@ -87,7 +87,7 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
         batch = np.repeat(pixels[np.newaxis], self.batch, axis=0)
         feed = {self.input: np.ascontiguousarray(batch, self.dtype)}
         if sizes := self.sizes_input:
-            feed[sizes.name] = np.array([photo.size] * self.batch, sizes.dtype)
+            feed[sizes.name] = np.array([image.size] * self.batch, sizes.dtype)
         if mask := self.mask_input:
             sides = (mask.fixed_size(1) or picture.height, mask.fixed_size(2) or picture.width)
             feed[mask.name] = np.ones((self.batch, *sides), mask.dtype)
@@ -106,19 +106,19 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
     def blank_feed(self) -> Feed:
         from PIL import Image
 
-        Image.new("RGB", (8, 8)).save(photo := io.BytesIO(), "JPEG")
-        return self.feed(photo)
+        Image.new("RGB", (8, 8)).save(image := io.BytesIO(), "JPEG")
+        return self.feed(image)
 
-    def to_photo(self, corners: Array, photo_size: tuple[int, int]) -> Array:
-        """From shares of the model's input picture to shares of the photo that it was made of."""
-        picture, size, corner = self._placement(photo_size)
+    def to_original(self, corners: Array, upright_size: tuple[int, int]) -> Array:
+        """From shares of the model's input picture to shares of the image that it was made of."""
+        picture, size, corner = self._placement(upright_size)
         return np.asarray((corners * np.tile(picture, 2) - np.tile(corner, 2)) / np.tile(size, 2))
 
-    def _placement(self, photo_size: _Pair) -> tuple[_Pair, _Pair, _Pair]:
-        """The input picture's size, the scaled photo's, and where its top left corner lies."""
-        (width, height), picture = photo_size, (self.width, self.height)
+    def _placement(self, upright_size: _Pair) -> tuple[_Pair, _Pair, _Pair]:
+        """The input picture's size, the scaled image's, and where its top left corner lies."""
+        (width, height), picture = upright_size, (self.width, self.height)
         if self.resize in ("stretch", "fit"):
-            picture = self._fitted(photo_size) if self.resize == "fit" else picture
+            picture = self._fitted(upright_size) if self.resize == "fit" else picture
             return picture, picture, (0, 0)
         if self.resize == "letterbox":
             ratio = min(self.width / width, self.height / height)
@@ -131,102 +131,102 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
             size = self.resize_to[::-1]
         else:
             shorter = self.resize_to or max(picture)
-            size = (width * shorter // min(photo_size), height * shorter // min(photo_size))
+            size = (width * shorter // min(upright_size), height * shorter // min(upright_size))
         cut = round if self.rounds_crop else math.floor
         return picture, size, (-cut((size[0] - self.width) / 2), -cut((size[1] - self.height) / 2))
 
-    def _fitted(self, photo_size: _Pair) -> _Pair:
+    def _fitted(self, upright_size: _Pair) -> _Pair:
         """The shorter side gets its length, unless the longer would then pass its limit."""
-        shorter, longer = sorted(photo_size)
+        shorter, longer = sorted(upright_size)
         limit = self.longest_side or _MOST_ELONGATION * self.height
         exact = self.height if longer / shorter * self.height <= limit else limit * shorter / longer
         sides = [round(exact), longer if round(exact) == shorter else int(exact * longer / shorter)]
         first, second = (max(side - side % self.multiple, self.multiple) for side in sides)
-        return (first, second) if photo_size[0] < photo_size[1] else (second, first)
+        return (first, second) if upright_size[0] < upright_size[1] else (second, first)
 
-    def _resized(self, photo: Any) -> Any:
+    def _resized(self, image: Any) -> Any:
         from PIL import Image
 
-        picture, size, corner = self._placement(photo.size)
+        picture, size, corner = self._placement(image.size)
         if self.crops_first:
-            share = min(photo.size) / np.max(self.resize_to or picture)
+            share = min(image.size) / np.max(self.resize_to or picture)
             kept = np.maximum(np.multiply(picture, share).astype(int), 1)
-            start = (photo.size - kept) // 2
-            return self._scaled(photo.crop((*start, *(start + kept))), picture)
-        # Resampling only the part that is kept bounds the memory for a very long, thin photo.
+            start = (image.size - kept) // 2
+            return self._scaled(image.crop((*start, *(start + kept))), picture)
+        # Resampling only the part that is kept bounds the memory for a very long, thin image.
         start, end = np.maximum(corner, 0), np.minimum(np.add(corner, size), picture)
-        box = (np.array([start, end]) - corner) * photo.size / size
-        part = self._scaled(photo, tuple(end - start), tuple(box.ravel()))
+        box = (np.array([start, end]) - corner) * image.size / size
+        part = self._scaled(image, tuple(end - start), tuple(box.ravel()))
         if part.size == picture:
             return part
         fill = _LETTERBOX_GREY if self.resize == "letterbox" else 0
-        canvas = Image.new(photo.mode, picture, (fill,) * len(photo.mode))
+        canvas = Image.new(image.mode, picture, (fill,) * len(image.mode))
         canvas.paste(part, tuple(start))
         return canvas
 
-    def _scaled(self, photo: Any, size: tuple[int, ...], box: Any = None) -> Any:
+    def _scaled(self, image: Any, size: tuple[int, ...], box: Any = None) -> Any:
         from PIL import Image
 
         if self.filter == "linear":  # as OpenCV has it: nothing is smoothed before it is shrunk
-            box = box or (0, 0, *photo.size)
-            return photo.transform(size, Image.Transform.EXTENT, box, Image.Resampling.BILINEAR)
-        return photo.resize(size, Image.Resampling[self.filter.upper()], box=box)
+            box = box or (0, 0, *image.size)
+            return image.transform(size, Image.Transform.EXTENT, box, Image.Resampling.BILINEAR)
+        return image.resize(size, Image.Resampling[self.filter.upper()], box=box)
 
 
-def photo_input(signature: Signature) -> Port | None:
-    """The input that looks like a batch of photos, if a photo can fill all the others too."""
+def image_input(signature: Signature) -> TensorSpec | None:
+    """The input that looks like a batch of images, if an image can fill all the others too."""
     companions = (sizes_input(signature), _mask_input(signature))
-    ports = [port for port in signature.inputs if port not in companions]
-    if len(ports) != 1 or len(ports[0].shape) != 4:
+    specs = [spec for spec in signature.inputs if spec not in companions]
+    if len(specs) != 1 or len(specs[0].shape) != 4:
         return None
-    return ports[0] if ports[0].kind in "fu" and _layout(ports[0]) else None
+    return specs[0] if specs[0].kind in "fu" and _layout(specs[0]) else None
 
 
-def sizes_input(signature: Signature) -> Port | None:
-    ports = (port for port in signature.inputs if len(port.shape) == 2 and port.fixed_size(1) == 2)
-    return next((port for port in ports if "size" in port.name.lower()), None)
+def sizes_input(signature: Signature) -> TensorSpec | None:
+    specs = (spec for spec in signature.inputs if len(spec.shape) == 2 and spec.fixed_size(1) == 2)
+    return next((spec for spec in specs if "size" in spec.name.lower()), None)
 
 
-def _mask_input(signature: Signature) -> Port | None:
-    ports = (port for port in signature.inputs if len(port.shape) == 3)
-    return next((port for port in ports if port.name == "pixel_mask"), None)
+def _mask_input(signature: Signature) -> TensorSpec | None:
+    specs = (spec for spec in signature.inputs if len(spec.shape) == 3)
+    return next((spec for spec in specs if spec.name == "pixel_mask"), None)
 
 
-def _layout(port: Port) -> Literal["NCHW", "NHWC"] | None:
-    if port.fixed_size(1) in (1, 3):
+def _layout(spec: TensorSpec) -> Literal["NCHW", "NHWC"] | None:
+    if spec.fixed_size(1) in (1, 3):
         return "NCHW"
-    if port.fixed_size(3) in (1, 3):
+    if spec.fixed_size(3) in (1, 3):
         return "NHWC"
-    return "NCHW" if port.fixed_size(1) is None else None
+    return "NCHW" if spec.fixed_size(1) is None else None
 
 
 def image_preprocessing(
-    port: Port, signature: Signature, model: ModelFiles, options: ImageOptions
+    spec: TensorSpec, signature: Signature, model: ModelFiles, options: ImageOptions
 ) -> ImagePreprocessing:
     own = image_settings(model) or ImageSettings()
     if own.unimplemented and not options.resize:
         raise UnimplementedError(
-            f"{model.origin}: prepares photos with {own.unimplemented}, which onnxsmith does not "
+            f"{model.origin}: prepares images with {own.unimplemented}, which onnxsmith does not "
             "implement. Give an .npz of prepared inputs, or say how with --resize and the other "
             "image flags."
         )
-    layout = _layout(port) or "NCHW"
+    layout = _layout(spec) or "NCHW"
     channel_axis, *side_axes = (1, 2, 3) if layout == "NCHW" else (3, 1, 2)
-    channels = port.fixed_size(channel_axis) or 3
-    own = _with_sides(own, port, [port.fixed_size(axis) for axis in side_axes], options)
+    channels = spec.fixed_size(channel_axis) or 3
+    own = _with_sides(own, spec, [spec.fixed_size(axis) for axis in side_axes], options)
     assert own.height and own.width
-    is_float = port.kind == "f"
+    is_float = spec.kind == "f"
     mean = _per_channel("mean", options.mean or (own.mean if is_float else 0), channels)
     std = _per_channel("std", options.std or (own.std if is_float else 1), channels)
     if min(std) <= 0 or (not is_float and (options.mean or options.std)):
-        raise InputError(f"--mean and --std need a float input and a std above 0; it is {port}.")
+        raise InputError(f"--mean and --std need a float input and a std above 0; it is {spec}.")
     # A mean or std such as 123.7 or 58.4 is meant for pixels in 0..255.
     in_byte_units = max(*mean, *std) > 2
     return ImagePreprocessing(
-        input=port.name,
-        dtype=str(port.dtype),
+        input=spec.name,
+        dtype=str(spec.dtype),
         layout=layout,
-        batch=port.fixed_size(0) or 1,
+        batch=spec.fixed_size(0) or 1,
         colour="L" if channels == 1 else "BGR" if own.bgr or options.bgr else "RGB",
         height=own.height,
         width=own.width,
@@ -246,21 +246,21 @@ def image_preprocessing(
 
 
 def _with_sides(
-    own: ImageSettings, port: Port, fixed: list[int | None], options: ImageOptions
+    own: ImageSettings, spec: TensorSpec, fixed: list[int | None], options: ImageOptions
 ) -> ImageSettings:
     """The graph's own size goes before the user's, and that before the library's."""
     if options.size and any(side not in (None, options.size) for side in fixed):
         raise InputError(
-            f"--image-size {options.size} does not fit the input {port}. Leave it out."
+            f"--image-size {options.size} does not fit the input {spec}. Leave it out."
         )
     height, width = (fixed[0] or options.size or own.height, fixed[1] or options.size or own.width)
     if not height or not width:
         raise InputError(
-            f"The input {port} takes photos of any size, and no {CONFIG_NAME} names one. "
+            f"The input {spec} takes images of any size, and no {CONFIG_NAME} names one. "
             "Give --image-size."
         )
     resize = options.resize or own.resize
-    if any(fixed) or options.size or options.resize:  # then every photo gets that one size
+    if any(fixed) or options.size or options.resize:  # then every image gets that one size
         own = replace(own, multiple=1, longest_side=None)
         resize = "stretch" if resize == "fit" else resize
     if resize not in get_args(Resize):

@@ -1,4 +1,4 @@
-"""What a model's own library does to a photo, read from the files that it saves."""
+"""What a model's own library does to an image, read from the files that it saves."""
 
 import re
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from onnxsmith.model.locate import ULTRALYTICS_NAME, ModelFiles
 
 CONFIG_NAME, PROCESSOR_NAME = "preprocessor_config.json", "processor_config.json"
 TYPE_KEYS = ("image_processor_type", "feature_extractor_type")
-# "fit" keeps the proportions, and so gives each photo a size of its own.
+# "fit" keeps the proportions, and so gives each image a size of its own.
 Resize = Literal["stretch", "crop", "letterbox", "fit"]
 Numbers = float | tuple[float, ...]
 

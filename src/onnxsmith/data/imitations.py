@@ -45,7 +45,7 @@ def _imitated(
 def _patchwork(shape: tuple[int, ...], random: np.random.Generator) -> Array:
     """Overlapping plain rectangles of all sizes, with a deviation of 1.
 
-    Their edges and flat areas excite a network as a photo does, which white noise does not.
+    Their edges and flat areas excite a network as an image does, which white noise does not.
     """
     height, width = sorted(np.argsort(shape, kind="stable")[-2:])
     others = [1 if axis in (height, width) else size for axis, size in enumerate(shape)]

@@ -59,7 +59,7 @@ class Preprocessing(Struct, frozen=True, tag_field="kind"):
         """Of the inputs whose shape it limits."""
         return {}
 
-    def to_photo(self, corners: Array, photo_size: tuple[int, int]) -> Array:
+    def to_original(self, corners: Array, upright_size: tuple[int, int]) -> Array:
         """From shares of the model's input to shares of the raw input."""
         return corners
 

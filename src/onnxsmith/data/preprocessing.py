@@ -4,8 +4,8 @@ from pathlib import Path
 
 from onnxsmith.data.image_preprocessing import (
     ImageOptions,
+    image_input,
     image_preprocessing,
-    photo_input,
 )
 from onnxsmith.data.image_settings import image_settings
 from onnxsmith.data.inputs import Preprocessing
@@ -28,22 +28,22 @@ def choose_preprocessing(
     *,
     data_needs_it: bool,
 ) -> Preprocessing | None:
-    """None where nothing says how. Defaults stand in only if the data is photos."""
+    """None where nothing says how. Defaults stand in only if the data is images."""
     flagged = image != ImageOptions()
-    port, inputs = photo_input(signature), text_inputs(signature)
-    if (flagged and port is None) or (tokenizer and inputs is None):
-        flags, kind = ("--tokenizer", "token ids") if tokenizer else ("the image flags", "photos")
+    spec, inputs = image_input(signature), text_inputs(signature)
+    if (flagged and spec is None) or (tokenizer and inputs is None):
+        flags, kind = ("--tokenizer", "token ids") if tokenizer else ("the image flags", "images")
         raise InputError(
             f"{model.graph}: takes {signature.describe_inputs()}, which are not {kind}. "
             f"Leave out {flags}."
         )
-    if port and (flagged or data_needs_it or image_settings(model)):
+    if spec and (flagged or data_needs_it or image_settings(model)):
         try:
-            return image_preprocessing(port, signature, model, image)
+            return image_preprocessing(spec, signature, model, image)
         except UnimplementedError as error:
             if flagged or data_needs_it:
                 raise
-            current_progress().warn(f"It will take no photos. {error}")
+            current_progress().warn(f"It will take no images. {error}")
             return None
     if inputs and (path := find_tokenizer(model, tokenizer)):
         return text_preprocessing(inputs, signature, model, path)

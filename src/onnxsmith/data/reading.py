@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxsmith.data import arrays, photos
-from onnxsmith.data.annotations import coco_photos
+from onnxsmith.data import arrays, images
+from onnxsmith.data.annotations import coco_images
 from onnxsmith.data.delimited import SAMPLING, RowRules
 from onnxsmith.data.features import FeatureRow, feature_rows, takes_features
-from onnxsmith.data.image_preprocessing import ImagePreprocessing, photo_input
+from onnxsmith.data.image_preprocessing import ImagePreprocessing, image_input
 from onnxsmith.data.inputs import InputFile, Preprocessing
 from onnxsmith.data.recorded_runs import RecordedRun, recorded_runs
 from onnxsmith.data.samples import MAX_SAMPLES, Sample, Samples
@@ -24,7 +24,7 @@ from onnxsmith.model.signature import Signature
 
 InMemory = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 _FORMS = (
-    "an .npz, a folder of photos (with any YOLO labels) or of .npz files, COCO JSON, "
+    "an .npz, a folder of images (with any YOLO labels) or of .npz files, COCO JSON, "
     "or TXT, CSV, TSV or JSONL"
 )
 
@@ -32,14 +32,14 @@ _FORMS = (
 def is_data_name(name: str | Path) -> bool:
     path = Path(name)
     return (
-        _is_npz(path) or photos.is_photo(path) or path.suffix.lower() in (*TABLE_SUFFIXES, ".json")
+        _is_npz(path) or images.is_image(path) or path.suffix.lower() in (*TABLE_SUFFIXES, ".json")
     )
 
 
 def data_files(path: Path, steps: Preprocessing | None = None) -> list[Path]:
-    """The file itself, or a folder's photos, feeds, recorded runs or files that `steps` reads."""
+    """The file itself, or a folder's images, feeds, recorded runs or files that `steps` reads."""
     if steps and steps.suffixes:
-        among = [path] if path.is_file() else photos.visible_files(path)
+        among = [path] if path.is_file() else images.visible_files(path)
         if own := [file for file in among if file.suffix.lower() in steps.suffixes]:
             return own
     if path.is_file():
@@ -50,12 +50,12 @@ def data_files(path: Path, steps: Preprocessing | None = None) -> list[Path]:
         raise InputError(f"{path}: no such file or folder. Give {_FORMS}.")
     if runs := recorded_runs(path):
         return runs
-    files = list(photos.visible_files(path))
-    feeds, pictures = list(filter(_is_npz, files)), list(filter(photos.is_photo, files))
+    files = list(images.visible_files(path))
+    feeds, pictures = list(filter(_is_npz, files)), list(filter(images.is_image, files))
     if feeds and pictures:
-        raise InputError(f"{path}: holds both photos and .npz files. Give a folder of one kind.")
+        raise InputError(f"{path}: holds both images and .npz files. Give a folder of one kind.")
     if not feeds and not pictures:
-        raise InputError(f"{path}: holds no photos and no .npz files. Give {_FORMS}.")
+        raise InputError(f"{path}: holds no images and no .npz files. Give {_FORMS}.")
     return feeds or pictures
 
 
@@ -64,13 +64,13 @@ def needs_preprocessing(path: Path) -> bool:
     return first.is_file() and not _is_npz(first)
 
 
-def holds_photos(path: Path) -> bool:
+def holds_images(path: Path) -> bool:
     """Itself, or as a table of their names."""
     first = data_files(path)[0]
     if first.suffix.lower() not in TABLE_SUFFIXES:
-        return photos.is_photo(first) or first.suffix.lower() == ".json"
+        return images.is_image(first) or first.suffix.lower() == ".json"
     row = next(read_rows(first), None)
-    return row is not None and _names_a_photo(row)
+    return row is not None and _names_an_image(row)
 
 
 def open_samples(
@@ -88,7 +88,7 @@ def open_samples(
         items=tuple(items),
         kind=kind,
         repeats=steps.batch if steps and kind != "arrays" else 1,
-        labels_from_folders=kind == "photos" and path.is_dir(),
+        labels_from_folders=kind == "images" and path.is_dir(),
         available=available,
     )
 
@@ -110,18 +110,18 @@ def stream_samples(
         if path.is_dir():
             return "arrays", (arrays.feed_file(file, signature) for file in files)
         return "arrays", arrays.archive_rows(path, signature, scratch)
-    if photos.is_photo(files[0]) or files[0].suffix.lower() == ".json":
+    if images.is_image(files[0]) or files[0].suffix.lower() == ".json":
         if not isinstance(steps, ImagePreprocessing):
-            raise _misfit(path, "photos", signature)
-        if not photos.is_photo(files[0]):
-            return "photos", coco_photos(path, steps)
-        kept = photos.without_masks(path, files) if path.is_dir() else files
-        return "photos", photos.folder_photos(path, kept, steps)
+            raise _misfit(path, "images", signature)
+        if not images.is_image(files[0]):
+            return "images", coco_images(path, steps)
+        kept = images.without_masks(path, files) if path.is_dir() else files
+        return "images", images.folder_images(path, kept, steps)
     if steps is None and takes_features(signature) and not _takes_tokens(signature):
-        [port, *others] = signature.inputs
-        if port.kind == "O" and not others and (port.shape[1:] or [1])[0] in (1, None):
+        [spec, *others] = signature.inputs
+        if spec.kind == "O" and not others and (spec.shape[1:] or [1])[0] in (1, None):
             whole = (
-                FeatureRow(r.where, ((port, r.values),), r.label, False, r.id)
+                FeatureRow(r.where, ((spec, r.values),), r.label, False, r.id)
                 for r in read_rows(path, rules)
             )
             return "table rows", whole  # the model has its own tokenizer
@@ -131,9 +131,9 @@ def stream_samples(
     if (first := next(rows, None)) is None:
         raise InputError(f"{path}: holds no samples. Put one on each line.")
     if isinstance(steps, ImagePreprocessing):
-        return "photos", photos.table_photos(path, chain([first], rows), steps, rules)
-    if not steps or not steps.takes_text or _names_a_photo(first):
-        raise _misfit(path, "photos" if _names_a_photo(first) else "text", signature)
+        return "images", images.table_images(path, chain([first], rows), steps, rules)
+    if not steps or not steps.takes_text or _names_an_image(first):
+        raise _misfit(path, "images" if _names_an_image(first) else "text", signature)
     texts = (
         Text(row.where, row.values, row.label, steps, id=row.id) for row in chain([first], rows)
     )
@@ -166,9 +166,9 @@ def _save(path: Path, feed: Any) -> None:
 
 def _takes_tokens(signature: Signature) -> bool:
     """Rather than a row of whole-number features, whose length is fixed."""
-    ports = signature.inputs
+    specs = signature.inputs
     return bool(text_inputs(signature)) and (
-        len(ports) > 1 or ports[0].fixed_size(1) is None or "ids" in ports[0].name
+        len(specs) > 1 or specs[0].fixed_size(1) is None or "ids" in specs[0].name
     )
 
 
@@ -178,10 +178,10 @@ def _misfit(path: Path, kind: str, signature: Signature) -> InputError:
             f"{path}: is text, but the model came without a {TOKENIZER_NAME}. "
             "Give `optimize` one with --tokenizer."
         )
-    if kind == "photos" and photo_input(signature):
+    if kind == "images" and image_input(signature):
         return InputError(
-            f"{path}: this bundle has no preprocessing for photos. "
-            "Give an .npz, or optimize again with photos or the image flags."
+            f"{path}: this bundle has no preprocessing for images. "
+            "Give an .npz, or optimize again with images or the image flags."
         )
     return InputError(
         f"{path}: holds {kind}, but the model takes {signature.describe_inputs()}. "
@@ -189,8 +189,8 @@ def _misfit(path: Path, kind: str, signature: Signature) -> InputError:
     )
 
 
-def _names_a_photo(row: Row) -> bool:
-    return photos.is_photo(Path(row.values[0][-20:]))
+def _names_an_image(row: Row) -> bool:
+    return images.is_image(Path(row.values[0][-20:]))
 
 
 def _is_npz(path: Path) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxsmith.errors import InputError, one_line
-from onnxsmith.model.signature import Feed, Outputs, Port, Signature
+from onnxsmith.model.signature import Feed, Outputs, Signature, TensorSpec
 
 _PREFIX = "test_data_set_"
 
@@ -22,17 +22,17 @@ class RecordedRun:
         return str(self.path)
 
     def feeds(self) -> list[Feed]:
-        ports = self.signature.inputs
-        return [dict(zip((port.name for port in ports), self._read("input", ports), strict=True))]
+        specs = self.signature.inputs
+        return [dict(zip((spec.name for spec in specs), self._read("input", specs), strict=True))]
 
     def expected(self) -> Outputs:
         return self._read("output", self.signature.outputs)
 
-    def _read(self, side: str, ports: Sequence[Port]) -> list[Any]:
-        paths = [self.path / f"{side}_{index}.pb" for index in range(len(ports))]
+    def _read(self, side: str, specs: Sequence[TensorSpec]) -> list[Any]:
+        paths = [self.path / f"{side}_{index}.pb" for index in range(len(specs))]
         if missing := [path for path in paths if not path.is_file()]:
-            raise InputError(f"{missing[0]}: is missing; the model has {len(ports)} {side}s.")
-        return [_read_value(path, port) for path, port in zip(paths, ports, strict=True)]
+            raise InputError(f"{missing[0]}: is missing; the model has {len(specs)} {side}s.")
+        return [_read_value(path, spec) for path, spec in zip(paths, specs, strict=True)]
 
 
 def recorded_runs(folder: Path) -> list[Path]:
@@ -42,17 +42,17 @@ def recorded_runs(folder: Path) -> list[Path]:
     return sorted(runs, key=lambda path: (len(path.name), path.name))
 
 
-def _read_value(path: Path, port: Port) -> Any:
+def _read_value(path: Path, spec: TensorSpec) -> Any:
     import onnx
     from google.protobuf.message import DecodeError
 
     content, helper = path.read_bytes(), onnx.numpy_helper
     try:
-        if port.type.startswith("seq"):
+        if spec.type.startswith("seq"):
             return helper.to_list(onnx.SequenceProto.FromString(content))
-        if port.type.startswith("map"):
+        if spec.type.startswith("map"):
             return helper.to_dict(onnx.MapProto.FromString(content))
-        if port.type.startswith("optional"):
+        if spec.type.startswith("optional"):
             return helper.to_optional(onnx.OptionalProto.FromString(content))
         tensor = onnx.TensorProto.FromString(content)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -60,5 +60,5 @@ def _read_value(path: Path, port: Port) -> Any:
         return helper.to_array(tensor)
     except (DecodeError, ValueError, TypeError, KeyError) as error:
         raise InputError(
-            f"{path}: is not a saved value for {port} ({one_line(error, 120)}). Save it again."
+            f"{path}: is not a saved value for {spec} ({one_line(error, 120)}). Save it again."
         ) from error

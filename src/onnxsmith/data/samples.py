@@ -78,8 +78,8 @@ def _only_rows(values: list[Any], size: int, rows: tuple[int, ...]) -> list[Any]
 class Samples:
     origin: str
     items: tuple[Sample, ...]
-    kind: str  # such as "arrays", "photos", "texts", "text pairs" or "table rows"
-    # Photos and texts are repeated to fill a fixed batch; only the first row then counts.
+    kind: str  # such as "arrays", "images", "texts", "text pairs" or "table rows"
+    # Images and texts are repeated to fill a fixed batch; only the first row then counts.
     repeats: int = 1
     # Folder names may be classes or may mean nothing, so labels from them can be dropped.
     labels_from_folders: bool = False

@@ -19,7 +19,7 @@ from onnxsmith.progress import Progress
 
 MIN_SAMPLES = 10
 _TUNING_SHARE = 0.25
-_MIN_TUNING, _MAX_TUNING = 4, 100
+_MIN_CALIBRATION, _MAX_CALIBRATION = 4, 100
 _ALWAYS_READ = 1000
 
 _Identity = tuple[bytes, ...]  # the digests of a sample's feeds
@@ -27,8 +27,8 @@ _Identity = tuple[bytes, ...]  # the digests of a sample's feeds
 
 @dataclass(frozen=True)
 class Split:
-    tuning: Samples
-    checking: Samples  # in random order, so that any first few are a fair subset
+    calibration: Samples
+    held_out: Samples  # in random order, so that any first few are a fair subset
     shapes: tuple[tuple[Shapes, int], ...] = ()  # the feeds', each with how often it came
     digest: str = ""  # of the samples' contents and their order
     tuning_digests: tuple[str, ...] = ()  # enough to know those samples again
@@ -58,28 +58,28 @@ def split_samples(
     salt = hashlib.sha256(b"".join(map(b"".join, sorted(order)))).digest()
     marks = {key: (distinct[key].name, _brief(key), _brief((salt, *key))) for key in order}
     order.sort(key=lambda key: tune_on.isdisjoint(marks[key]))
-    wanted = min(_MAX_TUNING, max(_MIN_TUNING, round(len(order) * _TUNING_SHARE)))
-    tuning: set[_Identity] = set()
+    wanted = min(_MAX_CALIBRATION, max(_MIN_CALIBRATION, round(len(order) * _TUNING_SHARE)))
+    calibration: set[_Identity] = set()
     for group in _groups_sharing_a_feed(order):
-        if len(tuning) + len(group) <= wanted:
-            tuning.update(group)
-    if len(tuning) < max(_MIN_TUNING, wanted // 2):
+        if len(calibration) + len(group) <= wanted:
+            calibration.update(group)
+    if len(calibration) < max(_MIN_CALIBRATION, wanted // 2):
         progress.warn(
             "The pairs share so many texts that some texts are on both sides of the split; "
             "no pair is. The measured drop may be a little optimistic."
         )
-        tuning = set(order[:wanted])
-    order.sort(key=lambda key: key not in tuning)
+        calibration = set(order[:wanted])
+    order.sort(key=lambda key: key not in calibration)
     counted = _without_repeated_rows(
         [distinct[key] for key in order], [rows[key] for key in order], progress
     )
-    checking = [sample for sample in counted[len(tuning) :] if sample]
-    if len(checking) < MIN_SAMPLES - _MIN_TUNING:
+    held_out = [sample for sample in counted[len(calibration) :] if sample]
+    if len(held_out) < MIN_SAMPLES - _MIN_CALIBRATION:
         raise _too_few(samples, "batches that keep repeating the same rows")
-    tuning_samples = [sample for sample in counted[: len(tuning)] if sample]
-    digest = hashlib.sha256(b"%d:" % len(tuning) + b"".join(map(b"".join, order))).hexdigest()
-    sides = (samples.select(tuning_samples), samples.select(checking))
-    plain, salted = (tuple(sorted(marks[key][kind] for key in tuning)) for kind in (1, 2))
+    tuning_samples = [sample for sample in counted[: len(calibration)] if sample]
+    digest = hashlib.sha256(b"%d:" % len(calibration) + b"".join(map(b"".join, order))).hexdigest()
+    sides = (samples.select(tuning_samples), samples.select(held_out))
+    plain, salted = (tuple(sorted(marks[key][kind] for key in calibration)) for kind in (1, 2))
     return Split(*sides, shapes, digest, plain, salted, statistics)
 
 

@@ -70,11 +70,11 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
 
     @property
     def mask_input(self) -> str | None:
-        return next((port.name for port in self.inputs if port.role == "attention_mask"), None)
+        return next((spec.name for spec in self.inputs if spec.role == "attention_mask"), None)
 
     def describe(self) -> str:
         length = "padded or cut to" if self.pad_to_max else "unpadded, at most"
-        names = ", ".join(port.name for port in self.inputs)
+        names = ", ".join(spec.name for spec in self.inputs)
         further = {
             f", after the prompt {self.prompt!r}": self.prompt,
             ", cut on the left": self.truncation_side == "left",
@@ -110,9 +110,9 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
         """One text, or two that the model reads together."""
         encoding = self._tokenizer.encode(self.prompt + texts[0], *texts[1:])
         feed = {}
-        for port in self.inputs:
-            row = range(len(encoding)) if port.role == "positions" else getattr(encoding, port.role)
-            feed[port.name] = np.array([row] * self.batch, port.dtype)
+        for spec in self.inputs:
+            row = range(len(encoding)) if spec.role == "positions" else getattr(encoding, spec.role)
+            feed[spec.name] = np.array([row] * self.batch, spec.dtype)
         return feed
 
 
@@ -166,15 +166,15 @@ def _tokenizer(
 def text_inputs(signature: Signature) -> tuple[TextInput, ...] | None:
     """What a tokenizer gives to each input, or None if it cannot fill them all."""
     inputs = []
-    for port in signature.inputs:
-        name = port.name.lower().removesuffix(":0")
+    for spec in signature.inputs:
+        name = spec.name.lower().removesuffix(":0")
         role = next((role for role, names in _ROLES.items() if name in names), None)
-        if role is None and len(signature.inputs) == 1 and port.kind == "i":
+        if role is None and len(signature.inputs) == 1 and spec.kind == "i":
             role = "ids"
-        if role is None or len(port.shape) != 2 or port.dtype is None:
+        if role is None or len(spec.shape) != 2 or spec.dtype is None:
             return None
-        inputs.append(TextInput(port.name, role, str(port.dtype)))
-    return tuple(inputs) if any(port.role == "ids" for port in inputs) else None
+        inputs.append(TextInput(spec.name, role, str(spec.dtype)))
+    return tuple(inputs) if any(spec.role == "ids" for spec in inputs) else None
 
 
 def find_tokenizer(model: ModelFiles, given: Path | None) -> Path | None:

@@ -7,9 +7,9 @@ import numpy as np
 from msgspec import Struct
 
 from onnxsmith.errors import InputError
-from onnxsmith.model.signature import Array, Port, Signature
+from onnxsmith.model.signature import Array, Signature, TensorSpec
 from onnxsmith.tasks.outputs import AnyOutputs
-from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+from onnxsmith.tasks.predictions import Prediction, Predictions, paired_outputs
 from onnxsmith.tasks.relative_error import as_array
 
 
@@ -21,18 +21,20 @@ class Difference(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class PortMap:
+class TensorMap:
     """Where the first model's ports are in the second."""
 
     inputs: dict[str, str]
     outputs: list[int]
 
 
-def match_ports(first: Signature, second: Signature) -> PortMap:
+def match_tensors(first: Signature, second: Signature) -> TensorMap:
     """By name; those that two exports named differently, in their order."""
 
-    def positions(own: tuple[Port, ...], other: tuple[Port, ...], side: str) -> list[int]:
-        names, other_names = [port.name for port in own], [port.name for port in other]
+    def positions(
+        own: tuple[TensorSpec, ...], other: tuple[TensorSpec, ...], side: str
+    ) -> list[int]:
+        names, other_names = [spec.name for spec in own], [spec.name for spec in other]
         if set(names) <= set(other_names) and (side == "outputs" or len(own) == len(other)):
             return [other_names.index(name) for name in names]
         if len(own) == len(other):
@@ -44,22 +46,24 @@ def match_ports(first: Signature, second: Signature) -> PortMap:
         )
 
     found = positions(first.inputs, second.inputs, "inputs")
-    inputs = {port.name: second.inputs[i].name for port, i in zip(first.inputs, found, strict=True)}
-    return PortMap(inputs, positions(first.outputs, second.outputs, "outputs"))
+    inputs = {spec.name: second.inputs[i].name for spec, i in zip(first.inputs, found, strict=True)}
+    return TensorMap(inputs, positions(first.outputs, second.outputs, "outputs"))
 
 
 @dataclass(frozen=True)
 class _OneOutput:
-    answers: Readings
+    answers: Predictions
     index: int
 
-    def __iter__(self) -> Iterator[Reading]:
-        return ([[outputs[self.index]] for outputs in reading] for reading in self.answers)
+    def __iter__(self) -> Iterator[Prediction]:
+        return ([[outputs[self.index]] for outputs in prediction] for prediction in self.answers)
 
 
-def differences(signature: Signature, expected: Readings, actual: Readings) -> list[Difference]:
+def differences(
+    signature: Signature, expected: Predictions, actual: Predictions
+) -> list[Difference]:
     found = []
-    for index, port in enumerate(signature.outputs):
+    for index, spec in enumerate(signature.outputs):
         sides = _OneOutput(expected, index), _OneOutput(actual, index)
         gaps, invalid = [], 0
         for [first], [second] in paired_outputs(*sides):
@@ -67,7 +71,7 @@ def differences(signature: Signature, expected: Readings, actual: Readings) -> l
             gaps.append(_largest_gap(wanted, got))
             invalid += max(0, count_invalid(got) - count_invalid(wanted))
         largest = None if None in gaps else max(gap or 0.0 for gap in gaps)
-        found.append(Difference(port.name, AnyOutputs().distance(*sides), largest, invalid))
+        found.append(Difference(spec.name, AnyOutputs().distance(*sides), largest, invalid))
     return found
 
 

@@ -14,7 +14,7 @@ from onnxsmith.diagnosis.weightless import weightless
 from onnxsmith.engines.loading import load_runner
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.graph_files import read_structure
-from onnxsmith.model.signature import Feed, Outputs, Port, Signature
+from onnxsmith.model.signature import Feed, Outputs, Signature, TensorSpec
 from onnxsmith.tasks.relative_error import answer_error
 
 VALUES_AT_ONCE = 32_000_000  # of each model
@@ -37,7 +37,7 @@ class Probed:
 
     graph: Path
     recipe: Recipe
-    inputs: tuple[Port, ...]
+    inputs: tuple[TensorSpec, ...]
     feed: Feed
 
     def tensors(self, names: list[str], only_sizes: bool = False) -> Outputs:
@@ -51,7 +51,7 @@ class Probed:
         opened = self.graph.with_name(f"{self.graph.name}.opened.onnx")
         opened.write_bytes(model.SerializeToString())
         del model
-        outputs = tuple(Port(name, "tensor(float)", []) for name in names)
+        outputs = tuple(TensorSpec(name, "tensor(float)", []) for name in names)
         return load_runner(opened, self.recipe, Signature(self.inputs, outputs))(None, self.feed)
 
 

@@ -90,7 +90,7 @@ def _mixes_scores_with_others(name: str, producers: dict[str, onnx.NodeProto]) -
 
 
 def _baked_in_batch(skeleton: onnx.ModelProto, signature: Signature) -> str | None:
-    if not any(port.shape and port.fixed_size(0) is None for port in signature.inputs):
+    if not any(spec.shape and spec.fixed_size(0) is None for spec in signature.inputs):
         return None
     try:
         graph = at_shapes(weightless(skeleton), guessed_shapes(signature, _ODD_BATCH))

@@ -147,6 +147,6 @@ def cpu_share(runner: Runner) -> float | None:
 
 
 def require_numbers(signature: Signature) -> None:
-    for port in (*signature.inputs, *signature.outputs):
-        if port.kind not in "biuf":
-            raise EngineError(f"{port} is not a tensor of numbers")
+    for spec in (*signature.inputs, *signature.outputs):
+        if spec.kind not in "biuf":
+            raise EngineError(f"{spec} is not a tensor of numbers")

@@ -63,8 +63,8 @@ def grown_axes(names: list[str], alone: Outputs, filled: Outputs) -> dict[str, t
 def in_buckets(
     buckets: Buckets, runners: Sequence[Runner], general: Runner, signature: Signature
 ) -> Runner:
-    inputs = [port.name for port in signature.inputs]
-    outputs = [port.name for port in signature.outputs]
+    inputs = [spec.name for spec in signature.inputs]
+    outputs = [spec.name for spec in signature.outputs]
     padding = buckets.padding
 
     @lru_cache(_SHAPES_REMEMBERED)

@@ -21,7 +21,7 @@ from onnxsmith.errors import EngineError, InputError
 from onnxsmith.host import this_host
 from onnxsmith.model.decoders import LOGITS, TOKENS, DecoderConfig, read_decoder_config
 from onnxsmith.model.decoding import GREEDY, Sampling
-from onnxsmith.model.signature import Feed, Outputs, Port, Runner, Signature
+from onnxsmith.model.signature import Feed, Outputs, Runner, Signature, TensorSpec
 
 _PART = 256  # tokens of a prompt at a time, since the graph gives logits for each
 _COLDEST = 1e-4  # a lower temperature would overflow, and picks the likeliest token anyway
@@ -103,9 +103,11 @@ class GenAi(Engine):
         return Device(name, this_host().cpu, precisions, ("blocks",), is_accelerator=False)
 
     def read_signature(self, graph: Path) -> Signature:
-        """The key-value cache is the engine's business, and no port."""
-        logits = Port(LOGITS, "tensor(float)", [1, "tokens", read_decoder_config(graph).vocab_size])
-        return Signature((Port(TOKENS, "tensor(int64)", [1, "tokens"]),), (logits,))
+        """The key-value cache is the engine's business, and no input."""
+        logits = TensorSpec(
+            LOGITS, "tensor(float)", [1, "tokens", read_decoder_config(graph).vocab_size]
+        )
+        return Signature((TensorSpec(TOKENS, "tensor(int64)", [1, "tokens"]),), (logits,))
 
     def load(self, graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
         return [_Decoder(graph, recipe)]

@@ -26,7 +26,7 @@ from onnxsmith.engines.traces import traced_kernels
 from onnxsmith.host import this_host
 from onnxsmith.kernels import library
 from onnxsmith.kernels.building import LIBRARY
-from onnxsmith.model.signature import Feed, Port, Runner, Shapes, Signature
+from onnxsmith.model.signature import Feed, Runner, Shapes, Signature, TensorSpec
 
 _CPU_KERNELS = (
     "fused",
@@ -62,8 +62,8 @@ class OnnxRuntime(Engine):
     def read_signature(self, graph: Path) -> Signature:
         session = _session(graph, ort.SessionOptions())
         inputs, outputs = (
-            tuple(Port(port.name, port.type, list(port.shape)) for port in ports)
-            for ports in (session.get_inputs(), session.get_outputs())
+            tuple(TensorSpec(spec.name, spec.type, list(spec.shape)) for spec in specs)
+            for specs in (session.get_inputs(), session.get_outputs())
         )
         return Signature(inputs, outputs)
 
@@ -194,8 +194,8 @@ def _runner(graph: Path, options: Any, recipe: Recipe) -> Runner:
 def _named_sizes(shapes: Shapes, signature: Signature) -> dict[str, int]:
     """The size of each named axis, but for names that stand for several sizes."""
     sizes: dict[str, set[int]] = {}
-    for port in signature.inputs:
-        for axis, size in zip(port.shape, shapes[port.name], strict=False):
+    for spec in signature.inputs:
+        for axis, size in zip(spec.shape, shapes[spec.name], strict=False):
             if isinstance(axis, str):
                 sizes.setdefault(axis, set()).add(size)
     return {name: min(found) for name, found in sizes.items() if len(found) == 1}

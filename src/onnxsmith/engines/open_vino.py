@@ -178,7 +178,7 @@ def _uses_bf16(recipe: Recipe) -> bool:
 
 def _input_names(model: Any, wanted: set[str]) -> list[str]:
     """A tensor can have several names, and an input that nothing reads may be gone."""
-    return [min(port.get_names() & wanted) for port in model.inputs]
+    return [min(spec.get_names() & wanted) for spec in model.inputs]
 
 
 def _compile_each(graph: Path, recipe: Recipe, signature: Signature) -> Iterator[Any]:
@@ -186,7 +186,7 @@ def _compile_each(graph: Path, recipe: Recipe, signature: Signature) -> Iterator
     if _uses_bf16(recipe) and "BF16" not in _native_precisions(recipe.device):
         raise EngineError("this CPU has no BF16 instructions")
     model = _core().read_model(graph)
-    inputs = _input_names(model, {port.name for port in signature.inputs})
+    inputs = _input_names(model, {spec.name for spec in signature.inputs})
     limit = _kernel_limit(recipe, signature)
     return (_compiled(model, recipe, inputs, shapes, **limit) for shapes in recipe.compiled_shapes)
 
@@ -199,7 +199,7 @@ def _options(recipe: Recipe) -> dict[str, str]:
 
 
 def _kernel_limit(recipe: Recipe, signature: Signature) -> dict[str, str]:
-    takes_tokens = all(port.kind != "f" and len(port.shape) <= 2 for port in signature.inputs)
+    takes_tokens = all(spec.kind != "f" and len(spec.shape) <= 2 for spec in signature.inputs)
     count = _KEPT_FOR_TOKENS if takes_tokens else _KEPT_KERNELS
     return {"CPU_RUNTIME_CACHE_CAPACITY": str(count)} if recipe.device == "cpu" else {}
 
@@ -219,8 +219,8 @@ class _Requests:
     def __init__(self, compiled: Any, signature: Signature, blob: Any = None) -> None:
         self._compiled = compiled
         self._blob = blob  # an imported model reads its weights from there
-        self._inputs = _input_names(compiled, {port.name for port in signature.inputs})
-        self._positions = {port.name: at for at, port in enumerate(signature.outputs)}
+        self._inputs = _input_names(compiled, {spec.name for spec in signature.inputs})
+        self._positions = {spec.name: at for at, spec in enumerate(signature.outputs)}
         self._all = range(len(signature.outputs))  # a graph may list one output twice
         self._idle = deque([compiled.create_infer_request()])
 

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from onnxsmith.model.signature import Array, Port, Signature
+from onnxsmith.model.signature import Array, Signature, TensorSpec
 
 Axis = tuple[str, int]  # an input's name, and one of its axes
 # Where a mask's zeros are: nowhere, at the ends of rows, at their starts, between, in a whole row.
@@ -85,11 +85,11 @@ class Domain(Struct, frozen=True):
         ]
 
 
-def has_range(port: Port) -> bool:
-    return port.kind in "iuf"
+def has_range(spec: TensorSpec) -> bool:
+    return spec.kind in "iuf"
 
 
-def integer_inputs(signature: Signature) -> list[Port]:
+def integer_inputs(signature: Signature) -> list[TensorSpec]:
     """Those that are wide enough for an engine to compute them in fewer bits."""
     return [p for p in signature.inputs if p.kind in "iu" and np.dtype(p.dtype).itemsize >= 4]
 

@@ -13,7 +13,7 @@ from onnxsmith.evaluation.float_checks import check_floats
 from onnxsmith.evaluation.integer_checks import EXACT_IN_FLOAT32, check_integers
 from onnxsmith.evaluation.mask_checks import check_masks, find_masks
 from onnxsmith.evaluation.shape_checks import axis_groups, check_sizes
-from onnxsmith.model.signature import Feed, Port, Runner, Shapes, Signature
+from onnxsmith.model.signature import Feed, Runner, Shapes, Signature, TensorSpec
 from onnxsmith.tasks.base import Task
 
 
@@ -63,12 +63,12 @@ def find_integer_domain(
 ) -> Domain:
     """For the source's own graph on another engine, where only integers are known to differ."""
     comparison = Comparison(source, variant, experience.task, experience.feeds, seconds)
-    ports = integer_inputs(experience.signature)
-    return Domain(values=_check_values(ports, experience, recipe, False, comparison))
+    specs = integer_inputs(experience.signature)
+    return Domain(values=_check_values(specs, experience, recipe, False, comparison))
 
 
 def _check_values(
-    ports: Iterable[Port],
+    specs: Iterable[TensorSpec],
     experience: Experience,
     recipe: Recipe,
     is_calibrated: bool,
@@ -76,33 +76,33 @@ def _check_values(
 ) -> dict[str, Values]:
     masks = find_masks(experience.feeds, experience.statistics)
     values = {}
-    for port in filter(has_range, ports):
-        if not (seen := experience.statistics.get(port.name)):
+    for spec in filter(has_range, specs):
+        if not (seen := experience.statistics.get(spec.name)):
             continue
-        channels = seen.channels if len(port.shape) > 2 and port.fixed_size(1) else None
-        seen = seen if port.fixed_size(-1) else seen.pooled()
-        if port.name in masks:
-            values[port.name] = Values((0,), (1,))
-        elif port.kind == "f":
-            values[port.name] = check_floats(port, seen, channels, is_calibrated, comparison)
-        elif (found := check_integers(port, seen, recipe, comparison)) != _every_value(port):
-            values[port.name] = found
+        channels = seen.channels if len(spec.shape) > 2 and spec.fixed_size(1) else None
+        seen = seen if spec.fixed_size(-1) else seen.pooled()
+        if spec.name in masks:
+            values[spec.name] = Values((0,), (1,))
+        elif spec.kind == "f":
+            values[spec.name] = check_floats(spec, seen, channels, is_calibrated, comparison)
+        elif (found := check_integers(spec, seen, recipe, comparison)) != _every_value(spec):
+            values[spec.name] = found
     return values
 
 
-def _every_value(port: Port) -> Values:
-    assert port.dtype is not None
-    limits = np.iinfo(port.dtype)
+def _every_value(spec: TensorSpec) -> Values:
+    assert spec.dtype is not None
+    limits = np.iinfo(spec.dtype)
     return Values((limits.min,), (limits.max,))
 
 
 def assumed_domain(signature: Signature, recipe: Recipe) -> Domain:
     """Where nothing can be compared: finite floats, and integers that the engine holds exactly."""
     values = {}
-    for port in filter(has_range, signature.inputs):
-        if port.kind == "f":
-            largest = float(np.finfo(np.dtype(port.dtype)).max)
-            values[port.name] = Values((-largest,), (largest,))
-        elif not recipe.has_int64 and port in integer_inputs(signature):
-            values[port.name] = Values((-EXACT_IN_FLOAT32,), (EXACT_IN_FLOAT32,))
+    for spec in filter(has_range, signature.inputs):
+        if spec.kind == "f":
+            largest = float(np.finfo(np.dtype(spec.dtype)).max)
+            values[spec.name] = Values((-largest,), (largest,))
+        elif not recipe.has_int64 and spec in integer_inputs(signature):
+            values[spec.name] = Values((-EXACT_IN_FLOAT32,), (EXACT_IN_FLOAT32,))
     return Domain(values=values)

@@ -7,7 +7,7 @@ import numpy as np
 from onnxsmith.data.statistics import EXTREMES_KEPT, InputStatistics
 from onnxsmith.evaluation.comparison import Comparison
 from onnxsmith.evaluation.domain import Values
-from onnxsmith.model.signature import Array, Feed, Port
+from onnxsmith.model.signature import Array, Feed, TensorSpec
 
 _STRETCHES = (1.5, 2, 3, 4, 16, 256, 65536)  # of the distance from the mean to the extreme
 _FADES = (1 / 4, 1 / 16, 1 / 256, 1 / 65536)
@@ -16,7 +16,7 @@ _SMALL_FEATURE = 1 / 4  # of the whole input's span
 
 
 def check_floats(
-    port: Port,
+    spec: TensorSpec,
     seen: InputStatistics,
     channels: InputStatistics | None,
     is_calibrated: bool,
@@ -26,21 +26,21 @@ def check_floats(
 
     Clipping changes too little of one answer to be seen, but costs accuracy over many.
     """
-    assert port.dtype is not None
-    name, whole = port.name, seen.pooled()
+    assert spec.dtype is not None
+    name, whole = spec.name, seen.pooled()
     low, high = _with_margin(whole)
     later_axes = 0
     if is_calibrated:
         low, high = _by_feature(seen, low, high)
         if channels and len(low) == 1 and not seen.is_whole:
             low, high = _by_feature(channels, low, high)
-            later_axes = (len(port.shape) - 2) * (len(low) > 1)
+            later_axes = (len(spec.shape) - 2) * (len(low) > 1)
     else:
         low = np.minimum(low, _stretch(comparison, name, whole, whole.low))
         high = np.maximum(high, _stretch(comparison, name, whole, whole.high))
     if seen.is_whole and not comparison.source_takes(_filled(comparison, name, high)):
         low, high = seen.lows[0], seen.highs[0]  # they are ids, and the margin is past the table
-    largest = float(np.finfo(port.dtype).max)
+    largest = float(np.finfo(spec.dtype).max)
     handled = (
         value
         for value in sorted(seen.not_finite)

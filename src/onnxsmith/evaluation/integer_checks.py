@@ -13,7 +13,7 @@ from onnxsmith.data.statistics import InputStatistics
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.comparison import Comparison
 from onnxsmith.evaluation.domain import Values
-from onnxsmith.model.signature import Feed, Port
+from onnxsmith.model.signature import Feed, TensorSpec
 
 EXACT_IN_FLOAT32 = 2**24  # an engine without int64 runs some integer operators in float32
 LARGEST_INT32 = 2**31 - 1
@@ -23,27 +23,27 @@ _Columns = slice
 
 
 def check_integers(
-    port: Port, seen: InputStatistics, recipe: Recipe, comparison: Comparison
+    spec: TensorSpec, seen: InputStatistics, recipe: Recipe, comparison: Comparison
 ) -> Values:
-    assert port.dtype is not None
-    least, most = np.iinfo(port.dtype).min, np.iinfo(port.dtype).max
+    assert spec.dtype is not None
+    least, most = np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max
     if not recipe.has_int64:
         is_small = max(-seen.low, seen.high) <= EXACT_IN_FLOAT32
         limit = EXACT_IN_FLOAT32 if is_small else LARGEST_INT32
         least, most = max(least, -limit), min(most, limit)
-    everywhere = _filled(comparison, port.name, slice(None), int(seen.high))
+    everywhere = _filled(comparison, spec.name, slice(None), int(seen.high))
     # Then each column has a table of its own.
     by_column = seen.features > 1 and not comparison.source_takes(everywhere)
     seen = seen if by_column else seen.pooled()
     lows, highs = [], []
     for column, (low, high) in enumerate(zip(seen.lows[0], seen.highs[0], strict=True)):
         columns = slice(column, column + 1) if by_column else slice(None)
-        extend = partial(_extend, comparison, port.name, columns)
+        extend = partial(_extend, comparison, spec.name, columns)
         if (
-            port.dtype.itemsize == 1 and len(port.shape) > 2
-        ):  # a fresh photo may be a little brighter
+            spec.dtype.itemsize == 1 and len(spec.shape) > 2
+        ):  # a fresh image may be a little brighter
             high = int(high) + (int(high) - int(low)) // 8
-        if low > 0 and _takes_zero(comparison, port.name, columns):
+        if low > 0 and _takes_zero(comparison, spec.name, columns):
             low = 0
         lows.append(extend(max(int(low), least), least) if low <= 0 else int(low))
         highs.append(extend(min(int(high), most), most))

@@ -24,12 +24,12 @@ def axis_groups(
 ) -> list[Group]:
     """Axes go together if they do in every sample, and share their name or cannot part."""
     named: dict[object, list[Axis]] = {}
-    for port in signature.inputs:
-        ranks = {len(shapes[port.name]) for shapes in seen}
+    for spec in signature.inputs:
+        ranks = {len(shapes[spec.name]) for shapes in seen}
         for axis in range(ranks.pop() if len(ranks) == 1 else 0):
-            if not isinstance(label := port.shape[axis] if port.shape else None, int):
-                sizes = tuple(shapes[port.name][axis] for shapes in seen)
-                named.setdefault((label or (port.name, axis), sizes), []).append((port.name, axis))
+            if not isinstance(label := spec.shape[axis] if spec.shape else None, int):
+                sizes = tuple(shapes[spec.name][axis] for shapes in seen)
+                named.setdefault((label or (spec.name, axis), sizes), []).append((spec.name, axis))
     alike: dict[object, list[Group]] = {}
     for axes in named.values():
         name, axis = axes[0]

@@ -18,9 +18,9 @@ from onnxsmith.tasks.evidence import (
     Errors,
     Evidence,
     Losses,
+    NegativeLogLikelihoods,
     PairedHits,
     Resampled,
-    Surprises,
     WorstError,
 )
 
@@ -50,8 +50,8 @@ def fit(evidence: Evidence, alpha: float, relative: bool) -> Fit:
             return _fit_worst_error(evidence, alpha)
         case Resampled():
             return _fit_resampled(evidence, alpha, relative)
-        case Surprises():
-            return _fit_surprises(evidence, alpha, relative)
+        case NegativeLogLikelihoods():
+            return _fit_likelihoods(evidence, alpha, relative)
 
 
 def _fit_hits(hits: PairedHits, alpha: float, relative: bool) -> Fit:
@@ -174,10 +174,10 @@ def _fit_resampled(evidence: Resampled, alpha: float, relative: bool) -> Fit:
     return Fit(count, source, candidate, drop, bounds)
 
 
-def _fit_surprises(surprises: Surprises, alpha: float, relative: bool) -> Fit:
+def _fit_likelihoods(nlls: NegativeLogLikelihoods, alpha: float, relative: bool) -> Fit:
     """Student's interval for the log of the ratio. Its upper end allows for one bad text more."""
-    extra, count = surprises.candidate - surprises.source, len(surprises.source)
-    source, candidate = (math.exp(-side.mean()) for side in (surprises.source, surprises.candidate))
+    extra, count = nlls.candidate - nlls.source, len(nlls.source)
+    source, candidate = (math.exp(-side.mean()) for side in (nlls.source, nlls.candidate))
     mean, unit = float(extra.mean()), 1 if relative else source
     deviation = float(extra.std(ddof=1)) if count > 1 else 1
     unseen = max(2 * float(np.abs(extra - mean).max()), _LEAST_LOSS)

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.files import folder_bytes
-from onnxsmith.model.signature import Port, Signature
+from onnxsmith.model.signature import Signature, TensorSpec
 from onnxsmith.model.skeleton import read_skeleton
 from onnxsmith.model.weight_paths import weight_file
 
@@ -111,19 +111,19 @@ def declared_signature(path: Path) -> Signature:
 
 
 def signature_of(model: onnx.ModelProto) -> Signature:
-    """The ports as the file declares them. Weights that are listed as inputs are none."""
+    """As the file declares it. Weights that are listed as inputs are left out."""
 
-    def port(value: onnx.ValueInfoProto) -> Port:
+    def spec(value: onnx.ValueInfoProto) -> TensorSpec:
         sizes = value.type.tensor_type.shape.dim
         shape = [
             s.dim_value if s.HasField("dim_value") and s.dim_value >= 0 else s.dim_param or None
             for s in sizes
         ]
-        return Port(value.name, _type_name(value.type), shape)
+        return TensorSpec(value.name, _type_name(value.type), shape)
 
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = (value for value in model.graph.input if value.name not in weights)
-    return Signature(tuple(map(port, inputs)), tuple(map(port, model.graph.output)))
+    return Signature(tuple(map(spec, inputs)), tuple(map(spec, model.graph.output)))
 
 
 def _type_name(declared: onnx.TypeProto) -> str:

@@ -53,12 +53,12 @@ def parse_ranges(given: str | Iterable[str]) -> tuple[ShapeRange, ...]:
 
 
 def check_ranges(ranges: Sequence[ShapeRange], signature: Signature) -> None:
-    ports = {port.name: port for port in signature.inputs}
+    specs = {spec.name: spec for spec in signature.inputs}
     for each in ranges:
-        if each.name not in ports:
+        if each.name not in specs:
             raise InputError(f"--shape {each}: the model takes {signature.describe_inputs()}.")
-        if not all(map(ports[each.name].accepts_shape, (each.least, each.most))):
-            raise InputError(f"--shape {each}: the input {ports[each.name]} cannot take it.")
+        if not all(map(specs[each.name].accepts_shape, (each.least, each.most))):
+            raise InputError(f"--shape {each}: the input {specs[each.name]} cannot take it.")
         if sum(other.name == each.name for other in ranges) > 1:
             raise InputError(f"--shape is given twice for {each.name!r}. Give it once.")
 
@@ -70,12 +70,12 @@ def shapes_at(
     given = {each.name: getattr(each, end) for each in ranges}
     sizes = {
         axis: size
-        for port in signature.inputs
-        for axis, size in zip(port.shape, given.get(port.name, ()), strict=False)
+        for spec in signature.inputs
+        for axis, size in zip(spec.shape, given.get(spec.name, ()), strict=False)
         if isinstance(axis, str)
     }
     shapes = dict(otherwise)
-    for port in (port for port in signature.inputs if port.shape):
-        own = zip(port.shape, otherwise[port.name], strict=True)
-        shapes[port.name] = tuple(sizes.get(str(axis), size) for axis, size in own)
+    for spec in (spec for spec in signature.inputs if spec.shape):
+        own = zip(spec.shape, otherwise[spec.name], strict=True)
+        shapes[spec.name] = tuple(sizes.get(str(axis), size) for axis, size in own)
     return shapes | given

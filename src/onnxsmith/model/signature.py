@@ -50,7 +50,7 @@ class Runner(Protocol):
         """Safe under threads. The arrays that it returns are the caller's own."""
 
 
-class Port(Struct, frozen=True):
+class TensorSpec(Struct, frozen=True):
     """One input or output, with the attributes of `onnxruntime.NodeArg`."""
 
     name: str
@@ -89,17 +89,17 @@ class Port(Struct, frozen=True):
 
 
 class Signature(Struct, frozen=True):
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
 
     def describe_inputs(self) -> str:
         return ", ".join(map(str, self.inputs))
 
-    def carried_states(self) -> list[Port]:
+    def carried_states(self) -> list[TensorSpec]:
         """Inputs that look like a state: named so, and with an output of the same rank."""
         return [
-            port
-            for port in self.inputs
-            if len(self.inputs) > 1 and port.kind == "f" and _STATE_NAME.search(port.name.lower())
-            if any(len(output.shape) == len(port.shape) for output in self.outputs)
+            spec
+            for spec in self.inputs
+            if len(self.inputs) > 1 and spec.kind == "f" and _STATE_NAME.search(spec.name.lower())
+            if any(len(output.shape) == len(spec.shape) for output in self.outputs)
         ]

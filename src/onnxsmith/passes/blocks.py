@@ -21,7 +21,7 @@ SWITCHES = "four_bits"
 _DOMAIN = "com.microsoft"
 _INTEGER_ARITHMETIC = 4  # MatMulNBits' accuracy level
 _TABLE_BLOCK = 32
-_CLIPS = (1.0, 0.95, 0.9, 0.85)  # of a block's range: in 4 bits, finer steps are worth an outlier
+_CLIPS = (1.0, 0.95, 0.9, 0.85)  # of a block's range: in 4 bits, finer scales are worth an outlier
 _COLUMNS_AT_ONCE = 2048
 
 
@@ -66,19 +66,19 @@ def make_switchable(model: ir.Model, kept: KeptFloat, block: int) -> dict[str, i
 
 
 def round_blocks(rows: Array, bits: int, block: int) -> tuple[Array, Array, Array]:
-    """Codes [row, block, place], and each block's scale and zero point. Rows are padded with 0."""
+    """The values [row, block, place], padded with 0, and each block's scale and zero point."""
     blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % block))).reshape(len(rows), -1, block)
-    best = _rounded(blocks, *next(grids := _grids(blocks, bits)), bits)
-    for grid in grids:
-        other = _rounded(blocks, *grid, bits)
+    best = _rounded(blocks, *next(choices := _parameter_choices(blocks, bits)), bits)
+    for qparams in choices:
+        other = _rounded(blocks, *qparams, bits)
         best = [np.where(other[-1] < best[-1], *pair) for pair in zip(other, best, strict=True)]
-    codes, scales, zeros, _ = best
-    return codes.astype(np.uint8), scales[..., 0], zeros[..., 0].astype(np.uint8)
+    quantized, scales, zeros, _ = best
+    return quantized.astype(np.uint8), scales[..., 0], zeros[..., 0].astype(np.uint8)
 
 
-def _grids(blocks: Array, bits: int) -> Iterator[tuple[Array, Array]]:
+def _parameter_choices(blocks: Array, bits: int) -> Iterator[tuple[Array, Array]]:
     tiny = np.finfo(np.float32).tiny
-    if bits == 8:  # about the middle code, which the kernels assume
+    if bits == 8:  # about the middle value, which the kernels assume
         scales = np.abs(blocks).max(axis=2, keepdims=True) / 127 + tiny
         yield scales, np.full_like(scales, 128)
         return
@@ -89,9 +89,9 @@ def _grids(blocks: Array, bits: int) -> Iterator[tuple[Array, Array]]:
 
 
 def _rounded(blocks: Array, scales: Array, zeros: Array, bits: int) -> list[Array]:
-    codes = (np.rint(blocks / scales) + zeros).clip(0, 2**bits - 1)
-    errors = np.square((codes - zeros) * scales - blocks).sum(axis=2, keepdims=True)
-    return [codes, scales, zeros, errors]
+    quantized = (np.rint(blocks / scales) + zeros).clip(0, 2**bits - 1)
+    errors = np.square((quantized - zeros) * scales - blocks).sum(axis=2, keepdims=True)
+    return [quantized, scales, zeros, errors]
 
 
 def _rounded_in_parts(rows: Array, bits: int, block: int) -> list[Array]:
@@ -128,18 +128,18 @@ def _values(value: ir.Value | None) -> Array:
 
 def _in_blocks(layer: ir.Node, bits: int, block: int, graph: ir.Graph) -> ir.Node:
     name, (depth, width) = f"{layer.name}/{bits}", _matrix(layer).shape
-    codes, scales, zeros = _rounded_in_parts(_matrix(layer).T, bits, block)
-    arrays = {"codes": codes, "scales": scales}
+    quantized, scales, zeros = _rounded_in_parts(_matrix(layer).T, bits, block)
+    arrays = {"codes": quantized, "scales": scales}
     if bits == 4:
-        arrays |= {"codes": _two_a_byte(codes), "zeros": _two_a_byte(zeros)}
+        arrays |= {"codes": _two_a_byte(quantized), "zeros": _two_a_byte(zeros)}
     stored = [_stored(graph, f"{name}/{what}", array) for what, array in arrays.items()]
     layout = {"K": depth, "N": width, "bits": bits, "block_size": block}
     inputs = [layer.inputs[0], *stored]
     return _node("MatMulNBits", name, inputs, _DOMAIN, **layout, accuracy_level=_INTEGER_ARITHMETIC)
 
 
-def _two_a_byte(codes: Array) -> Array:
-    even = np.pad(codes, [*[(0, 0)] * (codes.ndim - 1), (0, codes.shape[-1] % 2)])
+def _two_a_byte(quantized: Array) -> Array:
+    even = np.pad(quantized, [*[(0, 0)] * (quantized.ndim - 1), (0, quantized.shape[-1] % 2)])
     packed: Array = even[..., 0::2] | even[..., 1::2] << 4
     return packed
 
@@ -155,8 +155,8 @@ def _shrink_table(graph: ir.Graph, kept: KeptFloat) -> None:
         if not _is_matrix(stored) or str(node.name) in KeptFloat(kept.patterns):
             continue
         table = _values(stored).T if tie else _values(stored)
-        codes, scales, _ = _rounded_in_parts(table, 8, _TABLE_BLOCK)
-        rows = codes.reshape(len(table), -1)[:, : table.shape[1]]
+        quantized, scales, _ = _rounded_in_parts(table, 8, _TABLE_BLOCK)
+        rows = quantized.reshape(len(table), -1)[:, : table.shape[1]]
         name = f"{node.name}/8"
         inputs = [_stored(graph, f"{name}/codes", rows), node.inputs[1]]
         inputs.append(_stored(graph, f"{name}/scales", scales))

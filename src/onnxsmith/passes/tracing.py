@@ -130,10 +130,10 @@ def trace_shapes(source: Snapshot, samples: Samples) -> list[dict[str, Shape]]:
 def _dynamic_axes(session: Any) -> set[frozenset[tuple[str, int]]]:
     """Those that may have to change together: by their name, and by their position."""
     groups = defaultdict(set)
-    for port in session.get_inputs():
-        for axis, size in enumerate(port.shape):
+    for spec in session.get_inputs():
+        for axis, size in enumerate(spec.shape):
             for key in () if isinstance(size, int) else {size or axis, axis}:
-                groups[key].add((port.name, axis))
+                groups[key].add((spec.name, axis))
     return set(map(frozenset, groups.values()))
 
 

@@ -55,7 +55,7 @@ def _check(model: TorchModel, runner: Runner, signature: Signature, feed: Feed) 
         actual = runner(None, feed)
     except Exception as error:  # the engine raises its own types
         raise OnnxsmithError(f"{where}, its export fails: {one_line(error)}") from error
-    if [port.name for port in signature.outputs] == ["labels", "boxes", "scores"]:
+    if [spec.name for spec in signature.outputs] == ["labels", "boxes", "scores"]:
         actual = _in_the_same_order(expected, actual)
     if (error_size := answer_error(expected, actual)) > FP32_TOLERANCE:
         raise OnnxsmithError(
@@ -88,14 +88,14 @@ def _in_the_same_order(expected: Outputs, actual: Outputs) -> Outputs:
     if shapes != [np.shape(output) for output in actual] or len(shapes[1]) != 3:
         return actual
     ordered = [output.copy() for output in actual]
-    for photo, (labels, boxes, scores) in enumerate(zip(*expected, strict=True)):
-        own_labels, own_boxes, own_scores = (output[photo] for output in actual)
+    for image, (labels, boxes, scores) in enumerate(zip(*expected, strict=True)):
+        own_labels, own_boxes, own_scores = (output[image] for output in actual)
         cost = np.abs(boxes[:, np.newaxis] - own_boxes).sum(axis=2) / (np.abs(boxes).max() or 1)
         cost += (labels[:, np.newaxis] != own_labels) + np.abs(scores[:, np.newaxis] - own_scores)
         order = linear_sum_assignment(np.nan_to_num(cost, nan=1, posinf=1))[1]
         last = np.isclose([scores, own_scores[order]], scores[-1], _SAME_SCORE).all(axis=0)
         for output, wanted, found in zip(ordered, expected, actual, strict=True):
-            output[photo] = found[photo][order]
+            output[image] = found[image][order]
             if not last.all():
-                output[photo][last] = wanted[photo][last]
+                output[image][last] = wanted[image][last]
     return ordered

@@ -18,7 +18,7 @@ def detector_example(pictures: Array) -> Feed:
 
 
 def detect(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    """The surest first, with corners in the pixels of the photo."""
+    """The surest first, with corners in the pixels of the image."""
     outputs = model(pixel_values=inputs["images"], return_dict=True)
     logits = outputs.logits
     count = min(MAX_BOXES, logits.shape[1])

@@ -44,10 +44,10 @@ def _fixed_axes(model: TorchModel, free: Axes) -> Iterator[str]:
     if model.program and not any(BATCH in own.values() for own in free.values()):
         yield "The .pt2 file fixes the batch size. To free it, save it with dynamic_shapes."
     lost = [
-        f"{name!r} of {port!r} at {model.example[port].shape[axis]}"
-        for port, own in model.axes.items()
+        f"{name!r} of {spec!r} at {model.example[spec].shape[axis]}"
+        for spec, own in model.axes.items()
         for axis, name in own.items()
-        if axis not in free[port]
+        if axis not in free[spec]
     ]
     if lost:
         yield (

@@ -134,15 +134,15 @@ def _transformer(
     model: Any, folder: Path | None, name: str, example: Feed | None, options: ExportOptions
 ) -> TorchModel:
     library = of_transformers(model, folder, name, options.trust_remote_code)
-    photos = of_processor(json.loads(library.files.get(CONFIG_NAME, "{}")), name)
-    # The library then gives each photo a size of its own.
-    has_free_sides = photos.resize == "fit" and not (
-        photos.unimplemented or options.image_size or example
+    images = of_processor(json.loads(library.files.get(CONFIG_NAME, "{}")), name)
+    # The library then gives each image a size of its own.
+    has_free_sides = images.resize == "fit" and not (
+        images.unimplemented or options.image_size or example
     )
     config, takes = model.config, inspect.signature(model.forward).parameters
     axes: Axes | None = None
     if example is None and model.main_input_name == "pixel_values":
-        sides = options.image_size or _configured_sides(photos, config, name)
+        sides = options.image_size or _configured_sides(images, config, name)
         if has_free_sides:  # unequal, or the tracer takes them for one
             sides, axes = np.add(sides, (0, 64)), {"pixel_values": {0: "batch", **_SIDES}}
         example = {"pixel_values": _pictures(getattr(config, "num_channels", 3), sides)}
@@ -187,7 +187,7 @@ def _configured_sides(own: ImageSettings, config: Any, name: str) -> Any:
         return own.height, own.width
     if sides := getattr(config, "image_size", None):
         return sides
-    raise InputError(f"{name}: names no size for its photos. Give --image-size.")
+    raise InputError(f"{name}: names no size for its images. Give --image-size.")
 
 
 def _pictures(channels: int, sides: Any) -> Any:

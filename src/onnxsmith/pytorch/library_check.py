@@ -1,4 +1,4 @@
-"""Hold an export to its library's final answers, the whole way from a text or a photo."""
+"""Hold an export to its library's final answers, the whole way from a text or an image."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.model.locate import MODULES_NAME
 from onnxsmith.model.signature import Array, Feed, Outputs, Runner, Signature, shapes_of
-from onnxsmith.pytorch.library_settings import Library, as_model_files, trial_photos
+from onnxsmith.pytorch.library_settings import Library, as_model_files, trial_images
 from onnxsmith.pytorch.torch_model import TorchModel
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.catalogue import choose_task
@@ -30,7 +30,7 @@ from onnxsmith.tasks.relative_error import FP32_TOLERANCE, answer_error
 
 _TEXTS = ("The Kettle has just boiled.", " Crème BRÛLÉE, 1,234 € or 東京?\n")
 _LONGEST_RUN = 1024  # tokens; of a longer text, only the tokens are compared
-_PHOTO_TOLERANCE = 0.05  # relative: two implementations of one filter round differently
+_IMAGE_TOLERANCE = 0.05  # relative: two implementations of one filter round differently
 
 
 def check_with_library(model: TorchModel, runner: Runner, signature: Signature) -> str | None:
@@ -45,8 +45,8 @@ def check_with_library(model: TorchModel, runner: Runner, signature: Signature) 
             raw = _checked_texts(steps, library)
             feeds = list(map(steps.feed, raw))
         elif isinstance(steps, ImagePreprocessing):
-            photos = trial_photos("L" if steps.colour == "L" else "RGB")
-            raw, feeds = list(map(Image.open, photos)), list(map(steps.feed, photos))
+            images = trial_images("L" if steps.colour == "L" else "RGB")
+            raw, feeds = list(map(Image.open, images)), list(map(steps.feed, images))
             if not _has_own_size(library, raw, feeds, steps):
                 return None
         else:
@@ -59,7 +59,7 @@ def check_with_library(model: TorchModel, runner: Runner, signature: Signature) 
         if (theirs := _library_answers(model, library, task, raw)) is None:
             return None
     name, expected = theirs
-    tolerance = FP32_TOLERANCE if steps.takes_text else _PHOTO_TOLERANCE
+    tolerance = FP32_TOLERANCE if steps.takes_text else _IMAGE_TOLERANCE
     for wanted, feed, outputs in zip(expected, feeds, answers, strict=True):
         if not (error := _error(task, wanted, task.read(feed, outputs))) <= tolerance:
             raise OnnxsmithError(
@@ -93,12 +93,12 @@ def _checked_texts(steps: TextPreprocessing, library: Library) -> list[str]:
 
 
 def _has_own_size(
-    library: Library, photos: Sequence[Any], feeds: list[Feed], steps: ImagePreprocessing
+    library: Library, images: Sequence[Any], feeds: list[Feed], steps: ImagePreprocessing
 ) -> bool:
     """Rather than one that the user chose, to which the library has no answer."""
     if not hasattr(library.processor, "preprocess"):  # timm's transform is made for the size
         return True
-    theirs = library.processor(photos[0], return_tensors="pt")["pixel_values"]
+    theirs = library.processor(images[0], return_tensors="pt")["pixel_values"]
     return bool(theirs.shape[1:] == shapes_of(feeds[0])[steps.input][1:])
 
 
@@ -122,10 +122,10 @@ def _library_answers(
         elif is_text and type(net).__name__.endswith("ForSequenceClassification"):
             return "transformers", _class_scores(net, processor, raw, function_to_apply="none")
         elif isinstance(task, Detection):
-            return "transformers", [_box_scores(net, processor, photo) for photo in raw]
+            return "transformers", [_box_scores(net, processor, image) for image in raw]
         elif isinstance(task, Embedding) and not is_text:
             name = model.signature().outputs[task.output].name
-            vectors = [net(**processor(photo, return_tensors="pt"))[name] for photo in raw]
+            vectors = [net(**processor(image, return_tensors="pt"))[name] for image in raw]
             return "transformers", [(v[:, 0] if task.pooling else v).numpy() for v in vectors]
     except Exception as error:  # the libraries raise many types
         library.warnings.append(
@@ -162,15 +162,15 @@ def _class_scores(net: Any, processor: Any, raw: Sequence[Any], **options: str) 
     return [np.array([each["score"] for each in answer]) for answer in answers]
 
 
-def _box_scores(net: Any, processor: Any, photo: Any) -> Array:
-    """The surest first. The boxes themselves are arbitrary where a photo shows nothing."""
-    outputs = net(**processor(photo, return_tensors="pt"))
-    [found] = processor.post_process_object_detection(outputs, 0, [photo.size[::-1]])
+def _box_scores(net: Any, processor: Any, image: Any) -> Array:
+    """The surest first. The boxes themselves are arbitrary where an image shows nothing."""
+    outputs = net(**processor(image, return_tensors="pt"))
+    [found] = processor.post_process_object_detection(outputs, 0, [image.size[::-1]])
     return np.asarray(found["scores"].sort(descending=True).values)
 
 
-def _error(task: Task, expected: Array, reading: Outputs) -> float:
-    [actual] = reading
+def _error(task: Task, expected: Array, prediction: Outputs) -> float:
+    [actual] = prediction
     if isinstance(task, Detection):
         count = min(len(expected), len(actual))
         return answer_error([expected[:count]], [actual[:count, SCORE]])

@@ -22,7 +22,7 @@ from onnxsmith.data.text_preprocessing import SENTENCE_CONFIG_NAME, TOKENIZER_NA
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.embedded import with_settings
 from onnxsmith.model.locate import MODULES_NAME, ModelFiles
-from onnxsmith.model.signature import Array, Port, Signature
+from onnxsmith.model.signature import Array, Signature, TensorSpec
 from onnxsmith.scratch import scratch_folder
 from onnxsmith.tasks.embedding.sentence_modules import has_modules, read_modules
 
@@ -37,7 +37,7 @@ _CONFIG_KEYS = (
 )
 _TOKENIZER_KEYS = ("model_max_length", "truncation_side", "padding_side")
 _PILLOW_FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}
-_PHOTO_SIZES = ((413, 290), (150, 207))
+_TRIAL_SIZES = ((413, 290), (150, 207))
 _MOST_PIXEL_ERROR = 0.02  # relative; filters round differently, and a shift of one pixel is more
 
 
@@ -75,7 +75,7 @@ def of_timm(model: Any, sides: tuple[int, int]) -> Library:
     transform, channels = data.create_transform(**config), config["input_size"][0]
     what = f"timm's crop_mode {config['crop_mode']!r} at {height}x{width}"
     if channels in (1, 3):
-        _add_photos(
+        _add_images(
             library, preprocessing, transform, lambda p: transform(p).numpy(), what, channels
         )
     return library
@@ -102,15 +102,15 @@ def of_transformers(model: Any, folder: Path | None, name: str, trust_remote_cod
         if has_processor and model.main_input_name == "pixel_values":
             processor = transformers.AutoImageProcessor.from_pretrained(folder, **trust)
 
-            def prepare(photo: Any) -> Array:
-                return np.asarray(processor(photo, return_tensors="pt")["pixel_values"][0])
+            def prepare(image: Any) -> Array:
+                return np.asarray(processor(image, return_tensors="pt")["pixel_values"][0])
 
             settings, channels = (
                 json.loads(processor.to_json_string()),
                 config.get("num_channels", 3),
             )
             what = f"the processor {type(processor).__name__}"
-            _add_photos(library, settings, processor, prepare, what, channels)
+            _add_images(library, settings, processor, prepare, what, channels)
         elif has_tokenizer and model.main_input_name == "input_ids":
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
             library.files[TOKENIZER_NAME] = tokenizer.backend_tokenizer.to_str()
@@ -126,17 +126,17 @@ def of_transformers(model: Any, folder: Path | None, name: str, trust_remote_cod
     return library
 
 
-def trial_photos(mode: str = "RGB") -> list[io.BytesIO]:
+def trial_images(mode: str = "RGB") -> list[io.BytesIO]:
     """One wide and one tall, with colours and with detail that shows any shift."""
-    photos = []
-    for width, height in _PHOTO_SIZES:
+    images = []
+    for width, height in _TRIAL_SIZES:
         coarse = np.random.default_rng(width).integers(
             0, 256, (height // 9, width // 9, 3), np.uint8
         )
-        photo = Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
-        photo.convert(mode).save(file := io.BytesIO(), "PNG")
-        photos.append(file)
-    return photos
+        image = Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+        image.convert(mode).save(file := io.BytesIO(), "PNG")
+        images.append(file)
+    return images
 
 
 @contextmanager
@@ -145,7 +145,7 @@ def as_model_files(name: str, files: dict[str, str]) -> Iterator[ModelFiles]:
         yield with_settings(ModelFiles(name, name, Path(name)), files, folder)
 
 
-def _add_photos(
+def _add_images(
     library: Library,
     settings: dict[str, Any],
     processor: Any,
@@ -162,22 +162,22 @@ def _add_photos(
     what = of_processor(settings, what).unimplemented or what
     library.files[CONFIG_NAME] = json.dumps(settings | {"unimplemented": what})
     library.warnings.append(
-        f"It prepares photos with {what}, which onnxsmith does not implement. The export takes "
-        "inputs that you have prepared, and photos only with --resize."
+        f"It prepares images with {what}, which onnxsmith does not implement. The export takes "
+        "inputs that you have prepared, and images only with --resize."
     )
 
 
 def _prepares_alike(
     settings: dict[str, Any], prepare: Callable[[Any], Array], channels: int
 ) -> bool:
-    port = Port("pixels", "tensor(float)", [1, channels, None, None])
+    spec = TensorSpec("pixels", "tensor(float)", [1, channels, None, None])
     with as_model_files("The model", {CONFIG_NAME: json.dumps(settings)}) as files:
         try:
-            steps = image_preprocessing(port, Signature((port,), ()), files, ImageOptions())
+            steps = image_preprocessing(spec, Signature((spec,), ()), files, ImageOptions())
         except InputError:
             return False
-    for photo in trial_photos("L" if channels == 1 else "RGB"):
-        expected, [actual] = prepare(Image.open(photo)), steps.feed(photo)[port.name]
+    for image in trial_images("L" if channels == 1 else "RGB"):
+        expected, [actual] = prepare(Image.open(image)), steps.feed(image)[spec.name]
         if expected.shape != actual.shape:
             return False
         if (

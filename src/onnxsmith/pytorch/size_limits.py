@@ -18,14 +18,14 @@ def refuse_sizes(model: TorchModel, path: Path, limits: Sequence[tuple[FreeAxis,
     editor = Editor(ir.load(path), Samples("", (), "none"))
     inputs, beyond, words = {value.name: value for value in editor.graph.inputs}, [], []
     for axis, limit in limits:
-        port, at = next(
-            (port, at)
-            for port, axes in model.axes.items()
+        spec, at = next(
+            (spec, at)
+            for spec, axes in model.axes.items()
             for at, name in axes.items()
-            if FreeAxis(name, model.example[port].shape[at]) == axis
+            if FreeAxis(name, model.example[spec].shape[at]) == axis
         )
         is_above = limit > axis.size
-        size = editor.add("Shape", inputs[port], start=at, end=at + 1)
+        size = editor.add("Shape", inputs[spec], start=at, end=at + 1)
         beyond.append(
             editor.add("GreaterOrEqual" if is_above else "LessOrEqual", size, integers(limit))
         )

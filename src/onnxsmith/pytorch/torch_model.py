@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from onnxsmith.errors import InputError, one_line
-from onnxsmith.model.signature import Feed, Outputs, Port, Signature, tensor_type
+from onnxsmith.model.signature import Feed, Outputs, Signature, TensorSpec, tensor_type
 from onnxsmith.pytorch.examples import as_numpy
 from onnxsmith.pytorch.library_settings import Library
 
@@ -83,37 +83,37 @@ class TorchModel:
     @property
     def free_axes(self) -> list[FreeAxis]:
         return [
-            FreeAxis(name, self.example[port].shape[axis])
-            for port, axes in self.axes.items()
+            FreeAxis(name, self.example[spec].shape[axis])
+            for spec, axes in self.axes.items()
             for axis, name in axes.items()
         ]
 
     def choose_axes(self, chosen: Mapping[str, Mapping[int, str]]) -> None:
         if chosen and self.program:
             raise InputError(f"{self.name}: keeps the axes that it was traced with. Name none.")
-        for port, axes in chosen.items():
-            if port not in self.example:
+        for spec, axes in chosen.items():
+            if spec not in self.example:
                 raise InputError(
-                    f"{self.name}: has no input {port!r}, only {', '.join(self.example)}."
+                    f"{self.name}: has no input {spec!r}, only {', '.join(self.example)}."
                 )
-            rank = self.example[port].ndim
+            rank = self.example[spec].ndim
             if not isinstance(axes, Mapping) or not all(
                 axis in range(rank) and str(name).isidentifier() for axis, name in axes.items()
             ):
                 raise InputError(
-                    f"{self.name}: {port!r} has {rank} axes. Give the free ones names, by their "
+                    f"{self.name}: {spec!r} has {rank} axes. Give the free ones names, by their "
                     f"positions from 0, not {axes!r}."
                 )
-            self.axes = {**self.axes, port: dict(axes)}
+            self.axes = {**self.axes, spec: dict(axes)}
 
     def resized(self, sizes: dict[FreeAxis, int]) -> Feed:
         """The example's own values, repeated or cut, so that indices and masks stay valid."""
         feed = {}
-        for port, array in self.example.items():
-            for axis, name in self.axes[port].items():
+        for spec, array in self.example.items():
+            for axis, name in self.axes[spec].items():
                 size = sizes[FreeAxis(name, array.shape[axis])]
                 array = array.take(range(size), axis, mode="wrap")
-            feed[port] = array
+            feed[spec] = array
         return feed
 
     def tensors(self, feed: Feed) -> tuple[Any, ...]:
@@ -137,7 +137,7 @@ class TorchModel:
         if not outputs:
             raise InputError(f"{self.name}: returns no tensor. Wrap it in a module that does.")
         inputs = (
-            Port(
+            TensorSpec(
                 name,
                 tensor_type(a.dtype),
                 [self.axes[name].get(i, n) for i, n in enumerate(a.shape)],
@@ -146,7 +146,9 @@ class TorchModel:
         )
         # ONNX has one space of names for both.
         results = (
-            Port(name + "_out" * (name in self.example), tensor_type(a.dtype), [None] * a.ndim)
+            TensorSpec(
+                name + "_out" * (name in self.example), tensor_type(a.dtype), [None] * a.ndim
+            )
             for name, a in outputs.items()
         )
         return Signature(tuple(inputs), tuple(results))

@@ -64,8 +64,8 @@ def _by_pytorch(model: TorchModel, signature: Signature) -> ir.Model:
     model.edges = list(_edges(model, program))
     exported = torch.onnx.export(
         program,
-        input_names=[port.name for port in signature.inputs],
-        output_names=[port.name for port in signature.outputs],
+        input_names=[spec.name for spec in signature.inputs],
+        output_names=[spec.name for spec in signature.outputs],
         optimize=False,  # its optimizer would drop small epsilons; see `passes.cleanup`
         verbose=False,
     )
@@ -77,12 +77,12 @@ def _edges(model: TorchModel, program: Any) -> Iterator[tuple[FreeAxis, int]]:
     """A branch on a size narrows its range without a word, and ONNX cannot declare a range."""
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     given = (values.get(name) for name in program.graph_signature.user_inputs)
-    for port, tensor in zip(model.example, filter(torch.is_tensor, given), strict=True):
-        for axis, name in model.axes[port].items():
+    for spec, tensor in zip(model.example, filter(torch.is_tensor, given), strict=True):
+        for axis, name in model.axes[spec].items():
             size = tensor.shape[axis]
             if not isinstance(size, int) and size.node.expr in program.range_constraints:
                 bounds = program.range_constraints[size.node.expr]
-                free = FreeAxis(name, model.example[port].shape[axis])
+                free = FreeAxis(name, model.example[spec].shape[axis])
                 if bounds.lower > 2:
                     yield free, int(bounds.lower) - 1
                 if bounds.upper <= _LONGEST_EDGE:

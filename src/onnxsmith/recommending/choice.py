@@ -8,7 +8,7 @@ from msgspec import Struct
 from onnxsmith.benchmarking.figures import Spread
 from onnxsmith.bundle.manifest import Manifest
 from onnxsmith.recommending.limits import Limits, Miss
-from onnxsmith.registry.ports import misfits
+from onnxsmith.registry.compatibility import misfits
 from onnxsmith.tasks.scores import Score
 
 LIGHTER = 0.8  # of the pick's latency

@@ -20,7 +20,7 @@ from onnxsmith.recommending import choice
 from onnxsmith.recommending.choice import Option, Relaxation
 from onnxsmith.recommending.limits import FLAGS, Limits
 from onnxsmith.recommending.scores import Scored
-from onnxsmith.registry.ports import misfits, prepares_differently
+from onnxsmith.registry.compatibility import misfits, prepares_differently
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def _choose(options: list[Option], by_name: dict[str, Finalist], limits: Limits)
     manifests = (picked.manifest, by_name[fallback.name].manifest)
     if misfits(*manifests) or prepares_differently(*manifests):
         said.append(
-            "The two prepare or name their tensors differently: count on the fallback for photos "
+            "The two prepare or name their tensors differently: count on the fallback for images "
             "or text sent to :predict, not for tensors."
         )
     return Conclusion(pick, fallback, said)

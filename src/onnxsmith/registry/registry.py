@@ -14,8 +14,8 @@ from onnxsmith.bundle.manifest import Manifest
 from onnxsmith.errors import BundleError, InputError
 from onnxsmith.quantities import format_share
 from onnxsmith.registry import database
+from onnxsmith.registry.compatibility import misfits
 from onnxsmith.registry.ledger import Ledger, now
-from onnxsmith.registry.ports import misfits
 from onnxsmith.registry.records import (
     Event,
     Model,

@@ -1,4 +1,4 @@
-"""The checking samples on which the winner's answer lies farthest from the source's."""
+"""The held-out samples on which the winner's answer lies farthest from the source's."""
 
 import base64
 import heapq
@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxsmith.data.annotations import Annotation
-from onnxsmith.data.photo_files import read_photo
-from onnxsmith.data.photos import Photo
+from onnxsmith.data.image_files import read_image
+from onnxsmith.data.images import ImageSample
 from onnxsmith.data.samples import Sample, Samples
 from onnxsmith.model.signature import Signature
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.class_labels import label_keys
 from onnxsmith.tasks.display import SHOWN_VALUES, Difference, Shown, shortened
-from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.scores import Score
 
 _SHOWN_SAMPLES = 6
 _ROUNDING = 1e-4  # a distance under this is no change
-_PHOTO_SIDE = 480
+_SHOWN_SIDE = 480
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Change:
     name: str
     distance: float
     texts: tuple[str, ...]
-    photo: str | None  # a data: URL
+    image: str | None  # a data: URL
     label: str | None
     source: Shown
     bundle: Shown
@@ -35,14 +35,14 @@ class Change:
 
 @dataclass(frozen=True)
 class Changes:
-    """Both models' readings of the same samples."""
+    """Both models' predictions of the same samples."""
 
     task: Task
     score: Score | None
     signature: Signature
     samples: Samples
-    source: Readings
-    bundle: Readings
+    source: Predictions
+    bundle: Predictions
 
     def largest(self) -> list[Change]:
         # Not the readings themselves, which may be large.
@@ -66,14 +66,16 @@ class Changes:
         overturned = list(map(self.task.is_overturned, self.source, self.bundle))
         return None if None in overturned else overturned.count(True)
 
-    def _change(self, place: int, distance: float, source: Reading, bundle: Reading) -> Change:
+    def _change(
+        self, place: int, distance: float, source: Prediction, bundle: Prediction
+    ) -> Change:
         everyone = (self.source, self.bundle)
         difference = Difference(self.signature, self.samples, place, (source, bundle), everyone)
         return Change(
             difference.name_of(sample := difference.sample),
             distance,
             self.task.show_input(difference),
-            _photo_url(sample.path) if isinstance(sample, Photo) else None,
+            _image_url(sample.path) if isinstance(sample, ImageSample) else None,
             self._label(sample),
             *self.task.show_answers(difference),
         )
@@ -85,10 +87,10 @@ class Changes:
         return shortened(", ".join(self.task.label_name(label, self.score) for label in labels))
 
 
-def _photo_url(path: Path) -> str:
+def _image_url(path: Path) -> str:
     """Small, and encoded anew, so that nothing of the file but its picture is passed on."""
-    photo = read_photo(path, "RGB")
-    photo.thumbnail((_PHOTO_SIDE, _PHOTO_SIDE))
-    photo.info.clear()
-    photo.save(encoded := io.BytesIO(), "JPEG", quality=80)
+    image = read_image(path, "RGB")
+    image.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
+    image.info.clear()
+    image.save(encoded := io.BytesIO(), "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"

@@ -23,8 +23,8 @@ class Module:
         return [layer for region in self.regions for layer in region.layers]
 
     @property
-    def harm(self) -> float:
-        return sum(region.harm for region in self.regions)
+    def sensitivity(self) -> float:
+        return sum(region.sensitivity for region in self.regions)
 
     @property
     def milliseconds_saved(self) -> float:

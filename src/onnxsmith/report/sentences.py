@@ -72,7 +72,7 @@ def conclusions(manifest: Manifest) -> Iterator[str]:
         )
         yield (
             f"95% interval: {budget.format(drop.low)} to {budget.format(drop.high)}, on "
-            f"{drop.samples:,} checking samples; finalists checked: {search.finalists} "
+            f"{drop.samples:,} held-out samples; finalists checked: {search.finalists} "
             f"(the interval allows for {search.max_finalists})."
         )
         for part in drop.also:
@@ -180,7 +180,7 @@ def _reason(trial: Trial, manifest: Manifest) -> str:
         case "fallback":
             return "It stays in the bundle, for the calls that the winner does not take."
         case "over budget" if drop:
-            where = "checking samples" if trial.drop else "tuning samples already"
+            where = "held-out samples" if trial.drop else "calibration samples already"
             return (
                 f"It lost {drop.phrase(budget)} on the {drop.samples:,} {where}; "
                 f"the budget is {budget}."

@@ -4,7 +4,7 @@ from onnxsmith.bundle.manifest import Manifest, Variant
 
 
 def python_lines(manifest: Manifest, folder: str) -> list[str]:
-    feed = ", ".join(f"{port.name!r}: ..." for port in manifest.signature.inputs)
+    feed = ", ".join(f"{spec.name!r}: ..." for spec in manifest.signature.inputs)
     use = f"outputs = session.run(None, {{{feed}}})"
     if manifest.is_language_model:
         use = 'text = session.generate("Hello!").read()'

@@ -49,9 +49,9 @@ class BatchCheck:
 def batch_check(
     source: Candidate, task: Task, samples: Samples, seconds: float
 ) -> BatchCheck | None:
-    ports = source.signature.inputs
+    specs = source.signature.inputs
     feeds = _two_alike(samples)
-    if any(not port.shape or port.fixed_size(0) for port in ports):
+    if any(not spec.shape or spec.fixed_size(0) for spec in specs):
         return None
     if len({len(array) for array in feeds[0].values()}) > 1:
         return None  # the first axis is no batch axis
@@ -60,14 +60,14 @@ def batch_check(
     except CandidateError as error:
         fault = f"fails on a larger batch ({error})"
     else:
-        if _has_a_row_for_each(alone, together, len(feeds[0][ports[0].name])):
+        if _has_a_row_for_each(alone, together, len(feeds[0][specs[0].name])):
             error_size = task.disagreement(join_feeds(feeds), join_answers(alone), together)
             return BatchCheck(task, feeds, together, seconds) if error_size <= _ROUNDING else None
         if not _keeps_its_first_axis(alone[0], together):
             return None  # results that are not rows
         fault = "runs the answers to a larger batch together"
     source.executor.progress.warn(
-        f"The first axis of {ports[0]} is declared dynamic, but the source model {fault}. "
+        f"The first axis of {specs[0]} is declared dynamic, but the source model {fault}. "
         "A Reshape probably has the batch size baked in. Keep to the samples' batch size, or "
         "export the model again."
     )

@@ -25,7 +25,7 @@ from onnxsmith.search.workbench import (
     largest_feeds,
     resident_bytes,
 )
-from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.predictions import Predictions
 
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
@@ -56,7 +56,7 @@ class Candidate:
     tuning_samples: int = 0  # that those three, and the next, come from
     tuning_drop: Drop | None = None
     drop: Drop | None = None
-    readings: Readings | None = None  # of the checking samples
+    predictions: Predictions | None = None  # of the held-out samples
     memory: int | None = None  # bytes
     largest_batch: int | None = None
     verified: bool = False

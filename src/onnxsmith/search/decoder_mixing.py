@@ -19,10 +19,10 @@ from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.mixing import Mixer
 from onnxsmith.search.selection import CLOSE
-from onnxsmith.search.sensitivity import harms_by_halving
+from onnxsmith.search.sensitivity import sensitivities_by_halving
 from onnxsmith.search.trials import Trials
 from onnxsmith.tasks.base import Task
-from onnxsmith.tasks.readings import Reading
+from onnxsmith.tasks.predictions import Prediction
 
 _MOST_PASSAGES = 4  # each has hundreds of answers
 
@@ -41,17 +41,21 @@ class DecoderMixer(Mixer):
             executor.progress.working_on("Measuring what each layer loses in INT4")
             kept = KeptFloat(trials.job.settings.keep_float)
             subject = (trials.builds.get(()).graph, whole.recipe, kept)
-            means = (trials.job.reader, trials.judge.tuning, share * executor.clock.limit)
+            means = (trials.job.reader, trials.judge.ranking, share * executor.clock.limit)
             with executor.brief_worker() as worker:
                 return worker.call(executor.max_timeout, measure_layers, *subject, *means)
 
         layers = trials.cache.remember(("layers", whole.identity), executor.new_folder(), measure)
-        all_weights, all_harm = (sum(each) or 1 for each in zip(*layers.values(), strict=True))
+        all_weights, all_sensitivity = (
+            sum(each) or 1 for each in zip(*layers.values(), strict=True)
+        )
         before, after = (1 / (each.speedup or 1) for each in (self._eight, whole))
         saved = trials.track.source_milliseconds * max(before - after, 0)
         return [
-            RegionResult((name,), count, (), harm / all_harm, saved * count / all_weights, True)
-            for name, (count, harm) in layers.items()
+            RegionResult(
+                (name,), count, (), sensitivity / all_sensitivity, saved * count / all_weights, True
+            )
+            for name, (count, sensitivity) in layers.items()
         ]
 
     def _gain(self, region: RegionResult) -> float:
@@ -89,7 +93,7 @@ def measure_layers(
         runner = load_runner(switchable, replace(recipe, frugal=False), signature)
     names, started = list(weights), time.monotonic()
 
-    def read(first: int, end: int, count: int) -> list[Reading]:
+    def read(first: int, end: int, count: int) -> list[Prediction]:
         switches = {SWITCHES: np.isin(range(len(names)), range(first, end)).astype(np.int64)}
         feeds = samples.head(count).feeds()
         return [[task.read(feed, runner(None, feed | switches))] for feed in feeds]
@@ -99,11 +103,11 @@ def measure_layers(
     count = int(np.clip(affordable, 1, _MOST_PASSAGES))
     expected = read(0, 0, count)
 
-    def harm(first: int, end: int) -> float:
+    def sensitivity(first: int, end: int) -> float:
         return task.distance(expected, read(first, end, count))
 
     if affordable >= 1:
-        harms = {name: harm(place, place + 1) for place, name in enumerate(names)}
+        sensitivities = {name: sensitivity(place, place + 1) for place, name in enumerate(names)}
     else:
-        harms = harms_by_halving(names, harm, started + seconds)
-    return {name: (weights[name], harms[name]) for name in names}
+        sensitivities = sensitivities_by_halving(names, sensitivity, started + seconds)
+    return {name: (weights[name], sensitivities[name]) for name in names}

@@ -31,7 +31,7 @@ def domain_of(candidate: Candidate, job: Job, findings: Findings) -> Domain | No
     if findings.stopped_by == "interrupt":
         seconds = _SECONDS_IF_INTERRUPTED
     affordable = int(_BASELINE_SHARE * seconds * 1000 / (findings.source_milliseconds or 1))
-    samples = job.split.tuning.head(min(max(affordable, _FEWEST_FEEDS), _MOST_FEEDS))
+    samples = job.split.calibration.head(min(max(affordable, _FEWEST_FEEDS), _MOST_FEEDS))
     shapes = [each for each, _ in job.split.shapes] or list(map(shapes_of, samples.feeds()))
     wanted = wanted_shapes(job.preprocessing, job.settings.shapes)
     experience = Experience(source.signature, job.task, (), shapes, job.split.statistics, wanted)
@@ -84,9 +84,9 @@ def _fixed_sizes(candidate: Candidate, domain: Domain | None) -> dict[Axis, int]
     }
     for name, shape in (recipe.shapes or {}).items():
         sizes |= {(name, axis): size for axis, size in enumerate(shape)}
-    ports = {port.name: port for port in candidate.signature.inputs}
+    specs = {spec.name: spec for spec in candidate.signature.inputs}
     return {
         (name, axis): size
         for (name, axis), size in sizes.items()
-        if ports[name].shape and ports[name].fixed_size(axis) is None
+        if specs[name].shape and specs[name].fixed_size(axis) is None
     }

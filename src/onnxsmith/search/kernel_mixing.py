@@ -12,7 +12,7 @@ from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.tracing import Snapshot
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.mixing import Mixer
-from onnxsmith.search.sensitivity import switched_harms
+from onnxsmith.search.sensitivity import switched_sensitivities
 from onnxsmith.search.trials import Trials
 from onnxsmith.tasks.base import Task
 
@@ -33,13 +33,18 @@ class KernelMixer(Mixer):
         key = ("blocks", whole.identity, with_profiles)
         blocks = trials.cache.remember(key, executor.new_folder(), measure)
         all_weights = sum(count for _, count, _ in blocks)
-        all_harm = sum(harm for *_, harm in blocks) or 1
+        all_sensitivity = sum(sensitivity for *_, sensitivity in blocks) or 1
         saved = trials.track.source_milliseconds * max(1 - 1 / (whole.speedup or 1), 0)
         return [
             RegionResult(
-                tuple(names), count, (), harm / all_harm, saved * count / all_weights, True
+                tuple(names),
+                count,
+                (),
+                sensitivity / all_sensitivity,
+                saved * count / all_weights,
+                True,
             )
-            for names, count, harm in blocks
+            for names, count, sensitivity in blocks
         ]
 
     def _gain(self, region: RegionResult) -> float:
@@ -59,5 +64,5 @@ def measure_blocks(
     switches, sizes = make_switchable(model := ir.load(graph), Context(samples, kept))
     session = Snapshot(model).session()
     names = [layers[0] for layers in sizes]
-    harms = switched_harms(session, switches, names, task, samples, seconds)
-    return [(layers, count, harms[layers[0]]) for layers, count in sizes.items()]
+    sensitivities = switched_sensitivities(session, switches, names, task, samples, seconds)
+    return [(layers, count, sensitivities[layers[0]]) for layers, count in sizes.items()]

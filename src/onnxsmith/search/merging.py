@@ -8,7 +8,7 @@ from onnxsmith.search.trials import Trials
 from onnxsmith.search.tuning import with_pass
 
 _GENTLEST_FIRST = tuple(TOKEN_MERGES)
-_AIM = 0.75  # of the budget: the checking samples will not agree with the forecast exactly
+_AIM = 0.75  # of the budget: the held-out samples will not agree with the forecast exactly
 
 
 def try_merging_tokens(start: Candidate, trials: Trials) -> None:

@@ -10,13 +10,13 @@ from onnxsmith.passes.catalogue import PASSES, STATIC_QUANTIZERS
 from onnxsmith.passes.int8.plans import Plan, read_plan
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.search.candidate import Candidate
-from onnxsmith.search.sensitivity import measure_harms, measure_seconds
+from onnxsmith.search.sensitivity import measure_seconds, measure_sensitivities
 from onnxsmith.search.trials import Trials
 
-_HARM_SHARE, _SURVEY_SHARE = 0.12, 0.02  # of the time limit
+_SENSITIVITY_SHARE, _SURVEY_SHARE = 0.12, 0.02  # of the time limit
 _PROFILE_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 4, 7, 41
-_AIM = 0.8  # of the budget: the checking samples will not agree with the forecast exactly
-_LEAST_STEP, _STEP_AFTER_A_VERDICT = 0.7, 0.35  # of the harm that the last mix had
+_AIM = 0.8  # of the budget: the held-out samples will not agree with the forecast exactly
+_LEAST_STEP, _STEP_AFTER_A_VERDICT = 0.7, 0.35  # of the sensitivity that the last mix had
 _MOST_MIXES = 5
 _MOST_FOR_BF16 = 0.5  # of the budget
 _LEAST_SAVING = 0.05  # of the average: a region's time is too noisy to say that it saves none
@@ -32,7 +32,7 @@ class Mixer:
         self.mixes = [whole]
         self.regions: list[RegionResult] = []
         self._trials = trials
-        self._share = 1.0  # of the whole's harm, which the latest mix has
+        self._share = 1.0  # of the whole's sensitivity, which the latest mix has
         self._floor = trials.judge.excess(bf16) if bf16 else 0  # what no mix gets below
         if self._floor > _MOST_FOR_BF16:
             bf16, self._floor = None, 0
@@ -66,7 +66,7 @@ class Mixer:
     def _add_gentler(self, step: float) -> bool:
         if len(self.mixes) == 1:
             try:
-                self.regions = self._measure(_HARM_SHARE, with_profiles=True)
+                self.regions = self._measure(_SENSITIVITY_SHARE, with_profiles=True)
             except (WorkerError, InputError) as error:
                 self._trials.executor.progress.warn(
                     f"No mix of precisions is tried, since measuring failed: {error}."
@@ -77,7 +77,7 @@ class Mixer:
         floated = choose_float(self.regions, gains, self._share * step)
         if not 0 < len(floated) < len(self.regions):
             return False
-        self._share = sum(each.harm for each in self.regions if each not in floated)
+        self._share = sum(each.sensitivity for each in self.regions if each not in floated)
         layers = tuple(layer for each in self.regions if each in floated for layer in each.layers)
         if mix := self._trials.best_form(replace(self._recipe, float_layers=layers)):
             self.mixes.append(mix)
@@ -104,31 +104,31 @@ class Mixer:
             with executor.brief_worker() as worker:
                 subject = (before.graph, plan, kept, scope)
                 means = (trials.job.reader, judge.calibration, share * executor.clock.limit)
-                found = [worker.call(executor.max_timeout, measure_harms, *subject, *means)]
+                found = [worker.call(executor.max_timeout, measure_sensitivities, *subject, *means)]
             if recipe.device != "cpu" or not with_profiles:
                 return [*found, {}, {}]
             executor.progress.working_on("Measuring what each region saves in INT8")
             for graph in (before.graph, whole.build.graph):
                 with executor.brief_worker() as worker:
-                    arguments = (graph, recipe, plan, judge.tuning, runs)
+                    arguments = (graph, recipe, plan, judge.ranking, runs)
                     found.append(worker.call(executor.max_timeout, measure_seconds, *arguments))
             return found
 
         plan = trials.builds.plan(recipe.passes)
         key = ("regions", whole.identity, recipe, with_profiles)
-        harms, full, low = trials.cache.remember(key, executor.new_folder(), measure)
-        planned, total = read_plan(plan), sum(harms.values()) or 1
+        sensitivities, full, low = trials.cache.remember(key, executor.new_folder(), measure)
+        planned, total = read_plan(plan), sum(sensitivities.values()) or 1
         saved = {name: 1000 * (full[name] - low[name]) for name in low} or self._shared_out(planned)
         return [
             RegionResult(
                 layers=planned[name].layers,
                 weights=planned[name].weights,
-                repairs=planned[name].grid.repairs,
-                harm=harm / total,
+                repairs=planned[name].qparams.repairs,
+                sensitivity=sensitivity / total,
                 milliseconds_saved=saved[name],
                 is_estimated=not low,
             )
-            for name, harm in harms.items()
+            for name, sensitivity in sensitivities.items()
         ]
 
     def _shared_out(self, plan: Plan) -> dict[str, float]:
@@ -146,18 +146,18 @@ class Mixer:
 def choose_float(
     regions: list[RegionResult], gains: dict[str, float], share: float
 ) -> list[RegionResult]:
-    """Those to keep in float, so that the others have at most this share of the harm."""
+    """Those to keep in float, so that the others have at most this share of the sensitivity."""
     least = _LEAST_SAVING * sum(map(abs, gains.values())) / len(gains) or 1
-    ranked = sorted(regions, key=lambda each: -each.harm / max(gains[each.name], least))
-    left, floated = sum(each.harm for each in regions), []
+    ranked = sorted(regions, key=lambda each: -each.sensitivity / max(gains[each.name], least))
+    left, floated = sum(each.sensitivity for each in regions), []
     for region in ranked:
         if left > share:
             floated.append(region)
-            left -= region.harm
+            left -= region.sensitivity
     for region in reversed(floated.copy()):  # a large last step can make earlier ones needless
-        if left + region.harm <= share and gains[region.name] > least:
+        if left + region.sensitivity <= share and gains[region.name] > least:
             floated.remove(region)
-            left += region.harm
+            left += region.sensitivity
     return floated
 
 

@@ -38,7 +38,7 @@ def find_padding(source: Candidate, shapes: Sequence[Shapes], samples: Samples) 
         return None
     if not answers or not all(isinstance(each, np.ndarray) for each in answers[0]):
         return None
-    names = [port.name for port in source.signature.outputs]
+    names = [spec.name for spec in source.signature.outputs]
     padding = Padding(axes, grown_axes(names, *answers[:2]))
     for (length, _), alone, filled in zip(pairs, answers[::2], answers[1::2], strict=True):
         cut = [padding.cut(name, each, length) for name, each in zip(names, filled, strict=True)]

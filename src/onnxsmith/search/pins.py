@@ -16,7 +16,7 @@ def check_pins_early(job: Job, cache: SearchCache) -> None:
     if source.recipe.is_decoder and source.build:  # whose layers have names, and are not cleaned
         check_pins(job, source.build)
     elif job.settings.keep_float and source.build:
-        builds = Builds(source.build, job.split.tuning.head(1), (), source.executor, cache)
+        builds = Builds(source.build, job.split.calibration.head(1), (), source.executor, cache)
         try:
             cleaned = builds.get(("clean",))
         except WorkerError:

@@ -76,7 +76,7 @@ def _choices(job: Job) -> Iterator[tuple[list[Feed], int]]:
 
 
 def _short_feeds(job: Job, count: int) -> list[Feed]:
-    feeds = first_feeds(job.split.tuning.head(count))
+    feeds = first_feeds(job.split.calibration.head(count))
     if job.source.model.is_decoder:
         return [{name: row[:, :_DECODER_TOKENS] for name, row in feed.items()} for feed in feeds]
     return feeds

@@ -11,15 +11,15 @@ _USUAL_LARGEST_BATCH = 8
 
 def can_profile(job: Job) -> bool:
     """Without samples or --shape, every size but the batch's would be a guess."""
-    ports = job.source.signature.inputs
-    has_open_sizes = any(not isinstance(size, int) for port in ports for size in port.shape[1:])
+    specs = job.source.signature.inputs
+    has_open_sizes = any(not isinstance(size, int) for spec in specs for size in spec.shape[1:])
     return bool(job.split.shapes) or not has_open_sizes
 
 
 def make_profile(job: Job, batch: int, takes_batches: bool) -> tuple[ShapeRange, ...]:
     """It holds all of --shape, and every sample, since each is measured."""
     signature, given = job.source.signature, job.settings.shapes
-    seen = job.split.shapes or ((shapes_of(next(job.split.tuning.feeds())), 1),)
+    seen = job.split.shapes or ((shapes_of(next(job.split.calibration.feeds())), 1),)
     commonest = max(seen, key=lambda item: item[1])[0]
     held = [shapes for shapes, _ in seen]
     if given:
@@ -33,9 +33,9 @@ def make_profile(job: Job, batch: int, takes_batches: bool) -> tuple[ShapeRange,
         usual = _with_rows(usual, _rows(usual))
         held.append(_with_rows(usual, most))
     return tuple(
-        _range(port.name, [shapes[port.name] for shapes in (*held, usual)], usual[port.name])
-        for port in signature.inputs
-        if port.is_dynamic
+        _range(spec.name, [shapes[spec.name] for shapes in (*held, usual)], usual[spec.name])
+        for spec in signature.inputs
+        if spec.is_dynamic
     )
 
 

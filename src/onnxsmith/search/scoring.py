@@ -12,7 +12,7 @@ from onnxsmith.execution.parallel import side_by_side
 from onnxsmith.search.candidate import Candidate
 from onnxsmith.search.workbench import Run, Workbench
 from onnxsmith.tasks.base import Task
-from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.predictions import Predictions
 
 _LEAST_SHARE = 64  # samples; each share costs a load of the model
 
@@ -40,7 +40,7 @@ def read_samples(
         runs = [future.result() for future in futures]
     joined = []
     for parts in zip(*(run.files for run in runs), strict=True):
-        joined.append(Readings(path.with_name(parts[0].path.name), len(samples)))
+        joined.append(Predictions(path.with_name(parts[0].path.name), len(samples)))
         with joined[-1].path.open("wb") as whole:
             for part in parts:
                 with part.path.open("rb") as file:

@@ -117,7 +117,7 @@ class _Search:
             candidates,
             leader,
             tuning_samples=len(self.judge.calibration),
-            checking_samples=len(self.judge.checking),
+            checking_samples=len(self.judge.held_out),
             finalists=len(self.selection.finalists),
             source_milliseconds=self.trials.track.source_milliseconds,
             source_first_token=self.trials.track.source_first_token,
@@ -279,7 +279,7 @@ class _Search:
                     break
 
     def _may_mix_again(self) -> bool:
-        """If the checking samples have turned down a mix that would have won."""
+        """If the held-out samples have turned down a mix that would have won."""
         finalists, merit = self.selection.finalists, self.trials.merit
         mixes = self.mixer.mixes if self.mixer else []
         return (
@@ -292,7 +292,7 @@ class _Search:
     @contextmanager
     def _round(self, finalists: int) -> Iterator[None]:
         """Trials stop early enough for the best of them to be verified."""
-        reserve = min(self.judge.checking_seconds + _RACES_SECONDS, self.executor.clock.limit / 2)
+        reserve = min(self.judge.held_out_seconds + _RACES_SECONDS, self.executor.clock.limit / 2)
         try:
             with self.executor.clock.enforced(keeping_back=reserve):
                 yield

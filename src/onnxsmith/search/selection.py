@@ -44,7 +44,7 @@ class Selection:
 
     def verify_fallbacks(self) -> None:
         """What stands between the leader and the source model. They do not count as finalists."""
-        self._verify_general_twin()
+        self._verify_dynamic_shape_variant()
         if self.leader.recipe.needs_kernels and self._wants_speed:
             self._verify_standard_variant()
 
@@ -71,26 +71,26 @@ class Selection:
             if candidate.verified:
                 return
 
-    def _verify_general_twin(self) -> None:
+    def _verify_dynamic_shape_variant(self) -> None:
         """The leader's graph on the same engine, for other shapes."""
         if not (special := self.leader.recipe).shapes:
             return
-        twin = self._trials.attempt(special.for_shapes(None))
-        if twin.outcome in (None, "slower") and not twin.verified and speed(twin) > 1:
-            twin.outcome = None
+        dynamic = self._trials.attempt(special.for_shapes(None))
+        if dynamic.outcome in (None, "slower") and not dynamic.verified and speed(dynamic) > 1:
+            dynamic.outcome = None
             with self._trials.running():
-                self._check(twin)
-            if twin.outcome is None:
-                twin.verified = True
-                twin.reject("slower", "")
-        if twin.outcome in ("over budget", "failed"):
-            drop = twin.drop or twin.tuning_drop
+                self._check(dynamic)
+            if dynamic.outcome is None:
+                dynamic.verified = True
+                dynamic.reject("slower", "")
+        if dynamic.outcome in ("over budget", "failed"):
+            drop = dynamic.drop or dynamic.tuning_drop
             loss = drop and f"it loses {self._judge.budget.format(drop.worst.value)}"
             self._executor.progress.warn(
                 "Compiled for any shape, the winner's graph answers differently: "
-                f"{twin.reason if twin.outcome == 'failed' else loss}. So its file takes only the "
-                "shapes that were measured. If the loss is small, the winner may have passed by "
-                "luck: give more samples or a smaller budget, or use --require-proof."
+                f"{dynamic.reason if dynamic.outcome == 'failed' else loss}. So its file takes "
+                "only the shapes that were measured. If the loss is small, the winner may have "
+                "passed by luck: give more samples or a smaller budget, or use --require-proof."
             )
 
     def _contenders(self) -> list[Candidate]:
@@ -176,7 +176,7 @@ class Selection:
         return candidate.verified
 
     def _check(self, candidate: Candidate) -> None:
-        count = len(self._judge.checking)
+        count = len(self._judge.held_out)
         self._executor.progress.working_on(f"Checking {candidate.recipe} on {count:,} samples")
         self._judge.check(candidate)
         if drop := candidate.drop:

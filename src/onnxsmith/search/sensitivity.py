@@ -23,15 +23,15 @@ from onnxsmith.passes.tracing import Snapshot
 from onnxsmith.search.workbench import profile_kernels
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.pipeline import read_answer
-from onnxsmith.tasks.readings import Reading
+from onnxsmith.tasks.predictions import Prediction
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 48
 _MOST_HELD_BYTES = 300_000_000
-_NEGLIGIBLE = 0.005  # of the whole harm: such a stretch is not looked into
+_NEGLIGIBLE = 0.005  # of the whole sensitivity: such a stretch is not looked into
 _RUINED = 1e6
 
 
-def measure_harms(
+def measure_sensitivities(
     graph: Path,
     plan: Path,
     kept: KeptFloat,
@@ -45,10 +45,10 @@ def measure_harms(
         model := ir.load(graph), samples, read_plan(plan), kept, scope
     )
     session = Snapshot(model).session()
-    return switched_harms(session, switches, names, task, samples, seconds)
+    return switched_sensitivities(session, switches, names, task, samples, seconds)
 
 
-def switched_harms(
+def switched_sensitivities(
     session: Any, switches: str, names: Sequence[str], task: Task, samples: Samples, seconds: float
 ) -> dict[str, float]:
     """On a graph whose input `switches` has a boolean for each name, which puts it in INT8."""
@@ -59,7 +59,7 @@ def switched_harms(
         if (size := size + sum(map(feed_bytes, held[-1][1]))) > _MOST_HELD_BYTES:
             break
 
-    def read(first: int, end: int, count: int) -> list[Reading]:
+    def read(first: int, end: int, count: int) -> list[Prediction]:
         chosen = {switches: np.isin(range(len(names)), range(first, end))}
         return [
             [
@@ -76,32 +76,32 @@ def switched_harms(
     count = int(np.clip(affordable, _FEWEST_SAMPLES, _MOST_SAMPLES))
     expected = read(0, 0, count)
 
-    def harm_of(first: int, end: int) -> float:
+    def sensitivity_of(first: int, end: int) -> float:
         return task.sensitivity(expected, read(first, end, count))
 
-    return harms_by_halving(names, harm_of, deadline)
+    return sensitivities_by_halving(names, sensitivity_of, deadline)
 
 
-def harms_by_halving(
-    names: Sequence[str], harm_of: Callable[[int, int], float], deadline: float
+def sensitivities_by_halving(
+    names: Sequence[str], sensitivity_of: Callable[[int, int], float], deadline: float
 ) -> dict[str, float]:
-    """Stretches of regions are halved, the most harmful first, so that the time goes where the
-    harm is. Those left together share their stretch's harm."""
+    """Stretches of regions are halved, the most sensitive first, so that the time goes where the
+    sensitivity is. Those left together share their stretch's sensitivity."""
 
     def stretch(first: int, end: int) -> tuple[float, int, int]:
         with np.errstate(all="ignore"):
-            found = harm_of(first, end)
+            found = sensitivity_of(first, end)
         return -found if np.isfinite(found) else -_RUINED, first, end
 
-    waiting, harms = [stretch(0, len(names))], np.zeros(len(names))
+    waiting, sensitivities = [stretch(0, len(names))], np.zeros(len(names))
     whole = -waiting[0][0]
     while waiting:
         negated, first, end = heapq.heappop(waiting)
-        harms[first:end] = -negated / (end - first)
+        sensitivities[first:end] = -negated / (end - first)
         if end - first > 1 and -negated > _NEGLIGIBLE * whole and time.monotonic() < deadline:
             heapq.heappush(waiting, stretch(first, middle := (first + end) // 2))
             heapq.heappush(waiting, stretch(middle, end))
-    return dict(zip(names, harms.tolist(), strict=True))
+    return dict(zip(names, sensitivities.tolist(), strict=True))
 
 
 def measure_seconds(

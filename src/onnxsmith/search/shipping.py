@@ -35,7 +35,7 @@ def write_bundle(
             model=job.source.model.origin,
             signature=job.source.signature,
             preprocessing=preprocessing,
-            task=job.task.with_names_from_data(findings.score, job.split.tuning),
+            task=job.task.with_names_from_data(findings.score, job.split.calibration),
             search=Search(
                 budget=settings.budget,
                 objective=settings.objective,
@@ -43,7 +43,7 @@ def write_bundle(
                 keep_float=settings.keep_float,
                 shapes=tuple(map(str, settings.shapes)),
                 seed=settings.seed,
-                sample_kind=job.split.tuning.kind,
+                sample_kind=job.split.calibration.kind,
                 tuning_samples=findings.tuning_samples,
                 checking_samples=findings.checking_samples,
                 finalists=findings.finalists,
@@ -149,7 +149,7 @@ def without_paths(message: str, job: Job) -> str:
     """Also without the samples' names, which may be those of people."""
     scratch = job.source.candidate.executor.scratch
     if job.has_data and not job.settings.keep_samples:
-        named = (each.name for each in (*job.split.tuning, *job.split.checking))
+        named = (each.name for each in (*job.split.calibration, *job.split.held_out))
         for name in sorted((name for name in named if name in message), key=len, reverse=True):
             message = message.replace(name, "a sample")
-    return without_folders(message, [scratch, Path(job.split.tuning.origin).parent])
+    return without_folders(message, [scratch, Path(job.split.calibration.origin).parent])

@@ -82,9 +82,9 @@ def bucket_lengths(counts: Mapping[int, int], most: int) -> list[int]:
 
 def make_specialiser(job: Job) -> Specialiser:
     source, seen = job.source.candidate, job.split.shapes
-    if not any(port.is_dynamic for port in source.signature.inputs) or not seen:
+    if not any(spec.is_dynamic for spec in source.signature.inputs) or not seen:
         return Specialiser((), None)
-    padding = find_padding(source, [shapes for shapes, _ in seen], job.split.tuning)
+    padding = find_padding(source, [shapes for shapes, _ in seen], job.split.calibration)
     if not job.settings.shapes:
         return Specialiser(seen, padding, job.split.shared_shapes)
     one, batch = _usual_call(job, padding)
@@ -110,7 +110,7 @@ def _usual_call(job: Job, padding: Padding | None) -> tuple[Shapes, int]:
     )
     raise InputError(
         f"--shape asks for {wanted}, but no sample has that shape, alone or in a batch (most "
-        f"have {found}), so it cannot be measured. Give such samples; for photos, set "
+        f"have {found}), so it cannot be measured. Give such samples; for images, set "
         "--image-size."
     )
 
@@ -139,7 +139,7 @@ def _length_range(job: Job, padding: Padding, one: Shapes) -> tuple[int, int] | 
     shapes = [shapes for shapes, _ in job.split.shapes]
     if most > max(map(padding.length, shapes)):
         longer = [*shapes, padding.at_length(one, most)]
-        if not find_padding(job.source.candidate, longer, job.split.tuning):
+        if not find_padding(job.source.candidate, longer, job.split.calibration):
             raise InputError(
                 f"--shape {given}: the source model fails, or answers differently, when a sample "
                 f"is padded to {most}. Lower MAX."

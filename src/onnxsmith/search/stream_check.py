@@ -67,8 +67,8 @@ def stream_check(
 def _paired_states(signature: Signature, feed: Feed, outputs: Outputs) -> dict[str, int]:
     """In order, from the end: models return their states last."""
     states: dict[str, int] = {}
-    for port in reversed(signature.carried_states()):
-        form = (feed[port.name].shape, feed[port.name].dtype)
+    for spec in reversed(signature.carried_states()):
+        form = (feed[spec.name].shape, feed[spec.name].dtype)
         fitting = [
             at
             for at, output in enumerate(outputs)
@@ -77,5 +77,5 @@ def _paired_states(signature: Signature, feed: Feed, outputs: Outputs) -> dict[s
         ]
         if not fitting:
             return {}
-        states[port.name] = fitting[-1]
+        states[spec.name] = fitting[-1]
     return states

@@ -36,7 +36,7 @@ class Trials:
         assert self.source.build is not None
         pins = job.settings.keep_float
         self.builds = Builds(self.source.build, judge.calibration, pins, self.executor, cache)
-        self.track = Track(self.source, judge.tuning, judge.seconds_per_call)
+        self.track = Track(self.source, judge.ranking, judge.seconds_per_call)
         self.specialiser = make_specialiser(job)
         if self.specialiser.batch > 1:
             judge.require_batches()
@@ -151,10 +151,10 @@ class Trials:
         """They would wrap around, and the guard would send every such call to the source."""
         if candidate.recipe.has_int64 or not self.source.recipe.has_int64:
             return
-        for port in integer_inputs(self.source.signature):
-            seen = self.job.split.statistics.get(port.name)
+        for spec in integer_inputs(self.source.signature):
+            seen = self.job.split.statistics.get(spec.name)
             if seen and max(-seen.low, seen.high) > LARGEST_INT32:
-                reason = f"it computes integers in 32 bits, too few for the samples' {port.name!r}"
+                reason = f"it computes integers in 32 bits, too few for the samples' {spec.name!r}"
                 raise CandidateError(candidate, reason)
 
     def _is_worth_trying(self, recipe: Recipe) -> bool:
@@ -194,7 +194,7 @@ class Trials:
             candidate.memory = self.cache.remember(
                 ("memory", candidate.identity),
                 self.executor.new_folder(),
-                lambda: candidate.peak_memory(self.judge.tuning),
+                lambda: candidate.peak_memory(self.judge.ranking),
             )
 
     def _blame(self, error: CandidateError) -> None:

@@ -30,7 +30,7 @@ from onnxsmith.model.decoding import GREEDY, TIMED_PROMPT, TIMED_TOKENS, Decoder
 from onnxsmith.model.signature import Feed, Outputs, Runner, Signature, feed_bytes
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.pipeline import read_answer
-from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.relative_error import as_array
 
 Loadable = tuple[Path, Recipe, Signature, Path | None]  # the arguments of `load_as_shipped`
@@ -43,20 +43,20 @@ _PROFILED_AMONG = 8
 class Run:
     """One pass over some samples."""
 
-    readings: Readings
-    extras: tuple[Readings, ...]  # for each further way to read the answers
+    predictions: Predictions
+    extras: tuple[Predictions, ...]  # for each further way to read the answers
     not_finite: frozenset[tuple[int, str]]  # (sample's place, output) with a NaN or an infinity
     forms: frozenset[tuple[str, str, int]]  # (output, element type, rank)
     seconds: float  # with the reading of the samples
     seconds_per_call: float
 
     @property
-    def files(self) -> tuple[Readings, ...]:
-        return (self.readings, *self.extras)
+    def files(self) -> tuple[Predictions, ...]:
+        return (self.predictions, *self.extras)
 
     def moved_to(self, folder: Path) -> "Run":
-        first, *others = (Readings(folder / each.path.name, len(each)) for each in self.files)
-        return replace(self, readings=first, extras=tuple(others))
+        first, *others = (Predictions(folder / each.path.name, len(each)) for each in self.files)
+        return replace(self, predictions=first, extras=tuple(others))
 
 
 class Lap(NamedTuple):
@@ -132,7 +132,7 @@ def largest_feeds(samples: Samples) -> list[Feed]:
 class Answerer:
     def __init__(self, runner: Runner, signature: Signature) -> None:
         self._runner = runner
-        self._output_names = [port.name for port in signature.outputs]
+        self._output_names = [spec.name for spec in signature.outputs]
 
     def answer(self, feeds: list[Feed]) -> list[Outputs]:
         return [self._runner(None, feed) for feed in feeds]
@@ -159,9 +159,9 @@ class Answerer:
         started = time.perf_counter()
         not_finite, forms, call_seconds = set(), set(), []
 
-        def readings() -> Iterator[list[Reading]]:
+        def predictions() -> Iterator[list[Prediction]]:
             for place, sample in enumerate(samples):
-                row: list[Reading] = [[] for _ in (task, *extras)]
+                row: list[Prediction] = [[] for _ in (task, *extras)]
                 for feed in sample.feeds():
                     before = time.perf_counter()
                     outputs = self._answer(feed, sample)
@@ -172,12 +172,12 @@ class Answerer:
                         forms.add((name, str(output.dtype), output.ndim))
                         if output.dtype.kind == "f" and not np.isfinite(output).all():
                             not_finite.add((place, name))
-                    for reader, reading in zip((task, *extras), row, strict=True):
-                        reading.append(_scorable(reader, feed, outputs, sample, samples.repeats))
+                    for reader, prediction in zip((task, *extras), row, strict=True):
+                        prediction.append(_scorable(reader, feed, outputs, sample, samples.repeats))
                 yield row
 
         paths = [path, *(path.with_name(f"{path.name}-{n}") for n in range(len(extras)))]
-        written, *others = Readings.write_several(paths, readings())
+        written, *others = Predictions.write_several(paths, predictions())
         seconds, per_call = time.perf_counter() - started, float(np.median(call_seconds))
         return Run(
             written, tuple(others), frozenset(not_finite), frozenset(forms), seconds, per_call
@@ -266,7 +266,7 @@ def time_reply(decoder: Decoder, feed: Feed) -> Lap:
 
 def _scorable(task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int) -> Outputs:
     with np.errstate(all="ignore"):
-        reading = read_answer(task, feed, outputs, sample, repeats)
-    if not task.keeps_raw_outputs and not all(np.isfinite(a).all() for a in reading):
+        prediction = read_answer(task, feed, outputs, sample, repeats)
+    if not task.keeps_raw_outputs and not all(np.isfinite(a).all() for a in prediction):
         raise OnnxsmithError(f"it returns NaN or infinity for {sample.name}")
-    return reading
+    return prediction

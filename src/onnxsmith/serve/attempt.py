@@ -15,7 +15,7 @@ from onnxsmith.serve.failures import (
     NoAnswerError,
     OverloadedError,
 )
-from onnxsmith.serve.questions import Question
+from onnxsmith.serve.requests import InferenceRequest
 from onnxsmith.serve.rollout.breaker import Breaker
 from onnxsmith.serve.rollout.trial import Trial
 from onnxsmith.serve.scheduler import Run
@@ -51,12 +51,18 @@ class Attempt:
         self._longest = longest
         self._deadline = time.monotonic() + min(timeout or longest, longest)
 
-    async def through(self, order: list[Version], question: Question) -> tuple[Version, list[Run]]:
+    async def through(
+        self, order: list[Version], inference_request: InferenceRequest
+    ) -> tuple[Version, list[Run]]:
         turns: list[_Turn] = []
         try:
             for version, following in zip(order, [*order[1:], None], strict=True):
-                await self._take_turn(turns, version, following, question)
-                if not turns[-1].error or question.is_spent or time.monotonic() >= self._deadline:
+                await self._take_turn(turns, version, following, inference_request)
+                if (
+                    not turns[-1].error
+                    or inference_request.is_spent
+                    or time.monotonic() >= self._deadline
+                ):
                     break
         finally:
             best = min(turns, key=self._rank, default=None)
@@ -68,7 +74,11 @@ class Attempt:
         return best.version, best.runs
 
     async def _take_turn(
-        self, turns: list[_Turn], version: Version, following: Version | None, question: Question
+        self,
+        turns: list[_Turn],
+        version: Version,
+        following: Version | None,
+        inference_request: InferenceRequest,
     ) -> None:
         began = time.monotonic()
         allowed = self._deadline - began - self._kept_back(self._deadline - began, following)
@@ -78,12 +88,12 @@ class Attempt:
 
         try:
             version.require_running()
-            runs = await question.put(version, began + allowed, not following)
+            runs = await inference_request.put(version, began + allowed, not following)
         except NoAnswerError as error:
             # A copy, since the traceback would keep the request's tensors until a GC.
             end([], type(error)(str(error)))
         except asyncio.CancelledError:
-            if time.monotonic() - began >= _NEARLY * allowed and not question.has_begun:
+            if time.monotonic() - began >= _NEARLY * allowed and not inference_request.has_begun:
                 end([], LateError())
             raise
         else:

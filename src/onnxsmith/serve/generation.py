@@ -47,7 +47,7 @@ class Generation:
     def may_go_to(self, other: Version, intended: Version) -> bool:
         return True
 
-    def readings(self, version: Version, runs: list[Run]) -> list[Outputs]:
+    def predictions(self, version: Version, runs: list[Run]) -> list[Outputs]:
         return [run.outputs[:1] for run in runs]
 
     async def put(self, version: Version, deadline: float, can_wait: bool) -> list[Run]:

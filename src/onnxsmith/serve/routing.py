@@ -9,7 +9,7 @@ from typing import NamedTuple
 from onnxsmith.serve.attempt import Attempt
 from onnxsmith.serve.endpoint import Endpoint
 from onnxsmith.serve.failures import NotFoundError, OverloadedError, RequestError, quoted
-from onnxsmith.serve.questions import Question
+from onnxsmith.serve.requests import InferenceRequest
 from onnxsmith.serve.scheduler import Run
 from onnxsmith.serve.version import Version
 
@@ -48,15 +48,15 @@ class Router:
         self,
         endpoint: Endpoint,
         pinned: str,
-        question: Question,
+        inference_request: InferenceRequest,
         key: bytes | None,
         timeout: float | None,
     ) -> Served:
         intended, trial = endpoint.version(pinned), None if pinned else endpoint.trial
         if intended.has_started:
-            question.check(intended)
+            inference_request.check(intended)
         order = [trial.rival, intended] if trial and trial.picks(key) else [intended]
-        lighter = None if pinned else self._lighter_for(endpoint, question)
+        lighter = None if pinned else self._lighter_for(endpoint, inference_request)
         if lighter:
             is_admitted = endpoint.breaker.admits(time.monotonic())
             order.insert(len(order) - (not is_admitted), lighter)
@@ -65,7 +65,7 @@ class Router:
         for version in order:
             version.users += 1
         try:
-            version, runs = await attempt.through(order, question)
+            version, runs = await attempt.through(order, inference_request)
         finally:
             for each in order:
                 each.users -= 1
@@ -77,15 +77,19 @@ class Router:
         elif pinned and int(pinned) != version.number:
             remarks = {"retired_version": str(int(pinned))}
         elif trial and version is intended:
-            trial.copy(question, runs)
+            trial.copy(inference_request, runs)
         return Served(version, runs, remarks)
 
-    def _lighter_for(self, endpoint: Endpoint, question: Question) -> Version | None:
+    def _lighter_for(
+        self, endpoint: Endpoint, inference_request: InferenceRequest
+    ) -> Version | None:
         if (lighter := self.lighter(endpoint)) is None:
             return None
         try:
-            question.check(lighter)
+            inference_request.check(lighter)
         except RequestError:
             return None
-        is_alike = not endpoint.live.has_started or question.may_go_to(lighter, endpoint.live)
+        is_alike = not endpoint.live.has_started or inference_request.may_go_to(
+            lighter, endpoint.live
+        )
         return lighter if is_alike else None

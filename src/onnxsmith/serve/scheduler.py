@@ -26,8 +26,8 @@ from onnxsmith.serve.worker.running import Description, Done
 
 _SMOOTHING = 0.1
 _RESTART_POLL_SECONDS = 0.05
-# With a quick model, most of a crowd is on its way in or out, and the queue is often short.
-_CROWD_LASTS_SECONDS = 0.02
+# With a quick model, most callers are on their way in or out, and the queue is often short.
+_BUSY_LASTS_SECONDS = 0.02
 
 
 class Run(NamedTuple):
@@ -65,13 +65,13 @@ class Scheduler:
         self.work = Work()
         self.call_seconds = 0.0  # of late
         self.preparing = 0  # requests that hold a place while they are read, or wait for a turn
-        self._job_seconds = self._crowded_until = 0.0
+        self._job_seconds = self._busy_until = 0.0
         self._given_up = ""  # why, until a worker has started again
         self._max_queue, self._on_done = max_queue, on_done
         self._waiting: dict[_Job, None] = {}  # in order, and quick to leave
         self._running: dict[tuple[_Job, ...], float] = {}  # and since when
         self._process: Backend | None = None
-        self._batching, self._lanes, self._crowd_lanes = Batching(), 1, 1
+        self._batching, self._concurrency, self._busy_concurrency = Batching(), 1, 1
 
     @property
     def waiting(self) -> int:
@@ -88,7 +88,7 @@ class Scheduler:
     @property
     def queue_seconds(self) -> float:
         """How long a new request would wait."""
-        return self.waiting * self._job_seconds / self._crowd_lanes
+        return self.waiting * self._job_seconds / self._busy_concurrency
 
     @property
     def busy_since(self) -> float | None:
@@ -119,7 +119,7 @@ class Scheduler:
 
     @asynccontextmanager
     async def turn(self, deadline: float, can_wait: bool) -> AsyncIterator[Backend]:
-        """For a reply, which keeps its lane over many calls. The caller minds the deadline."""
+        """For a reply, which keeps its place over many calls. The caller minds the deadline."""
         self.admit(deadline, can_wait)
         queued = time.monotonic()
         async with AsyncExitStack() as held:
@@ -141,11 +141,14 @@ class Scheduler:
 
     @cached_property
     def _turns(self) -> asyncio.Semaphore:
-        return asyncio.Semaphore(self._lanes)
+        return asyncio.Semaphore(self._concurrency)
 
     def attach(self, process: Backend, description: Description) -> None:
         self._process, self._batching, self._given_up = process, description.batching, ""
-        self._lanes, self._crowd_lanes = description.lanes, description.crowd_lanes
+        self._concurrency, self._busy_concurrency = (
+            description.concurrency,
+            description.busy_concurrency,
+        )
         self.call_seconds = self._job_seconds = description.seconds
         for job in self._waiting:
             job.kind = self._batching.kind(job.feed)
@@ -171,12 +174,12 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         now = time.monotonic()
-        if len(self._waiting) + sum(map(len, self._running)) > self._crowd_lanes:
-            self._crowded_until = now + _CROWD_LASTS_SECONDS
-        is_crowded = now < self._crowded_until
-        lanes = self._crowd_lanes if is_crowded else self._lanes
-        # One batch more than lanes, so that the engine does not wait for this process.
-        while self._process and self._waiting and len(self._running) <= lanes:
+        if len(self._waiting) + sum(map(len, self._running)) > self._busy_concurrency:
+            self._busy_until = now + _BUSY_LASTS_SECONDS
+        is_busy = now < self._busy_until
+        concurrency = self._busy_concurrency if is_busy else self._concurrency
+        # One batch more than can run, so that the engine does not wait for this process.
+        while self._process and self._waiting and len(self._running) <= concurrency:
             first = next(iter(self._waiting))
             if first.answer.done():
                 del self._waiting[first]
@@ -185,7 +188,7 @@ class Scheduler:
                 return
             batch = self._take_batch(first)
             self._running[batch] = now
-            call = ([job.feed for job in batch], max(job.deadline for job in batch), is_crowded)
+            call = ([job.feed for job in batch], max(job.deadline for job in batch), is_busy)
             self._process.send(call, partial(self._finish, batch))
 
     def _take_batch(self, first: _Job) -> tuple[_Job, ...]:

@@ -9,7 +9,7 @@ from onnxsmith.serve.failures import UnavailableError
 from onnxsmith.serve.protocol import documents
 from onnxsmith.serve.protocol.documents import Document
 from onnxsmith.serve.protocol.inference import Answer, Inference
-from onnxsmith.serve.questions import Prediction, Tensors
+from onnxsmith.serve.requests import RawRequest, Tensors
 from onnxsmith.serve.routing import Router
 from onnxsmith.serve.settings import Settings
 from onnxsmith.serve.version import Version
@@ -56,26 +56,32 @@ class Service:
         timeout: float | None,
     ) -> Answer:
         """The key and the timeout are the transport's; the request's parameters add to them."""
-        question = Tensors(inference)
+        inference_request = Tensors(inference)
         soonest = min(filter(None, (timeout, inference.timeout)), default=None)
         key = inference.routing_key or key
-        version, runs, remarks = await self.router.ask(endpoint, pinned, question, key, soonest)
-        return Answer(version.model, str(version.number), remarks, question.outputs(version, *runs))
+        version, runs, remarks = await self.router.ask(
+            endpoint, pinned, inference_request, key, soonest
+        )
+        return Answer(
+            version.model, str(version.number), remarks, inference_request.outputs(version, *runs)
+        )
 
     async def predict(
         self,
         endpoint: Endpoint,
         pinned: str,
-        question: Prediction,
+        inference_request: RawRequest,
         key: bytes | None,
         timeout: float | None,
     ) -> Document:
-        version, runs, remarks = await self.router.ask(endpoint, pinned, question, key, timeout)
+        version, runs, remarks = await self.router.ask(
+            endpoint, pinned, inference_request, key, timeout
+        )
         return {
             "model_name": version.model,
             "model_version": str(version.number),
             **({"parameters": remarks} if remarks else {}),
-            "answers": await question.answers(version, runs),
+            "answers": await inference_request.answers(version, runs),
         }
 
     def take_feedback(self, endpoint: Endpoint, version: str, outcome: float) -> bool:

@@ -8,8 +8,8 @@ import numpy as np
 from msgspec import Struct
 
 from onnxsmith.data.annotations import Annotation
+from onnxsmith.data.image_files import ImageSource
 from onnxsmith.data.inputs import Preprocessing
-from onnxsmith.data.photo_files import PhotoFile
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.texts import Text
 from onnxsmith.errors import InputError
@@ -18,7 +18,7 @@ from onnxsmith.progress import Progress
 from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.display import Difference, Shown, glimpse, moved_values, shortened
 from onnxsmith.tasks.pipeline import Pipeline
-from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.relative_error import answer_error, relative_distance
 from onnxsmith.tasks.scores import OutputError, Score
 
@@ -91,18 +91,22 @@ class Task(Struct, frozen=True, tag_field="kind"):
         return outputs
 
     def postprocess(
-        self, reading: Outputs, min_score: float, steps: Preprocessing | None, raw: PhotoFile | None
+        self,
+        prediction: Outputs,
+        min_score: float,
+        steps: Preprocessing | None,
+        raw: ImageSource | None,
     ) -> Outputs:
-        """A reading in the terms of the raw input, without what a user would not want to see."""
-        return reading
+        """A prediction in the terms of the raw input, without what a user would not want to see."""
+        return prediction
 
-    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
-        """One reading, as the fields of `run --json`."""
-        names = (port.name for port in signature.outputs)
-        return {"outputs": dict(zip(names, reading, strict=True))}
+    def answer(self, prediction: Outputs, signature: Signature) -> dict[str, Any]:
+        """One prediction, as the fields of `run --json`."""
+        names = (spec.name for spec in signature.outputs)
+        return {"outputs": dict(zip(names, prediction, strict=True))}
 
     def arrays(
-        self, outputs: dict[str, Array], reading: Outputs, is_text: bool
+        self, outputs: dict[str, Array], prediction: Outputs, is_text: bool
     ) -> dict[str, Array]:
         """What `run` saves of one answer in an .npz file."""
         return outputs
@@ -126,7 +130,7 @@ class Task(Struct, frozen=True, tag_field="kind"):
         if isinstance(samples.items[0].label, Annotation):
             raise InputError(
                 f"{samples.origin}: holds boxes, but the model's task is not detection. "
-                "Give --task detection to see what it lacks, or give the photos' folder."
+                "Give --task detection to see what it lacks, or give the images' folder."
             )
         score = self.labelled_score(samples, progress)
         if score is None and not samples.labels_from_folders:
@@ -136,7 +140,7 @@ class Task(Struct, frozen=True, tag_field="kind"):
         return score or self.label_free_score()
 
     def settle_score(
-        self, score: Score, source: Readings, samples: Samples, progress: Progress
+        self, score: Score, source: Predictions, samples: Samples, progress: Progress
     ) -> Score:
         """The score as it stands once the source's answers are known."""
         score = score.fitted(source, samples, progress)
@@ -156,21 +160,21 @@ class Task(Struct, frozen=True, tag_field="kind"):
         """Whether an output that it does not read follows from one that it does."""
         return False
 
-    def remarks(self, source: Readings, candidate: Readings) -> dict[str, float]:
+    def remarks(self, source: Predictions, candidate: Predictions) -> dict[str, float]:
         """Figures that are reported beside the score, and decide nothing."""
         return {}
 
     # Comparing two models' answers
 
-    def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def distance(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         """How far the answers lie apart: smooth, so that a few samples can rank candidates."""
         return relative_distance(source, candidate)
 
-    def sensitivity(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def sensitivity(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         """A distance that grows as the square of small errors, so that independent ones add up."""
         return self.distance(source, candidate) ** 2
 
-    def forecast(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def forecast(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         """The relative drop of the label-free score, estimated from a few samples.
 
         A hundred labels cannot tell a drop of 0.5% from one of 2%, but how far the answers move
@@ -179,7 +183,7 @@ class Task(Struct, frozen=True, tag_field="kind"):
         return self.distance(source, candidate)
 
     def likeness(self, first: Outputs, second: Outputs) -> float:
-        """Of two models' readings of one input, from 0 to 1. Neither is taken to be right."""
+        """Of two models' predictions of one input, from 0 to 1. Neither is taken to be right."""
         if len(first) != len(second):
             return 0
         return float(np.clip(np.nan_to_num(1 - self.distance([[first]], [[second]])), 0, 1))
@@ -203,7 +207,9 @@ class Task(Struct, frozen=True, tag_field="kind"):
         """The part that `compare` keeps of each answer, to compare value by value."""
         return outputs
 
-    def matched_error(self, source: Readings, candidate: Readings) -> tuple[float, str] | None:
+    def matched_error(
+        self, source: Predictions, candidate: Predictions
+    ) -> tuple[float, str] | None:
         """What `compare` holds the scored outputs to, if not their relative error, and its name."""
         return None
 
@@ -211,7 +217,7 @@ class Task(Struct, frozen=True, tag_field="kind"):
         """What the clients of an earlier version would miss in this one."""
         return []
 
-    def is_overturned(self, source: Reading, candidate: Reading) -> bool | None:
+    def is_overturned(self, source: Prediction, candidate: Prediction) -> bool | None:
         """Whether the answer is another one. None for a task whose answers only move."""
         return None
 
@@ -221,7 +227,7 @@ class Task(Struct, frozen=True, tag_field="kind"):
         """For the terminal."""
         return [glimpse(name, value) for name, value in answer.get("outputs", answer).items()]
 
-    def draw(self, image: Any, reading: Outputs) -> None:
+    def draw(self, image: Any, prediction: Outputs) -> None:
         """Mark an answer on a Pillow image."""
         raise NotImplementedError
 
@@ -238,8 +244,8 @@ class Task(Struct, frozen=True, tag_field="kind"):
 
     def show_answers(self, difference: Difference) -> list[Shown]:
         """The source's and the bundle's, for the report."""
-        ports = difference.signature.outputs
-        names = [ports[at].name for at in self.scored_outputs or range(len(ports))]
+        specs = difference.signature.outputs
+        names = [specs[at].name for at in self.scored_outputs or range(len(specs))]
         return moved_values(names, *difference.first_feeds)
 
     def shows_neighbours(self, samples: Samples) -> bool:

@@ -60,7 +60,7 @@ def match_labels(
     stray = next(label for label in labels if label not in (named or numbered))
     if samples.labels_from_folders:
         progress.warn(
-            f"The folder {stray!r} names no class of the model, so the photos count as unlabelled."
+            f"The folder {stray!r} names no class of the model, so the images count as unlabelled."
         )
         return None
     where = next(sample.name for sample in samples if stray in label_keys(sample.label))

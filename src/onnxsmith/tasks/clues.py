@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxsmith.data.image_preprocessing import photo_input
+from onnxsmith.data.image_preprocessing import image_input
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
 from onnxsmith.model.locate import ModelFiles
@@ -100,7 +100,7 @@ class Clues:
             has_logits_name
             or sum_to_one(rows)
             or rows.shape[1] == len(self.model.class_names())
-            or (rows.shape[1] in _IMAGENET_CLASSES and self.samples.kind == "photos")
+            or (rows.shape[1] in _IMAGENET_CLASSES and self.samples.kind == "images")
             or (could_be_classes(labels) and one_label_a_row and len(labels) <= rows.shape[1])
         )
 
@@ -114,9 +114,9 @@ class Clues:
 
     def vector_names(self) -> tuple[str, ...]:
         """A text's pooler is a leftover of pretraining; an image's is what its library returns."""
-        if any(port.kind == "i" for port in self.signature.inputs):
+        if any(spec.kind == "i" for spec in self.signature.inputs):
             return (*_VECTOR_OUTPUTS, *TOKEN_OUTPUTS)
-        if not photo_input(self.signature):
+        if not image_input(self.signature):
             return _VECTOR_OUTPUTS
         return (
             *_VECTOR_OUTPUTS,

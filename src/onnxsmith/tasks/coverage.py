@@ -14,7 +14,7 @@ from onnxsmith.tasks.classification.task import Classification
 from onnxsmith.tasks.embedding.task import Embedding
 from onnxsmith.tasks.evidence import Evidence
 from onnxsmith.tasks.outputs import AnyOutputs
-from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.rows import sum_to_one
 from onnxsmith.tasks.scores import Score
 
@@ -53,7 +53,7 @@ class _TokenVectors(Embedding, frozen=True, tag="token vectors"):
 
 
 def unread_outputs(task: Task, signature: Signature, ignored: Collection[str]) -> list[int]:
-    names = [port.name for port in signature.outputs]
+    names = [spec.name for spec in signature.outputs]
     scored = range(len(names)) if task.scored_outputs is None else task.scored_outputs
     for name in ignored:
         if name not in names:
@@ -81,8 +81,8 @@ def extras_for(
 
 def extra_evidence(
     extras: Sequence[Extra],
-    source: Sequence[Readings],
-    candidate: Sequence[Readings],
+    source: Sequence[Predictions],
+    candidate: Sequence[Predictions],
     samples: Samples,
 ) -> dict[str, Evidence]:
     return {
@@ -99,7 +99,7 @@ def _reader(index: int, signature: Signature, answers: list[Outputs]) -> Task:
     if len({answer[index].shape[-1] for answer in answers}) > 1:  # that axis is a length
         return _OneOutput(index)
     if _VECTOR_NAME.search(name):
-        masks = (port.name for port in signature.inputs if "mask" in port.name.lower())
+        masks = (spec.name for spec in signature.inputs if "mask" in spec.name.lower())
         return _TokenVectors(index, None, next(masks, None))
     if first.ndim == 2 and all(sum_to_one(answer[index]) for answer in answers):
         return Classification(index, first.shape[1], logits=False)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from onnxsmith.data.images import ImageSample
 from onnxsmith.data.inputs import InputFile
-from onnxsmith.data.photos import Photo
 from onnxsmith.data.samples import Sample, Samples
 from onnxsmith.model.signature import Array, Outputs, Signature, format_shape
-from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.relative_error import as_array
 
 SHOWN_LINES, SHOWN_VALUES = 3, 12
@@ -21,7 +21,7 @@ _GLIMPSED_VALUES = 6
 
 @dataclass(frozen=True)
 class Box:
-    corners: tuple[float, ...]  # shares of the photo
+    corners: tuple[float, ...]  # shares of the image
     caption: str
     is_common: bool  # the other side has it too
 
@@ -47,8 +47,8 @@ class Difference:
     signature: Signature
     samples: Samples
     place: int
-    readings: tuple[Reading, Reading]  # the source's, and the bundle's
-    all_readings: tuple[Readings, Readings]
+    predictions: tuple[Prediction, Prediction]  # the source's, and the bundle's
+    all_predictions: tuple[Predictions, Predictions]
 
     @property
     def sample(self) -> Sample:
@@ -56,12 +56,12 @@ class Difference:
 
     @property
     def first_feeds(self) -> tuple[Outputs, Outputs]:
-        return self.readings[0][0], self.readings[1][0]
+        return self.predictions[0][0], self.predictions[1][0]
 
     def name_of(self, sample: Sample) -> str:
         """From the data's own folder on, since a bundle is made to be passed on."""
         folder = Path(self.samples.origin).parent
-        if isinstance(sample, Photo | InputFile) and not sample.path.is_relative_to(folder):
+        if isinstance(sample, ImageSample | InputFile) and not sample.path.is_relative_to(folder):
             return sample.path.name
         return sample.name.removeprefix(str(folder / "_")[:-1])
 

@@ -46,11 +46,11 @@ class Resampled:
 
 
 @dataclass(frozen=True)
-class Surprises:
+class NegativeLogLikelihoods:
     """Each model's mean of -log p on some equally long texts. It scores exp(-their mean)."""
 
     source: Array
     candidate: Array
 
 
-Evidence = PairedHits | Losses | WorstError | Resampled | Surprises
+Evidence = PairedHits | Losses | WorstError | Resampled | NegativeLogLikelihoods

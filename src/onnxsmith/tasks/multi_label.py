@@ -15,7 +15,7 @@ from onnxsmith.tasks.class_labels import plain_name
 from onnxsmith.tasks.classification.task import Classification, ClassScores
 from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.evidence import Losses, Resampled
-from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.rows import class_rows, paired_rows
 from onnxsmith.tasks.scores import LabelledScore, Score
 
@@ -41,12 +41,12 @@ class MultiLabel(ClassScores, frozen=True, tag="multi-label"):
         rows = class_rows(outputs[self.output]).astype(np.float64)
         return [(np.exp(-np.logaddexp(0, -rows)) if self.logits else rows).astype(np.float32)]
 
-    def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def distance(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         """The share of the probability that moved."""
         expected, actual = _paired(source, candidate)
         return float(np.abs(expected - actual).sum() / ((expected + actual).sum() or 1))
 
-    def forecast(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def forecast(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         earned, lost = label_losses(source, candidate)
         return float(lost.sum() / (earned.sum() or len(earned) or 1))
 
@@ -71,7 +71,7 @@ class LabelAgreement(Score):
 
     name: str = "source probability of the labels"
 
-    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Losses:
+    def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Losses:
         earned, lost = label_losses(source, candidate)
         if not earned.any():  # the source gives no label, so each invented one counts against a row
             earned = np.ones(max(len(earned), 1))
@@ -79,7 +79,9 @@ class LabelAgreement(Score):
         return Losses(earned, lost, worst_case=1)
 
 
-def label_losses(source: Iterable[Reading], candidate: Iterable[Reading]) -> tuple[Array, Array]:
+def label_losses(
+    source: Iterable[Prediction], candidate: Iterable[Prediction]
+) -> tuple[Array, Array]:
     expected, actual = _paired(source, candidate)
     holds = expected > _THRESHOLD
     changed = holds != (actual > _THRESHOLD)
@@ -91,7 +93,7 @@ class F1(LabelledScore):
     task: MultiLabel
     name: str = "F1"  # over all classes at once
 
-    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Resampled:
+    def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
         counts = np.array([self._counts(side, samples) for side in (source, candidate)])
 
         def scores(indices: Array) -> tuple[float, float]:
@@ -101,10 +103,10 @@ class F1(LabelledScore):
 
         return Resampled(len(samples), scores)
 
-    def _counts(self, readings: Readings, samples: Samples) -> list[tuple[int, int]]:
+    def _counts(self, predictions: Predictions, samples: Samples) -> list[tuple[int, int]]:
         """For each sample the right labels, and those given and those true together."""
         counts = []
-        for [[probabilities]], sample in zip(readings, samples, strict=True):
+        for [[probabilities]], sample in zip(predictions, samples, strict=True):
             truth, given = true_labels(sample, self.task), probabilities > _THRESHOLD
             if truth.shape != given.shape:
                 raise InputError(
@@ -139,5 +141,5 @@ def true_labels(sample: Sample, task: MultiLabel) -> Array:
     return truth
 
 
-def _paired(source: Iterable[Reading], candidate: Iterable[Reading]) -> tuple[Array, Array]:
+def _paired(source: Iterable[Prediction], candidate: Iterable[Prediction]) -> tuple[Array, Array]:
     return paired_rows(source, candidate, lambda rows: 1 - rows)

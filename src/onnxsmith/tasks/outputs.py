@@ -15,7 +15,7 @@ class AnyOutputs(Task, frozen=True, tag="outputs"):
         return True
 
     def describe(self, signature: Signature) -> str:
-        return f"outputs ({', '.join(repr(port.name) for port in signature.outputs)})"
+        return f"outputs ({', '.join(repr(spec.name) for spec in signature.outputs)})"
 
 
 def reader_for(task: Task, score: Score | None) -> Task:

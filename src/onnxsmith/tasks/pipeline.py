@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from onnxsmith.data.image_files import ImageSource
 from onnxsmith.data.inputs import Preprocessing
-from onnxsmith.data.photo_files import PhotoFile
 from onnxsmith.data.samples import Sample, counted_rows
 from onnxsmith.errors import BundleError, InputError
 from onnxsmith.model.signature import Feed, Outputs, Runner
@@ -40,7 +40,7 @@ class Pipeline:
         sample: Sample,
         repeats: int,
         min_score: float,
-        raw: PhotoFile | None,
+        raw: ImageSource | None,
     ) -> Outputs:
         """What `Task.answer` takes. Raises `InputError` if the model gave none."""
         with np.errstate(all="ignore"):

@@ -14,7 +14,7 @@ from onnxsmith.progress import Progress
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.clues import CLASS_OUTPUTS, Clues
 from onnxsmith.tasks.evidence import Resampled
-from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.scores import LabelledScore, Score
 
 
@@ -53,15 +53,15 @@ class Regression(Task, frozen=True, tag="regression"):
             true_values(sample)
         return Correlation()
 
-    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
-        return {"value": reading[0].squeeze().tolist()}
+    def answer(self, prediction: Outputs, signature: Signature) -> dict[str, Any]:
+        return {"value": prediction[0].squeeze().tolist()}
 
 
 @dataclass(frozen=True)
 class Correlation(LabelledScore):
     name: str = "Pearson"  # the mean over the model's values
 
-    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Resampled:
+    def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
         first, second = (
             np.concatenate([rows for [[rows]] in side]) for side in (source, candidate)
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxsmith.model.signature import Array, Outputs
 from onnxsmith.tasks.evidence import Errors, Losses
-from onnxsmith.tasks.readings import Reading, paired_outputs
+from onnxsmith.tasks.predictions import Prediction, paired_outputs
 
 # Channels whose peaks differ by this factor are taken for different quantities.
 _SCALE_GAP = 8
@@ -17,7 +17,7 @@ FP32_TOLERANCE = 1e-3  # the relative error up to which two forms of a model cou
 _NEGLIGIBLE = 1e-5  # of an output's peak: near the rounding noise of FP32 itself
 
 
-def relative_distance(source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+def relative_distance(source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
     """The relative error of the worst output."""
     return max(map(pooled_error, output_errors(source, candidate)))
 
@@ -32,7 +32,7 @@ def pooled_error(errors: Errors) -> float:
     return float((lost / earned) ** errors.power) if earned else float(lost > 0)
 
 
-def output_errors(source: Iterable[Reading], candidate: Iterable[Reading]) -> list[Errors]:
+def output_errors(source: Iterable[Prediction], candidate: Iterable[Prediction]) -> list[Errors]:
     """One record for each output, and for each group of channels that has a scale of its own."""
     groups = _scale_groups(source)
     totals: dict[tuple[int, int, bool], list[tuple[float, float]]] = defaultdict(list)
@@ -87,12 +87,12 @@ def _compare(wanted: Array, found: Array, groups: list[_Group]) -> Iterator[tupl
         yield earned.take(channels, axis).sum(), gaps.take(channels, axis).sum()
 
 
-def _scale_groups(source: Iterable[Reading]) -> dict[int, list[_Group]]:
+def _scale_groups(source: Iterable[Prediction]) -> dict[int, list[_Group]]:
     """Find boxes (0..640) beside scores (0..1), so that the first cannot hide the second's loss."""
     peaks: dict[tuple[int, int], Array] = {}
     ragged = set()
     feeds = 0
-    for outputs in (outputs for reading in source for outputs in reading):
+    for outputs in (outputs for prediction in source for outputs in prediction):
         feeds += 1
         for index, output in enumerate(map(as_array, outputs)):
             if output.dtype.kind != "f" or output.ndim < 2:

@@ -1,4 +1,4 @@
-"""Readings that are a table of rows. A model that filters its input may give none."""
+"""Predictions that are a table of rows. A model that filters its input may give none."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxsmith.model.signature import Array, Outputs
-from onnxsmith.tasks.readings import Reading, paired_outputs
+from onnxsmith.tasks.predictions import Prediction, paired_outputs
 
 
 def as_rows(output: Array) -> Array:
@@ -18,7 +18,9 @@ def as_rows(output: Array) -> Array:
 
 
 def paired_rows(
-    source: Iterable[Reading], candidate: Iterable[Reading], opposite: Callable[[Array], Array]
+    source: Iterable[Prediction],
+    candidate: Iterable[Prediction],
+    opposite: Callable[[Array], Array],
 ) -> tuple[Array, Array]:
     """All rows of both models, in two tables of one shape.
 

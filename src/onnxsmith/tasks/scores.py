@@ -9,7 +9,7 @@ import numpy as np
 from onnxsmith.data.samples import Samples
 from onnxsmith.progress import Progress
 from onnxsmith.tasks.evidence import Evidence, Resampled, WorstError
-from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.relative_error import output_errors
 
 
@@ -23,7 +23,7 @@ class Score:
     reads_raw_outputs: ClassVar[bool] = False  # rather than what the task keeps of them
     is_blind_to_drift: ClassVar[bool] = False  # all the answers may move together unnoticed
 
-    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Evidence:
+    def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Evidence:
         raise NotImplementedError
 
     @property
@@ -31,11 +31,11 @@ class Score:
         """How it matches the model's classes with the data's."""
         return None
 
-    def fitted(self, source: Readings, samples: Samples, progress: Progress) -> "Score":
+    def fitted(self, source: Predictions, samples: Samples, progress: Progress) -> "Score":
         """With whatever it can only learn from the source's answers."""
         return self
 
-    def near_chance(self, source: Readings, samples: Samples) -> float | None:
+    def near_chance(self, source: Predictions, samples: Samples) -> float | None:
         """The source's score, if guessing would do about as well."""
         return None
 
@@ -43,11 +43,11 @@ class Score:
 class LabelledScore(Score):
     margin: ClassVar[float] = 0.15  # of the way from guessing to a perfect score
 
-    def near_chance(self, source: Readings, samples: Samples) -> float | None:
+    def near_chance(self, source: Predictions, samples: Samples) -> float | None:
         value, chance = self._value_and_chance(source, samples)
         return None if value - chance >= self.margin * (1 - chance) else value
 
-    def _value_and_chance(self, source: Readings, samples: Samples) -> tuple[float, float]:
+    def _value_and_chance(self, source: Predictions, samples: Samples) -> tuple[float, float]:
         evidence = self.evidence(source, source, samples)
         assert isinstance(evidence, Resampled)
         return evidence.scores(np.arange(evidence.count))[0], 0
@@ -57,5 +57,5 @@ class LabelledScore(Score):
 class OutputError(Score):
     name: str = "1 - relative error of the worst output"
 
-    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> WorstError:
+    def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> WorstError:
         return WorstError(tuple(output_errors(source, candidate)))

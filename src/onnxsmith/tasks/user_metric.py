@@ -15,7 +15,7 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.evidence import Resampled
-from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.scores import Score
 
 Metric = Callable[[Any, Any], float]
@@ -46,17 +46,17 @@ class UserMetric(Score):
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", getattr(self.function, "__name__", "metric"))
 
-    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Resampled:
+    def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
         both = [list(source), list(candidate)]
         labels = _typed(samples.labels)
 
         def scores(indices: Array) -> tuple[float, float]:
             first, second = (
                 self._call(
-                    [outputs for index in indices for outputs in readings[index]],
+                    [outputs for index in indices for outputs in predictions[index]],
                     None if labels is None else [labels[index] for index in indices],
                 )
-                for readings in both
+                for predictions in both
             )
             return first, second
 

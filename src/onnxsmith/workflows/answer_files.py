@@ -52,7 +52,7 @@ def write_answers(path: Path, running: Running, answers: Iterable[Answer]) -> No
 def fields_of(running: Running, answer: Answer) -> dict[str, Any]:
     if answer.error:
         return {"error": _valid(answer.error)}
-    return running.task.answer(answer.reading, running.signature)
+    return running.task.answer(answer.prediction, running.signature)
 
 
 def _encode(running: Running, answer: Answer) -> bytes:
@@ -68,9 +68,9 @@ def _valid(text: str) -> str:
 
 
 def _arrays(running: Running, answer: Answer) -> dict[str, Array]:
-    task, names = running.task, [port.name for port in running.signature.outputs]
+    task, names = running.task, [spec.name for spec in running.signature.outputs]
     outputs = dict(zip(names, map(as_array, answer.outputs), strict=True))
-    outputs = task.arrays(outputs, answer.reading, answer.is_text)
+    outputs = task.arrays(outputs, answer.prediction, answer.is_text)
     return {
         name: np.atleast_1d(output.astype(str) if output.dtype == object else output)
         for name, output in outputs.items()

@@ -21,6 +21,7 @@ from onnxsmith.model.shape_ranges import parse_ranges
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.quantities import parse_duration, parse_share
+from onnxsmith.workflows.compared_models import find_model_or_bundle
 from onnxsmith.workflows.export import as_onnx, export_options
 from onnxsmith.workflows.options import (
     Numbers,
@@ -32,8 +33,7 @@ from onnxsmith.workflows.options import (
     short_names,
     thread_count,
 )
-from onnxsmith.workflows.sides import find_side
-from onnxsmith.workflows.specimens import Inputs, specimens_of
+from onnxsmith.workflows.tested_models import Inputs, models_under_test
 
 MOST_MODELS = 16
 _USUAL_BATCHES, _USUAL_CALLERS = (1, 8), (1, 4)
@@ -89,14 +89,14 @@ def bench(
         named = list(zip(short_names(models), ready, strict=True))
         if chosen and not any(isinstance(found, ModelFiles) for _, found in named):
             raise InputError("--engine is for ONNX models: a bundle brings its own.")
-        specimens = specimens_of(named, inputs, chosen, thread_count(threads), executor)
-        if len(kinds := {specimen.inputs for specimen in specimens}) > 1 and data is None:
+        tested_models = models_under_test(named, inputs, chosen, thread_count(threads), executor)
+        if len(kinds := {tested.inputs for tested in tested_models}) > 1 and data is None:
             executor.progress.warn(
                 f"The models run on unlike inputs ({'; '.join(sorted(kinds))}). Give --data."
             )
         if earlier and baseline_path:
-            matched = counterparts(earlier, [each.name for each in specimens], baseline_path)
-        result = run_benchmark(specimens, plan, executor)
+            matched = counterparts(earlier, [each.name for each in tested_models], baseline_path)
+        result = run_benchmark(tested_models, plan, executor)
         if earlier:
             found = regressions(result, earlier, matched, allowed, executor.progress)
             result = replace(result, regressions=tuple(found))
@@ -119,10 +119,10 @@ def _plan(
         return sorted({count(what, value, most) or 1 for value in values})
 
     sizes = counts("batch size", batches, _MOST_BATCH)
-    crowds = counts("concurrency", callers, _MOST_CALLERS)
+    concurrencies = counts("concurrency", callers, _MOST_CALLERS)
     return Plan(
-        cells=list(product(sizes or _USUAL_BATCHES, crowds or _USUAL_CALLERS)),
-        are_cells_asked_for=bool(sizes or crowds),
+        cells=list(product(sizes or _USUAL_BATCHES, concurrencies or _USUAL_CALLERS)),
+        are_cells_asked_for=bool(sizes or concurrencies),
         with_energy=True,
         starts=count("number of starts", starts, _MOST_STARTS, least=2),
         seconds=parse_duration(str(duration), "--duration"),
@@ -131,7 +131,7 @@ def _plan(
 
 
 def _find(model: Any, options: ExportOptions, executor: Executor) -> Path | ModelFiles:
-    found = find_side(model, options, executor)
+    found = find_model_or_bundle(model, options, executor)
     return found if isinstance(found, Path) else as_onnx(found, options, executor)
 
 

@@ -21,10 +21,16 @@ from onnxsmith.model.locate import Checkpoint, ModelFiles
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.tasks.user_metric import Metric
+from onnxsmith.workflows.compared_models import (
+    ComparedModel,
+    NoAnswerError,
+    find_model_or_bundle,
+    open_compared,
+    runs_in_pytorch,
+)
 from onnxsmith.workflows.export import export_options
 from onnxsmith.workflows.options import Numbers, PathLike, data_options, data_path, several
 from onnxsmith.workflows.reference import Gate, Reference
-from onnxsmith.workflows.sides import Side, SideError, find_side, open_side, runs_in_pytorch
 from onnxsmith.workflows.understanding import Subject, understand
 
 
@@ -92,7 +98,7 @@ def compare(
             if require_proof and not gate.budget:
                 raise InputError("A proof needs samples and a budget. Give --data and --max-drop.")
             reference = Reference(a, known, gate, executor, has_second=bool(b))
-        except SideError as error:
+        except NoAnswerError as error:
             remedy = "Check that the data suits it" if path else "Give real samples with --data"
             raise InputError(f"{error}. {remedy}.") from error
         results = [reference.against(b or a, layers)] if b or reference.has_recorded_answers else []
@@ -108,16 +114,20 @@ def compare(
 
 def _open_sides(
     first: Any, second: Any, engines: list[str], options: ExportOptions, executor: Executor
-) -> tuple[Side, Side | None]:
+) -> tuple[ComparedModel, ComparedModel | None]:
     if len(engines) > 2:
         raise InputError("Give --engine once for both models, or once for each.")
     if second is None and len(engines) == 2:
         second = first
-    found = [find_side(model, options, executor) for model in (first, second) if model is not None]
+    found = [
+        find_model_or_bundle(model, options, executor)
+        for model in (first, second)
+        if model is not None
+    ]
     if engines and not any(isinstance(each, ModelFiles) for each in found):
         raise InputError("--engine is for ONNX models: a bundle and PyTorch bring their own.")
     chosen: list[str | None] = [*engines, *engines, None, None]
-    sides: dict[int, Side] = {}
+    sides: dict[int, ComparedModel] = {}
     # PyTorch last: the other side's inputs can then be its example.
     for index in sorted(range(len(found)), key=lambda index: runs_in_pytorch(found[index])):
         own = options
@@ -125,7 +135,7 @@ def _open_sides(
             [other] = sides.values()
             feed = next(generated_samples(other.signature, 1).feeds())
             own = replace(options, example_inputs=feed, example_is_borrowed=True)
-        sides[index] = open_side(found[index], chosen[index], own, executor)
+        sides[index] = open_compared(found[index], chosen[index], own, executor)
     return sides[0], sides.get(1)
 
 
@@ -136,15 +146,15 @@ def _needs_an_example(found: Any, options: ExportOptions) -> bool:
     return options.example_inputs is None and not tells_its_inputs
 
 
-def _with_both_settings(a: Side, b: Side | None) -> Subject:
+def _with_both_settings(a: ComparedModel, b: ComparedModel | None) -> Subject:
     """Either model may be the one that knows the preprocessing and the task."""
     own, other = a.subject, (b or a).subject
-    if [port.name for port in own.signature.inputs] != [
-        port.name for port in other.signature.inputs
+    if [spec.name for spec in own.signature.inputs] != [
+        spec.name for spec in other.signature.inputs
     ]:
         other = replace(other, preprocessing=None, task=None)
-    if [port.name for port in own.signature.outputs] != [
-        port.name for port in other.signature.outputs
+    if [spec.name for spec in own.signature.outputs] != [
+        spec.name for spec in other.signature.outputs
     ]:
         other = replace(other, task=None)
     folders = (*own.model.sidecar_folders, *other.model.sidecar_folders)

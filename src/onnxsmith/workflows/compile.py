@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnxsmith.bundle.loading import line_up, warn
-from onnxsmith.bundle.plain_models import Wishes
+from onnxsmith.bundle.loading import fallback_chain, warn
+from onnxsmith.bundle.plain_models import LoadOptions
 from onnxsmith.bundle.stages import Stage
+from onnxsmith.cache.artifacts import CacheUse, Caching
 from onnxsmith.cache.location import compiled_folder, size_limit
 from onnxsmith.cache.records import Record
 from onnxsmith.cache.remote import write_for_fleet
 from onnxsmith.cache.store import Store
-from onnxsmith.cache.supply import CacheUse, Caching
 from onnxsmith.cache.targets import compile_for_target
 from onnxsmith.engines.catalogue import engines_that
 from onnxsmith.errors import InputError, OnnxsmithError
@@ -46,13 +46,13 @@ def compile(
     caching = Caching(store, partial(warn, model))
     if target and not engine and Path(model).expanduser().is_file():
         engine = _CROSS_COMPILERS[0]
-    wishes = Wishes.parse(engine, precision, shapes, engine_options)
-    strict = strict or wishes != Wishes()  # a fallback is not what was asked for
-    lineup = line_up(model, caching, strict, threads, wishes)
+    load_options = LoadOptions.parse(engine, precision, shapes, engine_options)
+    strict = strict or load_options != LoadOptions()  # a fallback is not what was asked for
+    chain = fallback_chain(model, caching, strict, threads, load_options)
     if target:
-        artifacts = _for_target(lineup.stages, target.strip().lower().replace("_", ""), fleet)
+        artifacts = _for_target(chain.stages, target.strip().lower().replace("_", ""), fleet)
         return {"cache": None, "artifacts": artifacts, "fallback": None}
-    stages, fallback = lineup.start(defer=False)
+    stages, fallback = chain.start(defer=False)
     if stages[0].recipe.is_decoder:
         current_progress().say("A language model has nothing to compile. It loads and answers.")
         stages = []
@@ -86,7 +86,7 @@ def _for_target(stages: list[Stage], target: str, fleet: Path | None) -> list[di
     if not (stages := [stage for stage in stages if stage.recipe.engine in _CROSS_COMPILERS]):
         names = " or ".join(_CROSS_COMPILERS)
         raise InputError(f"--target is for the engine {names}, which this does not run on.")
-    built = (compile_for_target(target, s.supply.source, s.recipe, fleet) for s in stages)
+    built = (compile_for_target(target, s.loader.source, s.recipe, fleet) for s in stages)
     return [
         _described(record, "off", f"for {target}; it has not run", path) for record, path in built
     ]

@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxsmith.benchmarking.entrants import EntrantError, Specimen
 from onnxsmith.benchmarking.figures import Result
+from onnxsmith.benchmarking.measurements import MeasurementError, ModelUnderTest
 from onnxsmith.benchmarking.running import USUAL_STARTS, Plan, run_benchmark
 from onnxsmith.bundle.manifest import REPORT_NAME
 from onnxsmith.bundle.writing import check_destination
 from onnxsmith.cluster.connection import ClusterError
-from onnxsmith.data.reading import holds_photos
+from onnxsmith.data.reading import holds_images
 from onnxsmith.data.split import MIN_SAMPLES
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.execution.executor import Executor
@@ -28,10 +28,10 @@ from onnxsmith.recommending.limits import Limits
 from onnxsmith.recommending.outcome import Finalist, LeftOut, Recommendation, conclude
 from onnxsmith.search.availability import probe_all
 from onnxsmith.workflows import zoo
-from onnxsmith.workflows.contenders import Contender, NoLabelsError, Terms
+from onnxsmith.workflows.candidate_models import CandidateModel, NoLabelsError, Terms
+from onnxsmith.workflows.compared_models import find_model_or_bundle
 from onnxsmith.workflows.export import as_onnx
 from onnxsmith.workflows.options import short_names
-from onnxsmith.workflows.sides import find_side
 from onnxsmith.zoo.entries import Entry, ZooTask
 from onnxsmith.zoo.listing import Zoo
 
@@ -52,13 +52,13 @@ class Contest:
             executor,
         )
         self._zoo = Zoo(executor.progress)
-        self._contenders: list[Contender] = []
+        self._candidates: list[CandidateModel] = []
         self._left_out: list[LeftOut] = []
         self._listed: list[Entry] = []
 
     def from_the_zoo(self, tasks: Sequence[ZooTask]) -> list[str]:
         if len(tasks) > 1:  # "classification"
-            is_image = holds_photos(self._terms.data)
+            is_image = holds_images(self._terms.data)
             tasks = [task for task in tasks if task.startswith("image") == is_image]
         has_torch = importlib.util.find_spec("torch") is not None
         self._listed = self._zoo.offered_for(tasks, has_torch)
@@ -76,9 +76,9 @@ class Contest:
                 if (entry := self._zoo.find(name)) not in self._listed:
                     self._listed.append(entry)
                 with self._may_fail(name):
-                    named[name] = find_side(model, self._exporting, self._executor)
+                    named[name] = find_model_or_bundle(model, self._exporting, self._executor)
             else:
-                named[name] = find_side(model, self._exporting, self._executor)
+                named[name] = find_model_or_bundle(model, self._exporting, self._executor)
         for name, found in named.items():
             executor = Executor(
                 self._executor.scratch,
@@ -89,56 +89,56 @@ class Contest:
                 ready = (
                     found if isinstance(found, Path) else as_onnx(found, self._exporting, executor)
                 )
-                (contender := Contender(name, ready, self._executor)).audition(self._terms)
-                self._contenders.append(contender)
+                (candidate := CandidateModel(name, ready, self._executor)).audition(self._terms)
+                self._candidates.append(candidate)
         self._drop(shortlist.too_large({c.name: c.least_size for c in self._plain}, self._limits))
         times = {each.name: 1000 * each.call_seconds for each in self._plain}
         if (slow := shortlist.too_slow(times, self._limits)) and not self._has_accelerator():
             self._drop(slow)
-        if not self._contenders:
+        if not self._candidates:
             raise self._nobody_left()
 
     def optimize(self, folder: Path) -> None:
         """The quickest first, so that the time that they do not use goes to the slow ones."""
         waiting = sorted(self._plain, key=lambda each: each.call_seconds)
-        destinations = _destinations(self._contenders, folder)
+        destinations = _destinations(self._candidates, folder)
         for destination in destinations.values():
             check_destination(destination)
         (folder / REPORT_NAME).unlink(missing_ok=True)  # its bundles are about to be replaced
         is_interrupted = False
-        for place, contender in enumerate(waiting):
+        for place, candidate in enumerate(waiting):
             if is_interrupted:
-                self._drop({contender.name: "the run was interrupted before its turn"})
+                self._drop({candidate.name: "the run was interrupted before its turn"})
                 continue
             weights = [math.sqrt(each.sample_seconds) for each in waiting[place:]]
             share = (self._seconds_left - self._reserve) * weights[0] / sum(weights)
-            with self._may_fail(contender.name):
+            with self._may_fail(candidate.name):
                 seconds = max(_LEAST_SEARCH_SECONDS, share)
-                is_interrupted = contender.optimize(self._terms, destinations[contender], seconds)
-                tuned_on = frozenset(sample.name for sample in contender.split.tuning)
+                is_interrupted = candidate.optimize(self._terms, destinations[candidate], seconds)
+                tuned_on = frozenset(sample.name for sample in candidate.split.calibration)
                 settings = replace(self._terms.settings, tune_on=tuned_on)
                 self._terms = replace(self._terms, settings=settings)
-        for contender in self._contenders:
-            if isinstance(contender.found, Path):
-                contender.take_as_it_is()
+        for candidate in self._candidates:
+            if isinstance(candidate.found, Path):
+                candidate.take_as_it_is()
 
     def decide(self, report: Path) -> Recommendation:
         names = self._common_samples()
-        for contender in list(self._contenders):
-            with self._may_fail(contender.name):
-                contender.score(names)
-        scores = [str(each.scored) for each in self._contenders]
+        for candidate in list(self._candidates):
+            with self._may_fail(candidate.name):
+                candidate.score(names)
+        scores = [str(each.scored) for each in self._candidates]
         self._drop(
             {
                 each.name: f"it is scored by {own}, and the first model by {scores[0]}"
-                for each, own in zip(self._contenders, scores, strict=True)
+                for each, own in zip(self._candidates, scores, strict=True)
                 if own != scores[0]
             }
         )
         timed = self._time(names)
         finalists = [
             Finalist(each.bundle, each.manifest, each.scored, figures)
-            for each, figures in zip(self._contenders, timed.models, strict=True)
+            for each, figures in zip(self._candidates, timed.models, strict=True)
         ]
         return conclude(
             finalists,
@@ -154,18 +154,18 @@ class Contest:
         )
 
     def _time(self, names: list[str]) -> Result:
-        while self._contenders:
-            specimens = [each.specimen(names) for each in self._contenders]
+        while self._candidates:
+            tested_models = [each.tested(names) for each in self._candidates]
             try:
-                return self._executor.on_one_machine(_benchmark, specimens)
-            except EntrantError as error:
+                return self._executor.on_one_machine(_benchmark, tested_models)
+            except MeasurementError as error:
                 self._executor.close_workers()
                 self._drop({error.name: error.cause}, has_failed=True)
         raise self._nobody_left()
 
     @property
-    def _plain(self) -> list[Contender]:
-        return [each for each in self._contenders if isinstance(each.found, ModelFiles)]
+    def _plain(self) -> list[CandidateModel]:
+        return [each for each in self._candidates if isinstance(each.found, ModelFiles)]
 
     @property
     def _seconds_left(self) -> float:
@@ -174,30 +174,32 @@ class Contest:
     @property
     def _reserve(self) -> float:
         """For scoring and timing the bundles."""
-        scoring = sum(each.sample_seconds * len(each.known.samples) for each in self._contenders)
+        scoring = sum(each.sample_seconds * len(each.known.samples) for each in self._candidates)
         most = _SCORING_SHARE * self._executor.clock.limit
-        return min(scoring, most) + _TIMING_SECONDS * len(self._contenders)
+        return min(scoring, most) + _TIMING_SECONDS * len(self._candidates)
 
     def _common_samples(self) -> list[str]:
         """Those that no model was calibrated on, as many as there is time for."""
-        if not self._contenders:
+        if not self._candidates:
             raise self._nobody_left()
-        splits = [each.split for each in self._contenders]
-        held_out = [{sample.name for sample in split.checking} for split in splits]
+        splits = [each.split for each in self._candidates]
+        held_out = [{sample.name for sample in split.held_out} for split in splits]
         if len(common := set.intersection(*held_out)) < MIN_SAMPLES / 2:
             self._executor.progress.warn(
                 "The samples are so few that calibration's are scored too."
             )
-            tuned_on = ({sample.name for sample in split.tuning} for split in splits)
+            tuned_on = ({sample.name for sample in split.calibration} for split in splits)
             common = set.intersection(*map(set.union, held_out, tuned_on))
         names = [
-            each.name for each in (*splits[0].checking, *splits[0].tuning) if each.name in common
+            each.name
+            for each in (*splits[0].held_out, *splits[0].calibration)
+            if each.name in common
         ]
         seconds = sum(
             each.sample_seconds / ((each in self._plain and each.manifest.variants[0].speedup) or 1)
-            for each in self._contenders
+            for each in self._candidates
         )
-        left = self._seconds_left - _TIMING_SECONDS * len(self._contenders)
+        left = self._seconds_left - _TIMING_SECONDS * len(self._candidates)
         return names[: max(_FEWEST_SCORED, int(left / seconds))]
 
     def _has_accelerator(self) -> bool:
@@ -217,7 +219,7 @@ class Contest:
             self._drop({name: str(error).removesuffix(".")}, has_failed=True)
 
     def _drop(self, reasons: Mapping[str, str], has_failed: bool = False) -> None:
-        self._contenders = [each for each in self._contenders if each.name not in reasons]
+        self._candidates = [each for each in self._candidates if each.name not in reasons]
         for name, reason in reasons.items():
             self._left_out.append(LeftOut(name, reason, has_failed))
             self._executor.progress.say(f"{name} is left out: {reason}.")
@@ -227,19 +229,19 @@ class Contest:
         return InputError(f"No model can be measured.{reasons or ' Name some.'}")
 
 
-def _benchmark(executor: Executor, specimens: list[Specimen]) -> Result:
-    return run_benchmark(specimens, Plan(starts=USUAL_STARTS), executor)
+def _benchmark(executor: Executor, tested_models: list[ModelUnderTest]) -> Result:
+    return run_benchmark(tested_models, Plan(starts=USUAL_STARTS), executor)
 
 
-def _destinations(contenders: Sequence[Contender], folder: Path) -> dict[Contender, Path]:
+def _destinations(candidates: Sequence[CandidateModel], folder: Path) -> dict[CandidateModel, Path]:
     """Never a bundle that is itself in the contest."""
-    taken = {str(c.found.resolve()).casefold() for c in contenders if isinstance(c.found, Path)}
+    taken = {str(c.found.resolve()).casefold() for c in candidates if isinstance(c.found, Path)}
     destinations = {}
-    for contender in contenders:
-        if isinstance(contender.found, ModelFiles):
-            stem = re.sub(r"[^\w.-]+", "-", contender.found.name).strip("-.") or "model"
+    for candidate in candidates:
+        if isinstance(candidate.found, ModelFiles):
+            stem = re.sub(r"[^\w.-]+", "-", candidate.found.name).strip("-.") or "model"
             paths = (folder / f"{stem}{f'-{n}' * (n > 1)}.bundle" for n in itertools.count(1))
             path = next(path for path in paths if str(path.resolve()).casefold() not in taken)
             taken.add(str(path.resolve()).casefold())
-            destinations[contender] = path
+            destinations[candidate] = path
     return destinations

@@ -19,7 +19,7 @@ from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.memory import watch_memory
 from onnxsmith.execution.worker import Worker, WorkerError
 from onnxsmith.measure.budget import Budget
-from onnxsmith.registry.ports import misfits
+from onnxsmith.registry.compatibility import misfits
 from onnxsmith.scratch import scratch_folder
 from onnxsmith.tasks.language.replies import step
 

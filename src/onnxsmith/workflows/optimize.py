@@ -195,7 +195,7 @@ def _search(
     source: Source, data: Path | None, settings: Settings, options: DataOptions
 ) -> tuple[Job, Findings]:
     alone = Findings([source.candidate], source.candidate)
-    if odd := [port for port in source.signature.inputs if port.dtype is None]:
+    if odd := [spec for spec in source.signature.inputs if spec.dtype is None]:
         reason = f"samples cannot be given to the input {odd[0]}"
     elif not source.signature.inputs:
         reason = "it has no inputs"

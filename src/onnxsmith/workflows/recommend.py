@@ -21,8 +21,8 @@ from onnxsmith.report.recommendation_page import is_our_page, recommendation_pag
 from onnxsmith.search.job import Settings
 from onnxsmith.tasks.user_metric import Metric
 from onnxsmith.workflows.bench import MOST_MODELS
+from onnxsmith.workflows.candidate_models import Terms
 from onnxsmith.workflows.commands import command_line, search_flags
-from onnxsmith.workflows.contenders import Terms
 from onnxsmith.workflows.contest import Contest
 from onnxsmith.workflows.export import export_options
 from onnxsmith.workflows.machines import nodes_at

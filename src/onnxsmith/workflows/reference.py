@@ -11,10 +11,10 @@ from onnxsmith.data.recorded_runs import RecordedRun
 from onnxsmith.data.samples import Sample
 from onnxsmith.diagnosis.differences import (
     Difference,
-    PortMap,
+    TensorMap,
     count_invalid,
     differences,
-    match_ports,
+    match_tensors,
 )
 from onnxsmith.diagnosis.layers import Probed, walk_layers
 from onnxsmith.diagnosis.other_python import in_other_python
@@ -27,10 +27,10 @@ from onnxsmith.model.signature import Feed, Outputs
 from onnxsmith.tasks.coverage import extra_evidence
 from onnxsmith.tasks.outputs import reader_for
 from onnxsmith.tasks.pipeline import read_answer
-from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+from onnxsmith.tasks.predictions import Prediction, Predictions, paired_outputs
 from onnxsmith.tasks.relative_error import FP32_TOLERANCE, answer_error, as_array
 from onnxsmith.tasks.scores import Score
-from onnxsmith.workflows.sides import Side, SideError
+from onnxsmith.workflows.compared_models import ComparedModel, NoAnswerError
 from onnxsmith.workflows.understanding import Understanding
 
 
@@ -40,7 +40,7 @@ class Gate:
     budget: Budget | None
     require_proof: bool
 
-    def with_defaults(self, sides: list[Side | None], known: Understanding) -> "Gate":
+    def with_defaults(self, sides: list[ComparedModel | None], known: Understanding) -> "Gate":
         """A bundle never promised equal outputs: it is held to its own budget."""
         if self.tolerance is not None or self.budget:
             return self
@@ -52,16 +52,21 @@ class Gate:
 
 @dataclass(frozen=True)
 class _Answers:
-    outputs: Readings
-    readings: Readings  # in the task's terms
-    extras: list[Readings]
+    outputs: Predictions
+    predictions: Predictions  # in the task's terms
+    extras: list[Predictions]
 
 
 class Reference:
     """Holds the reference's answers: the first model's, or the recorded ones if it is alone."""
 
     def __init__(
-        self, first: Side, known: Understanding, gate: Gate, executor: Executor, has_second: bool
+        self,
+        first: ComparedModel,
+        known: Understanding,
+        gate: Gate,
+        executor: Executor,
+        has_second: bool,
     ) -> None:
         self._first, self._samples, self._gate, self._executor = (
             first,
@@ -80,18 +85,18 @@ class Reference:
             self._name, _recorded if self.has_recorded_answers else first.answer
         )
         self._score: Score | None = known.score and known.task.settle_score(
-            known.score, self._expected.readings, known.samples, executor.progress
+            known.score, self._expected.predictions, known.samples, executor.progress
         )
         if known.score is None:
             executor.progress.warn(
                 "There is no data, so the models are compared on generated inputs."
             )
-        outputs = (output for reading in self._expected.outputs for output in reading[0])
+        outputs = (output for prediction in self._expected.outputs for output in prediction[0])
         if any(0 < count_invalid(array) == array.size for array in map(as_array, outputs)):
             executor.progress.warn(f"{self._name} gives an output that is all NaN or infinite.")
 
-    def against(self, other: Side, with_layers: bool) -> dict[str, Any]:
-        ports = match_ports(self._first.signature, other.signature)
+    def against(self, other: ComparedModel, with_layers: bool) -> dict[str, Any]:
+        specs = match_tensors(self._first.signature, other.signature)
         result: dict[str, Any] = {
             "first": self._name,
             "second": other.name,
@@ -104,25 +109,25 @@ class Reference:
         }
         if with_layers:
             result |= {"layers_sample": None, "first_divergence": None, "layers": []}
-        if renamed := [f"{a!r} as {b!r}" for a, b in ports.inputs.items() if a != b]:
+        if renamed := [f"{a!r} as {b!r}" for a, b in specs.inputs.items() if a != b]:
             self._executor.progress.say(f"{other.name} gets the input {', '.join(renamed)}.")
 
         def answer(feed: Feed, sample: Sample) -> Outputs:
-            outputs = other.answer(_renamed(feed, ports, other), sample)
-            return [outputs[index] for index in ports.outputs]
+            outputs = other.answer(_renamed(feed, specs, other), sample)
+            return [outputs[index] for index in specs.outputs]
 
         try:
             actual = self._read(other.name, answer)
-        except SideError as error:
+        except NoAnswerError as error:
             return result | {"passed": False, "verdict": str(error)}
         result |= self._judged(actual)
         if with_layers and other is self._first:
             self._executor.progress.warn("Recorded outputs have no layers; give a second model.")
         elif with_layers:
-            result |= self._layers(other, ports, actual)
+            result |= self._layers(other, specs, actual)
         return result
 
-    def in_other_python(self, side: Side, python: str) -> dict[str, Any]:
+    def in_other_python(self, side: ComparedModel, python: str) -> dict[str, Any]:
         if side.recipe.place != ONNX_RUNTIME and side.manifest:
             raise InputError(
                 f"--python tries other versions of onnxruntime, which {side.name} does not use."
@@ -132,7 +137,7 @@ class Reference:
             return self.against(replace(side, name=name, runner=guest), with_layers=False)
 
     def _read(self, name: str, answer: Callable[[Feed, Sample], Outputs]) -> _Answers:
-        def both() -> Iterator[list[Reading]]:
+        def both() -> Iterator[list[Prediction]]:
             for number, sample in enumerate(self._samples, 1):
                 self._executor.progress.working_on(
                     f"Running {name} ({number:,} of {len(self._samples):,})"
@@ -150,15 +155,15 @@ class Reference:
                             for task in (self._reader, *(extra.task for extra in self._extras))
                         ]
                 except (ValueError, IndexError) as error:
-                    raise SideError(
+                    raise NoAnswerError(
                         f"{name} answers {sample.name} in another form: {error}"
                     ) from error
                 yield [list(map(self._reader.compared_outputs, outputs)), *read]
 
         folder = self._executor.new_folder()
         paths = [folder / str(number) for number in range(2 + len(self._extras))]
-        outputs, readings, *extras = Readings.write_several(paths, both())
-        return _Answers(outputs, readings, extras)
+        outputs, predictions, *extras = Predictions.write_several(paths, both())
+        return _Answers(outputs, predictions, extras)
 
     def _judged(self, actual: _Answers) -> dict[str, Any]:
         expected, gate = self._expected, self._gate
@@ -179,7 +184,9 @@ class Reference:
         # Outputs of other shapes cannot be scored; that fails a budget, and is no error.
         with suppress(ValueError, IndexError):
             if self._score:
-                evidence = self._score.evidence(expected.readings, actual.readings, self._samples)
+                evidence = self._score.evidence(
+                    expected.predictions, actual.predictions, self._samples
+                )
                 others = extra_evidence(self._extras, expected.extras, actual.extras, self._samples)
                 drop = measure_drop(self._score.name, evidence, budget, 1, others)
         if gate.budget and drop:
@@ -199,16 +206,16 @@ class Reference:
 
     def _worst_error(self, outputs: list[Difference], actual: _Answers) -> tuple[float, str]:
         errors = [(o.relative_error, f"the relative error of {o.output!r}") for o in outputs]
-        if matched := self._reader.matched_error(self._expected.readings, actual.readings):
+        if matched := self._reader.matched_error(self._expected.predictions, actual.predictions):
             scored = self._reader.scored_outputs or ()
             errors = [*(error for i, error in enumerate(errors) if i not in scored), matched]
         return max(errors)
 
-    def _layers(self, other: Side, ports: PortMap, actual: _Answers) -> dict[str, Any]:
+    def _layers(self, other: ComparedModel, specs: TensorMap, actual: _Answers) -> dict[str, Any]:
         """On the sample on which the outputs differ most."""
-        readings = zip(self._expected.outputs, actual.outputs, strict=True)
+        predictions = zip(self._expected.outputs, actual.outputs, strict=True)
         errors = [
-            max(answer_error(*pair) for pair in paired_outputs([a], [b])) for a, b in readings
+            max(answer_error(*pair) for pair in paired_outputs([a], [b])) for a, b in predictions
         ]
         sample = self._samples.items[int(np.argmax(errors))]
         self._executor.progress.working_on(f"Walking the layers on {sample.name}")
@@ -216,7 +223,7 @@ class Reference:
         sides = (
             Probed(first.graph(), first.recipe, first.signature.inputs, feed),
             Probed(
-                other.graph(), other.recipe, other.signature.inputs, _renamed(feed, ports, other)
+                other.graph(), other.recipe, other.signature.inputs, _renamed(feed, specs, other)
             ),
         )
         try:
@@ -233,10 +240,10 @@ def _recorded(feed: Feed, sample: Sample) -> Outputs:
     return sample.expected()
 
 
-def _renamed(feed: Feed, ports: PortMap, other: Side) -> Feed:
+def _renamed(feed: Feed, specs: TensorMap, other: ComparedModel) -> Feed:
     """Also in the other's types, as for an FP16 copy of an FP32 model."""
-    types = {port.name: port.dtype for port in other.signature.inputs}
-    renamed = {ports.inputs[name]: value for name, value in feed.items()}
+    types = {spec.name: spec.dtype for spec in other.signature.inputs}
+    renamed = {specs.inputs[name]: value for name, value in feed.items()}
     return {
         name: value if types[name] is None else np.asarray(value, types[name])
         for name, value in renamed.items()

@@ -13,7 +13,7 @@ from onnxsmith.errors import BundleError, InputError
 from onnxsmith.measure.budget import Budget
 from onnxsmith.progress import current_progress
 from onnxsmith.quantities import parse_duration, parse_share, parse_size
-from onnxsmith.registry.ports import prepares_differently
+from onnxsmith.registry.compatibility import prepares_differently
 from onnxsmith.registry.records import Event, Model, Policy
 from onnxsmith.registry.registry import Registry, Why, registry_folder
 from onnxsmith.workflows.gates import Limits, apply_gates
@@ -124,14 +124,16 @@ def _live_manifest(registry: Registry, model: Model) -> Manifest | None:
     try:
         return registry.shelf.manifest(model.live.digest) if model.live else None
     except BundleError as error:  # which must not stand in the way of its replacement
-        current_progress().warn(f"The ports cannot be compared with the live version's: {error}")
+        current_progress().warn(
+            f"The inputs and outputs cannot be compared with the live version's: {error}"
+        )
         return None
 
 
 def _warn_of_other_preprocessing(live: Manifest, new: Manifest) -> None:
     if prepares_differently(live, new):
         current_progress().warn(
-            "Its preprocessing differs from the live version's. Clients that send photos or text "
+            "Its preprocessing differs from the live version's. Clients that send images or text "
             "need no change; those that prepare tensors themselves may."
         )
 

@@ -74,7 +74,7 @@ def _profiles(job: Job, findings: Findings) -> tuple[Profile, Profile]:
         assert candidate.build is not None
         if candidate.recipe.device != "cpu":
             return f"Not measured for the {whose}: an accelerator fuses whole blocks."
-        subject = (candidate.build.graph, candidate.recipe, job.split.tuning, runs)
+        subject = (candidate.build.graph, candidate.recipe, job.split.calibration, runs)
         try:
             return worker.call(executor.max_timeout, profile_kernels, *subject)
         except (WorkerError, InputError) as error:
@@ -91,11 +91,11 @@ def _changes(job: Job, findings: Findings, manifest: Manifest) -> Changes | str:
     source, winner = job.source.candidate, findings.leader
     if winner is source:
         return "None has changed: the bundle runs the source model."
-    if not source.readings or not winner.readings:
+    if not source.predictions or not winner.predictions:
         return "There was no data to compare the answers on."
     if not job.settings.keep_samples:
         return "Your samples are left out. --keep-samples shows those that changed most."
-    samples = job.split.checking.head(len(winner.readings))
-    answers = (source.readings, winner.readings)
+    samples = job.split.held_out.head(len(winner.predictions))
+    answers = (source.predictions, winner.predictions)
     task = manifest.task if job.reader is job.task else job.reader  # with the data's class names
     return Changes(task, findings.score, job.source.signature, samples, *answers)

@@ -1,4 +1,4 @@
-"""`run`: photos, text or arrays through a bundle's own preprocessing, to answers."""
+"""`run`: images, text or arrays through a bundle's own preprocessing, to answers."""
 
 import os
 from collections import deque
@@ -11,7 +11,7 @@ import numpy as np
 from onnxsmith.bundle.loading import load
 from onnxsmith.data.arrays import ArrayRows
 from onnxsmith.data.delimited import RowId, RowRules
-from onnxsmith.data.photos import Photo
+from onnxsmith.data.images import ImageSample
 from onnxsmith.data.reading import data_files, is_data_name, stream_samples
 from onnxsmith.data.samples import Sample, SomeRows, counted_rows
 from onnxsmith.data.tables import TABLE_SUFFIXES
@@ -24,12 +24,12 @@ from onnxsmith.scratch import scratch_folder
 
 @dataclass(frozen=True)
 class Answer:
-    input: str  # the text itself, or where the photo or the arrays are
+    input: str  # the text itself, or where the image or the arrays are
     id: RowId
     is_text: bool = False
     outputs: Outputs = field(default_factory=list)
-    reading: Outputs = field(default_factory=list)  # in the task's terms
-    photo: Path | None = None
+    prediction: Outputs = field(default_factory=list)  # in the task's terms
+    image: Path | None = None
     error: str | None = None  # why it has no outputs
 
 
@@ -52,8 +52,8 @@ class Running:
             )
         self._min_score = min_score
         self.session = load(path, strict=strict, threads=threads, remote=remote)
-        ports = (self.session.get_inputs(), self.session.get_outputs())
-        self.signature = Signature(*map(tuple, ports))
+        specs = (self.session.get_inputs(), self.session.get_outputs())
+        self.signature = Signature(*map(tuple, specs))
         self.task, self._steps = self.session.pipeline.task, self.session.pipeline.steps
         self._rules = RowRules(every_row=True, header=header)
         self.failures = 0
@@ -137,16 +137,18 @@ class Running:
         size = len(next(iter(feed.values()))) if (rows := _rows_of(sample)) else 0
         if rows and all(np.shape(output)[:1] == (size,) for output in outputs):
             parts = [(name, SomeRows(sample, size, (row,))) for row, name in enumerate(rows)]
-        photo, answers = sample.path if isinstance(sample, Photo) else None, []
+        image, answers = sample.path if isinstance(sample, ImageSample) else None, []
         for name, part in parts:
             try:
-                terms = (part, repeats, self._min_score, photo)
-                reading = self._pipeline.postprocess(feed, outputs, *terms)
+                terms = (part, repeats, self._min_score, image)
+                prediction = self._pipeline.postprocess(feed, outputs, *terms)
             except InputError as error:
                 answers.append(replace(empty, input=name, error=str(error)))
                 continue
             own = counted_rows(outputs, part, repeats)
-            answers.append(replace(empty, input=name, outputs=own, reading=reading, photo=photo))
+            answers.append(
+                replace(empty, input=name, outputs=own, prediction=prediction, image=image)
+            )
         return answers
 
 

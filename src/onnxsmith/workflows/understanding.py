@@ -80,7 +80,7 @@ def understand(
     if samples.kind == "text pairs" and task.joins_pairs:
         samples = join_pairs(samples)
     if options.metric:
-        names = tuple(port.name for port in signature.outputs)
+        names = tuple(spec.name for spec in signature.outputs)
         return Understanding(steps, samples, task, UserMetric(options.metric, names))
     samples = task.with_labels(samples)
     score = task.choose_score(samples, progress)

@@ -49,7 +49,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     answers: str | None = None  # its classes, or the length of its vectors
     preprocessing: str | None = None
     parameters: int | None = None
-    operations: int | None = None  # for a photo, or for 16 tokens
+    operations: int | None = None  # for an image, or for 16 tokens
     published: Published | None = None
     # The files lie below `folder`, in a repository of the Hugging Face hub or beside a manifest.
     repository: str | None = None

@@ -66,7 +66,7 @@ class Zoo:
         return [*(each for each in catalogue() if each.name.casefold() not in names), *listed]
 
     def offered_for(self, tasks: Sequence[ZooTask], has_torch: bool) -> list[Entry]:
-        """Those that can take users' photos or text: the catalogue's, and the team's own."""
+        """Those that can take users' images or text: the catalogue's, and the team's own."""
         offered = {each.name.casefold(): each for each in (*catalogue(), *self.own_entries)}
         found = [entry for entry in offered.values() if entry.task in tasks]
         if "image-classification" in tasks and not has_torch and not self._own:

@@ -1,4 +1,4 @@
-"""A deserialised engine, which callers share: each that comes at once gets a lane of its own."""
+"""A deserialised engine, which callers share: each has an execution context of its own."""
 
 import threading
 import weakref
@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from onnxsmith.engines.base import DeviceError, engine_errors
+from onnxsmith.engines.nvidia.contexts import ExecutionContext
 from onnxsmith.engines.nvidia.gpu import Gpu
-from onnxsmith.engines.nvidia.lanes import Lane
 from onnxsmith.engines.nvidia.library import IS_RTX, LOG, failure, trt
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import EngineError
 from onnxsmith.model.signature import Feed, Outputs, Signature
 
-MOST_LANES = 8  # each holds the engine's working memory; further callers wait
+MOST_CONTEXTS = 8  # each holds the engine's working memory; further callers wait
 
 
 class EngineRunner:
@@ -31,15 +31,15 @@ class EngineRunner:
         kernels: bytes | None = b"",
     ) -> None:
         self._gpu, self._recipe = gpu, recipe
-        self._all = [port.name for port in signature.outputs]
-        self._types = {port.name: port.dtype for port in signature.outputs}
+        self._all = [spec.name for spec in signature.outputs]
+        self._types = {spec.name: spec.dtype for spec in signature.outputs}
         # TensorRT-RTX compiles kernels as it goes, so only it can tell when to capture them.
         is_fixed = bool(recipe.shapes) or all(each.least == each.most for each in recipe.profile)
-        self._lanes = lanes = _Lanes(may_capture=is_fixed and not IS_RTX)
-        weakref.finalize(self, lanes.close, gpu).atexit = False
+        self._pool = pool = _ContextPool(may_capture=is_fixed and not IS_RTX)
+        weakref.finalize(self, pool.close, gpu).atexit = False
         with gpu.current():
-            lanes.open(plan, kernels)
-        if lanes.may_capture or (IS_RTX and kernels is None):
+            pool.open(plan, kernels)
+        if pool.may_capture or (IS_RTX and kernels is None):
             self._warm_up(signature)
 
     @engine_errors
@@ -48,37 +48,37 @@ class EngineRunner:
             raise EngineError(misfit)
         names = names or self._all
         with self._gpu.current():
-            lane = self._lanes.take()
+            execution = self._pool.take()
             try:
-                views = zip(names, lane.run(names, feed), strict=True)
+                views = zip(names, execution.run(names, feed), strict=True)
                 outputs = [view.astype(self._types[name]) for name, view in views]  # copies
             except BaseException:
-                self._lanes.discard(lane)
+                self._pool.discard(execution)
                 raise
-            self._lanes.put_back(lane)
+            self._pool.put_back(execution)
         return outputs
 
     def compiled_kernels(self) -> bytes:
         with self._gpu.current():
-            return bytes(self._lanes.kernels.serialize())
+            return bytes(self._pool.kernels.serialize())
 
     def _warm_up(self, signature: Signature) -> None:
         """So that no caller's first call compiles or captures."""
         usual = {each.name: each.usual for each in self._recipe.profile} | (
             self._recipe.shapes or {}
         )
-        shapes: dict[str, Any] = {port.name: port.shape for port in signature.inputs} | usual
+        shapes: dict[str, Any] = {spec.name: spec.shape for spec in signature.inputs} | usual
         with suppress(EngineError):  # zeros need not be a valid input
             self(None, {p.name: np.zeros(shapes[p.name], p.dtype) for p in signature.inputs})
 
 
-class _Lanes:
+class _ContextPool:
     """Owns all that lives on the GPU, so that it is freed in order and with that GPU current."""
 
     def __init__(self, may_capture: bool) -> None:
         self.may_capture = may_capture
-        self._idle: list[Lane] = []
-        self._count, self._most = 0, MOST_LANES
+        self._idle: list[ExecutionContext] = []
+        self._count, self._most = 0, MOST_CONTEXTS
         self._change = threading.Condition()
         self._config: Any = None
         self.kernels: Any = None
@@ -101,30 +101,30 @@ class _Lanes:
             config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         self.put_back(self.take())
 
-    def take(self) -> Lane:
+    def take(self) -> ExecutionContext:
         with self._change:
             while not self._idle:
                 if self._count >= self._most:
                     self._change.wait()
                     continue
                 try:
-                    lane = self._new()
+                    execution = self._new()
                 except DeviceError:
                     if not self._count:
                         raise
                     self._most = self._count  # the GPU's memory holds no more
                 else:
                     self._count += 1
-                    return lane
+                    return execution
             return self._idle.pop()
 
-    def put_back(self, lane: Lane) -> None:
+    def put_back(self, execution: ExecutionContext) -> None:
         with self._change:
-            self._idle.append(lane)
+            self._idle.append(execution)
             self._change.notify()
 
-    def discard(self, lane: Lane) -> None:
-        lane.close()
+    def discard(self, execution: ExecutionContext) -> None:
+        execution.close()
         with self._change:
             self._count -= 1
             self._change.notify_all()
@@ -135,8 +135,8 @@ class _Lanes:
                 self._idle.pop().close()
             self._config = self.kernels = self._engine = None
 
-    def _new(self) -> Lane:
+    def _new(self) -> ExecutionContext:
         context = self._engine.create_execution_context(*[self._config] * IS_RTX)
         if context is None:
             raise failure("cannot make an execution context", DeviceError)
-        return Lane(self._engine, context, self.may_capture)
+        return ExecutionContext(self._engine, context, self.may_capture)

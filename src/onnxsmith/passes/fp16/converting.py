@@ -1,4 +1,4 @@
-"""The pass: the chosen nodes compute in FP16, between casts. The ports keep their types."""
+"""The pass: the chosen nodes compute in FP16, between casts. The signature keeps its types."""
 
 import numpy as np
 import onnx_ir as ir

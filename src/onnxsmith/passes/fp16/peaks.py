@@ -82,8 +82,8 @@ def _float_tensors(source: Snapshot) -> dict[str, None]:
         made.extend(name for node in graph.node for name in node.output if name)
         return made
 
-    ports = source.session(every_tensor, optimized=False).get_outputs()
-    floats = {port.name for port in ports if port.type == "tensor(float)"}
+    specs = source.session(every_tensor, optimized=False).get_outputs()
+    floats = {spec.name for spec in specs if spec.type == "tensor(float)"}
     return dict.fromkeys(name for name in made if name in floats)
 
 

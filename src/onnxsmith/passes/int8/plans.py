@@ -14,29 +14,29 @@ from onnxsmith.model.packing import pack, unpack
 from onnxsmith.model.signature import Array
 from onnxsmith.passes.editing import Editor
 from onnxsmith.passes.int8.activations import Activations, measure_activations
+from onnxsmith.passes.int8.parameters import QuantizationParameters, choose_parameters
 from onnxsmith.passes.int8.regions import Region, Tensor, find_regions
-from onnxsmith.passes.int8.repairs import Grid, choose_grid
 from onnxsmith.passes.int8.rounding import round_together
 from onnxsmith.passes.layers import Layer
 from onnxsmith.passes.naming import KeptFloat
 
 _EIGHT_BITS, _SEVEN_BITS = 127, 63
-_SMALL_CODE = 100  # two products of such a code and any weights fit into 16 bits
+_SMALL_VALUE = 100  # two products of such a value and any weights fit into 16 bits
 
 
 class Rounded(NamedTuple):
-    codes: Array
-    steps: Array  # for each output channel
+    quantized: Array
+    scales: Array  # for each output channel
     bias: Array
 
 
 @dataclass(frozen=True)
 class RegionPlan:
-    grid: Grid
+    qparams: QuantizationParameters
     rounded: dict[str, Rounded]  # by layer
     addend_reaches: dict[str, float]
     multiplications: float  # in a call
-    is_symmetric: bool  # for a GPU: no zero points, and steps that FP16 holds
+    is_symmetric: bool  # for a GPU: no zero points, and scales that FP16 holds
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -44,7 +44,7 @@ class RegionPlan:
 
     @property
     def weights(self) -> int:
-        return sum(each.codes.size for each in self.rounded.values())
+        return sum(each.quantized.size for each in self.rounded.values())
 
 
 Plan = dict[str, RegionPlan]  # by the region's name, in the order in which they run
@@ -74,9 +74,13 @@ def read_plan(path: Path) -> Plan:
 
 def _plan_region(region: Region, seen: dict[Tensor, Activations], symmetric: bool) -> RegionPlan:
     inputs = seen[region.tensor(region.input)]
-    grid, largest = choose_grid(region, inputs, _EIGHT_BITS, symmetric), _EIGHT_BITS
-    if not symmetric and this_host().int8_saturates and not _has_small_codes(region, grid, inputs):
-        grid, largest = choose_grid(region, inputs, _SEVEN_BITS), _SEVEN_BITS
+    qparams, largest = choose_parameters(region, inputs, _EIGHT_BITS, symmetric), _EIGHT_BITS
+    if (
+        not symmetric
+        and this_host().int8_saturates
+        and not _has_small_values(region, qparams, inputs)
+    ):
+        qparams, largest = choose_parameters(region, inputs, _SEVEN_BITS), _SEVEN_BITS
     addends = {
         layer.name: seen[region.tensor(layer.output)]
         for layer in region.layers
@@ -84,29 +88,36 @@ def _plan_region(region: Region, seen: dict[Tensor, Activations], symmetric: boo
     }
     reaches = {name: float(np.abs([each.lows, each.highs]).max()) for name, each in addends.items()}
     rounded = {
-        layer.name: _rounded(layer, grid, inputs, largest, symmetric) for layer in region.layers
+        layer.name: _rounded(layer, qparams, inputs, largest, symmetric) for layer in region.layers
     }
     strides = (math.prod(layer.geometry.get("strides", ())) for layer in region.layers)
     products = sum(each.weights.size / by for each, by in zip(region.layers, strides, strict=True))
-    return RegionPlan(grid, rounded, reaches, inputs.rows * products, symmetric)
+    return RegionPlan(qparams, rounded, reaches, inputs.rows * products, symmetric)
 
 
 def _rounded(
-    layer: Layer, grid: Grid, inputs: Activations, largest: int, fp16_steps: bool
+    layer: Layer,
+    qparams: QuantizationParameters,
+    inputs: Activations,
+    largest: int,
+    fp16_scales: bool,
 ) -> Rounded:
     """With a bias that keeps each output channel's mean as it was."""
     weights, covariance = layer.weights, inputs.covariance if layer.groups == 1 else None
-    if (scales := grid.scales) is not None:
-        weights = weights * layer.along_inputs(scales)
-        covariance = None if covariance is None else covariance / np.outer(scales, scales)
-    codes, steps = round_together(weights, largest, covariance, fp16_steps)
+    if (smoothing := qparams.smoothing) is not None:
+        weights = weights * layer.along_inputs(smoothing)
+        covariance = None if covariance is None else covariance / np.outer(smoothing, smoothing)
+    quantized, scales = round_together(weights, largest, covariance, fp16_scales)
     wanted = layer.response(layer.weights, inputs.mean.astype(np.float32))
-    got = layer.response(codes, grid.scaled(inputs.mean).astype(np.float32)) * steps
-    return Rounded(codes, steps, (layer.bias + wanted - got).astype(np.float32))
+    got = layer.response(quantized, qparams.scaled(inputs.mean).astype(np.float32)) * scales
+    return Rounded(quantized, scales, (layer.bias + wanted - got).astype(np.float32))
 
 
-def _has_small_codes(region: Region, grid: Grid, inputs: Activations) -> bool:
-    """Without VNNI, large codes overflow 8-bit weights. Behind a ReLU nearly all are small, and
-    there the eighth bit is worth more than the rare overflow costs."""
-    usual = grid.scaled(inputs.mean + 2 * np.sqrt(inputs.variance)) / grid.step + grid.zero_point
-    return region.is_convolution and bool(usual.mean() < _SMALL_CODE)
+def _has_small_values(region: Region, qparams: QuantizationParameters, inputs: Activations) -> bool:
+    """Without VNNI, large activations overflow 8-bit weights. Behind a ReLU nearly all are small,
+    and there the eighth bit is worth more than the rare overflow costs."""
+    usual = (
+        qparams.scaled(inputs.mean + 2 * np.sqrt(inputs.variance)) / qparams.scale
+        + qparams.zero_point
+    )
+    return region.is_convolution and bool(usual.mean() < _SMALL_VALUE)

@@ -12,7 +12,7 @@ from onnxsmith.passes.int8.writing import round_trip, write_region
 from onnxsmith.passes.layers import Layer
 from onnxsmith.passes.naming import KeptFloat
 
-_FIRST_OPSET_WITH_CHANNEL_STEPS = 13
+_FIRST_OPSET_WITH_CHANNEL_SCALES = 13
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class StaticInt8(EditorPass):
     def _quantize(self, editor: Editor, planned: Plan, regions: list[Region]) -> None:
         replacements: list[tuple[Layer, ir.Value]] = []
         for region in regions:
-            grid, sums = planned[region.name].grid, region.residual_sums
+            qparams, sums = planned[region.name].qparams, region.residual_sums
             outputs, rounded = write_region(
                 editor, region, planned[region.name], self.scope == "matrices"
             )
@@ -48,11 +48,13 @@ class StaticInt8(EditorPass):
                 editor.set_input(add, add.inputs.index(region.input), rounded)
             # Rounding commutes with taking a maximum, so the pooling can run on 8 bits too.
             pool = producer(region.input, "MaxPool")
-            is_plain = grid.scales is None and grid.centres is None
+            is_plain = qparams.smoothing is None and qparams.centres is None
             readers = len(region.layers) + 1  # with the rounding itself
             is_alone = len(region.input.uses()) == readers
             if pool and is_plain and is_alone and sole_reader(pooled := operand(pool, 0)):
-                editor.set_input(pool, 0, round_trip(editor, pooled, grid.step, grid.zero_point))
+                editor.set_input(
+                    pool, 0, round_trip(editor, pooled, qparams.scale, qparams.zero_point)
+                )
         for layer, output in replacements:
             editor.replace(layer.output, output)
 
@@ -65,7 +67,7 @@ class MatricesInt8(StaticInt8):
 
 
 def planned_regions(editor: Editor, plan: Plan, kept: KeptFloat, scope: Scope) -> list[Region]:
-    if editor.opset < _FIRST_OPSET_WITH_CHANNEL_STEPS:
-        raise RefusedError(f"it needs opset {_FIRST_OPSET_WITH_CHANNEL_STEPS} or later")
+    if editor.opset < _FIRST_OPSET_WITH_CHANNEL_SCALES:
+        raise RefusedError(f"it needs opset {_FIRST_OPSET_WITH_CHANNEL_SCALES} or later")
     planned = (region for region in find_regions(editor, kept) if region.name in plan)
     return [region for region in planned if region.is_in(scope)]

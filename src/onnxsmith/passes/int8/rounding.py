@@ -17,35 +17,37 @@ _BLOCK = 64
 
 
 def round_rows(weights: Array, largest: int) -> tuple[Array, Array]:
-    """To the nearest. The codes, and the step of each index of the first axis."""
-    steps = _steps(weights, largest)
-    return np.rint(weights / steps.reshape(-1, *[1] * (weights.ndim - 1))).astype(np.int8), steps
+    """To the nearest. The quantized values, and the scale of each index of the first axis."""
+    scales = _steps(weights, largest)
+    return np.rint(weights / scales.reshape(-1, *[1] * (weights.ndim - 1))).astype(np.int8), scales
 
 
-def in_fp16(steps: Array | float) -> Array:
+def in_fp16(scales: Array | float) -> Array:
     """The next larger ones that FP16 holds exactly, where it has any."""
     with np.errstate(over="ignore"):
-        halves = np.asarray(steps, np.float16)
-    larger = np.where(halves < np.float32(steps), np.nextafter(halves, np.float16("inf")), halves)
-    return np.where(np.isinf(larger), np.float32(steps), larger)
+        halves = np.asarray(scales, np.float16)
+    larger = np.where(halves < np.float32(scales), np.nextafter(halves, np.float16("inf")), halves)
+    return np.where(np.isinf(larger), np.float32(scales), larger)
 
 
 def round_together(
-    weights: Array, largest: int, covariance: Array | None, fp16_steps: bool = False
+    weights: Array, largest: int, covariance: Array | None, fp16_scales: bool = False
 ) -> tuple[Array, Array]:
     """`weights` are [output, input, *kernel], and `covariance` is that between the inputs."""
-    steps = in_fp16(_steps(weights, largest)) if fp16_steps else _steps(weights, largest)
-    # [tap, input, output], in steps
-    wanted = np.array((weights.reshape(*weights.shape[:2], -1) / steps[:, None, None]).T, order="C")
+    scales = in_fp16(_steps(weights, largest)) if fp16_scales else _steps(weights, largest)
+    # [tap, input, output], in scales
+    wanted = np.array(
+        (weights.reshape(*weights.shape[:2], -1) / scales[:, None, None]).T, order="C"
+    )
     places = np.indices(weights.shape[2:]).reshape(weights.ndim - 2, len(wanted)).T
     distances = np.abs(places[:, None] - places[None]).sum(axis=2)
     over_taps = _shares(_NEIGHBOUR_LIKENESS**distances)
     over_inputs = None if covariance is None else _shares(covariance)
-    codes = np.empty(wanted.shape, np.int8)
+    quantized = np.empty(wanted.shape, np.int8)
     for tap, rows in enumerate(wanted):
-        codes[tap] = _round_in_turn(rows.copy(), over_inputs, largest)
-        wanted[tap + 1 :] -= over_taps[tap, tap + 1 :, None, None] * (rows - codes[tap])
-    return codes.T.reshape(weights.shape), steps
+        quantized[tap] = _round_in_turn(rows.copy(), over_inputs, largest)
+        wanted[tap + 1 :] -= over_taps[tap, tap + 1 :, None, None] * (rows - quantized[tap])
+    return quantized.T.reshape(weights.shape), scales
 
 
 def _steps(weights: Array, largest: int) -> Array:

@@ -36,8 +36,10 @@ def _shrink_layers(editor: Editor, kept: KeptFloat) -> None:
             node, value = layer.node, operand(layer.node, 1)
             axis = 0 if layer.is_convolution or node.attributes.get_int("transB") else 1
             if (value, axis) not in stored:
-                codes, steps = round_rows(np.asarray(constant(value)).swapaxes(0, axis), _LARGEST)
-                operands = (codes.swapaxes(0, axis), steps, np.zeros(len(steps), np.int8))
+                quantized, scales = round_rows(
+                    np.asarray(constant(value)).swapaxes(0, axis), _LARGEST
+                )
+                operands = (quantized.swapaxes(0, axis), scales, np.zeros(len(scales), np.int8))
                 stored[value, axis] = editor.add("DequantizeLinear", *operands, axis=axis)
             editor.set_input(node, 1, stored[value, axis])
 
@@ -51,9 +53,9 @@ def _shrink_tables(editor: Editor, kept: KeptFloat) -> None:
         is_own = len(operand(node, 0).uses()) == 1  # else the float table would stay as well
         is_large = table.ndim == 2 and table.size >= _FEWEST_TABLE_CELLS
         if is_own and is_large and (node.name or "") not in kept:
-            codes, steps = round_rows(table, _LARGEST)
+            quantized, scales = round_rows(table, _LARGEST)
             rows = editor.add(
-                "DequantizeLinear", editor.add("Gather", codes, indices), np.float32(1)
+                "DequantizeLinear", editor.add("Gather", quantized, indices), np.float32(1)
             )
-            scales = editor.add("Gather", steps[:, np.newaxis], indices)
-            editor.replace(node.outputs[0], editor.add("Mul", rows, scales))
+            row_scales = editor.add("Gather", scales[:, np.newaxis], indices)
+            editor.replace(node.outputs[0], editor.add("Mul", rows, row_scales))

@@ -1,6 +1,6 @@
 """The pass for GPUs: INT8 in TensorRT's dialect, and FP16 for the rest.
 
-That is signed codes without a zero point, a step for each output channel, and a float bias. Only
+That is signed QDQ without a zero point, a scale for each output channel, and a float bias. Only
 the inputs of layers and the shortcuts of residual sums are rounded, so that a convolution is still
 fused with its sum and its activation.
 """
@@ -20,9 +20,9 @@ from onnxsmith.passes.int8.rounding import in_fp16
 from onnxsmith.passes.int8.writing import reshaped_input
 from onnxsmith.passes.layers import Layer, take_name
 
-_FIRST_OPSET_WITH_FP16_STEPS = 19
-_LARGEST_CODE = 127
-_STEP_ERROR = 0.004  # FP16 holds the tiniest steps worse than that
+_FIRST_OPSET_WITH_FP16_SCALES = 19
+_LARGEST_VALUE = 127
+_SCALE_ERROR = 0.004  # FP16 holds the tiniest scales worse than that
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class SymmetricInt8(StaticInt8):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         super().call(model)
-        if model.opset_imports.get("", 0) < _FIRST_OPSET_WITH_FP16_STEPS:
-            version_converter.convert_version(model, _FIRST_OPSET_WITH_FP16_STEPS, fallback=True)
+        if model.opset_imports.get("", 0) < _FIRST_OPSET_WITH_FP16_SCALES:
+            version_converter.convert_version(model, _FIRST_OPSET_WITH_FP16_SCALES, fallback=True)
             model.ir_version = max(model.ir_version, 9)  # which that opset came with
         to_fp16(editor := Editor(model, self.context.calibration), self.context.calibration)
         editor.finish()
@@ -50,7 +50,7 @@ class SymmetricInt8(StaticInt8):
                 editor.set_input(add, add.inputs.index(region.input), rounded)
             for layer, output in zip(region.layers, outputs, strict=True):
                 if layer.output in shortcuts and (reach := own.addend_reaches.get(layer.name)):
-                    output = _round_trip(editor, output, float(in_fp16(reach / _LARGEST_CODE)))
+                    output = _round_trip(editor, output, float(in_fp16(reach / _LARGEST_VALUE)))
                 replacements.append((layer, output))
         for layer, output in replacements:
             editor.replace(layer.output, output)
@@ -66,15 +66,15 @@ def write_symmetric_region(
     `float_weights` have the same values. With them a CPU computes what a GPU would, where its own
     8-bit kernels could overflow.
     """
-    rounded = _round_trip(editor, reshaped_input(editor, region, plan.grid), plan.grid.step)
+    rounded = _round_trip(editor, reshaped_input(editor, region, plan.qparams), plan.qparams.scale)
     outputs = []
     for layer in region.layers:
-        codes, steps, bias = plan.rounded[layer.name]
+        quantized, scales, bias = plan.rounded[layer.name]
         axis = 0 if layer.is_convolution else 1
         if float_weights:
-            weights = editor.operand((codes * layer.along_outputs(steps)).swapaxes(0, axis))
+            weights = editor.operand((quantized * layer.along_outputs(scales)).swapaxes(0, axis))
         else:
-            operands = (codes.swapaxes(0, axis), steps, np.zeros(len(steps), np.int8))
+            operands = (quantized.swapaxes(0, axis), scales, np.zeros(len(scales), np.int8))
             weights = editor.add("DequantizeLinear", *operands, axis=axis)
         if layer.is_convolution:
             output = heir = editor.add("Conv", rounded, weights, bias, **layer.geometry)
@@ -85,9 +85,9 @@ def write_symmetric_region(
     return outputs, rounded
 
 
-def _round_trip(editor: Editor, value: ir.Value, step: float) -> ir.Value:
-    grid = (np.float32(step), np.int8(0))
-    return editor.add("DequantizeLinear", editor.add("QuantizeLinear", value, *grid), *grid)
+def _round_trip(editor: Editor, value: ir.Value, scale: float) -> ir.Value:
+    qparams = (np.float32(scale), np.int8(0))
+    return editor.add("DequantizeLinear", editor.add("QuantizeLinear", value, *qparams), *qparams)
 
 
 def _fold_smoothing(editor: Editor, mul: ir.Node) -> None:
@@ -104,8 +104,8 @@ def _fold_smoothing(editor: Editor, mul: ir.Node) -> None:
         return
     wanted = np.asarray(constant(weights.inputs[1])) * gain.ravel()
     is_by_channel = gain.ndim == len(conv.attributes.get_ints("strides", ())) + 1
-    if is_by_channel and np.allclose(steps := in_fp16(wanted), wanted, rtol=_STEP_ERROR, atol=0):
-        editor.set_input(weights, 1, steps)
+    if is_by_channel and np.allclose(scales := in_fp16(wanted), wanted, rtol=_SCALE_ERROR, atol=0):
+        editor.set_input(weights, 1, scales)
         editor.set_input(conv, 2, bias * gain.ravel())
         editor.replace(mul.outputs[0], source)
 

@@ -36,8 +36,10 @@ class Generating:
             return {**({"id": request_id} if request_id else {}), **answer, "text_output": text}
 
         listener = _listener(request, endpoint, document) if streams else None
-        question = Generation(prompt, options, listener)
-        version, [run], remarks = await self._ask(request, endpoint, pinned, question, None)
+        inference_request = Generation(prompt, options, listener)
+        version, [run], remarks = await self._ask(
+            request, endpoint, pinned, inference_request, None
+        )
         text, last = run.outputs
         ending = {"finish_reason": last.finish_reason, **remarks}
         answer = document(version, "" if streams else text) | {"parameters": ending}
@@ -55,8 +57,10 @@ class Generating:
             return chat.chunk(version.model, version.number, {**role, "content": text}, finish)
 
         listener = _listener(request, endpoint, chunk) if chat.streams else None
-        question = Generation(chat.messages, chat.options, listener)
-        version, [run], _ = await self._ask(request, endpoint, "", question, chat.routing_key)
+        inference_request = Generation(chat.messages, chat.options, listener)
+        version, [run], _ = await self._ask(
+            request, endpoint, "", inference_request, chat.routing_key
+        )
         (text, last), headers = run.outputs, _naming(endpoint, version)
         if not chat.streams:
             whole = chat.completion(version.model, version.number, text, last)
@@ -71,12 +75,14 @@ class Generating:
         request: Request,
         endpoint: Endpoint,
         pinned: str,
-        question: Generation,
+        inference_request: Generation,
         key: bytes | None,
     ) -> Served:
         """Until the client hangs up."""
         key, timeout = request.routing_key or key, request.timeout
-        work = asyncio.create_task(self._router.ask(endpoint, pinned, question, key, timeout))
+        work = asyncio.create_task(
+            self._router.ask(endpoint, pinned, inference_request, key, timeout)
+        )
         hang_up = asyncio.ensure_future(request.receive())  # after the body, nothing else comes
         try:
             await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)

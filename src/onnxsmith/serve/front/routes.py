@@ -18,7 +18,7 @@ from onnxsmith.serve.front.exchange import Message, Request, Response, naming
 from onnxsmith.serve.front.generating import Generating
 from onnxsmith.serve.protocol import documents, predictions, rest
 from onnxsmith.serve.protocol.generation import openai_error
-from onnxsmith.serve.questions import Prediction
+from onnxsmith.serve.requests import RawRequest
 from onnxsmith.serve.service import Service
 from onnxsmith.serve.watch.alerts import Alerts
 from onnxsmith.serve.watch.metrics import METRICS_TYPE, exposition
@@ -125,12 +125,12 @@ class Application:
         min_score, body = predictions.read_min_score(request.query), await request.body()
         steps = self._service.described(endpoint, pinned).description.preprocessing
         content_type = request.headers.get(b"content-type", b"").lower()
-        photo, texts = predictions.read_prediction(
+        image, texts = predictions.read_prediction(
             body, content_type, bool(steps and steps.takes_text), self._settings.max_body
         )
-        question = Prediction(photo, texts, min_score)
+        inference_request = RawRequest(image, texts, min_score)
         key, timeout = request.routing_key, request.timeout
-        answer = await self._service.predict(endpoint, pinned, question, key, timeout)
+        answer = await self._service.predict(endpoint, pinned, inference_request, key, timeout)
         response, remarks = Response.of(answer), answer.get("parameters", {})
         response.headers = naming(answer["model_name"], answer["model_version"], remarks)
         return response

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from onnxsmith.model.signature import Port, Signature
+from onnxsmith.model.signature import Signature, TensorSpec
 from onnxsmith.release import VERSION
 from onnxsmith.serve.protocol.tensors import DATATYPES
 
@@ -11,12 +11,12 @@ Document = dict[str, Any]
 _PLATFORM = "onnxsmith"
 
 
-def served_outputs(signature: Signature) -> list[Port]:
+def served_outputs(signature: Signature) -> list[TensorSpec]:
     """The protocol has only tensors. scikit-learn's list of maps becomes a row for each map."""
     return [
-        port if port.dtype is not None else Port(port.name, "tensor(float)", [None, None])
-        for port in signature.outputs
-        if port.dtype is not None or port.type.startswith("seq(map(")
+        spec if spec.dtype is not None else TensorSpec(spec.name, "tensor(float)", [None, None])
+        for spec in signature.outputs
+        if spec.dtype is not None or spec.type.startswith("seq(map(")
     ]
 
 
@@ -38,7 +38,7 @@ def model_metadata(name: str, versions: Iterable[int], signature: Signature) -> 
 def model_config(name: str, signature: Signature) -> Document:
     """A largest batch of 0 tells Triton's tools that each shape is whole, batch axis included."""
 
-    def ports(given: Iterable[Port]) -> list[Document]:
+    def specs(given: Iterable[TensorSpec]) -> list[Document]:
         return [
             {
                 "name": tensor["name"],
@@ -53,18 +53,18 @@ def model_config(name: str, signature: Signature) -> Document:
         "platform": _PLATFORM,
         "backend": _PLATFORM,
         "max_batch_size": 0,
-        "input": ports(signature.inputs),
-        "output": ports(served_outputs(signature)),
+        "input": specs(signature.inputs),
+        "output": specs(served_outputs(signature)),
     }
 
 
-def _tensors(ports: Iterable[Port]) -> list[Document]:
+def _tensors(specs: Iterable[TensorSpec]) -> list[Document]:
     return [
         {
-            "name": port.name,
-            "datatype": DATATYPES[port.dtype],
-            "shape": [size if isinstance(size, int) else -1 for size in port.shape],
+            "name": spec.name,
+            "datatype": DATATYPES[spec.dtype],
+            "shape": [size if isinstance(size, int) else -1 for size in spec.shape],
         }
-        for port in ports
-        if port.dtype is not None
+        for spec in specs
+        if spec.dtype is not None
     ]

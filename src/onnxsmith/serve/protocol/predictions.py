@@ -1,4 +1,4 @@
-"""The bodies of the server's own routes: a photo or texts to answer, and an outcome."""
+"""The bodies of the server's own routes: an image or texts to answer, and an outcome."""
 
 import base64
 import codecs
@@ -33,7 +33,7 @@ class _Feedback(Struct, forbid_unknown_fields=True):
 def read_prediction(
     body: bytes, content_type: bytes, takes_text: bool, max_body: int
 ) -> tuple[bytes | None, list[tuple[str, ...]]]:
-    """A photo or texts. Few clients say what they send, so only `text/plain` is believed."""
+    """An image or texts. Few clients say what they send, so only `text/plain` is believed."""
     if content_type.startswith(b"multipart/"):
         raise RequestError("Send the file itself as the body, as `curl --data-binary @FILE` does.")
     if takes_text and len(body) > _MOST_TEXT_BYTES:

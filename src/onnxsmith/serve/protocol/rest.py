@@ -16,7 +16,7 @@ from onnxsmith.serve.protocol.inference import Answer, Inference, as_feed, refus
 from onnxsmith.serve.protocol.tensors import DATATYPES, Declared, most_values, to_raw, to_values
 
 Document = TypeVar("Document")
-_MOST_PORTS = 4096
+_MOST_TENSORS = 4096
 
 
 class _Input(Struct):
@@ -33,8 +33,8 @@ class _Output(Struct):
 
 
 class _Request(Struct):
-    inputs: Annotated[list[_Input], Meta(max_length=_MOST_PORTS)]
-    outputs: Annotated[list[_Output], Meta(max_length=_MOST_PORTS)] | None = None
+    inputs: Annotated[list[_Input], Meta(max_length=_MOST_TENSORS)]
+    outputs: Annotated[list[_Output], Meta(max_length=_MOST_TENSORS)] | None = None
     id: str | None = None
     parameters: dict[str, Any] | None = None
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from onnxsmith.model.signature import Outputs
 from onnxsmith.registry.records import Rollout
 from onnxsmith.serve.failures import NoAnswerError, UnavailableError
-from onnxsmith.serve.questions import Question, aside
+from onnxsmith.serve.requests import InferenceRequest, aside
 from onnxsmith.serve.rollout.decision import FEWEST_COMPARED, Decision, decide
 from onnxsmith.serve.rollout.figures import Record
 from onnxsmith.serve.scheduler import Run
@@ -59,31 +59,31 @@ class Trial:
             of_late = decide(live.recent, canary.recent, policy, 0, *terms)
             self.decision = of_late if of_late.action == "rollback" else self.decision
 
-    def copy(self, question: Question, runs: list[Run]) -> None:
+    def copy(self, inference_request: InferenceRequest, runs: list[Run]) -> None:
         """Of a request that the live version has answered."""
         if (
-            self._wants(question)
+            self._wants(inference_request)
             and len(self._copies) < _MOST_COPIES
             and self.rival.state == "ready"
         ):
-            self._copies.add(task := asyncio.create_task(self._compare(question, runs)))
+            self._copies.add(task := asyncio.create_task(self._compare(inference_request, runs)))
             task.add_done_callback(self._copies.discard)
 
-    def _wants(self, question: Question) -> bool:
+    def _wants(self, inference_request: InferenceRequest) -> bool:
         least = self.rollout.policy.min_agreement
         if self.rollout.mode == "shadow":
             return True
-        if least == 0 or (least is None and not question.is_repeatable):
+        if least == 0 or (least is None and not inference_request.is_repeatable):
             return False
         # The first few come one at a time, so that a wrong canary shows before it has served many.
         is_early = self.records[self.rival].total.agreement.count < FEWEST_COMPARED
         return (is_early and not self._copies) or random.random() < _COMPARED_SHARE
 
-    async def _compare(self, question: Question, runs: list[Run]) -> None:
+    async def _compare(self, inference_request: InferenceRequest, runs: list[Run]) -> None:
         figures, is_shadow = self.records[self.rival].total, self.rollout.mode == "shadow"
         began = time.monotonic()
         try:
-            own = await question.put(self.rival, began + self._timeout, can_wait=False)
+            own = await inference_request.put(self.rival, began + self._timeout, can_wait=False)
         except NoAnswerError as error:
             self.rival.note_failure(error, is_its_own := not isinstance(error, UnavailableError))
             if is_shadow and is_its_own:
@@ -94,18 +94,23 @@ class Trial:
         if is_shadow:
             figures.add_answer(seconds, has_nan)
         with suppress(ValueError, LookupError):  # tensors of a shape that the task cannot read
-            figures.agreement.add(await aside(self._agreement, question, runs, own))
+            figures.agreement.add(await aside(self._agreement, inference_request, runs, own))
 
-    def _agreement(self, question: Question, runs: list[Run], own: list[Run]) -> float:
+    def _agreement(
+        self, inference_request: InferenceRequest, runs: list[Run], own: list[Run]
+    ) -> float:
         task = self.live.description.task
         if task.keeps_raw_outputs or type(self.rival.description.task) is not type(task):
             task = AnyOutputs()
             sides = [run.outputs for run in runs], list(map(self._in_live_order, own))
         else:
-            sides = question.readings(self.live, runs), question.readings(self.rival, own)
+            sides = (
+                inference_request.predictions(self.live, runs),
+                inference_request.predictions(self.rival, own),
+            )
         return sum(task.likeness(*pair) for pair in zip(*sides, strict=True)) / len(runs)
 
     def _in_live_order(self, run: Run) -> Outputs:
         wanted, given = (each.description.signature.outputs for each in (self.live, self.rival))
-        by_name = {port.name: output for port, output in zip(given, run.outputs, strict=True)}
-        return [by_name[port.name] for port in wanted]
+        by_name = {spec.name: output for spec, output in zip(given, run.outputs, strict=True)}
+        return [by_name[spec.name] for spec in wanted]

@@ -9,9 +9,9 @@ import psutil
 from rich.filesize import decimal
 
 from onnxsmith.quantities import format_share
-from onnxsmith.registry.ports import input_misfits
+from onnxsmith.registry.compatibility import input_misfits
 from onnxsmith.serve.following import Follower
-from onnxsmith.serve.questions import tensor_misfits
+from onnxsmith.serve.requests import tensor_misfits
 from onnxsmith.serve.service import Service
 from onnxsmith.serve.settings import Thresholds
 from onnxsmith.serve.version import Version
@@ -57,7 +57,7 @@ def conditions(
 
 
 def _never_stands_in(lighter: Version, live: Version) -> str | None:
-    """Why it can answer neither tensors nor photos or text."""
+    """Why it can answer neither tensors nor images or text."""
     own, wanted = lighter.description, live.description
     own_kind, wanted_kind = ((type(each.preprocessing), type(each.task)) for each in (own, wanted))
     if wanted.preprocessing and own_kind == wanted_kind:

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from onnxsmith.bundle.stages import Lineup, Stage
+from onnxsmith.bundle.stages import FallbackChain, Stage
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.engines.buckets import Padding, grown_axes, padded
 from onnxsmith.engines.recipe import Recipe
@@ -27,7 +27,7 @@ _FREE_LENGTHS, _NEARLY_FREE = (512, 256, 128, 64), 2  # tokens; times a text's t
 
 @dataclass(frozen=True)
 class BatchTrial:
-    lineup: Lineup
+    chain: FallbackChain
     task: Task
     feed: Feed
     tolerance: float  # a batch may run on other kernels, which round differently
@@ -53,13 +53,13 @@ class BatchTrial:
 
     @property
     def _names(self) -> list[str]:
-        return [port.name for port in self.lineup.signature.outputs]
+        return [spec.name for spec in self.chain.signature.outputs]
 
     def _objection(self, most_rows: int) -> str | None:
         if most_rows < 2 * rows_of(self.feed):
             return "--max-batch allows none"
-        ports = self.lineup.signature.inputs
-        is_fixed = not ports or any(not port.shape or port.fixed_size(0) for port in ports)
+        specs = self.chain.signature.inputs
+        is_fixed = not specs or any(not spec.shape or spec.fixed_size(0) for spec in specs)
         if is_fixed or len({len(array) for array in self.feed.values()}) > 1:
             return "its inputs have no free first axis in common"
         if self._recipe_for(self.feed).max_rows:
@@ -69,8 +69,8 @@ class BatchTrial:
     def _stage_for(self, feed: Feed) -> Stage:
         return next(
             stage
-            for stage in self.lineup.stages
-            if stage.takes(feed) and self.lineup.open(stage) and not stage.objection(feed)
+            for stage in self.chain.stages
+            if stage.takes(feed) and self.chain.open(stage) and not stage.objection(feed)
         )
 
     def _recipe_for(self, feed: Feed) -> Recipe:

@@ -4,10 +4,10 @@ import time
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from onnxsmith.bundle.loading import usual_lineup
+from onnxsmith.bundle.loading import usual_chain
 from onnxsmith.bundle.session import Session
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
-from onnxsmith.model.signature import Port, Signature
+from onnxsmith.model.signature import Signature, TensorSpec
 from onnxsmith.serve.worker.batching import Batching
 from onnxsmith.serve.worker.running import Description
 from onnxsmith.tasks.base import Task
@@ -15,7 +15,8 @@ from onnxsmith.tasks.language.replies import FinishReason, Reply, step
 
 _USUAL_REPLIES = 4  # at once; each has a key-value cache of its own
 _AS_TRITON_HAS_IT = Signature(
-    (Port("text_input", "tensor(string)", [1]),), (Port("text_output", "tensor(string)", [1]),)
+    (TensorSpec("text_input", "tensor(string)", [1]),),
+    (TensorSpec("text_output", "tensor(string)", [1]),),
 )
 
 
@@ -27,11 +28,11 @@ class Piece(NamedTuple):
 
 
 class Decoding:
-    lanes = 1  # a step has all the cores
+    concurrency = 1  # a step has all the cores
 
     def __init__(self, path: Path, task: Task, replies: int | None) -> None:
         warnings: list[str] = []
-        self._session = Session(usual_lineup(path, warnings.append), background=False)
+        self._session = Session(usual_chain(path, warnings.append), background=False)
         self._replies: dict[int, Reply] = {}
         started = time.monotonic()
         self._session.generate("Hello", raw=True, max_tokens=1).read()
@@ -41,8 +42,8 @@ class Decoding:
             preprocessing=None,
             encoding=None,
             batching=Batching(why_not="replies take turns, token by token"),
-            lanes=replies or _USUAL_REPLIES,
-            crowd_lanes=replies or _USUAL_REPLIES,
+            concurrency=replies or _USUAL_REPLIES,
+            busy_concurrency=replies or _USUAL_REPLIES,
             has_source=False,  # a reply is no evidence of what the source would have written
             seconds=time.monotonic() - started,
             info=self._session.info,

@@ -17,7 +17,7 @@ class Service(Protocol):
     def description(self) -> Any: ...
 
     @property
-    def lanes(self) -> int:
+    def concurrency(self) -> int:
         """How many calls may run side by side."""
 
     def __call__(self, *arguments: Any) -> Any: ...
@@ -40,16 +40,16 @@ def main() -> None:
 
 def _serve(service: Service, connection: socket.socket) -> None:
     reading, writing = threading.Lock(), threading.Lock()
-    lanes = threading.Semaphore(service.lanes)
+    concurrency = threading.Semaphore(service.concurrency)
 
     def work() -> None:
         try:
             while True:
                 with reading:
                     ticket, arguments = receive(connection)
-                    lanes.acquire()  # before the next is read, which keeps their order
+                    concurrency.acquire()  # before the next is read, which keeps their order
                 result = service(*arguments)
-                lanes.release()
+                concurrency.release()
                 reply = b"".join(framed((ticket, result)))
                 with writing:
                     connection.sendall(reply)
@@ -59,8 +59,8 @@ def _serve(service: Service, connection: socket.socket) -> None:
             traceback.print_exc()
         os._exit(1)
 
-    # One thread more than lanes: it holds the next call ready, so that the engine never waits.
-    for _ in range(service.lanes):
+    # One spare thread: it holds the next call ready, so that the engine never waits.
+    for _ in range(service.concurrency):
         threading.Thread(target=work, daemon=True).start()
     work()
 

@@ -55,7 +55,7 @@ class Process(asyncio.Protocol):
     async def spawn(cls) -> Self:
         own, theirs = socket.socketpair()
         with theirs:
-            for end in (own, theirs):  # room for a photo's tensor, if the system allows it
+            for end in (own, theirs):  # room for an image's tensor, if the system allows it
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
             child = start_module(
                 "onnxsmith.serve.worker.main",

@@ -9,14 +9,14 @@ from typing import cast
 
 import numpy as np
 
-from onnxsmith.bundle.loading import usual_lineup
+from onnxsmith.bundle.loading import usual_chain
 from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.bundle.session import Session
 from onnxsmith.data.samples import Samples
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.verdict import Drop
 from onnxsmith.model.signature import Feed, Outputs
-from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.predictions import Prediction, Predictions
 
 _WINDOW, _WINDOW_BYTES = 300, 64_000_000
 _JUDGED_EVERY = 10  # samples; also the fewest that are judged
@@ -42,18 +42,18 @@ class Drift:
 
 
 class Replaying:
-    lanes, description = 1, None
+    concurrency, description = 1, None
 
     def __init__(self, path: Path) -> None:
         # Here, since the server itself reads this module for `Drift` and has no use for SciPy.
 
         os.nice(_LOWEST_PRIORITY)  # on Linux, the threads started from here on inherit it
         manifest = read_manifest(path)
-        lineup = usual_lineup(path, lambda _: None, threads=1)
-        self._source = Session(replace(lineup, stages=lineup.stages[-1:]), background=False)
+        chain = usual_chain(path, lambda _: None, threads=1)
+        self._source = Session(replace(chain, stages=chain.stages[-1:]), background=False)
         self._task, self._score = manifest.task, manifest.task.label_free_score()
         self._limit = _limit(manifest, self._score.name)
-        self._window: deque[tuple[Reading, Reading, int]] = deque(maxlen=_WINDOW)
+        self._window: deque[tuple[Prediction, Prediction, int]] = deque(maxlen=_WINDOW)
         self._seen = 0
 
     def __call__(self, feed: Feed, answered: Outputs) -> Drift | None:
@@ -77,7 +77,7 @@ class Replaying:
         from onnxsmith.measure.drop import measure_drop
 
         # A score without labels only iterates over the readings, and asks the samples nothing.
-        source, served = (cast(Readings, [row[side] for row in self._window]) for side in (0, 1))
+        source, served = (cast(Predictions, [row[side] for row in self._window]) for side in (0, 1))
         evidence = self._score.evidence(source, served, Samples("live traffic", (), "arrays"))
         return Drift(measure_drop(self._score.name, evidence, self._limit, _LOOKS), self._limit)
 

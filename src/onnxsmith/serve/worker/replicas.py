@@ -25,7 +25,7 @@ from ray.serve.exceptions import RayServeException, RequestCancelledError
 from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.cluster.connection import NAMESPACE, NODE_ID
-from onnxsmith.cluster.parcels import Mirror, Parcel, Sender, node_folder
+from onnxsmith.cluster.payloads import Mirror, Payload, Sender, node_folder
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.model.signature import Feed
 from onnxsmith.release import code_digest
@@ -37,7 +37,7 @@ Result = TypeVar("Result")
 _PREFIX = "onnxsmith-"
 _RAYS_ERRORS = (ray.exceptions.RayError, RayServeException, RequestCancelledError)
 _LOST = "a replica was lost"
-_CALLS_A_REPLICA = 16  # above any worker's lanes: it is the server's queue that holds calls back
+_CALLS_A_REPLICA = 16  # above any worker's concurrency: the server's queue holds calls back
 
 _POLL_SECONDS = 0.25
 _CONTROL = ThreadPoolExecutor(1, "onnxsmith-ray")
@@ -49,18 +49,18 @@ async def _in_turn(work: Callable[..., Result], *arguments: Any) -> Result:
 
 
 class _Keeper:
-    """Holds each version's parcel for the replicas to come. It ends with the server."""
+    """Holds each version's payload for the replicas to come. It ends with the server."""
 
     def __init__(self) -> None:
-        self._parcels: dict[str, Parcel] = {}
+        self._payloads: dict[str, Payload] = {}
         self._faults: dict[str, str] = {}  # Ray Serve does not say why a replica did not start
 
-    def keep(self, name: str, parcel: Parcel | None) -> None:
-        self._parcels.pop(name, None)
-        self._parcels |= {name: parcel} if parcel else {}
+    def keep(self, name: str, payload: Payload | None) -> None:
+        self._payloads.pop(name, None)
+        self._payloads |= {name: payload} if payload else {}
 
-    def parcel(self, name: str) -> Parcel:
-        return self._parcels[name]
+    def payload(self, name: str) -> Payload:
+        return self._payloads[name]
 
     def note_fault(self, name: str, fault: str) -> None:
         self._faults[name] = fault
@@ -72,9 +72,9 @@ class _Keeper:
 class Replica:
     async def __init__(self, server: str, name: str, code: str) -> None:  # type: ignore[misc]
         self._folder = ExitStack()
-        parcel = await (keeper := ray.get_actor(server, NAMESPACE)).parcel.remote(name)
+        payload = await (keeper := ray.get_actor(server, NAMESPACE)).payload.remote(name)
         root = self._folder.enter_context(node_folder())
-        mirror = await asyncio.to_thread(Mirror, root, parcel)
+        mirror = await asyncio.to_thread(Mirror, root, payload)
         make, order, _ = mirror.value
         try:
             if code != code_digest():
@@ -90,8 +90,8 @@ class Replica:
     async def describe(self) -> Description:
         return self._description
 
-    async def answer(self, timeout: float, feeds: list[Feed], left: float, crowded: bool) -> Any:
-        return await self._process.call_within(timeout, feeds, time.monotonic() + left, crowded)
+    async def answer(self, timeout: float, feeds: list[Feed], left: float, is_busy: bool) -> Any:
+        return await self._process.call_within(timeout, feeds, time.monotonic() + left, is_busy)
 
     async def stream(self, *arguments: Any) -> AsyncGenerator[Any, None]:
         """An error is passed on as an item, since Ray would wrap it."""
@@ -165,12 +165,14 @@ class Replicas:
             raise OnnxsmithError(fault or f"its replicas have not started; Ray Serve says {state}")
         one: Description = await self._handle.describe.remote()
         # One call more for each, so that none waits for the network.
-        lanes, crowd_lanes = (
+        concurrency, busy_concurrency = (
             self._fleet.replicas * (each + (not one.generates))
-            for each in (one.lanes, one.crowd_lanes)
+            for each in (one.concurrency, one.busy_concurrency)
         )
         steps = one.preprocessing and steps  # with this machine's path to the tokenizer
-        return replace(one, lanes=lanes, crowd_lanes=crowd_lanes, preprocessing=steps)
+        return replace(
+            one, concurrency=concurrency, busy_concurrency=busy_concurrency, preprocessing=steps
+        )
 
     def send(self, arguments: tuple[Any, ...], on_reply: Callable[[Any], None]) -> None:
         async def call() -> None:
@@ -207,11 +209,11 @@ class Replicas:
         return "its replicas were stopped"
 
     async def _answer(
-        self, feeds: list[Feed], deadline: float, is_crowded: bool, is_first_try: bool = True
+        self, feeds: list[Feed], deadline: float, is_busy: bool, is_first_try: bool = True
     ) -> Done:
         """Those of a lost replica get one more try, each alone, so that only a culprit fails."""
         left = deadline - time.monotonic()  # a node's clock is its own
-        response = self._handle.answer.remote(self._timeout, feeds, left, is_crowded)
+        response = self._handle.answer.remote(self._timeout, feeds, left, is_busy)
         try:
             async with asyncio.timeout(left):
                 done: Done = await response
@@ -224,7 +226,7 @@ class Replicas:
             if not is_first_try:
                 return _failed(feeds, FaultError(_LOST))
         async with self._second_tries:
-            alone = [await self._answer([feed], deadline, is_crowded, False) for feed in feeds]
+            alone = [await self._answer([feed], deadline, is_busy, False) for feed in feeds]
         answers, have_nan, started, seconds, executions, _ = zip(*alone, strict=True)
         flat = ([each for [each] in column] for column in (answers, have_nan))
         return Done(next(flat), next(flat), min(started), max(seconds), sum(executions), None)
@@ -233,8 +235,8 @@ class Replicas:
         fleet, path = self._fleet, order[0]
         manifest = read_manifest(path) if path.is_dir() else None
         beside = [] if manifest else _weights_of(path)
-        parcel = Sender().pack((make, order, beside))
-        ray.get(fleet.keeper.keep.remote(self._name, parcel))
+        payload = Sender().pack((make, order, beside))
+        ray.get(fleet.keeper.keep.remote(self._name, payload))
         nodes = sum(node["Alive"] for node in ray.nodes())
         deployment = serve.deployment(
             num_replicas=fleet.replicas,

@@ -34,8 +34,8 @@ class Description:
     preprocessing: Preprocessing | None
     encoding: str | None  # equal for models that read the same meaning into a tensor
     batching: Batching
-    lanes: int  # calls side by side
-    crowd_lanes: int  # once there are more requests than this
+    concurrency: int  # calls side by side
+    busy_concurrency: int  # once there are more requests than this
     has_source: bool  # beside what answers, so that there is something to replay on
     seconds: float  # for a call
     info: SessionInfo
@@ -61,35 +61,35 @@ class Running:
     ) -> None:
         self._warnings: deque[str] = deque()
         self._sessions = sessions = Sessions(path, self._warnings.append, streams)
-        signature = sessions.lineup.signature
-        self._names = [port.name for port in signature.outputs]
+        signature = sessions.chain.signature
+        self._names = [spec.name for spec in signature.outputs]
         feeds, seconds = self._warm_up(probe_feeds(path, manifest) if manifest else [], signature)
         self._known_good = feeds[0] if feeds else None
         task = manifest.task if manifest else AnyOutputs()
         steps = bundled_preprocessing(path, manifest) if manifest else None
         self._batching = Batching(why_not="there is no input to try them with")
         if self._known_good:
-            trial = BatchTrial(sessions.lineup, task, self._known_good, _tolerance(manifest))
+            trial = BatchTrial(sessions.chain, task, self._known_good, _tolerance(manifest))
             text = steps if isinstance(steps, TextPreprocessing) else None
             self._batching = trial.decide(max_batch, text)
-        sessions.prepare_for_crowds(feeds)
-        self.lanes = sessions.crowd_lanes
+        sessions.prepare_for_load(feeds)
+        self.concurrency = sessions.busy_concurrency
         self.description = Description(
             signature=signature,
             task=task,
             preprocessing=steps,
             encoding=digest(steps.encoding) if steps else None,
             batching=self._batching,
-            lanes=sessions.lanes,
-            crowd_lanes=sessions.crowd_lanes,
+            concurrency=sessions.concurrency,
+            busy_concurrency=sessions.busy_concurrency,
             has_source=bool(manifest) and not sessions.best.is_source,
             seconds=seconds,
             info=sessions.own.info,
             warnings=self._new_warnings(),
         )
 
-    def __call__(self, feeds: list[Feed], deadline: float, is_crowded: bool) -> Done:
-        with self._sessions.take(is_crowded) as session:
+    def __call__(self, feeds: list[Feed], deadline: float, is_busy: bool) -> Done:
+        with self._sessions.take(is_busy) as session:
             started = time.monotonic()
             answers: list[Outputs | NoAnswerError] = []
             if len(feeds) > 1 and started < deadline:
@@ -136,7 +136,7 @@ class Running:
 
     def _new_warnings(self) -> list[str]:
         taken = []
-        with suppress(IndexError):  # other lanes add and take meanwhile
+        with suppress(IndexError):  # other threads add and take meanwhile
             while True:
                 taken.append(self._warnings.popleft())
         return taken

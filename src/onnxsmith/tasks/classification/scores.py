@@ -10,7 +10,7 @@ from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.class_labels import label_keys
 from onnxsmith.tasks.evidence import Losses, PairedHits
-from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.rows import paired_rows
 from onnxsmith.tasks.scores import LabelledScore, Score
 
@@ -30,12 +30,12 @@ class Top1(LabelledScore):
     def numbering(self) -> dict[str, int]:
         return self.class_of
 
-    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> PairedHits:
+    def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> PairedHits:
         return PairedHits(self.hits(source, samples), self.hits(candidate, samples))
 
-    def hits(self, readings: Readings, samples: Samples) -> Array:
+    def hits(self, predictions: Predictions, samples: Samples) -> Array:
         hits = []
-        for [[probabilities]], sample in zip(readings, samples, strict=True):
+        for [[probabilities]], sample in zip(predictions, samples, strict=True):
             truth = [self.class_of[key] for key in label_keys(sample.label)]
             if len(truth) != len(probabilities):
                 raise InputError(
@@ -45,7 +45,7 @@ class Top1(LabelledScore):
             hits.append(probabilities.argmax(axis=1) == truth if truth else np.empty(0, bool))
         return np.concatenate(hits)
 
-    def _value_and_chance(self, source: Readings, samples: Samples) -> tuple[float, float]:
+    def _value_and_chance(self, source: Predictions, samples: Samples) -> tuple[float, float]:
         return float(self.hits(source, samples).mean()), 1 / self.classes
 
 
@@ -55,7 +55,7 @@ class SourceProbability(Score):
 
     name: str = "source probability of the answer"
 
-    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Losses:
+    def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Losses:
         expected, actual = paired_probabilities(source, candidate)
         if not len(expected):  # both agree that there is nothing to classify
             return Losses(np.ones(len(samples)), np.zeros(len(samples)), worst_case=1)
@@ -64,7 +64,7 @@ class SourceProbability(Score):
 
 
 def paired_probabilities(
-    source: Iterable[Reading], candidate: Iterable[Reading]
+    source: Iterable[Prediction], candidate: Iterable[Prediction]
 ) -> tuple[Array, Array]:
     def least_likely(rows: Array) -> Array:
         return np.asarray(np.arange(rows.shape[1]) == rows.argmin(axis=1, keepdims=True), float)
@@ -73,7 +73,7 @@ def paired_probabilities(
 
 
 def positive_probabilities(
-    source: Iterable[Reading], candidate: Iterable[Reading]
+    source: Iterable[Prediction], candidate: Iterable[Prediction]
 ) -> tuple[Array, Array]:
     expected, actual = paired_probabilities(source, candidate)
     return expected.clip(_LEAST_PROBABILITY), actual.clip(_LEAST_PROBABILITY)

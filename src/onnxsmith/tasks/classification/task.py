@@ -19,7 +19,7 @@ from onnxsmith.tasks.classification.scores import (
 )
 from onnxsmith.tasks.clues import CLASS_OUTPUTS, Clues
 from onnxsmith.tasks.display import SHOWN_LINES, Difference, Shown
-from onnxsmith.tasks.readings import Reading
+from onnxsmith.tasks.predictions import Prediction
 from onnxsmith.tasks.rows import class_rows, have_one_shape, mean_or_zero, sum_to_one
 from onnxsmith.tasks.scores import Score
 
@@ -48,8 +48,8 @@ class ClassScores(Task, frozen=True):
         name = signature.outputs[self.output].name
         return f"{self.name()}, {self.classes} classes ({form} in {name!r})"
 
-    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
-        ranked = [self.ranked(row, self._shown(row)) for row in reading[0]]
+    def answer(self, prediction: Outputs, signature: Signature) -> dict[str, Any]:
+        ranked = [self.ranked(row, self._shown(row)) for row in prediction[0]]
         return {"classes": ranked[0] if len(ranked) == 1 else ranked}
 
     def lines(self, answer: dict[str, Any]) -> list[str]:
@@ -121,16 +121,16 @@ class Classification(ClassScores, frozen=True, tag="classification"):
             rows /= rows.sum(axis=1, keepdims=True)
         return [rows.astype(np.float32)]
 
-    def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def distance(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         """The probability that moved to other classes (total variation)."""
         expected, actual = paired_probabilities(source, candidate)
         return mean_or_zero(np.abs(expected - actual).sum(axis=1) / 2)
 
-    def sensitivity(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def sensitivity(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         expected, actual = positive_probabilities(source, candidate)
         return mean_or_zero(((np.sqrt(expected) - np.sqrt(actual)) ** 2).sum(axis=1))
 
-    def forecast(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def forecast(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         return lost_by_changed_answers(*positive_probabilities(source, candidate))
 
     def likeness(self, first: Outputs, second: Outputs) -> float:
@@ -138,7 +138,7 @@ class Classification(ClassScores, frozen=True, tag="classification"):
             return 0
         return 1 - mean_or_zero(first[0].argmax(axis=1) != second[0].argmax(axis=1))
 
-    def is_overturned(self, source: Reading, candidate: Reading) -> bool:
+    def is_overturned(self, source: Prediction, candidate: Prediction) -> bool:
         pairs = zip(source, candidate, strict=True)
         return any((a.argmax(axis=1) != b.argmax(axis=1)).any() for [a], [b] in pairs)
 

@@ -1,4 +1,4 @@
-"""Average precision over photos that are matched once, and then only weighted anew."""
+"""Average precision over images that are matched once, and then only weighted anew."""
 
 from dataclasses import dataclass
 
@@ -11,18 +11,18 @@ _RECALLS = np.linspace(0, 1, 101)
 
 @dataclass(frozen=True)
 class Matches:
-    """One class's detections over all photos, the surest first."""
+    """One class's detections over all images, the surest first."""
 
-    photos: Array
+    images: Array
     hits: Array  # overlap thresholds x detections
     misses: Array  # likewise; a detection inside a crowd is neither
-    objects: Array  # the photo of each true object
+    objects: Array  # the image of each true object
 
     def average_precision(self, weights: Array) -> float | None:
-        """COCO's, for a set that holds each photo `weights` times. None without an object."""
+        """COCO's, for a set that holds each image `weights` times. None without an object."""
         if (objects := weights[self.objects].sum()) == 0:
             return None
-        own = weights[self.photos]
+        own = weights[self.images]
         found, wrong = ((side * own).cumsum(axis=1) for side in (self.hits, self.misses))
         precision = np.pad(found / np.maximum(found + wrong, 1), ((0, 0), (0, 1)))
         envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]

@@ -15,7 +15,7 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.detection.boxes import SCORE, overlaps
 from onnxsmith.tasks.evidence import Losses
-from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+from onnxsmith.tasks.predictions import Prediction, Predictions, paired_outputs
 from onnxsmith.tasks.scores import Score
 
 # docs/detection.md says how these two were chosen, and how well the result follows mAP.
@@ -28,18 +28,18 @@ _BOXES_COUNTED = 100
 class BoxAgreement(Score):
     name: str = "box agreement"
 
-    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Losses:
+    def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Losses:
         earned, lost = shared_and_lost(source, candidate)
         if not earned.any():  # neither finds anything
             return Losses(earned + 1, lost)
         return Losses(earned / earned.mean(), lost / earned.mean())
 
 
-def shared_and_lost(source: Iterable[Reading], candidate: Iterable[Reading]) -> Array:
-    """For each photo, the weight of both sets of boxes together, and how much of it differs."""
+def shared_and_lost(source: Iterable[Prediction], candidate: Iterable[Prediction]) -> Array:
+    """For each image, the weight of both sets of boxes together, and how much of it differs."""
     rows = []
-    for photos in paired_outputs(source, candidate):
-        for expected, actual in zip(*photos, strict=True):
+    for images in paired_outputs(source, candidate):
+        for expected, actual in zip(*images, strict=True):
             both = _common(expected, expected) + _common(actual, actual)
             rows.append((both, max(0, both - 2 * _common(expected, actual))))
     return np.array(rows).T

@@ -10,20 +10,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from onnxsmith.data.annotations import Annotation
-from onnxsmith.data.photo_files import photo_size
-from onnxsmith.data.photos import Photo
+from onnxsmith.data.image_files import upright_size
+from onnxsmith.data.images import ImageSample
 from onnxsmith.data.samples import Samples
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.class_labels import plain_name
 from onnxsmith.tasks.detection.boxes import CLASS, CORNERS, overlaps
-from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.predictions import Predictions
 
 _UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 _COCO_IDS = [number for number in range(1, 91) if number not in _UNUSED_COCO_IDS]
 
 
 def choose_numbering(
-    class_names: tuple[str, ...], source: Readings, samples: Samples
+    class_names: tuple[str, ...], source: Predictions, samples: Samples
 ) -> tuple[str, dict[int, int]]:
     """Its description, and the category by class."""
     names: dict[int, str] = samples.items[0].label.category_names
@@ -49,21 +49,23 @@ def choose_numbering(
     return max((entry for entry in numberings.items() if entry[1]), key=objects_found)
 
 
-def labelled_photos(readings: Readings, samples: Samples) -> Iterator[tuple[Array, Annotation]]:
-    """Each photo's detections and its true boxes, both in shares of the photo."""
-    for [[boxes]], sample in zip(readings, samples, strict=True):
-        assert isinstance(sample, Photo) and isinstance(sample.label, Annotation)
+def labelled_images(
+    predictions: Predictions, samples: Samples
+) -> Iterator[tuple[Array, Annotation]]:
+    """Each image's detections and its true boxes, both in shares of the image."""
+    for [[boxes]], sample in zip(predictions, samples, strict=True):
+        assert isinstance(sample, ImageSample) and isinstance(sample.label, Annotation)
         boxes = boxes.astype(np.float64)
-        boxes[:, CORNERS] = sample.preprocessing.to_photo(
-            boxes[:, CORNERS], photo_size(sample.path)
+        boxes[:, CORNERS] = sample.preprocessing.to_original(
+            boxes[:, CORNERS], upright_size(sample.path)
         )
         yield boxes, sample.label
 
 
-def _classes_on_objects(source: Readings, samples: Samples) -> Counter[tuple[int, int]]:
+def _classes_on_objects(source: Predictions, samples: Samples) -> Counter[tuple[int, int]]:
     """(class, category) of the surest detection that lies on each true object."""
     pairs: Counter[tuple[int, int]] = Counter()
-    for boxes, truth in labelled_photos(source, samples):
+    for boxes, truth in labelled_images(source, samples):
         classless = (np.pad(corners, ((0, 0), (0, 2))) for corners in (truth.corners, boxes[:, :4]))
         for category, overlap in zip(truth.categories, overlaps(*classless), strict=True):
             if len(on_it := np.flatnonzero(overlap > 0.5)):

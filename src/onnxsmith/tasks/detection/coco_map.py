@@ -15,12 +15,12 @@ from onnxsmith.model.signature import Array
 from onnxsmith.progress import Progress
 from onnxsmith.tasks.detection.average_precision import Matches, mean_average_precision
 from onnxsmith.tasks.detection.boxes import CLASS, CORNERS, SCORE
-from onnxsmith.tasks.detection.category_ids import choose_numbering, labelled_photos
+from onnxsmith.tasks.detection.category_ids import choose_numbering, labelled_images
 from onnxsmith.tasks.evidence import Resampled
-from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.scores import LabelledScore, Score
 
-_PHOTOS_AT_ONCE = 50  # the evaluator keeps a Python object for each box
+_IMAGES_AT_ONCE = 50  # the evaluator keeps a Python object for each box
 _MAX_DETECTIONS = 100
 
 
@@ -29,7 +29,7 @@ class MeanAveragePrecision(LabelledScore):
     category_of: dict[int, int]  # by the model's class
     class_names: tuple[str, ...] = ()
     name: str = "mAP"
-    _source: dict[Readings, list[Matches]] = field(default_factory=dict, compare=False)
+    _source: dict[Predictions, list[Matches]] = field(default_factory=dict, compare=False)
 
     margin = 0.05  # a small detector that works can be under 0.15
     drop_per_forecast = 0.5  # the median for small drops, in the table of docs/detection.md
@@ -38,12 +38,12 @@ class MeanAveragePrecision(LabelledScore):
     def numbering(self) -> dict[int, int]:
         return self.category_of
 
-    def fitted(self, source: Readings, samples: Samples, progress: Progress) -> Score:
+    def fitted(self, source: Predictions, samples: Samples, progress: Progress) -> Score:
         how, category_of = choose_numbering(self.class_names, source, samples)
         progress.say(f"The model's classes are matched to the data's categories: {how}.")
         return MeanAveragePrecision(category_of, self.class_names)
 
-    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Resampled:
+    def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
         if source not in self._source:
             self._source[source] = self._matches(source, samples)
         expected = self._source[source]
@@ -57,38 +57,38 @@ class MeanAveragePrecision(LabelledScore):
 
         return Resampled(len(samples), scores)
 
-    def _matches(self, readings: Readings, samples: Samples) -> list[Matches]:
+    def _matches(self, predictions: Predictions, samples: Samples) -> list[Matches]:
         parts = defaultdict(list)
-        photos = enumerate(labelled_photos(readings, samples))
-        while chunk := list(islice(photos, _PHOTOS_AT_ONCE)):
+        images = enumerate(labelled_images(predictions, samples))
+        while chunk := list(islice(images, _IMAGES_AT_ONCE)):
             results = defaultdict(list)
             for result in filter(None, self._evaluate(chunk)):
                 results[result["category_id"]].append(_columns(result))
             for category, columns in results.items():
                 parts[category].append(_joined(columns))
         classes = []
-        for scores, photo_of, hits, misses, objects in map(_joined, parts.values()):
+        for scores, image_of, hits, misses, objects in map(_joined, parts.values()):
             order = np.argsort(-scores, kind="stable")
             # What comes after the last hit changes no precision that counts.
             order = order[: np.flatnonzero(hits[:, order].any(axis=0)).max(initial=-1) + 1]
-            classes.append(Matches(photo_of[order], hits[:, order], misses[:, order], objects))
+            classes.append(Matches(image_of[order], hits[:, order], misses[:, order], objects))
         return classes
 
     def _evaluate(self, chunk: list[tuple[int, tuple[Array, Annotation]]]) -> list[Any]:
         from pycocotools.cocoeval import COCOeval
 
         truths, detections = [], []
-        for photo, (boxes, truth) in chunk:
+        for image, (boxes, truth) in chunk:
             for corners, category, crowd in zip(
                 truth.corners, truth.categories, truth.crowd, strict=True
             ):
-                truths.append(_record(photo, corners, int(category), iscrowd=int(crowd)))
+                truths.append(_record(image, corners, int(category), iscrowd=int(crowd)))
             for box in boxes:
                 if (category := self.category_of.get(int(box[CLASS]))) is not None:
-                    detections.append(_record(photo, box[CORNERS], category, score=box[SCORE]))
-        photos = [photo for photo, _ in chunk]
+                    detections.append(_record(image, box[CORNERS], category, score=box[SCORE]))
+        images = [image for image, _ in chunk]
         with redirect_stdout(io.StringIO()):
-            evaluator = COCOeval(_coco(truths, photos), _coco(detections, photos), "bbox")
+            evaluator = COCOeval(_coco(truths, images), _coco(detections, images), "bbox")
             evaluator.params.catIds = sorted({r["category_id"] for r in truths + detections})
             evaluator.params.areaRng = [[-np.inf, np.inf]]
             evaluator.params.maxDets = [_MAX_DETECTIONS]
@@ -96,18 +96,18 @@ class MeanAveragePrecision(LabelledScore):
         return list(evaluator.evalImgs)
 
 
-def _record(photo: int, corners: Array, category: int, **fields: Any) -> dict[str, Any]:
+def _record(image: int, corners: Array, category: int, **fields: Any) -> dict[str, Any]:
     left, top, right, bottom = corners.tolist()
     box = [left, top, right - left, bottom - top]
-    return {"image_id": photo, "category_id": category, "bbox": box, "area": 1, **fields}
+    return {"image_id": image, "category_id": category, "bbox": box, "area": 1, **fields}
 
 
-def _coco(records: list[dict[str, Any]], photos: list[int]) -> Any:
+def _coco(records: list[dict[str, Any]], images: list[int]) -> Any:
     from pycocotools.coco import COCO
 
     coco = COCO()
     coco.dataset = {
-        "images": [{"id": photo} for photo in photos],
+        "images": [{"id": image} for image in images],
         "categories": [],
         # From 1, since the evaluator writes 0 for "no match".
         "annotations": [{"id": number, **record} for number, record in enumerate(records, 1)],

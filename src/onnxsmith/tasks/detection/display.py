@@ -4,8 +4,8 @@ import colorsys
 from collections.abc import Callable
 from typing import Any
 
-from onnxsmith.data.photo_files import photo_size
-from onnxsmith.data.photos import Photo
+from onnxsmith.data.image_files import upright_size
+from onnxsmith.data.images import ImageSample
 from onnxsmith.data.samples import Sample
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.detection.boxes import (
@@ -25,11 +25,11 @@ _LEAST_SCORE, _SAME_BOX = 0.3, 0.5
 ClassName = Callable[[int], str]
 
 
-def draw_boxes(photo: Any, boxes: Array, class_name: ClassName) -> None:
+def draw_boxes(image: Any, boxes: Array, class_name: ClassName) -> None:
     from PIL import ImageDraw, ImageFont
 
-    pen = ImageDraw.Draw(photo)
-    width = max(2, max(photo.size) // 300)
+    pen = ImageDraw.Draw(image)
+    width = max(2, max(image.size) // 300)
     font = ImageFont.load_default(size=7 * width)
     for box in boxes[::-1]:  # the surest on top
         left, top, right, bottom = box[CORNERS].tolist()
@@ -46,9 +46,11 @@ def shown_boxes(class_name: ClassName, own: Array, other: Array, sample: Sample)
     own, other = (boxes[boxes[:, SCORE] >= _LEAST_SCORE] for boxes in (own, other))
     is_common = match_boxes(other, own)[1] >= _SAME_BOX
     lines = [(class_name(int(box[CLASS])), f"{box[SCORE]:.0%}") for box in own[:SHOWN_VALUES]]
-    if not lines or not isinstance(sample, Photo):
+    if not lines or not isinstance(sample, ImageSample):
         return Shown(lines or [(f"no box of {_LEAST_SCORE:.0%} or more", "")])
-    corners = sample.preprocessing.to_photo(own[:, CORNERS], photo_size(sample.path)).clip(0, 1)
+    corners = sample.preprocessing.to_original(own[:, CORNERS], upright_size(sample.path)).clip(
+        0, 1
+    )
     boxes = [
         Box(tuple(place.tolist()), " ".join(line), bool(common))
         for place, line, common in zip(corners, lines, is_common, strict=False)

@@ -1,10 +1,10 @@
-"""Recognise a detector, and the form of its outputs, from its ports and a few answers."""
+"""Recognise a detector, and the form of its outputs, from its signature and a few answers."""
 
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from onnxsmith.data.image_preprocessing import photo_input, sizes_input
+from onnxsmith.data.image_preprocessing import image_input, sizes_input
 from onnxsmith.model.locate import ULTRALYTICS_NAME, ModelFiles
 from onnxsmith.model.signature import Array, Outputs, Signature
 
@@ -36,7 +36,7 @@ class Detector(NamedTuple):
 def recognise_detector(
     signature: Signature, answers: list[Outputs], model: ModelFiles
 ) -> Detector | None:
-    picture = photo_input(signature)
+    picture = image_input(signature)
     first, class_names = answers[0], model.class_names()
     ultralytics = model.settings(ULTRALYTICS_NAME)
     if ultralytics.get("task", "detect") != "detect":  # such as masks, keypoints or angles
@@ -45,11 +45,11 @@ def recognise_detector(
         return None
 
     def named(word: str, rank: int) -> int | None:
-        ports = enumerate(signature.outputs)
-        return next((i for i, p in ports if word in p.name.lower() and first[i].ndim == rank), None)
+        specs = enumerate(signature.outputs)
+        return next((i for i, p in specs if word in p.name.lower() and first[i].ndim == rank), None)
 
     def rows(index: int) -> Array:
-        return np.concatenate([photo for answer in answers for photo in answer[index]])
+        return np.concatenate([image for answer in answers for image in answer[index]])
 
     def found(form: Form, outputs: tuple[int, ...], coordinates: Array) -> Detector:
         unit = "picture" if np.abs(coordinates).max(initial=0) > _MOST_SHARE else "shares"
@@ -75,7 +75,7 @@ def recognise_detector(
     if ultralytics.get("head") == "RTDETRDecoder":
         is_listed = _ends_in_a_class(queries := rows(0))
         return found("centres-listed" if is_listed else "centres-scored", (0,), queries[:, :4])
-    table = np.concatenate([anchor_rows(photo) for answer in answers for photo in answer[0]])
+    table = np.concatenate([anchor_rows(image) for answer in answers for image in answer[0]])
     if ultralytics:  # its heads have the classes first, unless they list the boxes
         is_listed = first[0].shape[2] == 6 and _ends_in_a_class(rows(0))
         return found("yolo-listed" if is_listed else "yolo", (0,), table[:, :4])
@@ -118,5 +118,5 @@ def _are_scores(values: Array) -> bool:
 
 
 def anchor_rows(output: Array) -> Array:
-    """One photo's raw YOLO tensor with a row for each anchor: there are more than classes."""
+    """One image's raw YOLO tensor with a row for each anchor: there are more than classes."""
     return output.T if output.shape[0] < output.shape[1] else output

@@ -7,8 +7,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from onnxsmith.data.annotations import Annotation, with_yolo_labels
+from onnxsmith.data.image_files import ImageSource, upright_size
 from onnxsmith.data.inputs import Preprocessing
-from onnxsmith.data.photo_files import PhotoFile, photo_size
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import UnimplementedError
 from onnxsmith.model.locate import ULTRALYTICS_NAME
@@ -31,7 +31,7 @@ from onnxsmith.tasks.detection.coco_map import MeanAveragePrecision
 from onnxsmith.tasks.detection.display import draw_boxes, shown_boxes
 from onnxsmith.tasks.detection.forms import Form, anchor_rows, recognise_detector
 from onnxsmith.tasks.display import Difference, Shown
-from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+from onnxsmith.tasks.predictions import Prediction, Predictions, paired_outputs
 from onnxsmith.tasks.scores import Score
 
 _DESCRIPTIONS = {
@@ -50,7 +50,7 @@ _MOST_CLASS_NAMES = 30_000
 
 
 class Detection(Task, frozen=True, tag="detection"):
-    """A reading has an array of boxes for each photo, in shares of the model's input picture."""
+    """A prediction has an array of boxes for each image, in shares of the model's input picture."""
 
     form: Form
     outputs: tuple[int, ...]  # listed: labels, boxes, scores; detr: logits, boxes; yolo: the one
@@ -100,18 +100,18 @@ class Detection(Task, frozen=True, tag="detection"):
         return f"detection ({_DESCRIPTIONS[self.form]})"
 
     def read(self, feed: Feed, outputs: Outputs) -> Outputs:
-        photos = []
+        images = []
         for row, parts in enumerate(zip(*(outputs[index] for index in self.outputs), strict=True)):
             boxes = self._decode(*parts)
             boxes[:, CORNERS] /= np.tile(self._frame(feed, row), 2)
-            photos.append(boxes)
-        return photos
+            images.append(boxes)
+        return images
 
-    def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def distance(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         """The share of the source's confidence that moved, or went to a shifted box."""
         moved = total = 0.0
-        for photos in paired_outputs(source, candidate):
-            for expected, actual in zip(*photos, strict=True):
+        for images in paired_outputs(source, candidate):
+            for expected, actual in zip(*images, strict=True):
                 counterparts, overlap = match_boxes(expected, actual)
                 wanted, found = np.append(expected[:, SCORE], 0) ** 2, actual[:, SCORE] ** 2
                 both = float(wanted.sum() + found.sum())
@@ -119,11 +119,11 @@ class Detection(Task, frozen=True, tag="detection"):
                 moved += both - 2 * float(np.minimum(wanted[counterparts], found) @ overlap)
         return max(moved, 0) / total if total else 0
 
-    def sensitivity(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def sensitivity(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         earned, lost = shared_and_lost(source, candidate)
         return float(lost.sum() / earned.sum()) if earned.any() else 0
 
-    def forecast(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def forecast(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         return self.sensitivity(source, candidate)
 
     def disagreement(self, feed: Feed, expected: Outputs, actual: Outputs) -> float:
@@ -136,9 +136,11 @@ class Detection(Task, frozen=True, tag="detection"):
             return _NOTHING_IN_COMMON
         return self.distance([[wanted]], [[found]])
 
-    def matched_error(self, source: Readings, candidate: Readings) -> tuple[float, str] | None:
+    def matched_error(
+        self, source: Predictions, candidate: Predictions
+    ) -> tuple[float, str] | None:
         """Rows that a top-k chose change places under tiny changes. Anchors stay where they are."""
-        images = (boxes for reading in source for feed in reading for boxes in feed)
+        images = (boxes for prediction in source for feed in prediction for boxes in feed)
         if self.has_anchors or not any(boxes[:, SCORE].any() for boxes in images):
             return None
         return self.distance(source, candidate), "the distance between matched boxes"
@@ -164,14 +166,18 @@ class Detection(Task, frozen=True, tag="detection"):
         return replace(self, class_names=found)
 
     def postprocess(
-        self, reading: Outputs, min_score: float, steps: Preprocessing | None, raw: PhotoFile | None
+        self,
+        prediction: Outputs,
+        min_score: float,
+        steps: Preprocessing | None,
+        raw: ImageSource | None,
     ) -> Outputs:
         """In the upright image's pixels. Without one they stay shares of the model's input."""
-        sure = [boxes[boxes[:, SCORE] >= min_score] for boxes in reading]
+        sure = [boxes[boxes[:, SCORE] >= min_score] for boxes in prediction]
         if raw and steps:
-            size = photo_size(raw)
+            size = upright_size(raw)
             for boxes in sure:
-                shares = steps.to_photo(boxes[:, CORNERS], size).clip(0, 1)
+                shares = steps.to_original(boxes[:, CORNERS], size).clip(0, 1)
                 boxes[:, CORNERS] = shares * (*size, *size)
         return sure
 
@@ -183,16 +189,16 @@ class Detection(Task, frozen=True, tag="detection"):
             for box in boxes
         ] or ["nothing found"]
 
-    def draw(self, image: Any, reading: Outputs) -> None:
-        draw_boxes(image, reading[0], self.class_name)
+    def draw(self, image: Any, prediction: Outputs) -> None:
+        draw_boxes(image, prediction[0], self.class_name)
 
     def show_answers(self, difference: Difference) -> list[Shown]:
         source, bundle = (images[0] for images in difference.first_feeds)
         sides = ((source, bundle), (bundle, source))
         return [shown_boxes(self.class_name, *side, difference.sample) for side in sides]
 
-    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
-        photos = [
+    def answer(self, prediction: Outputs, signature: Signature) -> dict[str, Any]:
+        images = [
             [
                 {
                     "index": int(box[CLASS]),
@@ -202,9 +208,9 @@ class Detection(Task, frozen=True, tag="detection"):
                 }
                 for box in boxes
             ]
-            for boxes in reading
+            for boxes in prediction
         ]
-        return {"detections": photos[0] if len(photos) == 1 else photos}
+        return {"detections": images[0] if len(images) == 1 else images}
 
     def class_name(self, index: int) -> str:
         return self.class_names[index] if 0 <= index < len(self.class_names) else str(index)

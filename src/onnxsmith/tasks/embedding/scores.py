@@ -9,7 +9,7 @@ from onnxsmith.data.samples import Sample, Samples
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.evidence import Losses, Resampled
-from onnxsmith.tasks.readings import Readings
+from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.rows import mean_or_zero, paired_rows
 from onnxsmith.tasks.scores import LabelledScore, Score
 
@@ -18,7 +18,7 @@ from onnxsmith.tasks.scores import LabelledScore, Score
 class Cosine(Score):
     name: str = "cosine to the source's vectors"
 
-    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Losses:
+    def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Losses:
         # One figure a sample: the two texts of a pair are alike, and so not independent.
         lost = [
             mean_or_zero(cosine_distances(*paired_rows([expected], [actual], np.zeros_like)))
@@ -32,7 +32,7 @@ class Spearman(LabelledScore):
     name: str = "Spearman"
     is_blind_to_drift = True  # vectors may keep their order, yet not match those in an index
 
-    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Resampled:
+    def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
         truth = np.array([pair_score(sample) for sample in samples])
         columns = np.stack([truth, _similarities(source), _similarities(candidate)])
 
@@ -61,8 +61,8 @@ def cosines(first: Array, second: Array) -> Array:
     return 1 - cosine_distances(first, second)
 
 
-def _similarities(readings: Readings) -> Array:
-    return np.array([cosines(first, second)[0] for [first], [second] in readings])
+def _similarities(predictions: Predictions) -> Array:
+    return np.array([cosines(first, second)[0] for [first], [second] in predictions])
 
 
 def unit_vectors(vectors: Array) -> Array:

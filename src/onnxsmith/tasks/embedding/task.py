@@ -32,7 +32,7 @@ from onnxsmith.tasks.embedding.sentence_modules import (
     has_modules,
     read_modules,
 )
-from onnxsmith.tasks.readings import Reading, Readings
+from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.rows import as_rows, have_one_shape, mean_or_zero, paired_rows
 from onnxsmith.tasks.scores import Score
 
@@ -75,7 +75,7 @@ class Embedding(Task, frozen=True, tag="embedding"):
         if has_modules(clues.model):
             modules = read_modules(clues.model)
         pooling, *more = (clues.pooling,) if clues.pooling else modules.poolings
-        masks = (port.name for port in clues.signature.inputs if "mask" in port.name.lower())
+        masks = (spec.name for spec in clues.signature.inputs if "mask" in spec.name.lower())
         skipped = None if modules.pools_prompt else 0
         task = cls(
             index, pooling, next(masks, None), tuple(more), modules.layers, dimensions, skipped
@@ -129,23 +129,23 @@ class Embedding(Task, frozen=True, tag="embedding"):
             rows.append(np.concatenate([_pool(how, tokens, skipped) for how in poolings]))
         return np.stack(rows)
 
-    def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def distance(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         return mean_or_zero(cosine_distances(*paired_rows(source, candidate, np.zeros_like)))
 
-    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
-        [vectors] = reading
+    def answer(self, prediction: Outputs, signature: Signature) -> dict[str, Any]:
+        [vectors] = prediction
         return {"embedding": vectors[0] if len(vectors) == 1 else vectors}
 
     def arrays(
-        self, outputs: dict[str, Array], reading: Outputs, is_text: bool
+        self, outputs: dict[str, Array], prediction: Outputs, is_text: bool
     ) -> dict[str, Array]:
         if is_text and self.pooling:  # token vectors mean little without their tokens
             outputs = {name: outputs[name] for at, name in enumerate(outputs) if at != self.output}
         if self.pooling or self.dimensions:
-            outputs.setdefault("embeddings", reading[0])
+            outputs.setdefault("embeddings", prediction[0])
         return outputs
 
-    def sensitivity(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def sensitivity(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         return self.distance(source, candidate)  # 1 - cosine is a square already
 
     def likeness(self, first: Outputs, second: Outputs) -> float:
@@ -167,12 +167,14 @@ class Embedding(Task, frozen=True, tag="embedding"):
     def show_answers(self, difference: Difference) -> list[Shown]:
         """A vector says nothing to a reader; what it is near to does."""
         if not self.shows_neighbours(difference.samples):
-            pairs = (cosines(first[:1], second[:1])[0] for [first], [second] in difference.readings)
+            pairs = (
+                cosines(first[:1], second[:1])[0] for [first], [second] in difference.predictions
+            )
             return [Shown([("cosine of the pair", f"{cosine:.4f}")]) for cosine in pairs]
-        sides = zip(difference.first_feeds, difference.all_readings, strict=True)
+        sides = zip(difference.first_feeds, difference.all_predictions, strict=True)
         return [_nearest(own[:1], everyone, difference) for [own], everyone in sides]
 
-    def remarks(self, source: Readings, candidate: Readings) -> dict[str, float]:
+    def remarks(self, source: Predictions, candidate: Predictions) -> dict[str, float]:
         first, second = (islice(side, _MAX_NEIGHBOUR_POOL) for side in (source, candidate))
         expected, actual = (
             unit_vectors(side[:_MAX_NEIGHBOUR_POOL])
@@ -208,7 +210,7 @@ def _neighbours(vectors: Array, count: int) -> Array:
     return np.argpartition(-similarity, count, axis=1)[:, :count]
 
 
-def _nearest(vector: Array, everyone: Readings, difference: Difference) -> Shown:
+def _nearest(vector: Array, everyone: Predictions, difference: Difference) -> Shown:
     pool = np.concatenate([each[0][0][:1] for each in islice(everyone, _MAX_NEIGHBOUR_POOL)])
     near = cosines(np.broadcast_to(vector, pool.shape), pool)
     nearest = (at for at in np.argsort(-near, kind="stable") if at != difference.place)

@@ -20,13 +20,13 @@ from onnxsmith.progress import Progress
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.display import LONGEST_TEXT, SHOWN_LINES, Difference, Shown
-from onnxsmith.tasks.evidence import Evidence, Surprises
+from onnxsmith.tasks.evidence import Evidence, NegativeLogLikelihoods
 from onnxsmith.tasks.pipeline import Pipeline
-from onnxsmith.tasks.readings import Reading, Readings, paired_outputs
+from onnxsmith.tasks.predictions import Prediction, Predictions, paired_outputs
 from onnxsmith.tasks.relative_error import answer_error
 from onnxsmith.tasks.scores import Score
 
-SURPRISE, LIKELIEST, LOG_PROBABILITY = range(3)  # the parts of a reading, by position
+NLL, LIKELIEST, LOG_PROBABILITY = range(3)  # the parts of a prediction, by position
 _KEPT = 32  # of the likeliest tokens; all their logits would be 100 MB a passage
 _LEAST_PROBABILITY = 1e-7
 
@@ -63,13 +63,13 @@ class LanguageModel(Task, frozen=True, tag="language"):
         assert steps is not None
         return LanguagePipeline(self, steps)
 
-    def answer(self, reading: Outputs, signature: Signature) -> dict[str, Any]:
-        return {"text": str(reading[0][0])}
+    def answer(self, prediction: Outputs, signature: Signature) -> dict[str, Any]:
+        return {"text": str(prediction[0][0])}
 
     def arrays(
-        self, outputs: dict[str, Array], reading: Outputs, is_text: bool
+        self, outputs: dict[str, Array], prediction: Outputs, is_text: bool
     ) -> dict[str, Array]:
-        return {"text": reading[0]}
+        return {"text": prediction[0]}
 
     def lines(self, answer: dict[str, Any]) -> list[str]:
         return str(answer["text"]).splitlines()
@@ -94,14 +94,14 @@ class LanguageModel(Task, frozen=True, tag="language"):
         best = np.take_along_axis(logits, likeliest, 1)
         shifted = logits - best[:, :1]
         total = best[:, :1] + np.log(np.exp(shifted, out=shifted).sum(axis=1, keepdims=True))
-        surprises = (total - np.take_along_axis(logits, following, 1))[:, 0]
-        return [surprises, likeliest.astype(np.int32), best - total]
+        nlls = (total - np.take_along_axis(logits, following, 1))[:, 0]
+        return [nlls, likeliest.astype(np.int32), best - total]
 
-    def distance(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def distance(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         each = [divergences(*pair) for pair in paired_outputs(source, candidate)]
         return float(np.concatenate(each).mean())
 
-    def forecast(self, source: Iterable[Reading], candidate: Iterable[Reading]) -> float:
+    def forecast(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         """The divergence is the rise of the negative log-likelihood that is to be expected."""
         return float(-np.expm1(-self.distance(source, candidate)))
 
@@ -128,7 +128,7 @@ class LanguageModel(Task, frozen=True, tag="language"):
             answers.append(Shown([(repr(passage.text_of([t])), f"{p:.1%}") for t, p in best]))
         return answers
 
-    def remarks(self, source: Readings, candidate: Readings) -> dict[str, float]:
+    def remarks(self, source: Predictions, candidate: Predictions) -> dict[str, float]:
         pairs = paired_outputs(source, candidate)
         same = np.concatenate([a[LIKELIEST][:, 0] == b[LIKELIEST][:, 0] for a, b in pairs])
         return {
@@ -158,13 +158,10 @@ class Perplexity(Score):
     name: str = "1 / perplexity"
     fewest_samples = 1  # a passage holds hundreds of answers
 
-    def evidence(self, source: Readings, candidate: Readings, samples: Samples) -> Evidence:
+    def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Evidence:
         pairs = list(paired_outputs(source, candidate))
-        return Surprises(
-            *(
-                np.array([pair[side][SURPRISE].mean(dtype=float) for pair in pairs])
-                for side in (0, 1)
-            )
+        return NegativeLogLikelihoods(
+            *(np.array([pair[side][NLL].mean(dtype=float) for pair in pairs]) for side in (0, 1))
         )
 
 

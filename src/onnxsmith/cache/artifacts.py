@@ -55,7 +55,7 @@ class _NothingToKeepError(Exception):
     pass
 
 
-class Supply:
+class ArtifactLoader:
     """Nothing that goes wrong with the cache or the remote keeps the graph from running."""
 
     def __init__(self, source: Source, recipe: Recipe, caching: Caching) -> None:

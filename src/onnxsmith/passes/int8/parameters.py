@@ -1,6 +1,6 @@
 """Choose how a region's input is mapped to 8 bits, by the error that its layers would put out.
 
-Rounding adds noise of a twelfth of the step squared to each value, in the input and the weights
+Rounding adds noise of a twelfth of the scale squared to each value, in the input and the weights
 alike, and the other side multiplies it. So every choice can be priced from the statistics alone.
 """
 
@@ -28,38 +28,38 @@ _TINY = 1e-12
 
 
 @dataclass(frozen=True)
-class Grid:
-    """round((x - centres) / scales / step) + zero_point, within 0 to 255."""
+class QuantizationParameters:
+    """round((x - centres) / smoothing / scale) + zero_point, within 0 to 255."""
 
-    step: float
+    scale: float
     zero_point: int
-    scales: Array | None
+    smoothing: Array | None
     centres: Array | None
     error: float  # the layers' expected squared error, for each row
     is_clipped: bool = False
 
     def scaled(self, values: Array) -> Array:
-        """One value for each channel, before the step."""
+        """One value for each channel, before the scale."""
         centred = values if self.centres is None else values - self.centres
-        return centred if self.scales is None else centred / self.scales
+        return centred if self.smoothing is None else centred / self.smoothing
 
     @property
     def repairs(self) -> tuple[str, ...]:
-        used = (self.scales is not None, self.centres is not None, self.is_clipped)
+        used = (self.smoothing is not None, self.centres is not None, self.is_clipped)
         names = ("smoothed", "centred", "clipped")
         return tuple(name for name, is_used in zip(names, used, strict=True) if is_used)
 
 
-def choose_grid(
+def choose_parameters(
     region: Region, seen: Activations, largest_weight: int, symmetric: bool = False
-) -> Grid:
+) -> QuantizationParameters:
     may_reshape = not region.residual_sums  # those read the same 8 bits, which must be plain
     weights = _Weights(region, largest_weight)
     may_centre = may_reshape and not any(layer.is_padded for layer in region.layers)
     middles = (seen.highs.mean(axis=0) + seen.lows.mean(axis=0)) / 2
     # Exact zeros, as after a ReLU, are worth more than centring.
     is_signed = bool((seen.lows < 0).any())
-    grids = []
+    choices = []
     for centres in (None, middles) if may_centre and is_signed else (None,):
         lows, highs = (
             side - (0 if centres is None else centres) for side in (seen.lows, seen.highs)
@@ -67,26 +67,28 @@ def choose_grid(
         reach = np.maximum(highs, -lows)
         # From half of the calls, so that the others show how far fresh data strays beyond.
         typical = (reach[::2].max(axis=0) + reach[::2].mean(axis=0)) / 2
-        for scales in (None, *weights.smoothings(typical)) if may_reshape else (None,):
-            by = np.ones(len(typical), np.float32) if scales is None else scales
+        for smoothing in (None, *weights.smoothings(typical)) if may_reshape else (None,):
+            by = np.ones(len(typical), np.float32) if smoothing is None else smoothing
             gains = weights.gains * by**2
             rounded = float(gains @ (seen.nonzero if centres is None else np.ones_like(by)))
             of_weights = weights.rounding_error(by, seen.variance)
             mean = seen.mean - (0 if centres is None else centres)
             bulk = [(_BULK * np.sqrt(seen.variance) + sign * mean) / by for sign in (-1, 1)]
             best = _best_symmetric_range if symmetric else _best_range
-            grid = best([-lows / by, highs / by], bulk, gains / seen.rows, rounded)
-            error = grid.error + of_weights
-            grids.append(replace(grid, scales=scales, centres=centres, error=error))
-    return min(grids, key=_cost)
+            qparams = best([-lows / by, highs / by], bulk, gains / seen.rows, rounded)
+            error = qparams.error + of_weights
+            choices.append(replace(qparams, smoothing=smoothing, centres=centres, error=error))
+    return min(choices, key=_cost)
 
 
-def _cost(grid: Grid) -> float:
-    operators = (grid.scales is not None) + (grid.centres is not None)
-    return grid.error / _WORTH_AN_OPERATOR**operators
+def _cost(qparams: QuantizationParameters) -> float:
+    operators = (qparams.smoothing is not None) + (qparams.centres is not None)
+    return qparams.error / _WORTH_AN_OPERATOR**operators
 
 
-def _best_range(sides: list[Array], bulk: list[Array], gains: Array, rounded: float) -> Grid:
+def _best_range(
+    sides: list[Array], bulk: list[Array], gains: Array, rounded: float
+) -> QuantizationParameters:
     """`sides` and `bulk` are how far the channels reach below zero and above it. `gains` weigh
     what is cut off each channel, and `rounded` the rounding of them all."""
     cuts = [
@@ -112,18 +114,18 @@ def _best_range(sides: list[Array], bulk: list[Array], gains: Array, rounded: fl
         for (above, is_high_cut), high_loss in zip(cuts[1], losses[1], strict=True)
     )
     error, is_clipped, below, above = min(options)
-    step = max((below + above) / LEVELS, _TINY)
-    return Grid(step, round(below / step), None, None, error, is_clipped)
+    scale = max((below + above) / LEVELS, _TINY)
+    return QuantizationParameters(scale, round(below / scale), None, None, error, is_clipped)
 
 
 def _best_symmetric_range(
     sides: list[Array], bulk: list[Array], gains: Array, rounded: float
-) -> Grid:
-    """It loses what a range from zero upwards would, with steps that are twice as large."""
+) -> QuantizationParameters:
+    """It loses what a range from zero upwards would, with scales that are twice as large."""
     reach, usual = np.maximum(*sides), np.maximum(*bulk)
     one_sided = _best_range([0 * reach, reach], [0 * usual, usual], gains, 4 * rounded)
-    step = float(in_fp16(one_sided.step * LEVELS / (LEVELS // 2)))
-    return replace(one_sided, step=step, zero_point=LEVELS // 2 + 1)
+    scale = float(in_fp16(one_sided.scale * LEVELS / (LEVELS // 2)))
+    return replace(one_sided, scale=scale, zero_point=LEVELS // 2 + 1)
 
 
 class _Weights:
@@ -149,16 +151,16 @@ class _Weights:
             return
         reaches = reaches.clip(np.median(reaches[reaches > 0]) / 4)
         for strength in _SMOOTHING:
-            scales = reaches**strength / self._reaches ** (1 - strength)
-            scales /= np.median(scales)
-            yield scales.clip(1 / _MOST_SMOOTHING, None).astype(np.float32)
+            smoothing = reaches**strength / self._reaches ** (1 - strength)
+            smoothing /= np.median(smoothing)
+            yield smoothing.clip(1 / _MOST_SMOOTHING, None).astype(np.float32)
 
-    def rounding_error(self, scales: Array, variance: Array) -> float:
+    def rounding_error(self, smoothing: Array, variance: Array) -> float:
         """The inputs' means cause none, since the bias makes up for them."""
         total = 0.0
         for sizes, taps in self._layers:
-            by_group = scales.reshape(len(sizes), 1, -1)
-            steps = (sizes * by_group).max(axis=2).astype(float) / self._largest
-            spread = (variance / scales**2).reshape(len(sizes), -1).sum(axis=1)
-            total += taps * float((steps**2).sum(axis=1) @ spread) / 12
+            by_group = smoothing.reshape(len(sizes), 1, -1)
+            scales = (sizes * by_group).max(axis=2).astype(float) / self._largest
+            spread = (variance / smoothing**2).reshape(len(sizes), -1).sum(axis=1)
+            total += taps * float((scales**2).sum(axis=1) @ spread) / 12
         return total

@@ -31,7 +31,7 @@ _CHUNK = 64 << 20
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Payload:
     pickled: bytes
     folders: frozenset[str]
     files: dict[str, str]  # each one's digest, by its absolute path
@@ -103,7 +103,7 @@ class Sender:
         self._samples: dict[str, list[Any]] = {}  # which task after task needs, so they stay put
         self._lock = threading.Lock()
 
-    def pack(self, value: object, scratch: Path | None = None) -> Parcel:
+    def pack(self, value: object, scratch: Path | None = None) -> Payload:
         """A path in one of the folders under `scratch` brings that whole folder along."""
         pickled, paths = _dumps(value)
         wholes = {_whole(_without_dots(path), scratch) for path in paths}
@@ -119,7 +119,7 @@ class Sender:
                     if scratch and not path.is_relative_to(scratch):
                         self._samples[digest] = chunks[digest]
         folders = frozenset(str(path if path.is_dir() else path.parent) for path in wholes)
-        return Parcel(pickled, folders, files, chunks)
+        return Payload(pickled, folders, files, chunks)
 
 
 def _whole(path: Path, scratch: Path | None) -> Path:
@@ -144,14 +144,14 @@ class Return:
 
 
 class Mirror:
-    def __init__(self, root: Path, parcel: Parcel) -> None:
+    def __init__(self, root: Path, payload: Payload) -> None:
         self._root = root
-        for name in parcel.folders:
+        for name in payload.folders:
             self._place(name).mkdir(parents=True, exist_ok=True)
-        for name, digest in parcel.files.items():
-            _fetch(digest, parcel.chunks[digest], self._place(name))
+        for name, digest in payload.files.items():
+            _fetch(digest, payload.chunks[digest], self._place(name))
         self._as_sent = {path: path.stat().st_mtime_ns for path in _files_in(root)}
-        self.value = _Unpickler(parcel.pickled, root).load()
+        self.value = _Unpickler(payload.pickled, root).load()
 
     def in_senders_terms(self, text: str) -> str:
         return text.replace(str(self._root), "")

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from onnxsmith.bundle.manifest import Manifest
-from onnxsmith.model.signature import Port, Signature
+from onnxsmith.model.signature import Signature, TensorSpec
 
 
 def input_misfits(old: Signature, new: Signature) -> Iterator[str]:
     """The new one may take more shapes."""
     yield from _misfits("input", old.inputs, new.inputs, _covers)
-    known = {port.name for port in old.inputs}
+    known = {spec.name for spec in old.inputs}
     yield from (f"it needs a further input, {p}" for p in new.inputs if p.name not in known)
 
 
@@ -19,7 +19,7 @@ def output_misfits(old: Signature, new: Signature) -> Iterator[str]:
 
 
 def misfits(old: Manifest, new: Manifest) -> list[str]:
-    """For tensors, and for photos or text."""
+    """For tensors, and for images or text."""
     if old.task.generates and new.task.generates:  # which are sent no tensors
         return new.task.shortcomings(old.task)
     signatures = (old.signature, new.signature)
@@ -40,24 +40,27 @@ def prepares_differently(old: Manifest, new: Manifest) -> bool:
 
 
 def _misfits(
-    kind: str, old: Sequence[Port], new: Sequence[Port], fits: Callable[[Port, Port], bool]
+    kind: str,
+    old: Sequence[TensorSpec],
+    new: Sequence[TensorSpec],
+    fits: Callable[[TensorSpec, TensorSpec], bool],
 ) -> Iterator[str]:
-    ports = {port.name: port for port in new}
-    for port in old:
-        if (other := ports.get(port.name)) is None:
-            yield f"it lacks the {kind} {port}"
-        elif not fits(other, port):
-            yield f"its {kind} is {other}, not {port}"
+    specs = {spec.name: spec for spec in new}
+    for spec in old:
+        if (other := specs.get(spec.name)) is None:
+            yield f"it lacks the {kind} {spec}"
+        elif not fits(other, spec):
+            yield f"its {kind} is {other}, not {spec}"
 
 
-def _covers(wide: Port, narrow: Port) -> bool:
+def _covers(wide: TensorSpec, narrow: TensorSpec) -> bool:
     if wide.type != narrow.type or (wide.shape and len(wide.shape) != len(narrow.shape)):
         return False
     axes = range(len(wide.shape))
     return all(wide.fixed_size(axis) in (None, narrow.fixed_size(axis)) for axis in axes)
 
 
-def _may_give(new: Port, old: Port) -> bool:
+def _may_give(new: TensorSpec, old: TensorSpec) -> bool:
     """An output's free axis usually follows an input's, so only two fixed sizes can clash."""
     if new.type != old.type or not new.shape or not old.shape:
         return new.type == old.type

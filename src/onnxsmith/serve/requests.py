@@ -1,4 +1,4 @@
-"""What a request asks of a version: tensors as they are, or a photo or texts to prepare."""
+"""What a request asks of a version: tensors as they are, or an image or texts to prepare."""
 
 import asyncio
 import io
@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Array, Feed, Outputs
-from onnxsmith.registry.ports import output_misfits
+from onnxsmith.registry.compatibility import output_misfits
 from onnxsmith.serve.failures import FeedRefusedError, LateError, RequestError, quoted
 from onnxsmith.serve.protocol.documents import served_outputs
 from onnxsmith.serve.protocol.inference import Inference
@@ -26,12 +26,12 @@ from onnxsmith.tasks.rows import as_tensor
 Result = TypeVar("Result")
 _SHORT_TEXT = 2000  # characters; quicker to read than to hand to a thread
 _TEXTS_AT_ONCE = 8
-_NO_PHOTO = "the body is not a readable photo. With curl, send it by `--data-binary @FILE`"
-# Few threads, since each may hold a decoded photo.
+_NO_IMAGE = "the body is not a readable image. With curl, send it by `--data-binary @FILE`"
+# Few threads, since each may hold a decoded image.
 _READERS = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "onnxsmith-read")
 
 
-class Question(Protocol):
+class InferenceRequest(Protocol):
     @property
     def has_begun(self) -> bool:
         """Whether an answer that comes in parts has met its deadline."""
@@ -52,7 +52,7 @@ class Question(Protocol):
 
     async def put(self, version: Version, deadline: float, can_wait: bool) -> list[Run]: ...
 
-    def readings(self, version: Version, runs: list[Run]) -> list[Outputs]:
+    def predictions(self, version: Version, runs: list[Run]) -> list[Outputs]:
         """The answers in the task's terms."""
 
 
@@ -83,12 +83,12 @@ class Tensors:
         _refuse_language_model(version)
         feed, signature = self.inference.feed, version.description.signature
         if wanted := self.inference.outputs:
-            known = [port.name for port in served_outputs(signature)]
+            known = [spec.name for spec in served_outputs(signature)]
             if unknown := [name for name in wanted if name not in known]:
                 raise RequestError(f"There is no output {quoted(unknown[0])}. Choose from {known}.")
-        for port in signature.inputs:
-            if (array := feed.get(port.name)) is not None and array.dtype != port.dtype:
-                raise RequestError(f"The input {port} was given {array.dtype}.")
+        for spec in signature.inputs:
+            if (array := feed.get(spec.name)) is not None and array.dtype != spec.dtype:
+                raise RequestError(f"The input {spec} was given {array.dtype}.")
         try:
             version.checker.check(None, feed)
         except InputError as error:
@@ -100,16 +100,16 @@ class Tensors:
     async def put(self, version: Version, deadline: float, can_wait: bool) -> list[Run]:
         return [await version.scheduler.run(self.inference.feed, deadline, can_wait)]
 
-    def readings(self, version: Version, runs: list[Run]) -> list[Outputs]:
+    def predictions(self, version: Version, runs: list[Run]) -> list[Outputs]:
         return [version.description.task.read(run.feed, run.outputs) for run in runs]
 
     def outputs(self, version: Version, run: Run) -> dict[str, Array]:
         signature = version.description.signature
-        given = {port.name: each for port, each in zip(signature.outputs, run.outputs, strict=True)}
-        ports = {port.name: port for port in served_outputs(signature)}
+        given = {spec.name: each for spec, each in zip(signature.outputs, run.outputs, strict=True)}
+        specs = {spec.name: spec for spec in served_outputs(signature)}
         return {
-            name: np.asarray(as_tensor(given[name]), ports[name].dtype)
-            for name in self.inference.outputs or ports
+            name: np.asarray(as_tensor(given[name]), specs[name].dtype)
+            for name in self.inference.outputs or specs
         }
 
 
@@ -119,10 +119,10 @@ class _Upload(io.BytesIO):
 
 
 @dataclass(slots=True)
-class Prediction:
-    """Of one photo, or of texts, each of which may be a pair."""
+class RawRequest:
+    """Of one image, or of texts, each of which may be a pair."""
 
-    photo: bytes | None
+    image: bytes | None
     texts: list[tuple[str, ...]]
     min_score: float
     has_begun = is_spent = False
@@ -133,10 +133,10 @@ class Prediction:
         steps, task = version.description.preprocessing, version.description.task
         if steps is None:
             raise RequestError(
-                f"{version} has no preprocessing for photos or text. "
+                f"{version} has no preprocessing for images or text. "
                 "Send tensors to /v2/models/NAME/infer."
             )
-        if steps.takes_text != (self.photo is None):
+        if steps.takes_text != (self.image is None):
             raise RequestError(f"{version} takes {steps.noun}.")
         if not task.joins_pairs and any(len(each) > 1 for each in self.texts):
             raise RequestError(f"{version} embeds each text alone, and takes no pairs.")
@@ -163,7 +163,7 @@ class Prediction:
                 runs.append(result)
         return runs
 
-    def readings(self, version: Version, runs: list[Run]) -> list[Outputs]:
+    def predictions(self, version: Version, runs: list[Run]) -> list[Outputs]:
         task, steps = version.description.task, version.description.preprocessing
         assert steps is not None
         return [read_answer(task, run.feed, run.outputs, None, steps.batch) for run in runs]
@@ -174,11 +174,11 @@ class Prediction:
         return self._answers(version, runs)
 
     def _answers(self, version: Version, runs: list[Run]) -> list[dict[str, Any]]:
-        model, readings = version.description, self.readings(version, runs)
-        terms = (self.min_score, model.preprocessing, _Upload(self.photo) if self.photo else None)
+        model, predictions = version.description, self.predictions(version, runs)
+        terms = (self.min_score, model.preprocessing, _Upload(self.image) if self.image else None)
         return [
-            model.task.answer(model.task.postprocess(reading, *terms), model.signature)
-            for reading in readings
+            model.task.answer(model.task.postprocess(prediction, *terms), model.signature)
+            for prediction in predictions
         ]
 
     async def _feeds_aside(self, version: Version, deadline: float) -> list[Feed]:
@@ -196,11 +196,11 @@ class Prediction:
         assert steps is not None
         try:
             if not steps.takes_text:
-                return [steps.feed(_Upload(self.photo or b""))]
+                return [steps.feed(_Upload(self.image or b""))]
             return [steps.feed(*each) for each in self.texts]
         except InputError as error:
-            if isinstance(error.__cause__, OSError):  # as curl's -d leaves a photo
-                raise FeedRefusedError(_NO_PHOTO) from error
+            if isinstance(error.__cause__, OSError):  # as curl's -d leaves an image
+                raise FeedRefusedError(_NO_IMAGE) from error
             raise FeedRefusedError(str(error)) from error
         except Exception as error:  # decoders and tokenizers raise types of their own
             raise FeedRefusedError(f"The body cannot be read: {one_line(error, 160)}") from error

@@ -9,24 +9,26 @@ from typing import Self
 from onnxsmith.model.packing import pack, unpack
 from onnxsmith.model.signature import Outputs
 
-Reading = list[Outputs]  # one sample: what was kept of each of its feeds' outputs
+Prediction = list[Outputs]  # one sample: what was kept of each of its feeds' outputs
 _LENGTH_BYTES = 8
 
 
 @dataclass(frozen=True)
-class Readings:
+class Predictions:
     """A file in the run's private scratch folder; it never enters a bundle."""
 
     path: Path
     count: int
 
     @classmethod
-    def write(cls, path: Path, readings: Iterable[Reading]) -> Self:
-        return cls.write_several([path], ([reading] for reading in readings))[0]
+    def write(cls, path: Path, predictions: Iterable[Prediction]) -> Self:
+        return cls.write_several([path], ([prediction] for prediction in predictions))[0]
 
     @classmethod
-    def write_several(cls, paths: Sequence[Path], rows: Iterable[Sequence[Reading]]) -> list[Self]:
-        """Each row has one sample's reading for each of the files."""
+    def write_several(
+        cls, paths: Sequence[Path], rows: Iterable[Sequence[Prediction]]
+    ) -> list[Self]:
+        """Each row has one sample's prediction for each of the files."""
         count = 0
         with ExitStack() as stack:
             files = [stack.enter_context(path.open("wb")) for path in paths]
@@ -39,7 +41,7 @@ class Readings:
     def __len__(self) -> int:
         return self.count
 
-    def __iter__(self) -> Iterator[Reading]:
+    def __iter__(self) -> Iterator[Prediction]:
         with self.path.open("rb") as file:
             for _ in range(self.count):
                 yield unpack(file.read(int.from_bytes(file.read(_LENGTH_BYTES))), list)
@@ -49,8 +51,8 @@ class Readings:
 
 
 def paired_outputs(
-    source: Iterable[Reading], candidate: Iterable[Reading]
+    source: Iterable[Prediction], candidate: Iterable[Prediction]
 ) -> Iterator[tuple[Outputs, Outputs]]:
-    """Both models' readings of each feed."""
+    """Both models' predictions of each feed."""
     for expected, actual in zip(source, candidate, strict=True):
         yield from zip(expected, actual, strict=True)

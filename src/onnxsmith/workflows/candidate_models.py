@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onnxsmith.benchmarking.entrants import Specimen
+from onnxsmith.benchmarking.measurements import ModelUnderTest
 from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.data.samples import Samples
@@ -27,7 +27,7 @@ from onnxsmith.tasks.scores import Score
 from onnxsmith.workflows.optimize import make_bundle
 from onnxsmith.workflows.options import DataOptions
 from onnxsmith.workflows.preparation import READING_SHARE
-from onnxsmith.workflows.specimens import timing_feeds, winner_size
+from onnxsmith.workflows.tested_models import timing_feeds, winner_size
 from onnxsmith.workflows.understanding import Subject, Understanding, understand
 
 _FIRST_SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 30, 200
@@ -49,7 +49,7 @@ class Terms:
 
 
 @dataclass(eq=False)
-class Contender:
+class CandidateModel:
     name: str
     found: Path | ModelFiles  # a path is a bundle, which is taken as it is
     executor: Executor
@@ -115,9 +115,9 @@ class Contender:
         by_name = {each.name: each for each in samples}
         return samples.select([by_name[name] for name in names])
 
-    def specimen(self, names: list[str]) -> Specimen:
+    def tested(self, names: list[str]) -> ModelUnderTest:
         feeds = timing_feeds(self.own(names))
-        return Specimen(self.name, self.bundle, {}, winner_size(self.manifest), *feeds)
+        return ModelUnderTest(self.name, self.bundle, {}, winner_size(self.manifest), *feeds)
 
     def score(self, names: list[str]) -> None:
         """The bundle, loaded as a user would load it."""
@@ -127,7 +127,7 @@ class Contender:
             worker.hold(executor.max_timeout, open_bundle, self.bundle, self.manifest.signature)
             run = self._read(worker, samples, executor)
         score = self._settled_score(run, samples, executor)
-        evidence = score.evidence(run.readings, run.readings, samples)
+        evidence = score.evidence(run.predictions, run.predictions, samples)
         assert isinstance(evidence, PairedHits | Resampled)
         self.scored = Scored(score, evidence)
 
@@ -175,7 +175,7 @@ class Contender:
         if chosen == task.label_free_score():
             raise InputError("the labels are not of its classes, or its task has no use for them")
         if (
-            score := task.settle_score(chosen, run.readings, samples, executor.progress)
+            score := task.settle_score(chosen, run.predictions, samples, executor.progress)
         ) == task.label_free_score():
             raise InputError("it scores near chance; check the labels and its preprocessing")
         return score

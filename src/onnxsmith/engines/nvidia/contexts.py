@@ -37,7 +37,7 @@ class _LateOutput(trt.IOutputAllocator):  # type: ignore[misc]
         self.shape = tuple(shape)
 
 
-class Lane:
+class ExecutionContext:
     """Use it from one thread at a time, with its GPU current. After a failure, close it."""
 
     def __init__(self, engine: Any, context: Any, may_capture: bool) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from onnxsmith.benchmarking.entrants import Specimen
+from onnxsmith.benchmarking.measurements import ModelUnderTest
 from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.checksums import file_record
 from onnxsmith.bundle.manifest import Manifest, read_manifest
@@ -50,23 +50,25 @@ class _Model:
     signature: Signature
 
 
-def specimens_of(
+def models_under_test(
     named: Sequence[tuple[str, Path | ModelFiles]],
     inputs: Inputs,
     engines: Sequence[str],
     threads: int | None,
     executor: Executor,
-) -> list[Specimen]:
+) -> list[ModelUnderTest]:
     """A plain model comes once for each engine."""
     models = [_model(name, found) for name, found in named]
     lenders = [_lender(model, models, inputs) for model in models]
     fed = {lender: _feeds(lender, inputs, executor) for lender in dict.fromkeys(lenders)}
-    specimens = []
+    tested_models = []
     for model, (feeds, words) in zip(models, map(fed.__getitem__, lenders), strict=True):
         if isinstance(found := model.found, Path):
             options = {"threads": threads}
             words += model.manifest.task.call_note if model.manifest else ""
-            specimens.append(Specimen(model.name, found, options, _size(model), feeds, words))
+            tested_models.append(
+                ModelUnderTest(model.name, found, options, _size(model), feeds, words)
+            )
             continue
         for engine in engines or CPU_ENGINES[:1]:
             name = f"{model.name} on {engine}" if len(engines) > 1 else model.name
@@ -78,8 +80,10 @@ def specimens_of(
             }
             if recipe_on(engine, "fp32").needs_profile:
                 plain["shapes"] = list(map(str, inputs.ranges))
-            specimens.append(Specimen(name, found.graph, plain, _size(model), feeds, words))
-    return _named_apart(specimens)
+            tested_models.append(
+                ModelUnderTest(name, found.graph, plain, _size(model), feeds, words)
+            )
+    return _named_apart(tested_models)
 
 
 def timing_feeds(samples: Samples) -> tuple[list[Feed], str]:
@@ -125,7 +129,7 @@ def _size(model: _Model) -> int:
 def _lender(model: _Model, models: Sequence[_Model], inputs: Inputs) -> _Model:
     """Whose feeds it gets. Bundles of one model share theirs, and lend them to that model."""
     for other in models:
-        if not other.manifest or _ports(other) != _ports(model):
+        if not other.manifest or _specs(other) != _specs(model):
             continue
         if model.manifest and model.manifest.preprocessing == other.manifest.preprocessing:
             return other
@@ -142,10 +146,10 @@ def _may_borrow(model: ModelFiles, bundle: Manifest, inputs: Inputs) -> bool:
     return not has_flags and not (image_settings(model) or model.sidecar(TOKENIZER_NAME))
 
 
-def _ports(model: _Model) -> list[object]:
+def _specs(model: _Model) -> list[object]:
     return [
-        (port.name, port.type, list(map(port.fixed_size, range(len(port.shape)))))
-        for port in model.signature.inputs
+        (spec.name, spec.type, list(map(spec.fixed_size, range(len(spec.shape)))))
+        for spec in model.signature.inputs
     ]
 
 
@@ -190,10 +194,10 @@ def _shapes(feeds: Iterable[Feed]) -> str:
     return " to ".join(map(format_shape, dict.fromkeys(shapes[:1] + shapes[-1:]))) or "none"
 
 
-def _named_apart(specimens: list[Specimen]) -> list[Specimen]:
+def _named_apart(tested_models: list[ModelUnderTest]) -> list[ModelUnderTest]:
     seen: Counter[str] = Counter()
     renamed = []
-    for specimen in specimens:
-        seen[name := specimen.name] += 1
-        renamed.append(replace(specimen, name=f"{name} ({seen[name]})" if seen[name] > 1 else name))
+    for tested in tested_models:
+        seen[name := tested.name] += 1
+        renamed.append(replace(tested, name=f"{name} ({seen[name]})" if seen[name] > 1 else name))
     return renamed

@@ -29,7 +29,7 @@ from onnxsmith.workflows.understanding import Subject
 
 
 @dataclass(frozen=True)
-class Side:
+class ComparedModel:
     name: str
     subject: Subject
     runner: Runner
@@ -45,7 +45,7 @@ class Side:
         return _answer(self.name, self.runner, feed, sample)
 
 
-def find_side(model: Any, options: ExportOptions, executor: Executor) -> Any:
+def find_model_or_bundle(model: Any, options: ExportOptions, executor: Executor) -> Any:
     """A bundle's path, or what `find_model` finds."""
     if isinstance(model, str | os.PathLike) and holds_bundle(path := Path(model).expanduser()):
         return path
@@ -56,7 +56,9 @@ def runs_in_pytorch(found: Any) -> bool:
     return not isinstance(found, Path | ModelFiles)
 
 
-def open_side(found: Any, engine: str | None, options: ExportOptions, executor: Executor) -> Side:
+def open_compared(
+    found: Any, engine: str | None, options: ExportOptions, executor: Executor
+) -> ComparedModel:
     executor.progress.working_on("Loading the models")
     if isinstance(found, Path):
         return _bundle(found, executor)
@@ -71,15 +73,15 @@ def open_side(found: Any, engine: str | None, options: ExportOptions, executor: 
     name = f"{model_name(found)} on PyTorch"
     subject = _subject(name, files, model.signature(), model.run)
     graph = cache(lambda: as_onnx(found, options, executor).graph)
-    return Side(name, subject, model.run, Recipe(CPU_ENGINES[0], "fp32"), graph)
+    return ComparedModel(name, subject, model.run, Recipe(CPU_ENGINES[0], "fp32"), graph)
 
 
-def _onnx_model(files: ModelFiles, engine: str, executor: Executor) -> Side:
+def _onnx_model(files: ModelFiles, engine: str, executor: Executor) -> ComparedModel:
     graph = copy_model(files.graph, executor.new_folder())
     try:
         recipe = recipe_on(engine, read_traits(graph).precision)
         signature = get_engine(recipe.engine).read_signature(graph)
-        if recipe.needs_profile and any(port.is_dynamic for port in signature.inputs):
+        if recipe.needs_profile and any(spec.is_dynamic for spec in signature.inputs):
             raise OnnxsmithError("its inputs are dynamic; compare a bundle, which has their ranges")
         runner = load_runner(graph, recipe, signature)
     except Exception as error:  # PyTorch and the ONNX libraries raise their own types
@@ -90,10 +92,10 @@ def _onnx_model(files: ModelFiles, engine: str, executor: Executor) -> Side:
     name = f"{files.origin} on {engine}"
     tables = table_sizes(read_structure(graph))
     subject = replace(_subject(name, files, signature, runner), table_sizes=tables)
-    return Side(name, subject, runner, recipe, lambda: graph)
+    return ComparedModel(name, subject, runner, recipe, lambda: graph)
 
 
-def _bundle(folder: Path, executor: Executor) -> Side:
+def _bundle(folder: Path, executor: Executor) -> ComparedModel:
     session, manifest = load(folder, strict=True), read_manifest(folder)
     best = manifest.variants[0]
     name = f"{folder.resolve().name} ({best.recipe})"
@@ -105,7 +107,7 @@ def _bundle(folder: Path, executor: Executor) -> Side:
     )
     graph = cache(lambda: copy_model(folder / best.graph, executor.new_folder()))
     recipe = recipe_on(best.recipe.place, best.recipe.precision, profile=best.recipe.profile)
-    return Side(name, subject, session.run, recipe, graph, manifest)
+    return ComparedModel(name, subject, session.run, recipe, graph, manifest)
 
 
 def _subject(name: str, files: ModelFiles, signature: Signature, runner: Runner) -> Subject:
@@ -119,7 +121,7 @@ def _subject(name: str, files: ModelFiles, signature: Signature, runner: Runner)
     return Subject(files, signature, answer)
 
 
-class SideError(OnnxsmithError):
+class NoAnswerError(OnnxsmithError):
     """One side cannot answer a sample."""
 
 
@@ -127,4 +129,4 @@ def _answer(name: str, runner: Runner, feed: Feed, sample: Sample) -> Outputs:
     try:
         return runner(None, feed)
     except Exception as error:  # PyTorch and the ONNX libraries raise their own types
-        raise SideError(f"{name} fails on {sample.name}: {one_line(error)}") from error
+        raise NoAnswerError(f"{name} fails on {sample.name}: {one_line(error)}") from error

@@ -1,4 +1,4 @@
-"""Samples from photos: a folder, or a `file,label` table."""
+"""Samples from images: a folder, or a `file,label` table."""
 
 import os
 import re
@@ -10,23 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from onnxsmith.data.delimited import RowId, RowRules
+from onnxsmith.data.image_files import is_flat
 from onnxsmith.data.image_preprocessing import ImagePreprocessing
-from onnxsmith.data.photo_files import is_flat
 from onnxsmith.data.samples import Sample, Unreadable
 from onnxsmith.data.tables import Row
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Feed
 from onnxsmith.progress import current_progress
 
-PHOTO_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif")
-PHOTO_SUFFIXES_WITHOUT_DECODER = (".heic", ".heif")  # listed, so that they are named, not dropped
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif")
+IMAGE_SUFFIXES_WITHOUT_DECODER = (".heic", ".heif")  # listed, so that they are named, not dropped
 _MASK_WORDS = r"(mask|label|annotation|ann|seg|segmentation|trimap|gt|ground.?truth)s?"
 _MASK_FOLDER = re.compile(rf"(\w+[_-])?{_MASK_WORDS}([_-]\w+|class|object)?", re.IGNORECASE)
 _MASK_ENDING = re.compile(rf"[_.-]{_MASK_WORDS}$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Photo:
+class ImageSample:
     path: Path
     label: Any  # a class, or an `Annotation`
     preprocessing: ImagePreprocessing
@@ -40,8 +40,8 @@ class Photo:
         return [self.preprocessing.feed(self.path)]
 
 
-def is_photo(path: Path) -> bool:
-    return path.suffix.lower() in (*PHOTO_SUFFIXES, *PHOTO_SUFFIXES_WITHOUT_DECODER)
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in (*IMAGE_SUFFIXES, *IMAGE_SUFFIXES_WITHOUT_DECODER)
 
 
 def visible_files(folder: Path) -> Iterator[Path]:
@@ -57,16 +57,18 @@ def visible_files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
 
 
-def folder_photos(folder: Path, paths: list[Path], steps: ImagePreprocessing) -> Iterator[Photo]:
-    """Labelled by their first-level folders, if every photo is in one and there are several."""
+def folder_images(
+    folder: Path, paths: list[Path], steps: ImagePreprocessing
+) -> Iterator[ImageSample]:
+    """Labelled by their first-level folders, if every image is in one and there are several."""
     parts = [path.relative_to(folder).parts for path in paths]
     labelled = all(len(part) > 1 for part in parts) and len({part[0] for part in parts}) > 1
     for path, part in zip(paths, parts, strict=True):
-        yield Photo(path, part[0] if labelled else None, steps)
+        yield ImageSample(path, part[0] if labelled else None, steps)
 
 
 def without_masks(folder: Path, paths: list[Path]) -> list[Path]:
-    """A mask is named as one, has a photo of the same name, and is made of flat areas."""
+    """A mask is named as one, has an image of the same name, and is made of flat areas."""
 
     def stem(path: Path) -> str:
         return _MASK_ENDING.sub("", path.stem)
@@ -86,23 +88,23 @@ def without_masks(folder: Path, paths: list[Path]) -> list[Path]:
     if masks:
         current_progress().warn(
             f"{folder}: {len(masks):,} files such as {min(masks).relative_to(folder)} are masks of "
-            "the photos beside them, and are left out."
+            "the images beside them, and are left out."
         )
     return [path for path in paths if path not in masks]
 
 
-def table_photos(
+def table_images(
     table: Path, rows: Iterable[Row], steps: ImagePreprocessing, rules: RowRules
 ) -> Iterator[Sample]:
-    finder = PhotoFinder(table.parent)
+    finder = ImageFinder(table.parent)
     for row in rows:
-        if len(row.values) > 1 or (row.values[0] and not is_photo(Path(row.values[0]))):
+        if len(row.values) > 1 or (row.values[0] and not is_image(Path(row.values[0]))):
             raise InputError(
-                f"{row.where}: {row.values[0][:60]!r} is not a photo's file name, and this model "
-                "takes photos. Give a file,label table or a folder of photos."
+                f"{row.where}: {row.values[0][:60]!r} is not an image's file name, and this model "
+                "takes images. Give a file,label table or a folder of images."
             )
         try:
-            yield Photo(finder.find(row.values[0], row.where), row.label, steps, row.id)
+            yield ImageSample(finder.find(row.values[0], row.where), row.label, steps, row.id)
         except InputError as error:
             if not rules.every_row:
                 raise
@@ -110,15 +112,15 @@ def table_photos(
 
 
 @dataclass
-class PhotoFinder:
-    """Tables often give bare names for photos that lie in a folder such as images/."""
+class ImageFinder:
+    """Tables often give bare names for images that lie in a folder such as images/."""
 
     folder: Path
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
         paths = defaultdict(list)
-        for path in filter(is_photo, visible_files(self.folder)):
+        for path in filter(is_image, visible_files(self.folder)):
             paths[path.name].append(path)
         return paths
 

@@ -21,7 +21,7 @@ Cell = tuple[int, int]  # a batch size, and a number of callers
 
 
 @dataclass(frozen=True)
-class Specimen:
+class ModelUnderTest:
     name: str
     path: Path
     options: dict[str, Any]  # for `load`
@@ -30,22 +30,22 @@ class Specimen:
     inputs: str  # what the feeds are, for people
 
 
-class EntrantError(InputError):
+class MeasurementError(InputError):
     name: str
     cause: str
 
     @classmethod
-    def of(cls, specimen: Specimen, cause: str) -> Self:
+    def of(cls, tested: ModelUnderTest, cause: str) -> Self:
         """Not `__init__`, so that it can be unpickled."""
-        remedy = " Give real samples with --data." * specimen.inputs.startswith("generated")
-        error = cls(f"{specimen.name}, on {specimen.inputs}: {cause}.{remedy}")
-        error.name, error.cause = specimen.name, cause
+        remedy = " Give real samples with --data." * tested.inputs.startswith("generated")
+        error = cls(f"{tested.name}, on {tested.inputs}: {cause}.{remedy}")
+        error.name, error.cause = tested.name, cause
         return error
 
 
 @dataclass(eq=False)
-class Entrant:
-    specimen: Specimen
+class Measurement:
+    tested: ModelUnderTest
     executor: Executor
     starts: list[Start] = field(default_factory=list)  # the first is the cold one
     peaks: list[int] = field(default_factory=list)
@@ -60,11 +60,11 @@ class Entrant:
 
     def start(self, is_weighed: bool) -> None:
         """In a new process. Watching its memory takes a little CPU, so not every start does."""
-        specimen, feeds = self.specimen, self.specimen.feeds
+        tested, feeds = self.tested, self.tested.feeds
         # Only two, or the memory of the feeds would count as the model's.
         two = [feeds[0], max(feeds, key=feed_bytes)]
         self._worker = worker = self.executor.new_worker(is_fresh=True)
-        arguments = (specimen.path, specimen.options, self._cache, two)
+        arguments = (tested.path, tested.options, self._cache, two)
         try:
             with watch_memory(worker.process_id) if is_weighed else nullcontext() as peak:
                 worker.hold(_START_SECONDS, Loaded, *arguments)
@@ -74,7 +74,7 @@ class Entrant:
         self.starts.append(self.ask(Loaded.start))
 
     def warm_up(self) -> None:
-        self.call_seconds = self.ask(Loaded.hold, self.specimen.feeds)
+        self.call_seconds = self.ask(Loaded.hold, self.tested.feeds)
 
     def time_round(self, numbers: Sequence[int], unmeasured: int) -> float:
         self.rounds[-1].append(seconds := self.ask(Loaded.time_calls, numbers, unmeasured))
@@ -113,6 +113,6 @@ class Entrant:
         if self._worker:
             self._worker.close()
 
-    def _failure(self, error: Exception) -> EntrantError:
-        cause = str(error).removeprefix(f"{self.specimen.path}: ").removesuffix(".")
-        return EntrantError.of(self.specimen, cause)
+    def _failure(self, error: Exception) -> MeasurementError:
+        cause = str(error).removeprefix(f"{self.tested.path}: ").removesuffix(".")
+        return MeasurementError.of(self.tested, cause)
