@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,15 +17,17 @@ import pytest
 
 import onnxsmith
 from onnxsmith import InputError, OnnxsmithWarning
-from onnxsmith.bundle.probes import Tried, probe_tolerances
+from onnxsmith.bundle.probes import Tried, luck_allowances, probe_fault, probe_tolerance
 from onnxsmith.data.imitations import imitation
 from onnxsmith.data.statistics import statistics_of
 from onnxsmith.engines.buckets import Buckets, Padding
 from onnxsmith.engines.loading import load_runner
 from onnxsmith.engines.recipe import Recipe
+from onnxsmith.evaluation.comparison import Comparison
 from onnxsmith.evaluation.domain import Domain, Values, mask_forms
 from onnxsmith.evaluation.domain_checks import Experience, find_domain
 from onnxsmith.evaluation.guard import Guard
+from onnxsmith.evaluation.mask_checks import check_masks
 from onnxsmith.model.graph_files import signature_of
 from onnxsmith.model.signature import shapes_of
 from onnxsmith.tasks.outputs import AnyOutputs
@@ -357,9 +360,46 @@ def test_generated_probes_catch_a_cpu_on_which_int8_saturates(tmp_path):
     )
     errors = map(answer_error, exact, ([row[None]] for row in np.load(tmp_path / "x.npy")))
     tried = list(map(Tried, feeds, source, exact))
-    tolerances = probe_tolerances(AnyOutputs(), Recipe("openvino", "int8"), tried)
+    assert not luck_allowances(AnyOutputs(), Recipe("openvino", "int8"), tried)
+    tolerances = [probe_tolerance(AnyOutputs(), each) for each in tried]
     shipped = sorted(zip(tolerances, errors, strict=True))
     assert all(error > tolerance for tolerance, error in shipped[:2])
+
+
+def is_refused(recipe, tried, replay):
+    """By the two probes that would be shipped."""
+    task = AnyOutputs()
+    allowances = luck_allowances(task, recipe, tried)
+    shipped = sorted(tried, key=partial(probe_tolerance, task))[:2]
+    return any(
+        probe_fault(task, Tried({}, each.answer, replay()), probe_tolerance(task, each), allowances)
+        for each in shipped
+    )
+
+
+def test_a_lone_scores_allowance_does_not_cover_the_vector_beside_it():
+    random, source = np.random.default_rng(0), [np.ones((1, 768)), np.ones((1, 1))]
+
+    def rounded(vector_error):
+        errors = zip(source, (vector_error, 0.05), strict=True)
+        return [output + random.normal(0, error, output.shape) for output, error in errors]
+
+    recipe, tried = Recipe("openvino", "bf16"), [Tried({}, source, rounded(0.01)) for _ in range(6)]
+    assert not is_refused(recipe, tried, partial(rounded, 0.01))
+    assert is_refused(recipe, tried, partial(rounded, 0.2))
+
+
+def test_padding_is_tried_with_the_tokenizers_own_id():
+    """RoBERTa's positions count the ids that are not its padding's, and 0 is its start token."""
+    feeds = [{"ids": np.full((1, 8), 5), "mask": np.ones((1, 8), np.int64)}] * 2
+    seen = set()
+
+    def run(names, feed):
+        seen.update(feed["ids"][feed["mask"] == 0].tolist())
+        return [np.ones((len(feed["ids"]), 2))]
+
+    check_masks(["mask"], [], Comparison(run, run, AnyOutputs(), feeds, 60), {"ids": 1})
+    assert seen == {1}
 
 
 @pytest.mark.parametrize("values", [1, 2, 3, 10, 1000])
@@ -371,15 +411,8 @@ def test_probes_allow_for_other_rounding_however_few_values_an_output_has(values
         return [source + random.normal(0, error, (1, values))]
 
     for _ in range(100):
-        answers = [rounded(0.05) for _ in range(6)]
-        tolerances = probe_tolerances(
-            AnyOutputs(), recipe, [Tried({}, [source], a) for a in answers]
-        )
-        shipped = np.argsort(tolerances)[:2]
-        refused += [
-            any(answer_error(answers[at], rounded(error)) > tolerances[at] for at in shipped)
-            for error in (0.05, 1)
-        ]
+        tried = [Tried({}, [source], rounded(0.05)) for _ in range(6)]
+        refused += [is_refused(recipe, tried, partial(rounded, error)) for error in (0.05, 1)]
     assert refused[0] <= 3
     assert refused[1] >= 85
 

@@ -12,6 +12,7 @@ from PIL import Image
 
 import onnxsmith
 from onnxsmith import InputError
+from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.data.image_preprocessing import ImageOptions
 from onnxsmith.data.image_settings import PROCESSORS
 from onnxsmith.data.preprocessing import choose_preprocessing
@@ -83,6 +84,15 @@ def encoder(tmp_path_factory):
     graph = onnx.load(onnxsmith.export(folder, tmp_path_factory.mktemp("graph") / "model.onnx"))
     graph.ClearField("metadata_props")
     return folder, graph
+
+
+def test_a_masked_language_model_is_embedded_without_its_head(tmp_path):
+    folder = bert(tmp_path / "masked", "BertForMaskedLM")
+    (texts := tmp_path / "texts.txt").write_text("\n".join(toys.sentences()))
+    options = {"engines": "onnxruntime", "precisions": "fp32", "output": tmp_path / "out"}
+    bundle = onnxsmith.optimize(folder, texts, task="embedding", **options)
+    manifest = read_manifest(bundle.path)
+    assert manifest.signature.outputs[manifest.task.output].name == "last_hidden_state"
 
 
 def sentence_model(folder, encoder, modules, edits, **options):

@@ -65,6 +65,19 @@ def test_the_task_is_inferred(tmp_path, name, output, labels, expected):
     assert choose_task(clues, "outputs") == AnyOutputs()
 
 
+def test_a_vocabularys_logits_are_not_pooled_unasked(tmp_path):
+    signature = Signature((), (TensorSpec("logits", "tensor(float)", []),))
+    subject = (
+        ModelFiles("m", "m", tmp_path),
+        signature,
+        labelled([None]),
+        [[toys.normal(1, 7, 8)]],
+    )
+    with pytest.raises(InputError, match="without its head"):
+        choose_task(Clues(*subject), "embedding")
+    assert choose_task(Clues(*subject, "max"), "embedding") == Embedding(0, "max")
+
+
 @pytest.mark.parametrize(
     ("name", "rows", "expected"),
     [

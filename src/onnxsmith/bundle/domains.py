@@ -58,7 +58,8 @@ class DomainAtLoad:
             experience = Experience(signature, AnyOutputs(), *seen)
             return find_integer_domain(source, runner, recipe, experience, _SECONDS)
         wanted = wanted_shapes(manifest.preprocessing, parse_ranges(manifest.search.shapes))
-        experience = Experience(signature, manifest.task, *seen, wanted)
+        pad_ids = manifest.preprocessing.pad_ids if manifest.preprocessing else {}
+        experience = Experience(signature, manifest.task, *seen, wanted, pad_ids)
         # Two probes do not show the calibration set's range, so it is searched for.
         return find_domain(source, runner, recipe, experience, False, _SECONDS)
 

@@ -68,6 +68,7 @@ class Probes(Struct, frozen=True):
     file: str
     tolerances: tuple[float, ...]  # for each probe, the relative error that is still right
     from_samples: bool
+    allowances: tuple[float, ...] = ()  # for each output, on top of a tolerance
 
 
 class Variant(Struct, frozen=True):

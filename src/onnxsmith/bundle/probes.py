@@ -5,6 +5,7 @@ They catch what no checksum can: a CPU on which INT8 saturates, or an engine tha
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,24 +29,35 @@ LEAST_TOLERANCE = 1e-3
 
 class Tried(NamedTuple):
     feed: Feed
-    source_answer: Outputs
+    expected: Outputs
     answer: Outputs
 
 
-def probe_tolerances(task: Task, recipe: Recipe, tried: Sequence[Tried]) -> list[float]:
-    """For each feed, how far the variant's answer on another machine may be from this one."""
+def probe_tolerance(task: Task, tried: Tried) -> float:
+    """How far the variant's answer to that feed on another machine may be from this one."""
+    return max(_ERROR_FACTOR * task.disagreement(*tried), LEAST_TOLERANCE)
+
+
+def luck_allowances(task: Task, recipe: Recipe, tried: Sequence[Tried]) -> tuple[float, ...]:
+    """What each output may be off by beyond a probe's tolerance."""
     # Saturation may be only a few times the usual error, and a needless fallback does less harm.
-    may_saturate = recipe.precision == "int8" and not recipe.needs_kernels
-    luck = 0 if may_saturate else _luck(task, tried)
-    return [max(_ERROR_FACTOR * task.disagreement(*each) + luck, LEAST_TOLERANCE) for each in tried]
-
-
-def _luck(task: Task, tried: Sequence[Tried]) -> float:
+    if recipe.precision == "int8" and not recipe.needs_kernels:
+        return ()
     usual = np.median([task.output_disagreements(*each) for each in tried], axis=0)
     sizes = np.array([as_array(output).size for output in tried[0].answer])
     if len(sizes) != len(usual):  # the outputs were compared together
         sizes = sizes.sum()
-    return float(np.max(_LUCK_FACTOR * usual / np.maximum(sizes - 1, 1)))  # two logits move as one
+    return tuple((_LUCK_FACTOR * usual / np.maximum(sizes - 1, 1)).tolist())  # two logits are one
+
+
+def probe_fault(
+    task: Task, replayed: Tried, tolerance: float, allowances: Sequence[float]
+) -> str | None:
+    errors = task.output_disagreements(*replayed) if allowances else [task.disagreement(*replayed)]
+    for error, allowance in zip_longest(errors, allowances, fillvalue=0.0):
+        if error > (most := tolerance + allowance):
+            return f"relative error {error:.2g}, at most {most:.2g} expected"
+    return None
 
 
 def write_probes(path: Path, signature: Signature, tried: Sequence[Tried]) -> None:
@@ -75,12 +87,9 @@ def read_probes(path: Path, signature: Signature, probes: Probes) -> list[tuple[
 def replay_probes(path: Path, manifest: Manifest, probes: Probes, runner: Runner) -> None:
     recorded = read_probes(path, manifest.signature, probes)
     for (feed, expected), tolerance in zip(recorded, probes.tolerances, strict=True):
-        error = manifest.task.disagreement(feed, expected, runner(None, feed))
-        if error > tolerance:
-            raise BundleError(
-                f"it answers a probe wrongly on this machine "
-                f"(relative error {error:.2g}, at most {tolerance:.2g} expected)"
-            )
+        replayed = Tried(feed, expected, runner(None, feed))
+        if fault := probe_fault(manifest.task, replayed, tolerance, probes.allowances):
+            raise BundleError(f"it answers a probe wrongly on this machine ({fault})")
 
 
 def probe_feeds(folder: Path, manifest: Manifest) -> list[Feed]:

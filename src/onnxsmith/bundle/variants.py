@@ -94,7 +94,8 @@ def _held(folder: Path, manifest: Manifest, names: Iterable[str]) -> SourceFiles
 
 def _digests(manifest: Manifest, variant: Variant) -> dict[str, str]:
     weights = {name: manifest.files[name] for name in variant.files if name != variant.graph}
-    probes = variant.probes and (manifest.files[variant.probes.file], variant.probes.tolerances)
+    own = variant.probes
+    probes = own and (manifest.files[own.file], own.tolerances, *own.allowances)
     return {
         "graph": manifest.files[variant.graph].sha256,
         "weights": digest(weights),

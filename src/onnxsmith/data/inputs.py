@@ -59,6 +59,11 @@ class Preprocessing(Struct, frozen=True, tag_field="kind"):
         """Of the inputs whose shape it limits."""
         return {}
 
+    @property
+    def pad_ids(self) -> dict[str, int]:
+        """What its library pads each input with, unless that is 0."""
+        return {}
+
     def to_original(self, corners: Array, upright_size: tuple[int, int]) -> Array:
         """From shares of the model's input to shares of the raw input."""
         return corners

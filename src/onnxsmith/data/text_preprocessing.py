@@ -65,6 +65,10 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
     def largest_shapes(self) -> Shapes:
         return {each.name: (self.batch, self.max_tokens) for each in self.inputs}
 
+    @property
+    def pad_ids(self) -> dict[str, int]:
+        return {each.name: self.pad_id for each in self.inputs if each.role == "ids"}
+
     def warm_up(self) -> None:
         self.feed("warm")
 

@@ -11,7 +11,7 @@ from onnxsmith.evaluation.comparison import Comparison
 from onnxsmith.evaluation.domain import Domain, Values, has_range, integer_inputs
 from onnxsmith.evaluation.float_checks import check_floats
 from onnxsmith.evaluation.integer_checks import EXACT_IN_FLOAT32, check_integers
-from onnxsmith.evaluation.mask_checks import check_masks, find_masks
+from onnxsmith.evaluation.mask_checks import PadIds, check_masks, find_masks
 from onnxsmith.evaluation.shape_checks import axis_groups, check_sizes
 from onnxsmith.model.signature import Feed, Runner, Shapes, Signature, TensorSpec
 from onnxsmith.tasks.base import Task
@@ -27,6 +27,7 @@ class Experience:
     shapes: Sequence[Shapes]  # of them all
     statistics: Statistics  # of them all
     wanted: Sequence[Shapes] = field(default=())  # the largest that the user means to send
+    pad_ids: PadIds = field(default_factory=dict)
 
 
 def find_domain(
@@ -55,7 +56,7 @@ def find_domain(
     groups = [] if recipe.shapes else axis_groups(experience.signature, shapes, comparison)
     sizes = check_sizes(groups, shapes, experience.wanted, recipe, comparison)
     masks = find_masks(experience.feeds, experience.statistics)
-    return Domain(sizes, values, check_masks(masks, sizes, comparison))
+    return Domain(sizes, values, check_masks(masks, sizes, comparison, experience.pad_ids))
 
 
 def find_integer_domain(

@@ -1,6 +1,6 @@
 """Find the kinds of padding with which a variant agrees with the source model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import get_args
@@ -13,6 +13,7 @@ from onnxsmith.evaluation.domain import MaskForm, Sizes, mask_forms
 from onnxsmith.evaluation.shape_checks import Group, resized
 from onnxsmith.model.signature import Array, Feed
 
+PadIds = Mapping[str, int]  # by input; 0 for any other
 _FORMS: tuple[MaskForm, ...] = get_args(MaskForm)
 _SHORTEST = 4  # that has room for every form
 
@@ -32,7 +33,7 @@ def _looks_like_mask(array: Array) -> bool:
 
 
 def check_masks(
-    masks: Sequence[str], sizes: Sequence[Sizes], comparison: Comparison
+    masks: Sequence[str], sizes: Sequence[Sizes], comparison: Comparison, pad_ids: PadIds
 ) -> dict[str, tuple[MaskForm, ...]]:
     """The forms that each mask may have, unless it may have all.
 
@@ -45,7 +46,7 @@ def check_masks(
     for name in masks or [name for name in ids if (name, 1) in lengths]:
         seen = {form for feed in comparison.feeds for form in mask_forms(feed[name])}
         shapes = _shapes_to_try(name, sizes, comparison)
-        forms = [f for f in _FORMS if f in seen or _agrees(name, f, shapes, comparison)]
+        forms = [f for f in _FORMS if f in seen or _agrees(name, f, shapes, comparison, pad_ids)]
         if len(forms) < len(_FORMS):
             found[name] = tuple(forms)
     return found
@@ -70,19 +71,25 @@ def _shapes_to_try(
 
 
 def _agrees(
-    name: str, form: MaskForm, shapes: list[dict[Group, int]], comparison: Comparison
+    name: str,
+    form: MaskForm,
+    shapes: list[dict[Group, int]],
+    comparison: Comparison,
+    pad_ids: PadIds,
 ) -> bool:
     # Callers throw away what stands at the padded end of a row.
     padding = itemgetter(name) if form == "right" else None
-    return all(
-        comparison.outcome(partial(_padded, comparison.feeds, name, form, sizes), padding=padding)
-        == "agrees"
-        for sizes in shapes
-    )
+    makers = (partial(_padded, comparison.feeds, name, form, pad_ids, sizes) for sizes in shapes)
+    return all(comparison.outcome(make, padding=padding) == "agrees" for make in makers)
 
 
 def _padded(
-    feeds: Sequence[Feed], name: str, form: MaskForm, sizes: dict[Group, int], number: int
+    feeds: Sequence[Feed],
+    name: str,
+    form: MaskForm,
+    pad_ids: PadIds,
+    sizes: dict[Group, int],
+    number: int,
 ) -> Feed:
     feed = resized(feeds, sizes, number)
     shape = feed[name].shape
@@ -98,10 +105,11 @@ def _padded(
         elif form == "empty" and row == 0:
             places[:] = False
     feed[name] = np.maximum(feed[name], np.ones((), feed[name].dtype))
-    return {
-        other: array * real if other == name or _is_ids(array, shape) else array
-        for other, array in feed.items()
-    }
+    for other, array in feed.items():
+        if other == name or _is_ids(array, shape):
+            filler = 0 if other == name else pad_ids.get(other, 0)
+            feed[other] = np.where(real, array, array.dtype.type(filler))
+    return feed
 
 
 def _is_ids(array: Array, shape: tuple[int, ...]) -> bool:

@@ -27,6 +27,7 @@ from onnxsmith.pytorch.torch_model import Axes, Flat, TorchModel, usual_axes
 from onnxsmith.tasks.embedding.sentence_modules import has_modules
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_VOCABULARY_HEADS = ("ForMaskedLM", "ForPreTraining", "ForCausalLM", "LMHeadModel")
 _EXAMPLE_TOKENS = 11
 _EXAMPLE_AUDIO = 16_000
 _SIDES = {2: "height", 3: "width"}
@@ -62,6 +63,8 @@ def _load_transformer(
     architecture = (config.get("architectures") or ["AutoModel"])[0]
     if has_modules(ModelFiles(name, name, folder, (folder,))) and "Encoder" not in architecture:
         architecture = "AutoModel"  # an embedding model may still name its pretraining head
+    if options.as_encoder and architecture.endswith(_VOCABULARY_HEADS):
+        architecture = "AutoModel"
     remote = {auto: code for auto, code in config.get("auto_map", {}).items() if "Model" in auto}
     if remote and options.trust_remote_code:
         named = (auto for auto, code in remote.items() if code.endswith(f".{architecture}"))

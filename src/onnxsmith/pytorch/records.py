@@ -15,6 +15,7 @@ class ExportOptions:
     allow_pickle: bool = False
     axes: Mapping[str, Mapping[int, str]] | None = None  # the free ones, by input
     as_decoder: bool = False
+    as_encoder: bool = False  # without a language-modelling head, for its vectors
     example_is_borrowed: bool = False  # from the other model of a comparison
 
 

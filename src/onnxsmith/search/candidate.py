@@ -60,7 +60,8 @@ class Candidate:
     memory: int | None = None  # bytes
     largest_batch: int | None = None
     verified: bool = False
-    probes: tuple[Path, tuple[float, ...]] | None = None  # their file, and their tolerances
+    # Their file, their tolerances, and each output's allowance.
+    probes: tuple[Path, tuple[float, ...], tuple[float, ...]] | None = None
     engine_settings: dict[str, str] = field(default_factory=dict)
     hardware: str | None = None  # of its device, unless that is the CPU
     cpu_share: float | None = None

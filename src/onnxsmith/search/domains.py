@@ -34,7 +34,9 @@ def domain_of(candidate: Candidate, job: Job, findings: Findings) -> Domain | No
     samples = job.split.calibration.head(min(max(affordable, _FEWEST_FEEDS), _MOST_FEEDS))
     shapes = [each for each, _ in job.split.shapes] or list(map(shapes_of, samples.feeds()))
     wanted = wanted_shapes(job.preprocessing, job.settings.shapes)
-    experience = Experience(source.signature, job.task, (), shapes, job.split.statistics, wanted)
+    pad_ids = job.preprocessing.pad_ids if job.preprocessing else {}
+    seen = ((), shapes, job.split.statistics)
+    experience = Experience(source.signature, job.task, *seen, wanted, pad_ids)
     is_calibrated = any(PASSES[name].is_calibrated for name in candidate.recipe.passes)
     executor.progress.working_on(f"Comparing {candidate.recipe} with the source at other inputs")
     try:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnxsmith.bundle.probes import Tried, probe_tolerances, write_probes
+from onnxsmith.bundle.probes import Tried, luck_allowances, probe_tolerance, write_probes
 from onnxsmith.data.generated import generated_samples
 from onnxsmith.data.imitations import imitation
 from onnxsmith.model.signature import Feed, Outputs, shapes_of
@@ -30,11 +30,12 @@ class Prober:
             return
         answers = candidate.ask(candidate.executor.max_timeout, Workbench.answer, self.feeds)
         tried = list(map(Tried, self.feeds, self.source_answers, answers))
-        allowed = probe_tolerances(self.task, candidate.recipe, tried)
+        allowed = [probe_tolerance(self.task, each) for each in tried]
         nearest = sorted(range(len(tried))[: self.shippable], key=allowed.__getitem__)[:_PROBES]
         path = candidate.executor.new_folder() / "probes.npz"
         write_probes(path, candidate.signature, [tried[at] for at in nearest])
-        candidate.probes = (path, tuple(allowed[at] for at in nearest))
+        luck = luck_allowances(self.task, candidate.recipe, tried)
+        candidate.probes = (path, tuple(allowed[at] for at in nearest), luck)
 
 
 def make_prober(job: Job) -> Prober:

@@ -83,9 +83,9 @@ def _variant(
     part = stage.add_part("graph" if candidate.recipe.passes else "source", build.files)
     probes = None
     if candidate.probes:
-        path, tolerances = candidate.probes
+        path, tolerances, allowances = candidate.probes
         file = f"{stage.add_part('probes', {path.name: path})}/{path.name}"
-        probes = Probes(file, tolerances, from_samples=job.has_data and job.settings.keep_samples)
+        probes = Probes(file, tolerances, job.has_data and job.settings.keep_samples, allowances)
     return Variant(
         graph=f"{part}/{build.graph.name}",
         files=tuple(f"{part}/{name}" for name in sorted(build.files)),

@@ -80,7 +80,13 @@ def compare(
         ignore_outputs=ignore_outputs,
         reembed=reembed,
     )
-    exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
+    exporting = export_options(
+        example_inputs,
+        image_size,
+        trust_remote_code,
+        allow_pickle,
+        as_encoder=options.asks_for_vectors,
+    )
     pythons = [pythons] if isinstance(pythons, str | os.PathLike) else pythons
     guests = [find_python(os.fspath(python)) for python in pythons]
     with open_executor(Clock(math.inf), current_progress()) as executor:

@@ -53,9 +53,12 @@ def export_options(
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
     axes: Mapping[str, Mapping[int, str]] | None = None,
+    as_encoder: bool = False,
 ) -> ExportOptions:
     side = image_side(image_size)
-    return ExportOptions(example_inputs, side, trust_remote_code, allow_pickle, axes)
+    return ExportOptions(
+        example_inputs, side, trust_remote_code, allow_pickle, axes, as_encoder=as_encoder
+    )
 
 
 def export_file(source: Any, output: Path, options: ExportOptions) -> Exported:

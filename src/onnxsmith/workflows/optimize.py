@@ -119,7 +119,13 @@ def optimize(
         ignore_outputs=ignore_outputs,
         reembed=reembed,
     )
-    exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
+    exporting = export_options(
+        example_inputs,
+        image_size,
+        trust_remote_code,
+        allow_pickle,
+        as_encoder=options.asks_for_vectors,
+    )
     if data is None and (metric or require_proof):
         raise InputError("A metric or a proof needs samples. Give --data.")
     with nodes_at(ray) as nodes, open_executor(clock, current_progress()) as executor:

@@ -15,7 +15,7 @@ from onnxsmith.errors import InputError
 from onnxsmith.execution.executor import Executor
 from onnxsmith.tasks.catalogue import TASKS
 from onnxsmith.tasks.embedding.sentence_modules import Pooling
-from onnxsmith.tasks.embedding.task import POOLINGS
+from onnxsmith.tasks.embedding.task import POOLINGS, Embedding
 from onnxsmith.tasks.user_metric import Metric, load_metric
 
 PathLike = str | os.PathLike[str]
@@ -35,6 +35,10 @@ class DataOptions:
     tokenizer: Path | None
     ignored_outputs: tuple[str, ...] = ()
     reembed: bool = False
+
+    @property
+    def asks_for_vectors(self) -> bool:
+        return self.task == Embedding.name() or self.pooling is not None
 
 
 def data_options(

@@ -117,7 +117,9 @@ def recommend(
         keep_samples=keep_samples,
         seed=checked_seed(seed),
     )
-    exporting = export_options(None, image_size, trust_remote_code, allow_pickle)
+    exporting = export_options(
+        None, image_size, trust_remote_code, allow_pickle, as_encoder=options.asks_for_vectors
+    )
     _check_folder(folder := Path(output).expanduser())
     with nodes_at(ray) as nodes, open_executor(clock, current_progress()) as executor:
         executor.nodes = nodes

@@ -93,7 +93,8 @@ def _checked(given: list[_Text]) -> list[tuple[str, ...]]:
     texts = [(each,) if isinstance(each, str) else each for each in given]
     if len(texts) > _MOST_TEXTS or any(len(t) > _LONGEST_TEXT for each in texts for t in each):
         raise TooLargeError(f"Send up to {_MOST_TEXTS} texts of {_LONGEST_TEXT:,} characters.")
-    if not all(text.strip() and "\0" not in text for each in texts for text in each):
-        raise RequestError("A text is empty, or is not UTF-8.")
+    for number, each in enumerate(texts, 1):
+        if not all(text.strip() and "\0" not in text for text in each):
+            raise RequestError(f"Text {number} of {len(texts)} is empty, or is not UTF-8.")
     # A file ends in a newline that is no part of its text, and some tokenizers would read it.
     return [tuple(text.rstrip("\r\n") for text in each) for each in texts]

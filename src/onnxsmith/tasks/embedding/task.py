@@ -15,7 +15,7 @@ from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
 from onnxsmith.progress import Progress
 from onnxsmith.tasks.base import Task
-from onnxsmith.tasks.clues import TOKEN_OUTPUTS, Clues
+from onnxsmith.tasks.clues import CLASS_OUTPUTS, TOKEN_OUTPUTS, Clues
 from onnxsmith.tasks.display import SHOWN_LINES, Difference, Shown, shortened
 from onnxsmith.tasks.embedding.scores import (
     Cosine,
@@ -71,6 +71,13 @@ class Embedding(Task, frozen=True, tag="embedding"):
         dimensions = clues.model.settings(SENTENCE_CONFIG_NAME).get("truncate_dim")
         if outputs[index].ndim != 3:  # the graph has pooled already, and holds any further layers
             return cls(index, None, dimensions=dimensions)
+        name = clues.signature.outputs[index].name
+        if name.lower() in CLASS_OUTPUTS and not clues.pooling:
+            raise InputError(
+                f"{clues.model.origin}: its output {name!r} has a score for each token and class, "
+                "and no vectors. Give `optimize` the PyTorch weights, or export the encoder "
+                "without its head; --pooling pools the scores anyway."
+            )
         modules = SentenceModules(("cls" if clues.has_class_token() else "mean",))
         if has_modules(clues.model):
             modules = read_modules(clues.model)
@@ -85,8 +92,7 @@ class Embedding(Task, frozen=True, tag="embedding"):
         except ValueError as error:
             raise InputError(
                 f"{clues.model.origin}: its layers after the pooling do not fit the vectors of "
-                f"{clues.signature.outputs[index].name!r}. Leave out --pooling, or check its "
-                "modules."
+                f"{name!r}. Leave out --pooling, or check its modules."
             ) from error
         return task
 
