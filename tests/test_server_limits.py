@@ -147,7 +147,7 @@ def test_streams_reach_every_variant(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cores", "streams", "lanes", "threads"),
+    ("cores", "streams", "concurrency", "threads"),
     [
         (1, None, 1, 1),
         (2, None, 2, 1),
@@ -157,7 +157,7 @@ def test_streams_reach_every_variant(tmp_path):
         (8, 2, 2, 4),
     ],
 )
-def test_a_crowd_shares_out_the_cores(tmp_path, monkeypatch, cores, streams, concurrency, threads):
+def test_many_requests_share_out_the_cores(tmp_path, monkeypatch, cores, streams, concurrency, threads):
     for module in ("engines.base", "serve.worker.sessions"):
         monkeypatch.setattr(f"onnxsmith.{module}.usable_cores", lambda: cores)
     sessions = Sessions(bundle(tmp_path / "b", scaler(2)), print, streams)
@@ -169,7 +169,7 @@ def test_a_crowd_shares_out_the_cores(tmp_path, monkeypatch, cores, streams, con
         assert shared.run(None, {"x": np.ones((1, 2), np.float32)})[0].tolist() == [[2, 2]]
 
 
-def test_only_more_requests_than_lanes_are_a_crowd():
+def test_only_more_requests_than_can_run_count_as_load():
     async def send(count):
         scheduler, calls = Scheduler(9, print), []
         process = SimpleNamespace(send=lambda call, _: calls.append(call))
@@ -185,7 +185,7 @@ def test_only_more_requests_than_lanes_are_a_crowd():
     assert asyncio.run(send(6)) == [False, False, True, True]
 
 
-def test_a_crowd_outlasts_a_short_queue_but_not_a_pause(monkeypatch):
+def test_load_outlasts_a_short_queue_but_not_a_pause(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr("onnxsmith.serve.scheduler.time", clock)
 
