@@ -25,12 +25,13 @@ from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.data.recorded_runs import RecordedRun, recorded_runs
 from onnxsmith.engines.onnx_runtime import ort
 from onnxsmith.errors import InputError, one_line
+from onnxsmith.evaluation.loaded_model import Timing
+from onnxsmith.evaluation.timer import Timer
 from onnxsmith.execution.executor import Executor
 from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.graph_files import signature_of
 from onnxsmith.passes.base import Context
-from onnxsmith.passes.catalogue import apply_pass
-from onnxsmith.search.racing import Track
+from onnxsmith.passes.catalogue import apply_passes
 from onnxsmith.workflows.optimize import optimize
 
 KINDS = ("node", "simple")  # the others are whole networks without their weights
@@ -58,11 +59,9 @@ class InlineWorker:
         pass
 
 
-def cleaned_graph_wins(track, runners, length):
+def cleaned_graph_wins(timer, processes, length, speedup=1):
     """These graphs are too small to gain, and a bundle of the source would test little."""
-    for runner in runners:
-        runner.speedup = 1 if runner is track.source else 2
-    return {runner: [1 / runner.speedup] * 9 for runner in (track.source, *runners)}
+    return [[Timing(0.5 if each.recipe.passes else 1)] * 9 for each in processes]
 
 
 def model_and_runs(case):
@@ -118,7 +117,7 @@ def try_case(case, folder, inline):
     starts = []
 
     def cleaned():
-        apply_pass("clean", source, folder / "clean.onnx", Context())
+        apply_passes(["clean"], source, folder / "clean.onnx", Context())
         return ort.InferenceSession(folder / "clean.onnx")
 
     def bundled():
@@ -128,9 +127,10 @@ def try_case(case, folder, inline):
         starts.append(session.info.cache)
         return session
 
-    mock.patch.object(Track, "race", cleaned_graph_wins).start()
+    mock.patch.object(Timer, "measure", cleaned_graph_wins).start()
     if inline:
         mock.patch.object(Executor, "new_worker", lambda *_: InlineWorker()).start()
+        mock.patch.object(Executor, "preload", lambda *_: None).start()
     faults = {"clean-up": fault(case, runs, cleaned), "bundle": fault(case, runs, bundled)}
     is_cleaned = not faults["bundle"] and len(read_manifest(folder / "bundle").variants) > 1
     (folder / "result").write_bytes(pickle.dumps((faults, is_cleaned, "hit" in starts)))

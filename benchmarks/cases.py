@@ -122,7 +122,7 @@ def open_job(case, data=None):
         source = open_source(model, None, executor)
         options = data_options(metric=case.metric_option)
         job = prepare_job(source, data or case.data, Settings(BUDGET), options)
-        source.candidate.unload()
+        source.process.unload()
         yield job
 
 

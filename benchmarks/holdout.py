@@ -32,9 +32,7 @@ def main():
             optimize(case.onnx, given, bundle := folder / "bundle", *case.flags)
             with open_job(case, withheld) as job:
                 fresh = job.split.held_out.select([*job.split.calibration, *job.split.held_out])
-                referee = Referee(
-                    job, fresh, on_onnx_runtime(job.source.candidate.build.graph, job)
-                )
+                referee = Referee(job, fresh, on_onnx_runtime(job.source.build.graph, job))
                 drop = referee.drop(partial(onnxsmith.load(bundle, strict=True).run, None))
             winner = read_manifest(bundle).variants[0]
             stated = (winner.drop.samples if winner.drop else "", with_interval(winner.drop))

@@ -20,15 +20,15 @@ from scipy import stats
 import onnxsmith  # before the engines: it switches their telemetry off
 from onnxsmith.data.annotations import Annotation
 from onnxsmith.engines.recipe import Recipe
+from onnxsmith.evaluation.loaded_model import Loadable, LoadedModel
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import open_executor
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.passes.base import Context
-from onnxsmith.passes.catalogue import apply_pass
+from onnxsmith.passes.catalogue import apply_passes
 from onnxsmith.progress import Progress
 from onnxsmith.pytorch.records import ExportOptions
-from onnxsmith.search.workbench import Workbench
 from onnxsmith.tasks.detection.boxes import CLASS, CORNERS, SCORE
 from onnxsmith.tasks.detection.category_ids import labelled_images
 from onnxsmith.tasks.detection.coco_map import MeanAveragePrecision
@@ -77,7 +77,7 @@ def with_first_convolutions_in_int8(share, source, target, calibration):
 
 
 def with_pass(name, source, target, calibration):
-    apply_pass(name, source, target, Context(calibration))
+    apply_passes([name], source, target, Context(calibration))
 
 
 OPENVINO, ONNXRUNTIME = Recipe("openvino", "fp32"), Recipe("onnxruntime", "fp32")
@@ -106,7 +106,9 @@ def answers_of_all(name, executor):
     known = understand(side.subject, data, data_options(), 0, executor)
     calibration = known.samples.head(CALIBRATION_IMAGES)
     images = known.samples.select(known.samples.items[CALIBRATION_IMAGES:])
-    apply_pass("clean", side.graph(), cleaned := executor.new_folder() / "model.onnx", Context())
+    apply_passes(
+        ["clean"], side.graph(), cleaned := executor.new_folder() / "model.onnx", Context()
+    )
     (folder := ROOT / "build/benchmarks/label-free" / name).mkdir(parents=True, exist_ok=True)
     answers = {}
     for candidate, (build, recipe) in {"source": (None, ONNXRUNTIME), **CANDIDATES}.items():
@@ -114,8 +116,8 @@ def answers_of_all(name, executor):
             graph = executor.new_folder() / "model.onnx" if build else cleaned
             if build:
                 build(cleaned, graph, calibration)
-            bench = Workbench(graph, recipe, side.signature)
-            bench.read(known.task, images, folder / "partial").predictions.path.replace(kept)
+            model = LoadedModel(Loadable(graph, recipe, side.signature))
+            model.read([known.task], images, folder).predictions.path.replace(kept)
         answers[candidate] = Predictions(kept, len(images))
     return known, images, answers
 

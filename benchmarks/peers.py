@@ -258,7 +258,7 @@ def peer_folder(case, job, name):
     """What is cached there, a failure too, holds for this model, data, CPU and libraries."""
     host = this_host()
     libraries = sorted(item for item in host.versions.items() if item[0] != "onnxsmith")
-    given = (job.source.candidate.build.digest, job.split.digest)
+    given = (job.source.build.digest, job.split.digest)
     key = hashlib.sha256(repr((given, host.cpu, host.features, libraries)).encode()).hexdigest()[
         :12
     ]
@@ -273,12 +273,12 @@ def build_peer(case, job, name):
     if peer.graph_of:
         return build_peer(case, job, peer.graph_of)
     if peer.build is None:
-        return source.candidate.build.graph
+        return source.build.graph
     folder = peer_folder(case, job, name)
     graph, failure = folder / peer.file_name, folder / "failure.txt"
     if not graph.exists() and not failure.exists():
         given = Given(
-            source.candidate.build.graph,
+            source.build.graph,
             job.split.calibration,
             job.split.shared_shapes,
             job.task,
@@ -289,9 +289,9 @@ def build_peer(case, job, name):
             source.traits.has_attention,
             case.checkpoint,
         )
-        scratch = source.candidate.executor.new_folder()
+        scratch = source.executor.new_folder()
         try:
-            with source.candidate.executor.brief_worker() as worker:
+            with source.executor.brief_worker() as worker:
                 worker.call(60 * case.minutes, peer.build, given, scratch / peer.file_name)
         except WorkerError as error:
             failure.write_text(str(error), encoding="utf-8")

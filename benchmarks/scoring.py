@@ -4,7 +4,7 @@ from cases import BUDGET
 
 from onnxsmith.measure.drop import measure_drop
 from onnxsmith.progress import Progress
-from onnxsmith.search.judge import MAX_FINALISTS
+from onnxsmith.search.accuracy import MAX_FINALISTS
 from onnxsmith.tasks.pipeline import read_answer
 from onnxsmith.tasks.predictions import Predictions
 
@@ -29,7 +29,7 @@ class Referee:
         return measure_drop(self._score.name, evidence, BUDGET, MAX_FINALISTS)
 
     def _readings(self, answer, folder):
-        path = (folder or self._job.source.candidate.executor.new_folder()) / "readings"
+        path = (folder or self._job.source.executor.new_folder()) / "readings"
         if not path.exists():
             unfinished = path.with_suffix(".part")
             read(answer, self._job.task, self._samples, unfinished).path.rename(path)

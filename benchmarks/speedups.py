@@ -100,7 +100,7 @@ def workloads(case, job):
 
 
 def operations_a_call(job, feeds):
-    model = read_structure(job.source.candidate.build.graph)
+    model = read_structure(job.source.build.graph)
     shapes = [{name: array.shape for name, array in feed.items()} for feed in feeds]
     typical = sorted(shapes, key=lambda each: list(each.values()))[len(shapes) // 2]
     return count_operations(at_shapes(model, typical))[0]

@@ -8,10 +8,10 @@ import pytest
 
 import onnxsmith  # first: it switches the engines' telemetry off
 from onnxsmith.cli.main import main
+from onnxsmith.evaluation.loaded_model import Timing
+from onnxsmith.evaluation.timer import Timer
 from onnxsmith.progress import Progress, reporting_to
-from onnxsmith.search.candidate import Candidate
-from onnxsmith.search.racing import Track
-from onnxsmith.search.workbench import Workbench
+from onnxsmith.search.regions import Regions
 from onnxsmith.workflows.reporting import report_of
 
 import toy_transformers
@@ -58,13 +58,15 @@ def brief_bundles(request, monkeypatch):
 
     def checked(job, *more):
         page = report_of(job, *more)
-        assert page, job.source.candidate.executor.progress.warnings
+        assert page, job.source.executor.progress.warnings
         return page
 
     is_wanted = any(map(request.node.get_closest_marker, ("full", "reports")))
     monkeypatch.setattr(
         "onnxsmith.workflows.optimize.report_of", checked if is_wanted else lambda *_: None
     )
+    if not is_wanted:
+        monkeypatch.setattr(Regions, "survey", lambda *_: ())
 
 
 @pytest.fixture
@@ -96,18 +98,14 @@ def fix_speeds(monkeypatch, speeds):
     A candidate that `speeds` does not name runs at half the source's speed.
     """
 
-    def race(track, runners, length):
-        for runner in runners:
-            runner.speedup = 1 if runner is track.source else speeds.get(str(runner.recipe), 0.5)
-        return {runner: [1 / runner.speedup] * 9 for runner in (track.source, *runners)}
+    def speed(recipe):
+        return 1 if str(recipe).endswith("(source)") else speeds.get(str(recipe), 0.5)
 
-    def ask(candidate, seconds, method, *arguments):
-        is_timing = method is Workbench.batch_cost
-        return 0.25 if is_timing else real_ask(candidate, seconds, method, *arguments)
+    def measure(timer, processes, length, speedup=1):
+        return [[Timing(timer.seconds_per_call / speed(each.recipe))] * 9 for each in processes]
 
-    real_ask = Candidate.ask
-    monkeypatch.setattr(Candidate, "ask", ask)
-    monkeypatch.setattr(Track, "race", race)
+    monkeypatch.setattr(Timer, "measure", measure)
+    monkeypatch.setattr(Timer, "batch_cost", lambda *_: 0.25)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from onnxsmith.data.reading import open_samples
 from onnxsmith.model.signature import Signature, TensorSpec
 from onnxsmith.model.traits import read_traits
 from onnxsmith.passes.base import Context
-from onnxsmith.passes.catalogue import apply_pass
+from onnxsmith.passes.catalogue import apply_passes
 
 import toys
 
@@ -188,7 +188,7 @@ def test_weights_behind_a_transpose_count_and_a_vector_stays_in_float(tmp_path):
     path = toys.save(model, tmp_path / "a.onnx")
     assert read_traits(path).matrix_weights == 32 * 65
     for name in ("clean", "int8-dynamic"):
-        apply_pass(name, path, path := tmp_path / f"{name}.onnx", Context())
+        apply_passes([name], path, path := tmp_path / f"{name}.onnx", Context())
     feed = {"x": toys.normal(4, 64)}
     np.testing.assert_allclose(toys.reference(path, feed), toys.reference(model, feed), atol=2)
 

@@ -18,7 +18,8 @@ TESTS = Path(__file__).parent
 # By file: its package, its class, the start of its table, and its line there.
 EXTENSIONS = {
     "peaks": ("tasks", "Peak", "_IN_ORDER: tuple[type[Task], ...] = (", "Peak,"),
-    "relu_as_max": ("passes", "ReluAsMax", "TRADES: dict[str, Pass] = {", '"max": ReluAsMax(),'),
+    "relu_as_max": ("passes", "ReluAsMax", "PASSES: dict[str, Pass] = {", '"max": ReluAsMax(),'),
+    "try_max": ("search/steps", "TryMax", "STEPS: tuple[Step, ...] = (", "TryMax(),"),
     "reference_engine": (
         "engines",
         None,
@@ -44,7 +45,9 @@ def extended(tmp_path, monkeypatch):
     for module, (package, name, table, line) in EXTENSIONS.items():
         shutil.copy(TESTS / f"extensions/{module}.py", copy / package)
         before, after = (path := copy / package / "catalogue.py").read_text().split(f"\n{table}\n")
-        imports = f"from onnxsmith.{package}.{module} import {name}" if name else ""
+        imports = (
+            f"from onnxsmith.{package.replace('/', '.')}.{module} import {name}" if name else ""
+        )
         path.write_text("\n".join([before, imports, table, line, after]))
     monkeypatch.setenv("PYTHONPATH", f"{copy.parent}{os.pathsep}{TESTS}")
     monkeypatch.chdir(tmp_path)
@@ -59,7 +62,7 @@ def command(*arguments):
 
 
 @pytest.mark.usefixtures("extended")
-def test_a_task_a_pass_and_an_engine_go_through_optimize_run_and_serve(tmp_path):
+def test_a_task_a_pass_a_step_and_an_engine_go_through_optimize_run_and_serve(tmp_path):
     toys.save(toys.classifier(), tmp_path / "model.onnx")
     (tmp_path / "data").mkdir()
     for number, row in enumerate(rows := toys.normal(40, toys.FEATURES)):

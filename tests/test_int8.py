@@ -14,8 +14,8 @@ from onnxsmith.passes.int8.plans import make_plan, write_plan
 from onnxsmith.passes.int8.rounding import round_rows, round_together
 from onnxsmith.passes.naming import KeptFloat, layer_names
 from onnxsmith.report.modules import module_names
-from onnxsmith.search.mixing import choose_float
 from onnxsmith.search.sensitivity import measure_seconds, measure_sensitivities
+from onnxsmith.search.steps.mixing import choose_float
 from onnxsmith.tasks.classification.task import Classification
 from onnxsmith.tasks.outputs import AnyOutputs
 from onnxsmith.tasks.relative_error import answer_error

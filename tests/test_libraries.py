@@ -38,13 +38,10 @@ def no_report(brief_bundles, monkeypatch):
 @pytest.fixture
 def answers(cli, monkeypatch):
     """Of a bundle that holds the source alone, since no search is under test here."""
-    from onnxsmith.search.search import Findings
+    from onnxsmith.search.search import source_alone
 
-    def alone(job, proposals):
-        return Findings([job.source.candidate], job.source.candidate)
-
-    monkeypatch.setattr("onnxsmith.workflows.optimize.search", alone)
-    monkeypatch.setattr("onnxsmith.workflows.optimize.propose", lambda *_: None)
+    monkeypatch.setattr("onnxsmith.workflows.optimize.search", lambda job, _: source_alone(job))
+    monkeypatch.setattr("onnxsmith.workflows.optimize.search_space", lambda *_: None)
 
     def answers(model, *inputs, **options):
         bundle = onnxsmith.optimize(model, output="bundle", **options)

@@ -279,7 +279,7 @@ def test_an_image_gets_its_boxes(server):
     [
         ("boxes", b"no image", "not a readable image"),
         ("boxes", (STORED / "scene.png").read_bytes()[:70], "not a readable image"),
-        ("boxes", b'{"text": "w1"}', "takes an image"),
+        ("boxes", b'{"text": "w1"}', "takes images"),
         ("boxes", b'{"image": "/etc/passwd"}', "base64"),
         ("text", "w1".encode("utf-16"), "UTF-8"),
         ("text", b"", "empty"),

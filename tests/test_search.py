@@ -4,6 +4,8 @@ import dataclasses
 import os
 import shutil
 import signal
+import threading
+from collections import defaultdict
 
 import numpy as np
 import psutil
@@ -18,8 +20,9 @@ from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import Executor
 from onnxsmith.execution.worker import Worker
 from onnxsmith.host import this_host
+from onnxsmith.passes.base import Context
 from onnxsmith.search import selection
-from onnxsmith.search.judge import Judge
+from onnxsmith.search.accuracy import AccuracyChecks
 
 import toys
 
@@ -37,13 +40,15 @@ def optimize(tmp_path, transcript):
 
 
 @pytest.fixture
-def quick_round_only(monkeypatch):
+def uncalibrated_only(monkeypatch):
     """Most tests have no need of calibration, and NNCF takes seconds to start."""
     from onnxsmith.workflows import optimize as workflow
 
-    real = workflow.propose
+    real = workflow.search_space
     monkeypatch.setattr(
-        workflow, "propose", lambda *a: dataclasses.replace(real(*a), calibrated=[], last_resort=[])
+        workflow,
+        "search_space",
+        lambda *a: dataclasses.replace(real(*a), calibrated=[], last_resort=[]),
     )
 
 
@@ -73,18 +78,17 @@ def test_a_specialised_winner_keeps_a_verified_general_variant(int8_bundle):
     assert "more samples would tell" in int8_bundle.verdict
 
 
-def test_no_checking_sample_reaches_calibration_or_ranking(optimize, monkeypatch, transcript):
+def test_no_held_out_sample_reaches_calibration_or_ranking(optimize, monkeypatch, transcript):
     """With the real stopwatch, and every candidate: watches all that is sent to any worker."""
-    activity, seen = [""], {}
-    transcript.on_activity = activity.append
-    request = Worker.request
+    seen, request, doing = defaultdict(set), Worker.request, threading.local()
+    transcript.on_activity = lambda activity: setattr(doing, "verb", activity.split()[0])
 
     def watched(worker, seconds, action, function, arguments):
-        rows = seen.setdefault((activity[-1].split()[0], function.__name__), set())
-        for argument in arguments:
-            if isinstance(argument, Samples | list):
-                for feed in argument.feeds() if isinstance(argument, Samples) else argument:
-                    rows.update(row.tobytes() for row in feed["x"])
+        for each in (each.calibration if isinstance(each, Context) else each for each in arguments):
+            feeds = each.feeds() if isinstance(each, Samples) else each
+            for feed in feeds if isinstance(each, Samples | list) else ():
+                rows = feed["x"] if isinstance(feed, dict) else ()
+                seen[getattr(doing, "verb", ""), function.__name__].update(map(bytes, rows))
         return request(worker, seconds, action, function, arguments)
 
     monkeypatch.setattr(Worker, "request", watched)
@@ -92,8 +96,8 @@ def test_no_checking_sample_reaches_calibration_or_ranking(optimize, monkeypatch
     bundle = optimize(toys.classifier(), {key: np.concatenate([a, a]) for key, a in data.items()})
     held_out = seen["Scoring", "read"]
     assert len(held_out) == 45
-    assert len(seen["Building", "apply_pass"]) == len(seen["Trying", "read"]) == 15
-    assert seen["Trying", "warm_up"]
+    assert len(seen["Building", "apply_passes"]) == len(seen["Trying", "read"]) == 15
+    assert seen["Timing", "warm_up"]
     # "Loading" only looks at the shapes of the source's answers, to tell the task.
     allowed = {("Scoring", "read"), ("Checking", "read"), ("Loading", "answer_samples")}
     assert {step for step, rows in seen.items() if rows & held_out} <= allowed
@@ -105,18 +109,18 @@ def test_no_checking_sample_reaches_calibration_or_ranking(optimize, monkeypatch
     assert bundle.speedup >= 1
 
 
-@pytest.mark.usefixtures("quick_round_only")
+@pytest.mark.usefixtures("uncalibrated_only")
 @pytest.mark.parametrize(("low", "finalists"), [(-0.05, 2), (0.005, 1)])
 def test_only_a_failure_that_may_be_chance_gives_a_second_one(
     optimize, speeds, monkeypatch, low, finalists
 ):
-    def failing(judge, candidate):
-        check(judge, candidate)
-        candidate.drop = replace(candidate.drop, value=0.012, low=low, verdict="over budget")
-        candidate.reject("over budget", "")
+    def failing(*arguments):
+        trial = check(*arguments)
+        drop = replace(trial.drop, value=0.012, low=low, verdict="over budget")
+        return dataclasses.replace(trial, drop=drop).rejected("over budget")
 
-    check = Judge.check
-    monkeypatch.setattr(Judge, "check", failing)
+    check = AccuracyChecks.check
+    monkeypatch.setattr(AccuracyChecks, "check", failing)
     monkeypatch.setattr(selection, "_is_closer", lambda *_: False)
     speeds.update({PER_TENSOR: 5, DYNAMIC: 4.5, WEIGHTS: 4.1})
     bundle = optimize(toys.classifier(), ragged(toys.classifier_data()), engines="onnxruntime")
@@ -124,7 +128,7 @@ def test_only_a_failure_that_may_be_chance_gives_a_second_one(
     assert trials(bundle)[WEIGHTS].outcome == "unchecked"
 
 
-@pytest.mark.usefixtures("quick_round_only")
+@pytest.mark.usefixtures("uncalibrated_only")
 def test_a_fast_but_ruined_candidate_loses_and_is_named(optimize, speeds):
     speeds.update({PER_TENSOR: 5, DYNAMIC: 4, "onnxruntime fp32": 1.5})
     bundle = optimize(toys.outlier_classifier(), ragged(toys.outlier_data()), engines="onnxruntime")
@@ -135,7 +139,7 @@ def test_a_fast_but_ruined_candidate_loses_and_is_named(optimize, speeds):
     assert float(rejected["budget_needed"].removesuffix("%")) > 30
 
 
-@pytest.mark.usefixtures("quick_round_only")
+@pytest.mark.usefixtures("uncalibrated_only")
 def test_a_tie_goes_to_the_more_accurate_and_batch_mates_change_nothing(optimize, speeds, tmp_path):
     speeds.update({PER_TENSOR: 3.05, DYNAMIC: 3})
     model = toys.text_encoder()
@@ -164,7 +168,7 @@ def test_a_tie_goes_to_the_more_accurate_and_batch_mates_change_nothing(optimize
         assert not np.array_equal(run(ids)[2:3], run(ids[2:3]))
 
 
-@pytest.mark.usefixtures("quick_round_only")
+@pytest.mark.usefixtures("uncalibrated_only")
 def test_require_proof_refuses_what_is_only_measured(optimize, speeds):
     speeds["onnxruntime fp32"] = 2
     options = {"engines": "onnxruntime", "precisions": "fp32", "require_proof": True}
@@ -202,7 +206,7 @@ def test_the_terminal_shows_a_few_candidates_unless_it_is_verbose(kernel_bundle,
 
 def test_scores_beside_boxes_survive(optimize, speeds):
     static, per_tensor = "openvino int8-static rewritten buckets=2", f"{PER_TENSOR} rewritten"
-    speeds.update({static: 3, per_tensor: 4})
+    speeds.update({static: 1.5, per_tensor: 1.9})
     feeds = ragged({"x": toys.normal(200, toys.FEATURES)})
     bundle = optimize(toys.boxes_and_scores(), feeds, precisions="int8", max_drop="5%")
     tried = trials(bundle)
@@ -215,21 +219,19 @@ def test_scores_beside_boxes_survive(optimize, speeds):
     np.testing.assert_allclose(found[:, 4], expected[:, 4], atol=0.03)
 
 
-@pytest.mark.usefixtures("quick_round_only")
-def test_a_crash_and_a_hang_are_rejected_trials(optimize, speeds, transcript, monkeypatch):
+@pytest.mark.usefixtures("uncalibrated_only")
+def test_a_crash_and_a_hang_are_rejected_trials(optimize, speeds, monkeypatch):
     monkeypatch.setattr(Executor, "timeout_for", lambda *_: 6)
     speeds.update({PER_TENSOR: 5, DYNAMIC: 4, WEIGHTS: 2})
-    fates = {f"Trying {PER_TENSOR}": signal.SIGSEGV, f"Trying {DYNAMIC}": signal.SIGSTOP}
-    activity = []
-    transcript.on_activity = activity.append
-    ask = Worker.ask
+    fates = {PER_TENSOR: signal.SIGSEGV, DYNAMIC: signal.SIGSTOP}
+    hold = Worker.hold
 
-    def doomed(worker, *arguments):
-        if activity[-1] in fates:
-            os.kill(worker.process_id, fates[activity[-1]])
-        return ask(worker, *arguments)
+    def doomed(worker, seconds, make, model):
+        hold(worker, seconds, make, model)
+        if fate := fates.get(str(model.recipe)):
+            os.kill(worker.process_id, fate)
 
-    monkeypatch.setattr(Worker, "ask", doomed)
+    monkeypatch.setattr(Worker, "hold", doomed)
     others = set(psutil.Process().children())  # other tests' fork server
     tried = trials(
         optimize(toys.classifier(), ragged(toys.classifier_data()), engines="onnxruntime")
@@ -243,7 +245,7 @@ def test_a_crash_and_a_hang_are_rejected_trials(optimize, speeds, transcript, mo
     assert set(psutil.Process().children()) <= others
 
 
-@pytest.mark.usefixtures("quick_round_only")
+@pytest.mark.usefixtures("uncalibrated_only")
 def test_nan_is_a_rejected_trial(optimize, speeds):
     # Rounding takes the product below 1, and the root of what is left is no number.
     model = toys.model(
@@ -262,16 +264,18 @@ def test_nan_is_a_rejected_trial(optimize, speeds):
 
 
 @pytest.mark.parametrize("stop", ["interrupt", "time limit", "error"])
-def test_a_stop_keeps_what_has_passed_its_check(optimize, speeds, transcript, monkeypatch, stop):
+def test_after_a_stop_the_best_so_far_is_checked_and_shipped(
+    optimize, speeds, transcript, monkeypatch, stop
+):
     speeds["openvino fp32 buckets=2"] = 2
 
     def stop_now(activity):
-        if activity == "Building int8-static":
+        if activity.startswith("Trying openvino int8-static"):
             raise KeyboardInterrupt if stop == "interrupt" else OSError("the disk is full")
 
     def run_out_of_time(message):
-        if message.startswith("Checked"):
-            monkeypatch.setattr(Clock, "spent", 601)
+        if message.startswith("Tried openvino fp32"):
+            monkeypatch.setattr(Clock, "spent", 599)  # into what is kept back for the check
 
     if stop == "time limit":
         transcript.say = run_out_of_time
@@ -279,7 +283,8 @@ def test_a_stop_keeps_what_has_passed_its_check(optimize, speeds, transcript, mo
         transcript.on_activity = stop_now
     options = {"engines": "openvino", "precisions": ["fp32", "int8"]}
     bundle = optimize(toys.classifier(), ragged(toys.classifier_data()), **options)
-    assert read_manifest(bundle.path).search.stopped_by == stop
+    manifest = read_manifest(bundle.path)
+    assert (manifest.search.stopped_by, manifest.variants[0].drop.samples) == (stop, 45)
     assert onnxsmith.load(bundle, strict=True).info.engine == "openvino"
 
 

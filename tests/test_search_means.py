@@ -7,11 +7,12 @@ import pytest
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.cli.results import show_result
+from onnxsmith.evaluation.loaded_model import Timing
+from onnxsmith.evaluation.timer import BRIEF, Timer
 from onnxsmith.execution.executor import Executor
 from onnxsmith.execution.worker import Worker
 from onnxsmith.host import _cpu_quota, this_host, usable_cores
 from onnxsmith.search.cache import SearchCache
-from onnxsmith.search.racing import THOROUGH, Track
 
 import toy_transformers as nets
 import toys
@@ -34,7 +35,7 @@ def test_only_the_layer_that_int8_ruins_stays_in_float(
     optimize, speeds, capsys, tmp_path, monkeypatch
 ):
     # In so small a graph the repairs, which differ by CPU, can leave it far behind int8-storage.
-    monkeypatch.setattr("onnxsmith.search.search.CLOSE", 0.5)
+    monkeypatch.setattr("onnxsmith.search.steps.mixing.CLOSE", 0.5)
     manifest = optimize(
         toys.fragile_chain(), ROWS, max_drop="12%", objective="size", **INT8_ON_OPENVINO
     )
@@ -65,7 +66,7 @@ def test_a_mix_wins_and_a_second_budget_reuses_the_measurements(optimize, speeds
     monkeypatch.setattr(Worker, "request", watched)
     second = optimize(toys.fragile_chain(), ROWS, max_drop="12.1%", **INT8_ON_OPENVINO)
     assert second.variants[0].drop.value == first.variants[0].drop.value
-    assert not asked & {"read", "write_plan", "measure_sensitivities", "apply_pass"}
+    assert not asked & {"read", "write_plan", "measure_sensitivities", "apply_passes"}
     optimize(toys.fragile_chain(), ROWS[1:], engines="onnxruntime", precisions="fp32")
     assert "read" in asked
 
@@ -105,6 +106,7 @@ def test_a_trade_and_a_thread_count_stay_only_where_they_are_faster(optimize, sp
     pretend_two_cores(monkeypatch)
     base = "onnxruntime fp32"
     speeds.update({base: 1.5, f"{base} rewritten": 1.2, f"{base} fused": 1.4})
+    speeds[f"{base} threads=1"] = 1.8
     speeds.update({f"{base} siblings": 2, f"{base} siblings threads=1": 3})
     texts = [nets.text_feed(n, tokens=5 + n % 2) for n in range(20)]
     manifest = optimize(nets.text_model(0), texts, engines="onnxruntime", precisions="fp32")
@@ -114,27 +116,28 @@ def test_a_trade_and_a_thread_count_stay_only_where_they_are_faster(optimize, sp
 
 @pytest.mark.full
 @pytest.mark.parametrize(("at_first", "truly", "is_kept"), [(0.98, 1.1, True), (1.1, 0.98, False)])
-def test_a_noisy_race_does_not_decide_a_step(
+def test_a_noisy_timing_does_not_decide_a_step(
     optimize, speeds, monkeypatch, at_first, truly, is_kept
 ):
     pretend_two_cores(monkeypatch)
     base, step = "onnxruntime fp32 1x64", "onnxruntime fp32 1x64 threads=1"
     speeds.update({base: 2, step: 2 * truly})
-    steady, noisy_races = Track.race, []
+    steady, noisy_timings = Timer.measure, []
 
-    def race(track, runners, length):
-        times = steady(track, runners, length)
-        rival = next((each for each in runners if str(each.recipe) == step), None)
-        if rival and length == THOROUGH and not noisy_races:
-            noisy_races.append(rival)
-            return times | {rival: list(np.linspace(0.7, 1.3, 9) / (2 * at_first))}
-        return {runner: own * 3 for runner, own in times.items()}
+    def measure(timer, processes, length, speedup=1):
+        times, names = steady(timer, processes, length), [str(each.recipe) for each in processes]
+        if step not in names or length != BRIEF:
+            return [own * 3 for own in times]
+        noisy = timer.seconds_per_call * np.linspace(0.7, 1.3, 9) / (2 * at_first)
+        noisy_timings.append(list(map(Timing, noisy)))
+        times[names.index(step)] = noisy_timings[-1]
+        return times
 
-    monkeypatch.setattr(Track, "race", race)
+    monkeypatch.setattr(Timer, "measure", measure)
     manifest = optimize(
         toys.classifier(), toys.classifier_data(40), engines="onnxruntime", precisions="fp32"
     )
-    assert noisy_races
+    assert noisy_timings
     assert str(manifest.variants[0].recipe) == (step if is_kept else base)
 
 
@@ -181,7 +184,7 @@ def test_the_best_batch_is_kept_and_reported(optimize, speeds, tmp_path, capsys,
 @pytest.mark.full
 @pytest.mark.parametrize("objective", ["size", "memory"])
 def test_the_smallest_wins_however_slow(optimize, speeds, objective, monkeypatch):
-    monkeypatch.setattr("onnxsmith.search.proposals._QUICK_INT8", ("int8-dynamic",))
+    monkeypatch.setattr("onnxsmith.search.space._UNCALIBRATED_INT8", ("int8-dynamic",))
     # A table is mapped from the cache, so only its rows in use would take memory.
     rows, width, outputs = (40_000, 256, 8) if objective == "size" else (800, 4096, 4096)
     model = toys.model(
@@ -205,12 +208,12 @@ def test_the_smallest_wins_however_slow(optimize, speeds, objective, monkeypatch
 
 
 def test_a_damaged_entry_is_made_again_and_old_ones_go(tmp_path, monkeypatch):
-    store, made = SearchCache(tmp_path / "cache", "context"), []
+    store, made = SearchCache(tmp_path / "cache", "context", None), []
 
     def fetch(key):
         (folder := tmp_path / f"scratch{len(list(tmp_path.iterdir()))}").mkdir()
         store.remember(
-            key, folder, lambda: made.append(key) or (folder / "f").write_text(key * 5000)
+            key, lambda: made.append(key) or (folder / "f").write_text(key * 5000), folder=folder
         )
         assert [path.read_text() for path in folder.iterdir()] == [key * 5000]
 
@@ -219,7 +222,7 @@ def test_a_damaged_entry_is_made_again_and_old_ones_go(tmp_path, monkeypatch):
     fetch("a"), fetch("b"), fetch("a")
     assert made == ["a", "a", "b"]
     monkeypatch.setenv("ONNXSMITH_CACHE_LIMIT", "8kB")
-    SearchCache(tmp_path / "cache", "context").evict()
+    SearchCache(tmp_path / "cache", "context", None).evict()
     fetch("a"), fetch("b")
     assert made == ["a", "a", "b", "b"]
 
@@ -227,8 +230,8 @@ def test_a_damaged_entry_is_made_again_and_old_ones_go(tmp_path, monkeypatch):
 def test_a_cache_that_cannot_be_written_fails_nothing(tmp_path):
     (tmp_path / "file").touch()
     (tmp_path / "scratch").mkdir()
-    store = SearchCache(tmp_path / "file" / "cache", "context")
-    assert store.remember("key", tmp_path / "scratch", lambda: 7) == 7
+    store = SearchCache(tmp_path / "file" / "cache", "context", lambda: tmp_path / "scratch")
+    assert store.remember("key", lambda: 7) == 7
     store.evict()
 
 

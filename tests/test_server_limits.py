@@ -157,8 +157,10 @@ def test_streams_reach_every_variant(tmp_path):
         (8, 2, 2, 4),
     ],
 )
-def test_many_requests_share_out_the_cores(tmp_path, monkeypatch, cores, streams, concurrency, threads):
-    for module in ("engines.base", "serve.worker.sessions"):
+def test_many_requests_share_out_the_cores(
+    tmp_path, monkeypatch, cores, streams, concurrency, threads
+):
+    for module in ("engines.recipe", "serve.worker.sessions"):
         monkeypatch.setattr(f"onnxsmith.{module}.usable_cores", lambda: cores)
     sessions = Sessions(bundle(tmp_path / "b", scaler(2)), print, streams)
     sessions.prepare_for_load([])

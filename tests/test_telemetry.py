@@ -46,7 +46,7 @@ def test_telemetry_is_off_before_any_process_imports_an_engine(tmp_path):
     kept = {k: v for k, v in os.environ.items() if k not in (*SWITCHES, "CI") and "XDG" not in k}
     environment = kept | {"PYTHONPATH": str(tmp_path), "HOME": str(home)}
     for arguments in (
-        "optimize toy.onnx --data data.npz --precision int8 --engine openvino",
+        "optimize toy.onnx --data data.npz --precision int8 --engine openvino --objective memory",
         "run toy.bundle data.npz",
     ):
         command = [sys.executable, "-m", "onnxsmith", *arguments.split()]

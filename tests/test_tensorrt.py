@@ -116,7 +116,7 @@ def built_graphs(source, data, folder, *chains):
         opened = open_source(locate_model(str(source)), None, executor)
         job = prepare_job(opened, data, Settings(Budget.parse("1%")), data_options())
         profile, feeds = make_profile(job, 1, True), list(job.split.calibration.head(48).feeds())
-        model = onnx.load(opened.candidate.build.graph)
+        model = onnx.load(opened.build.graph)
     assert {(each.least[0], each.most[0]) for each in profile} == {(1, 8)}
     paths = []
     for passes in chains:

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.passes.base import Context
-from onnxsmith.passes.catalogue import apply_pass
+from onnxsmith.passes.catalogue import apply_passes
 
 FEATURES, CLASSES = 64, 4
 WORDS = [f"w{index}" for index in range(50)]
@@ -245,7 +245,7 @@ def applied(folder, built, *passes, feeds=(), **options):
     path = save(built, folder / "source" / "model.onnx")
     for name in passes:
         target = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
-        if not apply_pass(name, path, path := target, Context(samples_of(feeds), **options)):
+        if not apply_passes([name], path, path := target, Context(samples_of(feeds), **options)):
             return None
     return path
 

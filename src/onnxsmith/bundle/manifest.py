@@ -28,7 +28,7 @@ Objective = Literal["latency", "throughput", "memory", "size"]
 Stop = Literal["time limit", "interrupt", "error"]
 
 
-class Trial(Struct, frozen=True):
+class TrialRecord(Struct, frozen=True):
     """A recipe's figures, or why it has none."""
 
     recipe: Recipe
@@ -118,7 +118,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     preprocessing: AnyPreprocessing | None
     task: AnyTask
     search: Search
-    trials: tuple[Trial, ...]
+    trials: tuple[TrialRecord, ...]
     regions: tuple[RegionResult, ...]  # empty unless INT8 throughout lost too much
     variants: tuple[Variant, ...]  # best first; the last is the source model
     files: dict[str, FileRecord]

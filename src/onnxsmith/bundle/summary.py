@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from onnxsmith.bundle.manifest import REPORT_NAME, Manifest, Trial, read_manifest
+from onnxsmith.bundle.manifest import REPORT_NAME, Manifest, TrialRecord, read_manifest
 from onnxsmith.documents import as_document
 
 _REJECTED = ("over budget", "not proven")
@@ -97,24 +97,24 @@ def holds_samples(manifest: Manifest) -> bool:
     return any(variant.probes and variant.probes.from_samples for variant in manifest.variants)
 
 
-def winning_trial(manifest: Manifest) -> Trial:
+def winning_trial(manifest: Manifest) -> TrialRecord:
     """The source's, if there is no winner."""
     return next((each for each in manifest.trials if each.outcome == "winner"), manifest.trials[0])
 
 
-def cost(trial: Trial, manifest: Manifest) -> float:
+def cost(trial: TrialRecord, manifest: Manifest) -> float:
     """By the search's objective; infinite where it was not measured."""
     slowness = trial.speedup and 1 / trial.speedup
     by_objective = {"memory": trial.memory, "size": trial.size}
     return by_objective.get(manifest.search.objective, slowness) or math.inf
 
 
-def gain(trial: Trial, manifest: Manifest) -> float:
+def gain(trial: TrialRecord, manifest: Manifest) -> float:
     """How many times better than the source it is."""
     return cost(manifest.trials[0], manifest) / cost(trial, manifest)
 
 
-def fastest_rejected(manifest: Manifest) -> Trial | None:
+def fastest_rejected(manifest: Manifest) -> TrialRecord | None:
     """The best candidate that would have won, but for the budget."""
     winner = cost(winning_trial(manifest), manifest)
     rejected = [t for t in manifest.trials if t.outcome in _REJECTED and cost(t, manifest) < winner]
@@ -123,12 +123,12 @@ def fastest_rejected(manifest: Manifest) -> Trial | None:
     return min(ties, key=lambda trial: _needed(trial, manifest), default=None)
 
 
-def budget_needed(trial: Trial, manifest: Manifest) -> str:
+def budget_needed(trial: TrialRecord, manifest: Manifest) -> str:
     """Rounded up, so that it can be given to --max-drop as it is."""
     return manifest.search.budget.format(math.ceil(_needed(trial, manifest) * 1e4) / 1e4)
 
 
-def _needed(trial: Trial, manifest: Manifest) -> float:
+def _needed(trial: TrialRecord, manifest: Manifest) -> float:
     drop = trial.drop or trial.tuning_drop
     assert drop is not None
     return max(part.high if manifest.search.require_proof else part.value for part in drop.parts)

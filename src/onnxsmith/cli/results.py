@@ -6,14 +6,14 @@ from pathlib import Path
 from rich.filesize import decimal
 from rich.text import Text
 
-from onnxsmith.bundle.manifest import REPORT_NAME, Manifest, Trial, read_manifest
+from onnxsmith.bundle.manifest import REPORT_NAME, Manifest, TrialRecord, read_manifest
 from onnxsmith.bundle.summary import cost, fastest_rejected, verdict_sentence
 from onnxsmith.cli.terminal import plain, show, show_table
 from onnxsmith.errors import one_line
 from onnxsmith.quantities import format_figure
 from onnxsmith.report.modules import module_remarks, modules_of
 from onnxsmith.report.sentences import conclusions, remarks, stop_sentence
-from onnxsmith.search.mixing import is_mixable
+from onnxsmith.search.regions import is_mixable
 
 _FEW = 5
 _STYLES = {"winner": "bold green", "over budget": "red", "not proven": "yellow", "failed": "red"}
@@ -55,7 +55,7 @@ def show_findings(path: Path, verbose: bool = False) -> None:
         show(line)
 
 
-def _that_matter(best_first: list[Trial], manifest: Manifest) -> list[Trial]:
+def _that_matter(best_first: list[TrialRecord], manifest: Manifest) -> list[TrialRecord]:
     """What the bundle holds, the best that lost too much, and the best of the others."""
     rejected = fastest_rejected(manifest)
     kept = [t for t in best_first if t.outcome in ("winner", "fallback") or t is rejected]
@@ -64,7 +64,7 @@ def _that_matter(best_first: list[Trial], manifest: Manifest) -> list[Trial]:
     return [trial for trial in best_first if trial in shown]
 
 
-def _row(trial: Trial, manifest: Manifest) -> list[Text]:
+def _row(trial: TrialRecord, manifest: Manifest) -> list[Text]:
     budget = manifest.search.budget
     drop = ""
     if trial.drop:

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxsmith.data.delimited import opened_text
-from onnxsmith.data.samples import Samples
-from onnxsmith.data.split import MIN_SAMPLES
+from onnxsmith.data.samples import MIN_SAMPLES, Samples
 from onnxsmith.data.tables import TABLE_SUFFIXES, read_rows
 from onnxsmith.data.text_preprocessing import whole_tokenizer
 from onnxsmith.errors import InputError

@@ -1,7 +1,7 @@
 """Open whatever the user gave as data."""
 
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -36,11 +36,11 @@ def is_data_name(name: str | Path) -> bool:
     )
 
 
-def data_files(path: Path, steps: Preprocessing | None = None) -> list[Path]:
-    """The file itself, or a folder's images, feeds, recorded runs or files that `steps` reads."""
-    if steps and steps.suffixes:
+def data_files(path: Path, suffixes: Collection[str] = ()) -> list[Path]:
+    """The file itself, or a folder's images, feeds, recorded runs or files with these suffixes."""
+    if suffixes:
         among = [path] if path.is_file() else images.visible_files(path)
-        if own := [file for file in among if file.suffix.lower() in steps.suffixes]:
+        if own := [file for file in among if file.suffix.lower() in suffixes]:
             return own
     if path.is_file():
         if not is_data_name(path):
@@ -101,7 +101,7 @@ def stream_samples(
     rules: RowRules = SAMPLING,
 ) -> tuple[str, Iterator[Sample]]:
     """The kind of the samples, and all of them in the order of the file."""
-    files = data_files(path, steps)
+    files = data_files(path, steps.suffixes if steps else ())
     if steps and files[0].suffix.lower() in steps.suffixes:
         return steps.noun, (InputFile(file, steps) for file in files)
     if files[0].is_dir():

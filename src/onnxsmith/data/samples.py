@@ -13,6 +13,7 @@ from onnxsmith.model.signature import Feed
 
 # More samples than this add little certainty; a larger set is thinned by the seed.
 MAX_SAMPLES = 20_000
+MIN_SAMPLES = 10
 
 
 class Sample(Protocol):

@@ -11,13 +11,12 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from onnxsmith.data.samples import Sample, Samples, SomeRows, feed_digest
+from onnxsmith.data.samples import MIN_SAMPLES, Sample, Samples, SomeRows, feed_digest
 from onnxsmith.data.statistics import Statistics, add_feed
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Shapes
 from onnxsmith.progress import Progress
 
-MIN_SAMPLES = 10
 _TUNING_SHARE = 0.25
 _MIN_CALIBRATION, _MAX_CALIBRATION = 4, 100
 _ALWAYS_READ = 1000

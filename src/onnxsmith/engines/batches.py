@@ -1,6 +1,7 @@
 """Join feeds into a batch, and run a batch in pieces."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,6 +14,19 @@ def join_feeds(feeds: Sequence[Feed]) -> Feed:
 
 def join_answers(answers: Sequence[Outputs]) -> Outputs:
     return [np.concatenate(parts) for parts in zip(*answers, strict=True)]
+
+
+def rows_of(feed: Feed) -> int:
+    shape = next((array.shape for array in feed.values()), ())
+    return shape[0] if shape else 1
+
+
+def split_answer(outputs: Outputs, feeds: Sequence[Feed]) -> list[Outputs]:
+    """Raises `ValueError` unless every output has a row for each row of the joined feeds."""
+    ends = np.cumsum([0, *map(rows_of, feeds)]).tolist()
+    if not all(isinstance(o, np.ndarray) and o.shape[:1] == (ends[-1],) for o in outputs):
+        raise ValueError("an output has no row for each row of the inputs")
+    return [[output[start:end] for output in outputs] for start, end in pairwise(ends)]
 
 
 def in_pieces(runner: Runner, max_rows: int) -> Runner:

@@ -33,6 +33,10 @@ class Recipe(Struct, frozen=True):
     profile: tuple[ShapeRange, ...] = ()  # all that it takes, unless `shapes` narrows it further
     options: BuildOptions = BuildOptions()
 
+    def __hash__(self) -> int:
+        """Its shapes are dicts, which have none."""
+        return hash((self.engine, self.precision, self.passes, self.float_layers))
+
     def for_shapes(self, shapes: Shapes | None) -> "Recipe":
         return replace(self, shapes=shapes)
 

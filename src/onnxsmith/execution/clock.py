@@ -1,9 +1,12 @@
-"""The time limit of one search."""
+"""The time limit of one search, and where its time goes."""
 
 import math
 import re
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager
 
 from onnxsmith.errors import InputError
@@ -22,6 +25,8 @@ class Clock:
         self._is_chosen = limit is not None
         self._started = time.monotonic()
         self._kept_back = -math.inf
+        self._thread = threading.local()
+        self._phases = [("starting", 0.0)]  # each with the time at which it began
 
     @property
     def spent(self) -> float:
@@ -39,6 +44,26 @@ class Clock:
     def check(self) -> None:
         if self.spent > self.limit - self._kept_back:
             raise OutOfTimeError
+        if any(end.is_set() for end in self.ends):
+            raise CancelledError
+
+    @property
+    def ends(self) -> tuple[threading.Event, ...]:
+        return getattr(self._thread, "ends", ())
+
+    def cancel_on(self, ends: tuple[threading.Event, ...]) -> None:
+        """Once one of them is set, this thread waits for no worker."""
+        self._thread.ends = ends
+
+    def begin(self, phase: str) -> None:
+        self._phases.append((phase, self.spent))
+
+    def by_phase(self) -> dict[str, float]:
+        seconds: dict[str, float] = defaultdict(float)
+        ends = [*(began for _, began in self._phases[1:]), self.spent]
+        for (phase, began), ended in zip(self._phases, ends, strict=True):
+            seconds[phase] += ended - began
+        return seconds
 
     @contextmanager
     def enforced(self, keeping_back: float = 0) -> Iterator[None]:

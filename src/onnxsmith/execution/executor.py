@@ -3,16 +3,15 @@
 import os
 import re
 import tempfile
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.execution import fork_server
 from onnxsmith.execution.clock import Clock
+from onnxsmith.execution.memory import free_memory
 from onnxsmith.execution.worker import Worker, WorkerError
 from onnxsmith.host import Host, this_host
 from onnxsmith.progress import Progress
@@ -22,10 +21,13 @@ if TYPE_CHECKING:
     from onnxsmith.cluster.nodes import Nodes
 
 Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
 _Request = tuple[Any, ...]  # the arguments of `Worker.request`
 
 MIN_TIMEOUT = 30.0  # seconds
 _SLOWDOWN = 50  # beyond this many times the expected time, a call counts as hanging
+_MOST_AT_ONCE = 4
+_MEMORY_FOR_A_WORKER, _COPIES_OF_A_MODEL = 500_000_000, 10  # that a quantizer may hold
 
 
 class Executor:
@@ -39,7 +41,6 @@ class Executor:
         self.timings = scratch / "timings"  # what an engine's builds keep for one another
         self._workers: list[Worker[Any]] = []
         self._fork_server: fork_server.ForkServer | None = None
-        self._thread = threading.local()
 
     @property
     def host(self) -> Host:
@@ -50,6 +51,13 @@ class Executor:
     def machines(self) -> int:
         return len(self.nodes.ids) if self.nodes else 1
 
+    def slots(self, model_bytes: int) -> int:
+        """How many workers with such a model can be at work side by side."""
+        if self.nodes:
+            return self.machines
+        each = _MEMORY_FOR_A_WORKER + _COPIES_OF_A_MODEL * model_bytes
+        return max(1, min(_MOST_AT_ONCE, self.host.cores, free_memory() // each))
+
     def on_one_machine(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """`work(an executor, *arguments)`, with a machine to itself: this one, or a node."""
         if self.nodes is None:
@@ -57,7 +65,8 @@ class Executor:
         tried = set[str]()
         while True:
             task = (self.clock.limit, not tried, work, *arguments)
-            node, done, error = self.nodes.run(_on_a_node, task, self.scratch, self._check, tried)
+            sent = (_on_a_node, task, self.scratch, self.clock.check, tried)
+            node, done, error = self.nodes.run(*sent)
             if error is None:
                 break
             # Ray tries again for a worker of its own that is lost, but not for one of ours.
@@ -68,19 +77,6 @@ class Executor:
         for warning in done[1]:
             self.progress.warn(warning)
         return result
-
-    @property
-    def ends(self) -> tuple[threading.Event, ...]:
-        """Once one of them is set, this thread waits for no node."""
-        return getattr(self._thread, "ends", ())
-
-    def until(self, ends: tuple[threading.Event, ...]) -> None:
-        self._thread.ends = ends
-
-    def _check(self) -> None:
-        self.clock.check()
-        if any(end.is_set() for end in self.ends):
-            raise CancelledError
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
@@ -100,6 +96,17 @@ class Executor:
 
     def brief_worker(self, is_fresh: bool = False) -> closing[Worker[Any]]:
         return closing(self.new_worker(is_fresh))
+
+    def call(
+        self,
+        function: Callable[Arguments, Result],
+        /,
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        """In a new worker, with the longest timeout."""
+        with self.brief_worker() as worker:
+            return worker.call(self.max_timeout, function, *arguments, **keywords)
 
     @property
     def max_timeout(self) -> float:

@@ -1,9 +1,10 @@
-"""The memory that a candidate needs, from the start of its process."""
+"""The memory that a worker needs, and that is free."""
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -35,3 +36,12 @@ def watch_memory(process_id: int) -> Iterator[Peak]:
     finally:
         is_over.set()
         watcher.join()
+
+
+def free_memory() -> int:
+    """Also within a container's limit, beyond which the kernel would kill a worker."""
+    limits = [psutil.virtual_memory().available]
+    with suppress(OSError, ValueError):  # no limit is written as "max"
+        group = Path("/sys/fs/cgroup")
+        limits.append(int((group / "memory.max").read_text(encoding="utf-8")))
+    return int(min(limits))

@@ -1,4 +1,4 @@
-"""On a cluster, work is begun before the search comes to it. The search itself stays in order."""
+"""Wait for several workers at once, on this machine's cores or on a cluster's nodes."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -6,23 +6,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-from onnxsmith.execution.executor import Executor
+from onnxsmith.execution.clock import Clock
 
 Result = TypeVar("Result")
 
 
 @contextmanager
 def side_by_side(
-    executor: Executor, works: Iterable[Callable[[], Result]]
+    clock: Clock, works: Iterable[Callable[[], Result]], at_once: int
 ) -> Iterator[list[Future[Result]]]:
-    """One for each node at a time. What is unfinished at the end is given up."""
-    ends = (
-        *executor.ends,
-        is_over := threading.Event(),
-    )  # also those of work that this is a part of
-    with ThreadPoolExecutor(
-        executor.machines, initializer=executor.until, initargs=(ends,)
-    ) as threads:
+    """What is unfinished at the end is cancelled."""
+    is_over = threading.Event()
+    ends = (*clock.ends, is_over)  # also those of work that this is a part of
+    with ThreadPoolExecutor(at_once, initializer=clock.cancel_on, initargs=(ends,)) as threads:
         try:
             yield [threads.submit(work) for work in works]
         finally:

@@ -15,6 +15,7 @@ import psutil
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.fork_server import ForkedProcess, ForkServer
+from onnxsmith.execution.memory import free_memory
 from onnxsmith.execution.processes import describe_exit, start_module, was_killed
 
 MEMORY_SHARE = 0.9  # of what is free when the worker starts
@@ -36,7 +37,7 @@ class Worker(Generic[Held]):
         self.was_killed = False  # by the system, or by someone else
         self._clock = clock
         self._log = folder / "worker.log"
-        self._memory_limit = psutil.virtual_memory().available * MEMORY_SHARE
+        self._memory_limit = free_memory() * MEMORY_SHARE
         with self._log.open("wb") as log:
             self._process = _start(folder, log, fork_server)
 

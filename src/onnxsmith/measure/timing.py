@@ -1,13 +1,15 @@
-"""Time several things in turn, so that the machine's moods fall on all alike."""
+"""Interleave timed runs, so that drift in the machine's speed affects every model equally."""
 
 import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 Time = TypeVar("Time")
+Input = TypeVar("Input")
 
 SLOW_CALL_SECONDS = 0.25  # beside a call this long, cold caches do not show
 _MAX_ROUNDS = 60
@@ -29,6 +31,23 @@ class Ratio:
 
     def may_be(self, value: float) -> bool:
         return abs(math.log(self.value / value)) < 2 * self.error
+
+
+def seconds_of(work: Callable[[Input], object], argument: Input) -> float:
+    started = time.perf_counter()
+    work(argument)
+    return time.perf_counter() - started
+
+
+def least_seconds(
+    work: Callable[[Input], object], inputs: Sequence[Input], seconds: float
+) -> list[float]:
+    """The quickest call on each input, since something else may be using the cores."""
+
+    def block(argument: Input, _round: int) -> float:
+        return seconds_of(work, argument)
+
+    return list(map(min, time_in_turn([partial(block, each) for each in inputs], seconds, 3)))
 
 
 def time_in_turn(

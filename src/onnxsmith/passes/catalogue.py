@@ -1,5 +1,6 @@
 """The table of passes, by the names that recipes and bundles know them by."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -59,12 +60,15 @@ PASSES: dict[str, Pass] = {
 }
 
 
-def apply_pass(name: str, source: Path, target: Path, context: Context) -> bool:
-    """False if it found nothing to change, and so wrote nothing."""
-    result = replace(PASSES[name], context=context)(ir.load(source))
-    if result.modified:
-        save_graph(result.model, source, target)
-    return result.modified
+def apply_passes(names: Sequence[str], source: Path, target: Path, context: Context) -> bool:
+    """One after the other, in memory. Nothing is written if one finds nothing to change."""
+    model = ir.load(source)
+    for name in names:
+        if not (result := replace(PASSES[name], context=context)(model)).modified:
+            return False
+        model = result.model
+    save_graph(model, source, target)
+    return True
 
 
 def save_graph(model: ir.Model, source: Path, target: Path) -> None:

@@ -7,17 +7,17 @@ import numpy as np
 
 from onnxsmith.benchmarking.figures import Spread
 from onnxsmith.bundle.loading import load
+from onnxsmith.evaluation.answers import Answerer
 from onnxsmith.measure.intervals import fit
 from onnxsmith.measure.verdict import CONFIDENCE
-from onnxsmith.model.signature import Array, Signature
-from onnxsmith.search.workbench import Answerer
+from onnxsmith.model.signature import Array
 from onnxsmith.tasks.evidence import Evidence, PairedHits, Resampled
 from onnxsmith.tasks.scores import Score
 
 
-def open_bundle(path: Path, signature: Signature) -> Answerer:
+def open_bundle(path: Path) -> Answerer:
     """In a worker."""
-    return Answerer(load(path).run, signature)
+    return Answerer(load(path).run)
 
 
 @dataclass(frozen=True)

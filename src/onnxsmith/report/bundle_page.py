@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxsmith.bundle.manifest import Manifest, RegionResult, Trial
+from onnxsmith.bundle.manifest import Manifest, RegionResult, TrialRecord
 from onnxsmith.bundle.summary import cost, gain, verdict_sentence, winning_trial
 from onnxsmith.engines.base import Kernel
 from onnxsmith.model.layer_weights import LayerWeights
@@ -70,11 +70,11 @@ def bundle_page(manifest: Manifest, material: Material) -> str:
     )
 
 
-def _colour_of(trial: Trial) -> str:
+def _colour_of(trial: TrialRecord) -> str:
     return _COLOURS.get(trial.outcome, charts.PLAIN)
 
 
-def _trials_chart(trials: Sequence[Trial], manifest: Manifest) -> charts.Chart | None:
+def _trials_chart(trials: Sequence[TrialRecord], manifest: Manifest) -> charts.Chart | None:
     marks = []
     for number, trial in enumerate(trials, 1):
         if not 0 < (times := gain(trial, manifest)) < float("inf"):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.filesize import decimal
 
-from onnxsmith.bundle.manifest import Manifest, Trial
+from onnxsmith.bundle.manifest import Manifest, TrialRecord
 from onnxsmith.bundle.summary import (
     SAME_SPEED,
     budget_needed,
@@ -34,7 +34,7 @@ def _gain(manifest: Manifest) -> str:
     return speed
 
 
-def _pace(trial: Trial) -> str:
+def _pace(trial: TrialRecord) -> str:
     rate, first = 1000 / (trial.milliseconds or 1), trial.first_token_milliseconds or 0
     return f"{format_figure(rate)} tokens a second, the first after {format_figure(first)} ms"
 
@@ -152,7 +152,7 @@ def _on_a_device(manifest: Manifest) -> Iterator[str]:
         )
 
 
-def fate(trial: Trial, manifest: Manifest) -> tuple[str, str]:
+def fate(trial: TrialRecord, manifest: Manifest) -> tuple[str, str]:
     """A word for what became of it, and why."""
     winner = winning_trial(manifest)
     share = (trial.speedup or 0) / (winner.speedup or 1)
@@ -169,7 +169,7 @@ def fate(trial: Trial, manifest: Manifest) -> tuple[str, str]:
     return trial.outcome, _reason(trial, manifest)
 
 
-def _reason(trial: Trial, manifest: Manifest) -> str:
+def _reason(trial: TrialRecord, manifest: Manifest) -> str:
     budget, winner = manifest.search.budget, winning_trial(manifest)
     drop = trial.drop or trial.tuning_drop
     match trial.outcome:

@@ -1,10 +1,9 @@
 """Graphs made from the source by passes. Engines that want the same passes share one build."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
@@ -13,13 +12,14 @@ from onnxsmith.execution.once import Once
 from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.graph_files import GRAPH_NAME
 from onnxsmith.passes.base import Context
-from onnxsmith.passes.catalogue import PASSES, apply_pass
+from onnxsmith.passes.catalogue import PASSES, apply_passes
 from onnxsmith.passes.int8.plans import write_plan
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.search.cache import SearchCache, digests
 
 Passes = tuple[str, ...]
-Result = TypeVar("Result")
+
+_SHARED = ("clean", "gathers", "rewritten")  # many recipes start from these graphs
 
 
 class NothingToChangeError(WorkerError):
@@ -65,21 +65,20 @@ class Builds:
     def get(self, passes: Passes, float_layers: Passes = ()) -> Build:
         """Raises `WorkerError`, again without a second try, for passes that failed."""
         if (key := (passes, float_layers)) not in self._made:
-            earlier = self.get(passes[:-1])
-            self._made[key] = self._once(key, partial(self._try, passes, float_layers, earlier))
+            self._made[key] = self._once(key, partial(self._try, passes, float_layers))
         if isinstance(made := self._made[key], str):
             raise WorkerError(made)
         if made is None:
             raise NothingToChangeError(f"{passes[-1]} finds nothing to change")
         return made
 
-    def is_known_to_fail(self, passes: Passes) -> bool:
-        return self.fail_alike(passes, passes)
-
-    def fail_alike(self, passes: Passes, others: Passes) -> bool:
-        """Whether both begin with the same passes, which have failed."""
-        starts = (passes[:n] for n in range(len(passes) + 1) if passes[:n] == others[:n])
-        return any(isinstance(self._made.get((start, ())), str) for start in starts)
+    def changes_anything(self, passes: Passes) -> bool:
+        """Also true of passes that fail, so that a trial gets to say why."""
+        try:
+            self.get(passes)
+        except WorkerError as error:
+            return not isinstance(error, NothingToChangeError)
+        return True
 
     def plan(self, passes: Passes) -> Path:
         """The file with the INT8 calibration that the last of these passes follows."""
@@ -91,32 +90,30 @@ class Builds:
             self._executor.progress.working_on(f"Calibrating on {len(self._calibration):,} samples")
             arguments = (source.graph, target, self._calibration, KeptFloat(self._pins), symmetric)
             key = ("plan", source.digest, len(self._calibration), self._pins, symmetric)
-            self._cache.remember(key, target.parent, lambda: self._call(write_plan, *arguments))
+            work = partial(self._executor.call, write_plan, *arguments)
+            self._cache.remember(key, work, folder=target.parent)
             return target
 
         return self._once(("plan", before, symmetric), calibrate)
 
-    def _try(self, passes: Passes, float_layers: Passes, earlier: Build) -> Build | str | None:
-        try:
-            return self._apply(passes, earlier, KeptFloat(self._pins, float_layers))
-        except (WorkerError, InputError) as error:
-            return f"building {passes[-1]}: {error}"
-
-    def _apply(self, passes: Passes, earlier: Build, kept: KeptFloat) -> Build | None:
-        name, target = passes[-1], self._executor.new_folder() / GRAPH_NAME
+    def _try(self, passes: Passes, float_layers: Passes) -> Build | str | None:
+        """The passes after the shared ones run in one worker, with no file between them."""
+        shared = len(passes) - 1
+        if not PASSES[passes[-1]].follows_plan:  # whose calibration needs the graph before it
+            while shared and passes[shared - 1] not in _SHARED:
+                shared -= 1
+        earlier, names = self.get(passes[:shared]), passes[shared:]
+        target, kept = self._executor.new_folder() / GRAPH_NAME, KeptFloat(self._pins, float_layers)
 
         def build() -> bool:
-            plan = self.plan(passes) if PASSES[name].follows_plan else None
-            self._executor.progress.working_on(f"Building {name}")
-            return self._call(
-                apply_pass, name, earlier.graph, target, Context(self._calibration, kept, plan)
-            )
+            plan = self.plan(passes) if PASSES[passes[-1]].follows_plan else None
+            self._executor.progress.working_on(f"Building {', '.join(names)}")
+            context = Context(self._calibration, kept, plan)
+            return self._executor.call(apply_passes, names, earlier.graph, target, context)
 
         key = ("build", earlier.digest, passes, len(self._calibration), kept)
-        if not self._cache.remember(key, target.parent, build):
-            return None
-        return Build.of(target)
-
-    def _call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        with self._executor.brief_worker() as worker:
-            return worker.call(self._executor.max_timeout, function, *arguments)
+        try:
+            has_changed = self._cache.remember(key, build, folder=target.parent)
+        except (WorkerError, InputError) as error:
+            return f"building {', '.join(names)}: {error}"
+        return Build.of(target) if has_changed else None

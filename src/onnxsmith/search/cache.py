@@ -12,15 +12,19 @@ from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from onnxsmith.bundle.checksums import file_record
 from onnxsmith.cache.eviction import evict_oldest
-from onnxsmith.cache.location import size_limit
+from onnxsmith.cache.location import search_folder, size_limit
 from onnxsmith.files import folder_bytes
+from onnxsmith.kernels.library import status
 from onnxsmith.model.packing import pack, unpack
 from onnxsmith.release import code_digest
 from onnxsmith.scratch import scratch_folder
+
+if TYPE_CHECKING:
+    from onnxsmith.search.job import Job
 
 _LARGEST_ENTRY = 0.2  # of the whole
 _FILES, _VALUE, _DIGESTS = "files", "value.msgpack", "digests.json"
@@ -36,14 +40,21 @@ def digests(folder: Path) -> dict[str, str]:
 class SearchCache:
     """Nothing that goes wrong with it fails a search: the work is done again."""
 
-    def __init__(self, root: Path | None, context: object) -> None:
+    @classmethod
+    def of(cls, job: "Job") -> Self:
+        executor, is_used = job.source.executor, job.settings.use_cache and job.has_data
+        samples = (job.split.digest, job.reader, job.extras)
+        context = (*samples, executor.host, status().instruction_set)
+        return cls(search_folder() if is_used else None, context, executor.new_folder)
+
+    def __init__(self, root: Path | None, context: object, new_folder: Callable[[], Path]) -> None:
         self.hits = 0
-        self._root = root
+        self._root, self._new_folder = root, new_folder
         self._limit = size_limit()
         self._context = (context, code_digest(), _libraries()) if root else None
 
     def remember(
-        self, key: object, folder: Path, make: Callable[[], Value], kind: Any = Any
+        self, key: object, make: Callable[[], Value], kind: Any = Any, folder: Path | None = None
     ) -> Value:
         """What `make` returns. What it writes into the empty `folder` is there either way.
 
@@ -51,6 +62,7 @@ class SearchCache:
         """
         if self._root is None:
             return make()
+        folder = folder or self._new_folder()
         entry = self._root / hashlib.sha256(repr((self._context, key)).encode()).hexdigest()
         with suppress(OSError, ValueError):
             copy = shutil.copytree(entry, folder / "entry")

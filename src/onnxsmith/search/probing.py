@@ -1,15 +1,16 @@
 """Record each shipped candidate's answers to a few inputs, for `load` to replay."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from onnxsmith.bundle.probes import Tried, luck_allowances, probe_tolerance, write_probes
 from onnxsmith.data.generated import generated_samples
 from onnxsmith.data.imitations import imitation
+from onnxsmith.evaluation.loaded_model import LoadedModel, first_feeds
+from onnxsmith.evaluation.model_process import ModelError, ModelProcess
 from onnxsmith.model.signature import Feed, Outputs, shapes_of
-from onnxsmith.search.candidate import Candidate, CandidateError
+from onnxsmith.search.history import Trial
 from onnxsmith.search.job import Job
-from onnxsmith.search.workbench import Workbench, first_feeds
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.relative_error import FP32_TOLERANCE
 
@@ -20,31 +21,32 @@ _DECODER_TOKENS = 6  # each has a logit for the whole vocabulary
 @dataclass(frozen=True)
 class Prober:
     task: Task
-    feeds: list[Feed]
-    source_answers: list[Outputs]
-    shippable: int  # the first so many feeds; the others only show the usual error
+    feeds: Sequence[Feed] = ()
+    source_answers: Sequence[Outputs] = ()
+    shippable: int = 0  # the first so many feeds; the others only show the usual error
 
-    def record(self, candidate: Candidate) -> None:
-        """Those on which it is nearest to the source, since their tolerances are the tightest."""
+    def record(self, trial: Trial, process: ModelProcess) -> Trial:
+        """With its engine's settings, and the probes on which it is nearest to the source."""
+        settings, _ = process.ask(process.executor.max_timeout, LoadedModel.facts)
+        trial = replace(trial, engine_settings=settings, loadable=process.model)
         if not self.feeds:
-            return
-        answers = candidate.ask(candidate.executor.max_timeout, Workbench.answer, self.feeds)
+            return trial
+        answers = process.answer(list(self.feeds))
         tried = list(map(Tried, self.feeds, self.source_answers, answers))
         allowed = [probe_tolerance(self.task, each) for each in tried]
         nearest = sorted(range(len(tried))[: self.shippable], key=allowed.__getitem__)[:_PROBES]
-        path = candidate.executor.new_folder() / "probes.npz"
-        write_probes(path, candidate.signature, [tried[at] for at in nearest])
-        luck = luck_allowances(self.task, candidate.recipe, tried)
-        candidate.probes = (path, tuple(allowed[at] for at in nearest), luck)
+        path = process.executor.new_folder() / "probes.npz"
+        write_probes(path, process.model.signature, [tried[at] for at in nearest])
+        luck = luck_allowances(self.task, trial.recipe, tried)
+        return replace(trial, probes=(path, tuple(allowed[at] for at in nearest), luck))
 
 
 def make_prober(job: Job) -> Prober:
-    source = job.source.candidate
+    source = job.source.process
     for feeds, shippable in _choices(job):
         try:
-            answers = source.ask(source.executor.max_timeout, Workbench.answer, feeds)
-            return Prober(job.task, feeds, answers, shippable)
-        except CandidateError as error:
+            return Prober(job.task, feeds, source.answer(feeds), shippable)
+        except ModelError as error:
             if job.settings.keep_samples or not job.has_data:
                 raise
             cause = error
@@ -52,15 +54,13 @@ def make_prober(job: Job) -> Prober:
         f"The model does not run on generated inputs ({cause}), so the bundle has no probes, and "
         "`load` cannot check its answers. --keep-samples uses two of your samples."
     )
-    return Prober(job.task, [], [], 0)
+    return Prober(job.task)
 
 
 def is_random(job: Job) -> bool:
     """Whether the source model answers one input in two ways."""
-    source, feeds = job.source.candidate, _short_feeds(job, _PROBES)
-    first, second = (
-        source.ask(source.executor.max_timeout, Workbench.answer, feeds) for _ in range(2)
-    )
+    feeds = _short_feeds(job, _PROBES)
+    first, second = (job.source.process.answer(feeds) for _ in range(2))
     answers = zip(feeds, first, second, strict=True)
     return any(job.task.disagreement(*each) > FP32_TOLERANCE for each in answers)
 

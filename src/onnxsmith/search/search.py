@@ -1,303 +1,200 @@
-"""The search: try each round's recipes, improve the best of them, and verify it."""
+"""The search: try what the steps propose, and when none proposes more, verify the best."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
-from msgspec.structs import replace
+import msgspec
 
 from onnxsmith.bundle.manifest import RegionResult, Stop
-from onnxsmith.cache.location import search_folder
 from onnxsmith.cluster.connection import ClusterError
-from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError
+from onnxsmith.evaluation.loaded_model import Timing
+from onnxsmith.evaluation.model_process import ModelError
 from onnxsmith.execution.clock import OutOfTimeError
-from onnxsmith.kernels.library import status
+from onnxsmith.execution.parallel import side_by_side
+from onnxsmith.execution.worker import WorkerError
+from onnxsmith.search.accuracy import AccuracyChecks
+from onnxsmith.search.builds import Builds
 from onnxsmith.search.cache import SearchCache
-from onnxsmith.search.candidate import Candidate, CandidateError
-from onnxsmith.search.decoder_mixing import decoder_mixer
-from onnxsmith.search.graph_choice import choose_graph
+from onnxsmith.search.forms import Forms
+from onnxsmith.search.history import History, Proposal, Trial
 from onnxsmith.search.job import Job
-from onnxsmith.search.judge import MAX_FINALISTS, Judge
-from onnxsmith.search.kernel_mixing import mixer_for
-from onnxsmith.search.merging import try_merging_tokens
-from onnxsmith.search.mixing import Mixer, is_mixable
-from onnxsmith.search.pins import check_pins, check_pins_early
+from onnxsmith.search.pins import check_pins
 from onnxsmith.search.probing import Prober, make_prober
-from onnxsmith.search.proposals import Proposals
-from onnxsmith.search.racing import BRIEF
-from onnxsmith.search.selection import BEATEN, CLOSE, TOO_LOSSY, Selection
+from onnxsmith.search.regions import Regions
+from onnxsmith.search.selection import Selection
+from onnxsmith.search.space import SearchSpace
+from onnxsmith.search.specialising import make_specialiser
+from onnxsmith.search.state import SearchState
+from onnxsmith.search.steps.catalogue import STEPS
+from onnxsmith.search.steps.precisions import likely_builds
 from onnxsmith.search.trials import Trials
-from onnxsmith.search.tuning import tuned
 from onnxsmith.tasks.scores import Score
 
-_RACES_SECONDS = 12  # about what the timing of one finalist takes
+_TIMING_SECONDS = 8  # about what the timing of one finalist takes
+_ERRORS = (ModelError, ClusterError, InputError, OSError)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Findings:
-    """Complete enough to make a bundle of at any moment."""
-
-    candidates: list[Candidate]  # the source first
-    leader: Candidate
-    tuning_samples: int = 0
-    checking_samples: int = 0
+    trials: tuple[Trial, ...]  # the source first
+    winner: Trial
+    calibration_samples: int = 0
+    held_out_samples: int = 0
     finalists: int = 0
-    source_milliseconds: float | None = None
-    source_first_token: float | None = None  # milliseconds
+    source_time: Timing | None = None
     score: Score | None = None
-    regions: list[RegionResult] = field(default_factory=list)
-    survey: Callable[[], list[RegionResult]] | None = None  # measures regions that no mix needed
-    merits: dict[Candidate, float] = field(default_factory=dict)
+    regions: tuple[RegionResult, ...] = ()  # those that a mix was made from
+    survey: tuple[RegionResult, ...] | str = "it takes calibrated INT8, which was not tried"
     stopped_by: Stop | None = None
 
     @property
+    def source(self) -> Trial:
+        return self.trials[0]
+
+    @property
     def verified_nothing(self) -> bool:
-        """Whether the source leads only because the search was cut short, or all else broke."""
-        source, *others = self.candidates
+        """Whether the source wins only because the search was cut short, or all else broke."""
+        others = self.trials[1:]
         have_all_failed = bool(others) and all(each.outcome == "failed" for each in others)
-        return self.leader is source and (bool(self.stopped_by) or have_all_failed)
+        return self.winner is self.source and (bool(self.stopped_by) or have_all_failed)
 
 
-def search(job: Job, proposals: Proposals) -> Findings:
-    """Raises `CandidateError` only for the source model."""
-    source = job.source.candidate
-    prober = make_prober(job)
-    prober.record(source)
-    is_cached = job.settings.use_cache and job.has_data
-    context = (
-        job.split.digest,
-        job.reader,
-        job.extras,
-        source.executor.host,
-        status().instruction_set,
-    )
-    cache = SearchCache(search_folder() if is_cached else None, context)
-    check_pins_early(job, cache)
-    running = None
-    stopped_by: Stop | None = None
+def source_alone(job: Job, prober: Prober | None = None) -> Findings:
+    source = Trial(job.source.recipe, job.source.build, speedup=1, distance=0, is_verified=True)
+    source = (prober or Prober(job.task)).record(source, job.source.process)
+    return Findings((source,), source)
+
+
+def search(job: Job, space: SearchSpace) -> Findings:
+    """Raises `ModelError` only for the source model."""
+    executor, cache = job.source.executor, SearchCache.of(job)
+    executor.clock.begin("scoring the source")
+    specialiser = make_specialiser(job)
+    if specialiser.batch > 1:
+        recipe = msgspec.structs.replace(job.source.recipe, batch=specialiser.batch)
+        job.source.process.unload()
+        job = replace(
+            job, source=replace(job.source, process=job.source.process.with_recipe(recipe))
+        )
+    findings = source_alone(job, prober := make_prober(job))
+    check_pins(job, cache)
     try:
-        with source.executor.clock.enforced():
-            running = _Search(job, proposals, prober, cache)
-            running.run()
+        with executor.clock.enforced():
+            state = _prepare(job, space, findings.source, cache)
+            checks = state.checks
+            forms = Forms(job, space, specialiser, checks.measured_rows, checks.load_seconds)
+            trials = Trials(state, forms, cache)
     except OutOfTimeError:
-        stopped_by = "time limit"
+        findings = replace(findings, stopped_by="time limit")
     except KeyboardInterrupt:
-        stopped_by = "interrupt"
-    except (CandidateError, ClusterError, InputError, OSError) as error:
-        if running is None or running.selection.leader is source:
-            raise
-        source.executor.progress.warn(f"The search cannot go on: {error}")
-        stopped_by = "error"
-    source.executor.close_workers()
+        findings = replace(findings, stopped_by="interrupt")
+    else:
+        selection = Selection(trials, prober)
+        findings = _findings(trials, selection, _run(trials, selection))
+    executor.close_workers()
     if cache.hits:
-        source.executor.progress.say(f"{cache.hits} builds and measurements came from the cache.")
+        executor.progress.say(f"{cache.hits} builds and measurements came from the cache.")
     cache.evict()
-    findings = running.findings() if running else Findings([source], source)
-    findings.stopped_by = stopped_by
     return findings
 
 
-class _Search:
-    def __init__(self, job: Job, proposals: Proposals, prober: Prober, cache: SearchCache) -> None:
-        self.job, self.proposals = job, proposals
-        self.judge = Judge(job, cache)
-        engines = {engine.name: engine for engine in proposals.engines}
-        self.trials = Trials(job, self.judge, engines, cache)
-        self.selection = Selection(self.trials, prober)
-        self.executor = self.trials.executor
-        self.graphs: dict[str, tuple[str, ...]] = {}  # the passes that each engine starts from
-        self.mixer: Mixer | None = None
-
-    def findings(self) -> Findings:
-        candidates, leader = self.trials.candidates, self.selection.leader
-        calibrated = (c for c in (leader, *candidates) if is_mixable(c.recipe) and c.speedup)
-        whole = next(calibrated, None)
-        return Findings(
-            candidates,
-            leader,
-            tuning_samples=len(self.judge.calibration),
-            checking_samples=len(self.judge.held_out),
-            finalists=len(self.selection.finalists),
-            source_milliseconds=self.trials.track.source_milliseconds,
-            source_first_token=self.trials.track.source_first_token,
-            score=self.judge.score,
-            regions=self.mixer.regions if self.mixer else [],
-            survey=mixer_for(whole, None, self.trials).survey if whole else None,
-            merits={each: self.trials.merit(each) for each in candidates},
+def _prepare(job: Job, space: SearchSpace, source: Trial, cache: SearchCache) -> SearchState:
+    """The source is scored while the graphs that will be wanted first are built."""
+    executor, checks = job.source.executor, AccuracyChecks(job, source, cache)
+    if source.recipe.batch > 1 and checks.measured_rows is None:
+        raise InputError(
+            "--shape asks for a batch, but the model does not answer each row of a batch as it "
+            "does alone. Give batches as samples."
         )
+    builds = Builds(job.source.build, checks.calibration, job.settings.keep_float, executor, cache)
+    history = History(source, job.settings.objective)
+    state = SearchState(job, space, history, checks, builds, Regions(job, checks, builds, cache))
+    slots = executor.slots(job.source.build.size)
+    ahead = likely_builds(state) if slots > 1 else []
+    with side_by_side(executor.clock, ahead, slots) as futures:
+        checks.score_source()
+        executor.clock.begin("building and screening")
+        for future in futures:
+            with suppress(WorkerError):  # its trial will give the reason
+                future.result()
+    if checks.on_held_out:
+        history.record(replace(source, predictions=checks.on_held_out.predictions))
+    return state
 
-    def run(self) -> None:
-        if self.trials.source.recipe.is_decoder:
-            self._decoder_rounds()
-        else:
-            self._graph_rounds()
 
-    def _decoder_rounds(self) -> None:
-        self.graphs = {self.trials.source.recipe.place: ()}
-        with self._round(MAX_FINALISTS - 1):
-            self.trials.track.race([], BRIEF)  # its pace so far is that of reading, not decoding
-            tried = self._tried(self.proposals.quick)
-            for each in (each for each in tried if not each.outcome):
-                self._hold_back_if_lossy(each)
-            self.mixer = decoder_mixer(tried, self.trials)
-            mix = self.mixer.within_forecast() if self.mixer else None
-            self._tuned([*tried, *filter(None, [mix])])
-        self._mix_again()
-        self.selection.select(MAX_FINALISTS)
+def _loop(trials: Trials, selection: Selection) -> None:
+    state, clock = trials.state, trials.state.job.source.executor.clock
+    # Trials stop early enough for the best of them to be verified.
+    reserve = min(state.checks.held_out_seconds + _TIMING_SECONDS, clock.limit / 2)
+    while not selection.is_over:
+        with clock.enforced(keeping_back=reserve):
+            clock.begin("building and screening")
+            trials.rank_the_best()
+            if proposals := _next_proposals(state):
+                trials.run(proposals)
+                continue
+        selection.advance()
 
-    def _graph_rounds(self) -> None:
-        proposals, selection = self.proposals, self.selection
-        self._choose_graphs(clean := self._clean_up())
-        # Each round leaves some finalists to the rounds after it.
-        with self._round(MAX_FINALISTS // 2 if proposals.calibrated else MAX_FINALISTS):
-            quick = self._tried(proposals.quick)
-            if not proposals.calibrated:
-                self._merge_tokens(self._tuned(quick))
-        with self._round(MAX_FINALISTS - 1):
-            self._calibrated_round(quick)
-        self._mix_again()
-        with self._round(MAX_FINALISTS):
-            if (
-                selection.leader.recipe.precision != "int8"
-                or self.job.settings.objective == "memory"
-            ):
-                self.graphs = dict.fromkeys(self.graphs, clean)  # NNCF knows no contrib operator
-                self._tried(proposals.last_resort)
-        selection.verify_fallbacks()
 
-    def _clean_up(self) -> tuple[str, ...]:
-        """All else builds on the cleaned graph, unless that fails or answers differently."""
-        source = self.trials.source
-        cleaned = self.trials.attempt(replace(source.recipe, passes=("clean",)))
-        if not any(self._is_like_source(recipe) for recipe in self.proposals.quick):
-            cleaned.unload()
-            self.trials.candidates.remove(cleaned)
-        if not cleaned.outcome:
-            return ("clean",)
-        self.executor.progress.say(
-            "The cleaned graph was rejected; going on with the source graph."
-        )
-        check_pins(self.job, self.trials.builds.get(()))
-        return ()
+def _next_proposals(state: SearchState) -> list[Proposal]:
+    """Those of the first step that has any new ones. A result may give an earlier step more."""
+    for step in STEPS:
+        proposals = {each.key: each for each in step.propose(state)}.values()
+        if new := [each for each in proposals if not state.history.has_tried(each)]:
+            return new
+    return []
 
-    def _is_like_source(self, recipe: Recipe) -> bool:
-        source = self.trials.source.recipe
-        return (recipe.place, recipe.precision) == (source.place, source.precision)
 
-    def _choose_graphs(self, clean: tuple[str, ...]) -> None:
-        for engine in self.proposals.engines:
-            self.graphs[engine.name] = clean
-            own = self.trials.source.recipe.precision
-            if (
-                clean
-                and self.job.source.traits.weights
-                and (own != "fp32" or own in engine.precisions)
-            ):
-                self.graphs[engine.name] = choose_graph(engine, self.proposals.quick, self.trials)
-
-    def _tried(self, recipes: list[Recipe]) -> list[Candidate]:
-        batch = self.trials.source.recipe.batch
-        completed = [
-            replace(r, passes=(*self.graphs[r.place], *r.passes), batch=batch) for r in recipes
-        ]
-        with self.trials.looking_ahead(completed):
-            return [tried for recipe in completed if (tried := self.trials.best_form(recipe))]
-
-    def _calibrated_round(self, quick: list[Candidate]) -> None:
-        fused = [each for each in quick if each.recipe.needs_kernels and each.outcome not in BEATEN]
-        if not (calibrated := [*self._tried(self.proposals.calibrated), *fused]):
-            return
-        merit = self.trials.merit
-        # One that loses too much as it is can still be mixed with float.
-        mixable = [
-            each for each in calibrated if each.outcome != "failed" and is_mixable(each.recipe)
-        ]
-        best = [each] if (each := self._tuned(quick, max(map(merit, mixable), default=0))) else []
-        best += self._mixes(mixable, quick)
-        for other in (each for each in mixable if not each.outcome and each not in best):
-            self._hold_back_if_lossy(other)
-        self._merge_tokens(max(best, key=merit, default=None))
-
-    def _mixes(self, mixable: list[Candidate], quick: list[Candidate]) -> list[Candidate]:
-        """Of the fastest one and, if that leaves it a chance, of the fastest of the other kind."""
-        merit, mixes = self.trials.merit, list[Candidate]()
-        kinds = {each.recipe.needs_kernels: each for each in sorted(mixable, key=merit)}
-        for whole in sorted(kinds.values(), key=merit, reverse=True):
-            if merit(whole) <= CLOSE * max(map(merit, [self.selection.leader, *mixes])):
-                break
-            improved = self._tuned([whole])
-            bf16 = self._paying_bf16(quick, whole.recipe.place)
-            mixer = mixer_for(improved or whole, bf16, self.trials)
-            self.mixer = self.mixer or mixer
-            if mix := mixer.within_forecast():
-                if improved is None:  # the whole was ruled out before it could be tuned
-                    mix = mixer.mixes[-1] = self._tuned([mix]) or mix
-                if all(merit(mix) > merit(other) for other in mixes):
-                    self.mixer = mixer
-                mixes.append(mix)
-        return mixes
-
-    def _paying_bf16(self, quick: list[Candidate], place: str) -> Candidate | None:
-        own = {each.recipe.precision: each for each in quick if each.recipe.place == place}
-        bf16, merit = own.get("bf16"), self.trials.merit
-        if bf16 is None or bf16.outcome == "failed" or not self.job.settings.wants_speed:
-            return None
-        return bf16 if "fp32" not in own or merit(bf16) > CLOSE * merit(own["fp32"]) else None
-
-    def _hold_back_if_lossy(self, candidate: Candidate) -> None:
-        with self.trials.running():
-            if self.trials.merit(candidate) >= CLOSE * self.trials.merit(self.selection.leader):
-                self.judge.rank(candidate)
-            if not candidate.outcome and self.judge.excess(candidate) > 1:
-                candidate.reject("unchecked", self.judge.forecast_sentence(candidate))
-
-    def _tuned(self, candidates: list[Candidate], rival: float = 0) -> Candidate | None:
-        """The best of them, improved, unless it is too far behind for that to matter."""
-        merit = self.trials.merit
-        best = max((each for each in candidates if not each.outcome), key=merit, default=None)
-        if best is None or merit(best) < CLOSE * max(rival, merit(self.selection.leader)):
-            return None
-        engine = self.trials.engines[best.recipe.place]
-        is_allowed = self.proposals.may_lose and "bf16" in (
-            self.job.settings.precisions or ["bf16"]
-        )
-        return tuned(best, self.trials, has_bf16=is_allowed and "bf16" in engine.precisions)
-
-    def _merge_tokens(self, start: Candidate | None) -> None:
-        traits = self.job.source.traits
-        is_possible = (
-            traits.has_attention and traits.convolution_weights and self.proposals.may_lose
-        )
-        if start and is_possible and self.job.settings.wants_speed:
-            try_merging_tokens(start, self.trials)
-
-    def _mix_again(self) -> None:
-        while self._may_mix_again():
-            with self._round(MAX_FINALISTS):
-                if not self.mixer or not self.mixer.within_forecast():
-                    break
-
-    def _may_mix_again(self) -> bool:
-        """If the held-out samples have turned down a mix that would have won."""
-        finalists, merit = self.selection.finalists, self.trials.merit
-        mixes = self.mixer.mixes if self.mixer else []
-        return (
-            len(finalists) < MAX_FINALISTS
-            and bool(mixes)
-            and mixes[-1].outcome in (*TOO_LOSSY, "unchecked")
-            and merit(mixes[-1]) > merit(self.selection.leader)
-        )
-
-    @contextmanager
-    def _round(self, finalists: int) -> Iterator[None]:
-        """Trials stop early enough for the best of them to be verified."""
-        reserve = min(self.judge.held_out_seconds + _RACES_SECONDS, self.executor.clock.limit / 2)
+def _run(trials: Trials, selection: Selection) -> Stop | None:
+    """After a stop, the best so far is still verified. Returns what stopped it."""
+    executor = trials.state.job.source.executor
+    stopped_by: Stop | None = None
+    failure = None
+    with executor.clock.enforced():
         try:
-            with self.executor.clock.enforced(keeping_back=reserve):
-                yield
+            _loop(trials, selection)
+            selection.verify_fallbacks()
+            return None
         except OutOfTimeError:
-            self.selection.select(MAX_FINALISTS)
-            self.selection.verify_fallbacks()
-            raise
-        self.selection.select(finalists)
+            stopped_by = "time limit"
+        except KeyboardInterrupt:
+            stopped_by = "interrupt"
+            if not selection.is_over and trials.history.best is not trials.history.source:
+                executor.progress.say("Checking the best so far. Ctrl-C again writes nothing.")
+        except _ERRORS as error:
+            stopped_by, failure = "error", error
+        with suppress(OutOfTimeError, *_ERRORS):
+            was_over = selection.is_over
+            while not selection.is_over:
+                selection.advance()
+            if stopped_by == "time limit" and not was_over:
+                selection.verify_fallbacks()
+    if failure and selection.winner is trials.history.source:
+        raise failure
+    if failure:
+        executor.progress.warn(f"The search cannot go on: {failure}")
+    return stopped_by
+
+
+def _findings(trials: Trials, selection: Selection, stopped_by: Stop | None) -> Findings:
+    state, winner = trials.state, selection.winner
+    trials.unload()
+    findings = Findings(
+        tuple(each for each in state.history if each.is_offered),
+        winner,
+        calibration_samples=len(state.checks.calibration),
+        held_out_samples=len(state.checks.held_out),
+        finalists=len(selection.finalists),
+        source_time=trials.speeds.source_time,
+        score=state.checks.evaluator.score,
+        regions=state.regions.behind(winner),
+        stopped_by=stopped_by,
+    )
+    if stopped_by:
+        return replace(findings, survey=f"the search was stopped by the {stopped_by}")
+    try:
+        survey = findings.regions or state.regions.survey([winner, *state.history])
+    except KeyboardInterrupt:
+        return replace(findings, stopped_by="interrupt", survey="the search was interrupted")
+    return replace(findings, survey=survey or findings.survey)

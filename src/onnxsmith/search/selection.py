@@ -1,206 +1,196 @@
-"""From ranked candidates to a verified leader, spending as few finalists as it can."""
+"""From timed trials to a verified winner, spending as few finalists as it can."""
 
-from onnxsmith.bundle.manifest import Outcome
-from onnxsmith.measure.timing import speed_ratio
-from onnxsmith.search.candidate import Candidate
+from dataclasses import replace
+
+from onnxsmith.engines.recipe import Recipe
+from onnxsmith.evaluation.timer import THOROUGH, TIE_BREAK
+from onnxsmith.search.accuracy import MAX_FINALISTS
+from onnxsmith.search.history import CLOSE, TOO_LOSSY, Proposal, Trial
 from onnxsmith.search.probing import Prober
-from onnxsmith.search.racing import THOROUGH, TIE_BREAK, Length
+from onnxsmith.search.speeds import Times, ratio
 from onnxsmith.search.trials import Trials
 
-CLOSE = 0.8  # a brief race cannot tell apart speeds that are within this ratio
-TOO_LOSSY, BEATEN = ("over budget", "not proven"), ("slower", "larger")
+WORTH_A_FALLBACK = 1.1
+_FALLBACK_CHECKS = 2
 _SAME_FOOTPRINT = 0.97
-_RACE_SIZE = 3
+_MOST_CONTENDERS = 3
 _WORTH_A_TIE_BREAK = 1.05
-_WORTH_A_FALLBACK, _FALLBACK_CHECKS = 1.1, 2
-_TIE_BREAKS_UNTIL = 0.6  # of the time limit
+_SAFE = 0.5  # of the budget
 # Distances within this ratio, or this amount, count as the same accuracy.
 _SAME_DISTANCE, _NO_DISTANCE = 1.25, 1e-6
 
 
 class Selection:
     def __init__(self, trials: Trials, prober: Prober) -> None:
-        self.finalists: list[Candidate] = []
-        self._trials = trials
-        self._judge, self._track, self._merit = trials.judge, trials.track, trials.merit
-        self._prober = prober
-        self._executor = trials.executor
-        self._leaders = [trials.source]
-        self._wants_speed = trials.job.settings.wants_speed
+        self.finalists: list[Recipe] = []
+        self._trials, self._history, self._prober = trials, trials.history, prober
+        self._job, self._checks = trials.state.job, trials.state.checks
+        self._executor = self._job.source.executor
+        self._wants_speed = self._job.settings.wants_speed
         self._close = CLOSE if self._wants_speed else _SAME_FOOTPRINT
-        self._beaten: Outcome = "slower" if self._wants_speed else "larger"
+        self._winner: Recipe | None = None
 
     @property
-    def leader(self) -> Candidate:
-        return next(leader for leader in reversed(self._leaders) if leader.verified)
+    def winner(self) -> Trial:
+        """The source, until another is verified."""
+        return self._history[self._winner] if self._winner else self._history.source
 
-    def select(self, finalists: int) -> None:
-        while len(self.finalists) < finalists:
-            self._trials.unload()
-            with self._trials.running():
-                if not (contenders := self._contenders()):
-                    return
-                self._step(contenders)
+    @property
+    def is_over(self) -> bool:
+        return self._winner is not None
+
+    def advance(self) -> None:
+        """Reject at least one of the best, which may make others worth trying; or name a winner."""
+        history, source = self._history, self._history.source
+        near = [each for each in history.open if each.merit >= self._close * history.best.merit]
+        contenders = [each for each in near if each.recipe != source.recipe][:_MOST_CONTENDERS]
+        if not contenders or len(self.finalists) == MAX_FINALISTS:
+            self._winner = source.recipe
+            return
+        contenders = list(map(self._trials.rank, contenders))
+        if any([each.outcome or self._is_ruled_out(each) for each in contenders]):  # noqa: C419
+            return
+        with self._trials.running():
+            self._decide(contenders + [source] * (source in near))
 
     def verify_fallbacks(self) -> None:
-        """What stands between the leader and the source model. They do not count as finalists."""
+        """What stands between the winner and the source model. They do not count as finalists."""
         self._verify_dynamic_shape_variant()
-        if self.leader.recipe.needs_kernels and self._wants_speed:
+        if self.winner.recipe.needs_kernels and self._wants_speed:
             self._verify_standard_variant()
+
+    def _is_ruled_out(self, trial: Trial) -> bool:
+        """Checking one that is no closer to the source than a failed one only tries its luck."""
+        failed = [self._history[each] for each in self.finalists]
+        failed = [each for each in failed if each.outcome in TOO_LOSSY]
+        like = next((each for each in failed if not _is_closer(trial, each)), None)
+        is_last = len(self.finalists) == MAX_FINALISTS - 1
+        if like and not _has_second_chance(trial, failed):
+            reason = f"no closer to the source than {like.recipe}, which was {like.outcome}"
+        elif is_last and any(each.recipe.precision == trial.recipe.precision for each in failed):
+            reason = "the last finalist's place is kept for a higher precision"
+        else:
+            return False
+        self._trials.record(trial.rejected("unchecked", reason))
+        return True
+
+    def _decide(self, contenders: list[Trial]) -> None:
+        history, recipes = self._history, [each.recipe for each in contenders]
+        self._trials.unload(sparing=recipes)
+        best = recipes[0]
+        if len(recipes) > 1:
+            self._executor.clock.begin("timing")
+            times = self._trials.speeds.measure(recipes, THOROUGH)
+            best, fastest = self._choice(times)
+            if fastest.speed > _WORTH_A_TIE_BREAK * history[best].speed:
+                more = self._trials.speeds.measure(recipes, TIE_BREAK)
+                best, _ = self._choice({each: times[each] + more[each] for each in recipes})
+        self._trials.unload(sparing=[best])
+        if best != history.source.recipe:
+            if not self._verify(history[best]):
+                return
+            self._winner = best
+        for trial in (history[each] for each in recipes if each != best):
+            is_tie = trial.speed > history[best].speed
+            reason = f"not clearly faster than {best}" if is_tie else ""
+            if trial is not history.source:
+                self._trials.record(trial.rejected("slower", reason))
+
+    def _choice(self, times: Times) -> tuple[Recipe, Trial]:
+        """A difference inside the noise goes to the more accurate. Also returns the fastest."""
+        source = self._history.source.recipe
+        self._trials.speeds.update(times, source if source in times else next(iter(times)))
+        trials = [self._history[recipe] for recipe in times]
+        fastest = max(trials, key=lambda each: each.speed)
+        ties = [
+            each
+            for each in trials
+            if not ratio(times[fastest.recipe], times[each.recipe]).is_clearly_faster
+        ]
+        equals = [each for each in ties if not any(_is_closer(other, each) for other in ties)]
+        best = max(equals, key=lambda t: (t.is_verified, not t.recipe.shapes, t.speed))
+        return best.recipe, fastest
+
+    def _verify(self, trial: Trial) -> bool:
+        self.finalists.append(trial.recipe)
+        if not self._checked(trial).is_verified:
+            return False
+        with self._executor.clock.suspended():
+            self._executor.clock.begin("timing")
+            trial = self._trials.speeds.against_the_source(trial.recipe)
+            trial = replace(trial, largest_batch=self._trials.speeds.largest_paying_batch(trial))
+        if self._wants_speed and trial.speed <= 1:
+            trial = replace(trial.rejected("slower"), is_verified=False)
+        return self._trials.record(trial).is_verified
+
+    def _checked(self, trial: Trial) -> Trial:
+        executor, budget = self._executor, self._job.settings.budget
+        executor.clock.begin("checking")
+        count, process = len(self._checks.held_out), self._trials.process(trial)
+        executor.progress.working_on(f"Checking {trial.recipe} on {count:,} samples")
+        trial = self._checks.check(replace(trial, outcome=None), process)
+        if drop := trial.drop:
+            side = "over" if drop.verdict == "over budget" else "within"
+            executor.progress.say(
+                f"Checked {trial.recipe}: drop {drop.phrase(budget)}, {side} the budget"
+            )
+        if not trial.outcome:
+            with executor.clock.suspended():
+                trial = replace(self._prober.record(trial, process), is_verified=True)
+        return self._trials.record(trial)
+
+    def _verify_fallback(self, trial: Trial) -> Trial:
+        self._trials.unload(sparing=[trial.recipe])
+        with self._trials.running():
+            if (trial := self._checked(trial)).is_verified:
+                largest = self._trials.speeds.largest_paying_batch(trial)
+                self._trials.record(replace(trial, largest_batch=largest).rejected("slower"))
+        return self._history[trial.recipe]
 
     def _verify_standard_variant(self) -> None:
         """The fastest in standard ONNX, for other runtimes, and for CPUs without the kernels."""
         others = (
             each
-            for each in self._trials.candidates[1:]
-            if each.outcome in (None, "slower") and speed(each) > _WORTH_A_FALLBACK
-            if not each.recipe.needs_kernels and each.recipe.device == "cpu"
+            for each in self._history
+            if each.outcome in (None, "slower") and each.speed > WORTH_A_FALLBACK
+            if each.is_offered and not each.recipe.needs_kernels and each.recipe.device == "cpu"
         )
         checks = 0
-        for candidate in sorted(others, key=speed, reverse=True):
-            if candidate.verified or checks == _FALLBACK_CHECKS:
-                return
-            candidate.outcome = None
-            with self._trials.running():
-                self._judge.rank(candidate)
-                if not candidate.outcome and self._judge.excess(candidate) <= 1:
-                    checks += 1
-                    self._check(candidate)
-                    candidate.verified = candidate.outcome is None
-            candidate.reject(candidate.outcome or "slower", candidate.reason)
-            if candidate.verified:
-                return
+        for trial in sorted(others, key=lambda each: -each.speed):
+            trial = self._trials.rank(trial)
+            if trial.outcome in (None, "slower") and trial.excess <= 1:
+                checks += 1
+                if self._verify_fallback(trial).is_verified or checks == _FALLBACK_CHECKS:
+                    return
 
     def _verify_dynamic_shape_variant(self) -> None:
-        """The leader's graph on the same engine, for other shapes."""
-        if not (special := self.leader.recipe).shapes:
+        """The winner's graph on the same engine, for other shapes."""
+        if not self.winner.recipe.shapes:
             return
-        dynamic = self._trials.attempt(special.for_shapes(None))
-        if dynamic.outcome in (None, "slower") and not dynamic.verified and speed(dynamic) > 1:
-            dynamic.outcome = None
-            with self._trials.running():
-                self._check(dynamic)
-            if dynamic.outcome is None:
-                dynamic.verified = True
-                dynamic.reject("slower", "")
-        if dynamic.outcome in ("over budget", "failed"):
-            drop = dynamic.drop or dynamic.tuning_drop
-            loss = drop and f"it loses {self._judge.budget.format(drop.worst.value)}"
+        if not self._history.has_tried(proposal := Proposal(self.winner.recipe, is_dynamic=True)):
+            self._trials.run([proposal])
+        if not (trial := self._history.trial_of(proposal)):
+            return
+        if trial.outcome in (None, "slower") and trial.speed > 1:
+            trial = self._verify_fallback(trial)
+        if trial.outcome in ("over budget", "failed"):
+            drop = trial.drop or trial.calibration_drop
+            loss = drop and f"it loses {self._job.settings.budget.format(drop.worst.value)}"
             self._executor.progress.warn(
                 "Compiled for any shape, the winner's graph answers differently: "
-                f"{dynamic.reason if dynamic.outcome == 'failed' else loss}. So its file takes "
+                f"{trial.reason if trial.outcome == 'failed' else loss}. So its file takes "
                 "only the shapes that were measured. If the loss is small, the winner may have "
                 "passed by luck: give more samples or a smaller budget, or use --require-proof."
             )
 
-    def _contenders(self) -> list[Candidate]:
-        """The best few that may still beat the leader. Those that cannot are told why not."""
-        failed = [each for each in self.finalists if each.outcome in TOO_LOSSY]
-        waiting = [
-            each for each in self._trials.candidates if not each.outcome and not each.verified
-        ]
-        contenders: list[Candidate] = []
-        for candidate in sorted(waiting, key=self._merit, reverse=True):
-            merit = self._merit(candidate)
-            if merit < self._close * self._merit(self.leader):
-                candidate.reject(self._beaten, "")
-                continue
-            is_near = not contenders or merit >= self._close * self._merit(contenders[0])
-            if is_near and len(contenders) < _RACE_SIZE and self._may_win(candidate, failed):
-                contenders.append(candidate)
-        return contenders
 
-    def _may_win(self, candidate: Candidate, failed: list[Candidate]) -> bool:
-        self._judge.rank(candidate)
-        like = next((each for each in failed if not _is_closer(candidate, each)), None)
-        # Checking it would only try its luck with the samples.
-        if like and not candidate.outcome and not self._has_second_chance(candidate, failed):
-            reason = f"no closer to the source than {like.recipe}, which was {like.outcome}"
-            candidate.reject("unchecked", reason)
-        return not candidate.outcome
-
-    def _has_second_chance(self, candidate: Candidate, failed: list[Candidate]) -> bool:
-        """Noisy labels can fail a good finalist. One that is expected to lose little may follow."""
-        drop = failed[0].drop
-        may_be_chance = drop is not None and drop.verdict == "over budget" and drop.worst.low <= 0
-        return len(failed) == 1 and may_be_chance and self._judge.is_forecast_safe(candidate)
-
-    def _step(self, group: list[Candidate]) -> None:
-        """Race them, and check the best. At least one is then decided."""
-        source, leader = self._trials.source, self.leader
-        runners = list(dict.fromkeys([source, leader, *group]))
-        if not self._wants_speed:  # the stopwatch only decides among the smallest
-            smallest = max(map(self._merit, runners))
-            runners = [each for each in runners if self._merit(each) >= self._close * smallest]
-        self._executor.progress.working_on(
-            f"Timing {', '.join(str(c.recipe) for c in group)} in turn"
-        )
-        best = self._best(runners, THOROUGH)
-        has_time = self._executor.clock.spent < _TIE_BREAKS_UNTIL * self._executor.clock.limit
-        if has_time and max(map(speed, runners)) > _WORTH_A_TIE_BREAK * speed(best):
-            best = self._best(runners, TIE_BREAK)
-        losers = [each for each in dict.fromkeys([leader, *group]) if each not in (best, source)]
-        for each in losers:
-            each.unload()
-        if not best.verified and not self._verify(best):
-            return
-        self._leaders.append(best)
-        for each in losers:
-            is_tie = speed(each) > speed(best) and each in runners
-            outcome = "slower" if each in runners else self._beaten
-            each.reject(outcome, f"not clearly faster than {best.recipe}" if is_tie else "")
-
-    def _best(self, runners: list[Candidate], length: Length) -> Candidate:
-        """A difference inside the noise goes to the more accurate."""
-        times = self._track.race(runners, length)
-        fastest = times[max(runners, key=speed)]
-        ties = [r for r in runners if not speed_ratio(fastest, against=times[r]).is_clearly_faster]
-        return _most_accurate(ties, self.leader)
-
-    def _verify(self, candidate: Candidate) -> bool:
-        self.finalists.append(candidate)
-        self._check(candidate)
-        if candidate.outcome:
-            return False
-        earlier = self.leader
-        candidate.verified = True
-        self._leaders.append(candidate)
-        # The race that chose it flatters it, so the figure that is reported comes from a new one.
-        with self._executor.clock.suspended():
-            times = self._track.race([earlier, candidate], THOROUGH)
-        candidate.unload()
-        is_overtaken = speed_ratio(times[earlier], times[candidate]).is_clearly_faster
-        if self._wants_speed and (speed(candidate) <= 1 or is_overtaken):
-            candidate.verified = False
-            candidate.reject("slower", "")
-        return candidate.verified
-
-    def _check(self, candidate: Candidate) -> None:
-        count = len(self._judge.held_out)
-        self._executor.progress.working_on(f"Checking {candidate.recipe} on {count:,} samples")
-        self._judge.check(candidate)
-        if drop := candidate.drop:
-            budget = self._judge.budget
-            self._executor.progress.say(
-                f"Checked {candidate.recipe}: drop {drop.phrase(budget)}, "
-                f"{'over' if drop.verdict == 'over budget' else 'within'} the budget"
-            )
-        if candidate.outcome is None:
-            with self._executor.clock.suspended():
-                self._prober.record(candidate)
-                if self._wants_speed:
-                    candidate.largest_batch = self._track.largest_paying_batch(candidate)
+def _has_second_chance(trial: Trial, failed: list[Trial]) -> bool:
+    """Noisy labels can fail a good finalist. One that is expected to lose little may follow."""
+    drop = failed[0].drop
+    may_be_chance = drop is not None and drop.verdict == "over budget" and drop.worst.low <= 0
+    is_safe = trial.expected_drop is not None and trial.excess <= _SAFE
+    return len(failed) == 1 and may_be_chance and is_safe
 
 
-def speed(candidate: Candidate) -> float:
-    return candidate.speedup or 0
-
-
-def _is_closer(candidate: Candidate, other: Candidate) -> bool:
-    return (candidate.distance or 0) * _SAME_DISTANCE + _NO_DISTANCE < (other.distance or 0)
-
-
-def _most_accurate(ties: list[Candidate], leader: Candidate) -> Candidate:
-    """Among equals: the one that is verified already, then one that takes every shape."""
-    equals = [each for each in ties if not any(_is_closer(other, each) for other in ties)]
-    return max(equals, key=lambda each: (each is leader, not each.recipe.shapes, speed(each)))
+def _is_closer(trial: Trial, other: Trial) -> bool:
+    return (trial.distance or 0) * _SAME_DISTANCE + _NO_DISTANCE < (other.distance or 0)

@@ -13,14 +13,16 @@ import onnx_ir as ir
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.engines.recipe import Recipe
+from onnxsmith.evaluation.loaded_model import profile_kernels
 from onnxsmith.model.graph_files import read_nodes
 from onnxsmith.model.signature import feed_bytes
+from onnxsmith.passes.base import Context
+from onnxsmith.passes.fusion import entry as fusion
 from onnxsmith.passes.int8.plans import Plan, read_plan
 from onnxsmith.passes.int8.regions import Scope
 from onnxsmith.passes.int8.switching import make_switchable
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.tracing import Snapshot
-from onnxsmith.search.workbench import profile_kernels
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.pipeline import read_answer
 from onnxsmith.tasks.predictions import Prediction
@@ -46,6 +48,16 @@ def measure_sensitivities(
     )
     session = Snapshot(model).session()
     return switched_sensitivities(session, switches, names, task, samples, seconds)
+
+
+def measure_blocks(
+    graph: Path, kept: KeptFloat, task: Task, samples: Samples, seconds: float
+) -> list[tuple[tuple[str, ...], int, float]]:
+    """Each fused block's layers, its weights, and the loss with it alone in INT8."""
+    switches, sizes = fusion.make_switchable(model := ir.load(graph), Context(samples, kept))
+    session, names = Snapshot(model).session(), [layers[0] for layers in sizes]
+    sensitivities = switched_sensitivities(session, switches, names, task, samples, seconds)
+    return [(layers, count, sensitivities[layers[0]]) for layers, count in sizes.items()]
 
 
 def switched_sensitivities(

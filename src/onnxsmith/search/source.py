@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from onnxsmith.engines.catalogue import CPU_ENGINES, DECODER_ENGINE
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError
+from onnxsmith.evaluation.loaded_model import Loadable, read_signature
+from onnxsmith.evaluation.model_process import ModelProcess
 from onnxsmith.execution.executor import Executor
 from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.decoders import copy_companions, read_decoder_config
@@ -13,11 +15,9 @@ from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Signature
 from onnxsmith.model.traits import Traits, read_traits
 from onnxsmith.search.builds import Build
-from onnxsmith.search.candidate import Candidate
-from onnxsmith.search.workbench import read_signature
 
 WORKERS_NEED = (
-    "onnxsmith.search.workbench",
+    "onnxsmith.evaluation.loaded_model",
     "onnxsmith.passes.catalogue",
 )
 
@@ -26,11 +26,20 @@ WORKERS_NEED = (
 class Source:
     model: ModelFiles
     traits: Traits
-    candidate: Candidate
+    build: Build
+    process: ModelProcess
 
     @property
     def signature(self) -> Signature:
-        return self.candidate.signature
+        return self.process.model.signature
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.process.recipe
+
+    @property
+    def executor(self) -> Executor:
+        return self.process.executor
 
 
 def open_source(model: ModelFiles, threads: int | None, executor: Executor) -> Source:
@@ -72,13 +81,11 @@ def open_source(model: ModelFiles, threads: int | None, executor: Executor) -> S
             f"The model runs, but the ONNX checker objects: {in_users_terms(fault)}"
         )
     recipe = Recipe(engine, traits.precision, threads=threads)
-    source = Candidate(recipe, signature, executor, build, speedup=1, distance=0, verified=True)
-    return Source(model, traits, source)
+    return Source(model, traits, build, ModelProcess(Loadable(graph, recipe, signature), executor))
 
 
 def _checkers_objection(build: Build, executor: Executor) -> str | None:
     try:
-        with executor.brief_worker() as worker:
-            return worker.call(executor.max_timeout, structural_fault, build.graph)
+        return executor.call(structural_fault, build.graph)
     except WorkerError as error:
         return str(error)

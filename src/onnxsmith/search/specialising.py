@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from onnxsmith.engines.buckets import Buckets, Padding
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError
+from onnxsmith.evaluation.padding_check import find_padding
 from onnxsmith.model.shape_ranges import shapes_at
 from onnxsmith.model.signature import Shapes, format_shape
 from onnxsmith.search.job import Job
-from onnxsmith.search.padding import find_padding
 
 # Each bucket is compiled on its own, and holds its own copy of the weights.
 MOST_BUCKETS, MOST_BUCKET_BYTES, MOST_BUCKET_SECONDS = 8, 1_000_000_000, 15
@@ -81,10 +81,10 @@ def bucket_lengths(counts: Mapping[int, int], most: int) -> list[int]:
 
 
 def make_specialiser(job: Job) -> Specialiser:
-    source, seen = job.source.candidate, job.split.shapes
+    source, seen = job.source, job.split.shapes
     if not any(spec.is_dynamic for spec in source.signature.inputs) or not seen:
         return Specialiser((), None)
-    padding = find_padding(source, [shapes for shapes, _ in seen], job.split.calibration)
+    padding = find_padding(source.process, [shapes for shapes, _ in seen], job.split.calibration)
     if not job.settings.shapes:
         return Specialiser(seen, padding, job.split.shared_shapes)
     one, batch = _usual_call(job, padding)
@@ -124,7 +124,7 @@ def _others_in_range(job: Job, one: Shapes, batch: int) -> list[tuple[Shapes, in
     ]
     if outside := sum(times for _, times in others) - sum(times for _, times in inside):
         total = sum(times for _, times in job.split.shapes)
-        job.source.candidate.executor.progress.warn(
+        job.source.executor.progress.warn(
             f"{outside:,} of {total:,} feeds lie outside --shape. They will run, but no graph is "
             "compiled for them."
         )
@@ -139,7 +139,7 @@ def _length_range(job: Job, padding: Padding, one: Shapes) -> tuple[int, int] | 
     shapes = [shapes for shapes, _ in job.split.shapes]
     if most > max(map(padding.length, shapes)):
         longer = [*shapes, padding.at_length(one, most)]
-        if not find_padding(job.source.candidate, longer, job.split.calibration):
+        if not find_padding(job.source.process, longer, job.split.calibration):
             raise InputError(
                 f"--shape {given}: the source model fails, or answers differently, when a sample "
                 f"is padded to {most}. Lower MAX."

@@ -1,207 +1,211 @@
-"""Try recipes: build each, look at its answers on a few samples, and time it briefly."""
+"""Try proposals: build and screen them side by side, then time them with nothing else running."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-
-from msgspec.structs import replace
 
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.domain import integer_inputs
 from onnxsmith.evaluation.integer_checks import LARGEST_INT32
+from onnxsmith.evaluation.loaded_model import Loadable, LoadedModel
+from onnxsmith.evaluation.model_process import ModelError, ModelProcess
 from onnxsmith.execution.parallel import side_by_side
 from onnxsmith.execution.worker import WorkerError
-from onnxsmith.passes.catalogue import PASSES
-from onnxsmith.search.availability import EngineStatus
-from onnxsmith.search.builds import Builds, NothingToChangeError
+from onnxsmith.passes.catalogue import TOKEN_MERGES
+from onnxsmith.search.builds import NothingToChangeError
 from onnxsmith.search.cache import SearchCache
-from onnxsmith.search.candidate import Candidate, CandidateError
-from onnxsmith.search.job import Job
-from onnxsmith.search.judge import Judge
-from onnxsmith.search.profiles import can_profile, make_profile
-from onnxsmith.search.racing import BRIEF, Track
-from onnxsmith.search.specialising import make_specialiser
+from onnxsmith.search.forms import Forms
+from onnxsmith.search.history import CLOSE, FLOAT_ROUNDING, Proposal, Trial
+from onnxsmith.search.regions import is_mixable
+from onnxsmith.search.speeds import Speeds
+from onnxsmith.search.state import SearchState
 
 _SOURCE_RESTARTS = 2
+_MOST_TOGETHER = 3  # trials that are loaded and timed at once, for each slot
+_AIM_OF_MERGES = 0.75  # of the budget: the held-out samples will not agree with the forecast
 
 
 class Trials:
-    def __init__(
-        self, job: Job, judge: Judge, engines: dict[str, EngineStatus], cache: SearchCache
-    ) -> None:
-        self.job, self.judge, self.engines, self.cache = job, judge, engines, cache
-        self.source = job.source.candidate
-        self.executor = self.source.executor
-        self.candidates = [self.source]
-        assert self.source.build is not None
-        pins = job.settings.keep_float
-        self.builds = Builds(self.source.build, judge.calibration, pins, self.executor, cache)
-        self.track = Track(self.source, judge.ranking, judge.seconds_per_call)
-        self.specialiser = make_specialiser(job)
-        if self.specialiser.batch > 1:
-            judge.require_batches()
-            self.source.recipe = replace(self.source.recipe, batch=self.specialiser.batch)
-            self.source.unload()  # its worker has the recipe as it was
+    """It alone starts and ends the trials' processes."""
+
+    def __init__(self, state: SearchState, forms: Forms, cache: SearchCache) -> None:
+        self.state, self.history, self._forms, self._cache = state, state.history, forms, cache
+        self._job, self._executor = state.job, state.job.source.executor
+        self._processes = {self.history.source.recipe: self._job.source.process}
+        self.speeds = Speeds(state, self.process, cache)
         self._source_failures = 0
-        self._weigh(self.source)
+        self._weigh(self.history.source.recipe)
 
-    def merit(self, candidate: Candidate) -> float:
-        """How many times better than the source it is, by the objective."""
-        match self.job.settings.objective:
-            case "size" if candidate.build and self.source.build:
-                return self.source.build.size / candidate.build.size
-            case "memory" if candidate.memory and self.source.memory:
-                return self.source.memory / candidate.memory
-            case "size" | "memory":
-                return 0
-        return candidate.speedup or 0
+    def process(self, trial: Trial) -> ModelProcess:
+        if trial.recipe not in self._processes:
+            assert trial.build is not None
+            source = self._job.source
+            model = Loadable(trial.build.graph, trial.recipe, source.signature)
+            load_seconds = source.process.load_seconds
+            self._processes[trial.recipe] = ModelProcess(model, self._executor, load_seconds)
+        return self._processes[trial.recipe]
 
-    def best_form(self, recipe: Recipe, beside: Candidate | None = None) -> Candidate | None:
-        """Compiled for the usual shapes if that works, else for any. None if it cannot be built."""
-        self.unload(sparing=beside)
-        candidate = None
-        for form in self._forms(recipe):
-            candidate = self.attempt(form, beside)
-            if candidate.outcome != "failed" or candidate.build is None:
-                break
-        return candidate
+    def run(self, proposals: Sequence[Proposal]) -> None:
+        slots = self._executor.slots(self._job.source.build.size)
+        on_cpu = [each for each in proposals if each.recipe.device == "cpu"]
+        size = _MOST_TOGETHER * slots if slots > 1 else 1
+        # A device's memory is not known, and its builds time their own kernels.
+        groups = [[each] for each in proposals if each not in on_cpu]
+        for group in groups + [on_cpu[at : at + size] for at in range(0, len(on_cpu), size)]:
+            self._try_together(group, slots)
 
-    def looking_ahead(self, recipes: list[Recipe]) -> AbstractContextManager[object]:
-        """While `best_form` goes through them, a cluster builds and screens those yet to come."""
+    def rank_the_best(self) -> None:
+        """Only those near the best get all the calibration samples."""
+        for trial in sorted(self.history, key=lambda each: -each.merit):
+            if trial.merit < CLOSE * self.history.best.merit:
+                return
+            # One that loses too much as it is can still be mixed with float.
+            is_start = trial.outcome == "over budget" and is_mixable(trial.recipe) and trial.pays
+            if trial.is_offered and not trial.is_verified and (not trial.outcome or is_start):
+                self.rank(trial)
 
-        def screen(recipe: Recipe) -> None:
-            """What fails here is done again in its turn, and blamed then."""
-            for form in self._forms(recipe)[:1]:
-                (candidate := self._new(form)).build = self.builds.get(form.passes)
-                self.judge.screen(candidate)
+    def rank(self, trial: Trial) -> Trial:
+        with self.running():
+            trial = self.state.checks.rank(trial, self.process(trial))
+            if not trial.outcome and trial.excess > _allowed_excess(trial.recipe):
+                lost = self._job.settings.budget.format(trial.expected_drop or 0)
+                trial = trial.rejected("unchecked", f"expected to lose {lost}")
+            self.record(trial)
+        return self.history[trial.recipe]
 
-        # Not for an accelerator: what is scored must be the very build that is then timed.
-        later = [r for r in recipes[1:] if r.device == "cpu" and self.executor.machines > 1]
-        return side_by_side(self.executor, (partial(screen, recipe) for recipe in later))
+    def record(self, trial: Trial) -> Trial:
+        if trial.outcome and trial.recipe in self._processes:
+            process = self._processes[trial.recipe]
+            process.unload() if trial.is_verified else process.discard()
+        return self.history.record(trial)
 
-    def _forms(self, recipe: Recipe) -> list[Recipe]:
-        couples_rows = any(PASSES[name].couples_rows for name in recipe.passes)
-        max_rows = self.judge.measured_rows if couples_rows else None
-        recipe = replace(recipe, shapes=None, buckets=None, max_rows=max_rows)
-        if recipe.needs_profile:
-            if not can_profile(self.job):
-                lack = f"{recipe.place} is not tried: it needs --shape or --data for this model."
-                if lack not in self.executor.progress.warnings:
-                    self.executor.progress.warn(lack)
-                return []
-            takes_batches = self.judge.measured_rows is not None
-            recipe = replace(recipe, profile=make_profile(self.job, recipe.batch, takes_batches))
-        if not self._is_worth_trying(recipe):
-            return []
-        return [*filter(None, [self._specialised(recipe)]), recipe]
-
-    def _new(self, recipe: Recipe) -> Candidate:
-        source = self.source
-        candidate = Candidate(
-            recipe, source.signature, self.executor, load_seconds=source.load_seconds
-        )
-        if recipe.device != "cpu":
-            candidate.hardware = self.engines[recipe.place].hardware
-        return candidate
-
-    def attempt(self, recipe: Recipe, beside: Candidate | None = None) -> Candidate:
-        """It stays loaded until the next one, and so does the one that it is to race `beside`."""
-        if known := next((each for each in self.candidates if each.recipe == recipe), None):
-            return known
-        self.unload(sparing=beside)
-        self.executor.clock.check()
-        candidate, progress = self._new(recipe), self.executor.progress
-        self.candidates.append(candidate)
-        try:
-            candidate.build = self.builds.get(recipe.passes, recipe.float_layers)
-            self._refuse_large_integers(candidate)
-            progress.working_on(f"Trying {recipe}")
-            self.judge.screen(candidate)
-            self._time(candidate)
-            self._weigh(candidate)
-        except WorkerError as error:
-            candidate.reject("failed", str(error))
-        except CandidateError as error:
-            self._blame(error)
-            if error.candidate is not candidate:
-                self.candidates.remove(candidate)
-                return self.attempt(recipe, beside)
-        except BaseException:
-            candidate.reject("unchecked", "the search was stopped")
-            raise
-        found = f"{self.merit(candidate):.2f}x" if candidate.speedup else ""
-        verdict = f"{candidate.outcome}: {candidate.reason}" if candidate.outcome else ""
-        progress.say(f"Tried {recipe}: {', '.join(filter(None, (found, verdict)))}")
-        return candidate
+    def unload(self, sparing: Iterable[Recipe | None] = ()) -> None:
+        kept = {self.history.source.recipe, *sparing}
+        for recipe in self._processes.keys() - kept:
+            self._processes[recipe].unload()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """A candidate that fails in here is rejected, and the search goes on after it."""
+        """A trial that fails in here is rejected, and the search goes on after it."""
         try:
             yield
-        except CandidateError as error:
-            self._blame(error)
+        except ModelError as error:
+            assert error.recipe is not None
+            if error.recipe != self.history.source.recipe:
+                self.record(self.history[error.recipe].rejected("failed", str(error)))
+                return
+            # It has run all the samples before, so something else may have ended its process.
+            self._source_failures += 1
+            if self._source_failures > _SOURCE_RESTARTS:
+                raise
 
-    def unload(self, sparing: Candidate | None = None) -> None:
-        for candidate in self.candidates[1:]:
-            if candidate is not sparing:
-                candidate.unload()
+    def _try_together(self, group: list[Proposal], slots: int) -> None:
+        history, clock = self.history, self._executor.clock
+        self.unload(sparing=[history.best.recipe, *(each.parent for each in group)])
+        clock.check()
+        clock.begin("building and screening")
+        screened: dict[Recipe, Proposal] = {}
+        with side_by_side(clock, (partial(self._screen, each) for each in group), slots) as futures:
+            for proposal, future in zip(group, futures, strict=True):
+                trials = [each for each in future.result() if not self._repeats_a_failure(each)]
+                history.note_tried(proposal, trials[-1].recipe if trials else None)
+                for trial in (each for each in trials if each.recipe not in history):
+                    history.record(trial)
+                    screened[trial.recipe] = proposal
+        clock.begin("timing")
+        while untimed := {r: p.parent for r, p in screened.items() if _is_untimed(history[r])}:
+            with self.running():
+                self.speeds.compare(untimed)
+        for recipe, proposal in screened.items():
+            with self.running():
+                self._weigh(recipe)
+            self._conclude(history[recipe], proposal)
 
-    def _refuse_large_integers(self, candidate: Candidate) -> None:
+    def _screen(self, proposal: Proposal) -> list[Trial]:
+        """Its forms, up to the first that works. In a thread, so it records nothing."""
+        if not self._forms.can_run(recipe := proposal.recipe):
+            return []
+        is_offered = self.state.space.offers(recipe)
+        try:
+            build = self.state.builds.get(recipe.passes, recipe.float_layers)
+        except NothingToChangeError:
+            return []
+        except WorkerError as error:
+            return [Trial(self._forms.dynamic(proposal), None, "failed", str(error), is_offered)]
+        hardware = None if recipe.device == "cpu" else self.state.space.hardware_of(recipe.place)
+        trials = []
+        for form in self._forms.of(proposal, build.size):
+            new = Trial(form, build, is_offered=is_offered, change=proposal.change)
+            new = replace(new, hardware=hardware)
+            trials.append(self.history[form] if form in self.history else self._screened(new))
+            if trials[-1].outcome != "failed":
+                break
+        return trials
+
+    def _screened(self, trial: Trial) -> Trial:
+        self._executor.progress.working_on(f"Trying {trial.recipe}")
+        try:
+            self._refuse_large_integers(trial.recipe)
+            trial = self.state.checks.screen(trial, process := self.process(trial))
+            if trial.recipe.device != "cpu":
+                _, cpu_share = process.ask(self._executor.max_timeout, LoadedModel.facts)
+                trial = replace(trial, cpu_share=cpu_share)
+        except ModelError as error:
+            self.process(trial).discard()
+            return trial.rejected("failed", str(error))
+        source = self.history.source.recipe
+        is_like_source = (trial.recipe.place, trial.recipe.precision) == (
+            source.place,
+            source.precision,
+        )
+        is_rewritten = trial.recipe.passes[-1:] == ("rewritten",)
+        if is_like_source and is_rewritten and (trial.distance or 0) > FLOAT_ROUNDING:
+            reason = f"the rewrites move its answers by {trial.distance:.2g}"
+            return trial.rejected("failed", reason)
+        return trial
+
+    def _conclude(self, trial: Trial, proposal: Proposal) -> None:
+        if proposal.parent and not self._job.settings.wants_speed:
+            trial = replace(trial, gain=trial.merit / self.history[proposal.parent].merit)
+        if not trial.outcome and not trial.pays:
+            trial = trial.rejected("slower" if self._job.settings.wants_speed else "larger")
+        trial = self.record(trial)
+        found = f"{trial.merit:.2f}x" if trial.merit else ""
+        verdict = ": ".join(filter(None, (trial.outcome, trial.reason)))
+        if trial.is_offered:
+            said = ", ".join(filter(None, (found, verdict)))
+            self._executor.progress.say(f"Tried {trial.recipe}: {said}")
+
+    def _repeats_a_failure(self, trial: Trial) -> bool:
+        """Recipes that share a pass fail alike, and one row says so for all."""
+        unbuilt = (each for each in self.history if each.build is None and each.is_offered)
+        return trial.build is None and any(each.reason == trial.reason for each in unbuilt)
+
+    def _refuse_large_integers(self, recipe: Recipe) -> None:
         """They would wrap around, and the guard would send every such call to the source."""
-        if candidate.recipe.has_int64 or not self.source.recipe.has_int64:
+        if recipe.has_int64 or not self.history.source.recipe.has_int64:
             return
-        for spec in integer_inputs(self.source.signature):
-            seen = self.job.split.statistics.get(spec.name)
+        for spec in integer_inputs(self._job.source.signature):
+            seen = self._job.split.statistics.get(spec.name)
             if seen and max(-seen.low, seen.high) > LARGEST_INT32:
                 reason = f"it computes integers in 32 bits, too few for the samples' {spec.name!r}"
-                raise CandidateError(candidate, reason)
+                raise ModelError(reason, recipe)
 
-    def _is_worth_trying(self, recipe: Recipe) -> bool:
-        unbuilt = (each.recipe.passes for each in self.candidates if each.build is None)
-        if any(self.builds.fail_alike(recipe.passes, passes) for passes in unbuilt):
-            return False  # an earlier trial has the reason
-        try:
-            self.builds.get(recipe.passes, recipe.float_layers)
-        except WorkerError as error:
-            return not isinstance(error, NothingToChangeError)
-        return True
+    def _weigh(self, recipe: Recipe) -> None:
+        trial = self.history[recipe]
+        if self._job.settings.objective == "memory" and trial.outcome != "failed":
+            weigh = partial(self.process(trial).peak_memory, self.state.checks.ranking)
+            memory = self._cache.remember(("memory", trial.identity), weigh)
+            self.history.record(replace(trial, memory=memory))
 
-    def _specialised(self, recipe: Recipe) -> Recipe | None:
-        """Each shape is another copy in memory, so only speed asks for them."""
-        if not self.job.settings.wants_speed or self.builds.is_known_to_fail(recipe.passes):
-            return None
-        fixed = self.specialiser.at_shared_shapes(recipe)
-        if fixed or "buckets" not in self.engines[recipe.place].kernels:
-            return fixed
-        try:
-            size = self.builds.get(recipe.passes, recipe.float_layers).size
-        except WorkerError:
-            return None
-        return self.specialiser.in_buckets(recipe, size, self.judge.load_seconds)
 
-    def _time(self, candidate: Candidate) -> None:
-        def race() -> tuple[float | None, float | None]:
-            self.track.race([candidate], BRIEF)
-            return candidate.speedup, candidate.first_token_speedup
+def _is_untimed(trial: Trial) -> bool:
+    return trial.speedup is None and trial.outcome != "failed"
 
-        key = ("speed", candidate.identity, self.source.identity)
-        speeds = self.cache.remember(key, self.executor.new_folder(), race)
-        candidate.speedup, candidate.first_token_speedup = speeds
 
-    def _weigh(self, candidate: Candidate) -> None:
-        if self.job.settings.objective == "memory":
-            candidate.memory = self.cache.remember(
-                ("memory", candidate.identity),
-                self.executor.new_folder(),
-                lambda: candidate.peak_memory(self.judge.ranking),
-            )
-
-    def _blame(self, error: CandidateError) -> None:
-        if error.candidate is not self.source:
-            error.candidate.reject("failed", str(error))
-            return
-        # It has run all the samples before, so something else may have ended its process.
-        self._source_failures += 1
-        if self._source_failures > _SOURCE_RESTARTS:
-            raise error
+def _allowed_excess(recipe: Recipe) -> float:
+    """One that has gentler forms is not checked if it is expected to lose too much."""
+    if any(name in TOKEN_MERGES for name in recipe.passes):
+        return _AIM_OF_MERGES
+    return 1 if is_mixable(recipe) or (recipe.is_decoder and recipe.passes) else float("inf")

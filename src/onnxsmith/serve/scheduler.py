@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NamedTuple
 
+from onnxsmith.engines.batches import rows_of
 from onnxsmith.model.signature import Feed, Outputs
 from onnxsmith.serve.failures import (
     FaultError,
@@ -20,7 +21,7 @@ from onnxsmith.serve.failures import (
     OverloadedError,
     UnavailableError,
 )
-from onnxsmith.serve.worker.batching import Batching, rows_of
+from onnxsmith.serve.worker.batching import Batching
 from onnxsmith.serve.worker.process import Backend
 from onnxsmith.serve.worker.running import Description, Done
 

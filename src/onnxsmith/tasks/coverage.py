@@ -6,15 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Feed, Outputs, Signature
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.classification.task import Classification
 from onnxsmith.tasks.embedding.task import Embedding
-from onnxsmith.tasks.evidence import Evidence
 from onnxsmith.tasks.outputs import AnyOutputs
-from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.rows import sum_to_one
 from onnxsmith.tasks.scores import Score
 
@@ -77,18 +74,6 @@ def extras_for(
         for index in outputs
         if not task.covers_output(index, signature, answers)
     ]
-
-
-def extra_evidence(
-    extras: Sequence[Extra],
-    source: Sequence[Predictions],
-    candidate: Sequence[Predictions],
-    samples: Samples,
-) -> dict[str, Evidence]:
-    return {
-        f"{extra.subject}: {extra.score.name}": extra.score.evidence(expected, actual, samples)
-        for extra, expected, actual in zip(extras, source, candidate, strict=True)
-    }
 
 
 def _reader(index: int, signature: Signature, answers: list[Outputs]) -> Task:

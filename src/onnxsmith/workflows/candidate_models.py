@@ -10,6 +10,8 @@ from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.split import Split, split_samples
 from onnxsmith.errors import InputError
+from onnxsmith.evaluation.answers import Answerer, Run
+from onnxsmith.evaluation.loaded_model import LoadedModel
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.execution.worker import Worker
@@ -20,7 +22,6 @@ from onnxsmith.recommending.scores import Scored, open_bundle
 from onnxsmith.recommending.shortlist import least_size
 from onnxsmith.search.job import Settings
 from onnxsmith.search.source import open_source
-from onnxsmith.search.workbench import Answerer, Run, Workbench
 from onnxsmith.tasks.evidence import PairedHits, Resampled
 from onnxsmith.tasks.outputs import reader_for
 from onnxsmith.tasks.scores import Score
@@ -124,7 +125,7 @@ class CandidateModel:
         executor, samples = self._quiet_executor(), self.own(names)
         executor.progress.working_on(f"Scoring the bundle on {len(samples):,} samples")
         with executor.brief_worker() as worker:
-            worker.hold(executor.max_timeout, open_bundle, self.bundle, self.manifest.signature)
+            worker.hold(executor.max_timeout, open_bundle, self.bundle)
             run = self._read(worker, samples, executor)
         score = self._settled_score(run, samples, executor)
         evidence = score.evidence(run.predictions, run.predictions, samples)
@@ -145,7 +146,7 @@ class CandidateModel:
         if isinstance(found := self.found, Path):
             if (manifest := read_manifest(found)).task.generates:
                 raise InputError("it is a language model, and labels do not score those")
-            worker.hold(executor.max_timeout, open_bundle, found, manifest.signature)
+            worker.hold(executor.max_timeout, open_bundle, found)
             files, steps = (
                 ModelFiles(found.stem, found.name, found),
                 bundled_preprocessing(found, manifest),
@@ -153,10 +154,8 @@ class CandidateModel:
             subject = Subject(files, manifest.signature, answer, steps, manifest.task)
         else:
             source = open_source(found, terms.settings.threads, executor)
-            build, recipe = source.candidate.build, source.candidate.recipe
-            assert build is not None
-            worker.hold(executor.max_timeout, Workbench, build.graph, recipe, source.signature)
-            self.least_size = least_size(build.size, recipe.precision)
+            worker.hold(executor.max_timeout, LoadedModel, source.process.model)
+            self.least_size = least_size(source.build.size, source.recipe.precision)
             subject = Subject(found, source.signature, answer)
         self.known = understand(subject, terms.data, terms.options, terms.settings.seed, executor)
         return worker
@@ -164,9 +163,7 @@ class CandidateModel:
     def _read(self, worker: Worker[Answerer], samples: Samples, executor: Executor) -> Run:
         reader = reader_for(self.known.task, self.known.score)
         seconds = max(executor.max_timeout, 10 * self.sample_seconds * len(samples))
-        return worker.ask(
-            seconds, Answerer.read, reader, samples, executor.new_folder() / "readings"
-        )
+        return worker.ask(seconds, Answerer.read, [reader], samples, executor.new_folder())
 
     def _settled_score(self, run: Run, samples: Samples, executor: Executor) -> Score:
         """Raises unless it is one that other models' can be set beside."""

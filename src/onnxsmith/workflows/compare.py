@@ -14,6 +14,7 @@ from onnxsmith.diagnosis.other_python import find_python
 from onnxsmith.documents import as_document
 from onnxsmith.engines.catalogue import parse_place
 from onnxsmith.errors import InputError
+from onnxsmith.evaluation.answers import NoAnswerError
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.measure.budget import Budget
@@ -23,7 +24,6 @@ from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.tasks.user_metric import Metric
 from onnxsmith.workflows.compared_models import (
     ComparedModel,
-    NoAnswerError,
     find_model_or_bundle,
     open_compared,
     runs_in_pytorch,

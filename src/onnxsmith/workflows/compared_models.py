@@ -16,6 +16,7 @@ from onnxsmith.engines.catalogue import CPU_ENGINES
 from onnxsmith.engines.loading import get_engine, load_runner
 from onnxsmith.engines.recipe import Recipe, recipe_on
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
+from onnxsmith.evaluation.answers import NoAnswerError
 from onnxsmith.execution.executor import Executor
 from onnxsmith.model.embedded import with_settings
 from onnxsmith.model.graph_files import copy_model, read_structure
@@ -119,10 +120,6 @@ def _subject(name: str, files: ModelFiles, signature: Signature, runner: Runner)
         ]
 
     return Subject(files, signature, answer)
-
-
-class NoAnswerError(OnnxsmithError):
-    """One side cannot answer a sample."""
 
 
 def _answer(name: str, runner: Runner, feed: Feed, sample: Sample) -> Outputs:

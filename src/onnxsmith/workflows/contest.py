@@ -17,7 +17,7 @@ from onnxsmith.bundle.manifest import REPORT_NAME
 from onnxsmith.bundle.writing import check_destination
 from onnxsmith.cluster.connection import ClusterError
 from onnxsmith.data.reading import holds_images
-from onnxsmith.data.split import MIN_SAMPLES
+from onnxsmith.data.samples import MIN_SAMPLES
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.execution.executor import Executor
 from onnxsmith.model.locate import ModelFiles

@@ -19,6 +19,7 @@ from onnxsmith.diagnosis.weightless import all_graphs, all_nodes, constant_tenso
 from onnxsmith.documents import as_document
 from onnxsmith.engines.catalogue import ENGINES, is_installed
 from onnxsmith.errors import InputError
+from onnxsmith.evaluation.loaded_model import read_signature
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.execution.worker import WorkerError
@@ -33,7 +34,6 @@ from onnxsmith.model.locate import Checkpoint, ModelFiles, is_language_model
 from onnxsmith.model.signature import Signature
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.records import ExportOptions
-from onnxsmith.search.workbench import read_signature
 from onnxsmith.workflows.export import find_model, model_name
 from onnxsmith.workflows.options import PathLike
 

@@ -43,7 +43,7 @@ def check_for_language(data: Path | None, settings: Settings, options: DataOptio
 
 
 def language_job(source: Source, data: Path, settings: Settings) -> Job:
-    model, progress = source.model, source.candidate.executor.progress
+    model, progress = source.model, source.executor.progress
     if (tokenizer := model.sidecar(TOKENIZER_NAME)) is None:
         raise InputError(f"{model.origin}: has no {TOKENIZER_NAME}. Put it beside the weights.")
     task = _task(model)

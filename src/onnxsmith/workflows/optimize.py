@@ -3,17 +3,17 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from onnxsmith.bundle.manifest import Objective, holds_bundle
+from onnxsmith.bundle.manifest import Manifest, Objective, holds_bundle
 from onnxsmith.bundle.summary import Bundle
 from onnxsmith.bundle.writing import check_destination
 from onnxsmith.cache.location import timings_folder
 from onnxsmith.data.reading import InMemory
 from onnxsmith.engines.options import parse_options
 from onnxsmith.errors import InputError, OnnxsmithError
+from onnxsmith.evaluation.model_process import ModelError
 from onnxsmith.execution.clock import Clock, parse_time_limit
 from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.measure.budget import Budget
@@ -21,13 +21,12 @@ from onnxsmith.model.locate import ModelFiles, is_language_model
 from onnxsmith.model.shape_ranges import check_ranges, parse_ranges
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.extras import require_llm_extra
-from onnxsmith.search.candidate import CandidateError
 from onnxsmith.search.job import Job, Settings
 from onnxsmith.search.probing import is_random
-from onnxsmith.search.proposals import propose
-from onnxsmith.search.search import Findings, search
+from onnxsmith.search.search import Findings, search, source_alone
 from onnxsmith.search.shipping import write_bundle
 from onnxsmith.search.source import Source, open_source
+from onnxsmith.search.space import search_space
 from onnxsmith.tasks.user_metric import Metric
 from onnxsmith.workflows.commands import command_line, search_flags
 from onnxsmith.workflows.export import as_onnx, export_options, find_model, model_name
@@ -167,27 +166,43 @@ def make_bundle(
     )
     if model.is_decoder:
         check_for_language(data, settings, options)
+    executor.clock.begin("reading")
     source = open_source(model, settings.threads, executor)
     check_ranges(settings.shapes, source.signature)
     if settings.shapes and not settings.wants_speed:
         executor.progress.warn(f"For {settings.objective}, no graph is compiled for --shape.")
     try:
         job, findings = _search(source, data, settings, options)
-    except CandidateError as error:
+    except ModelError as error:
         raise InputError(
             f"{source.model.graph}: the model does not run: {error}. Check that the data suits it."
         ) from error
-    found_nothing = findings.leader is source.candidate
+    found_nothing = findings.winner is findings.source
     if findings.stopped_by and found_nothing and holds_bundle(destination) and not replaces:
         kept = f"No candidate was verified yet, so {destination} stays as it was."
         if findings.stopped_by == "time limit":
             raise OnnxsmithError(f"The time is up. {kept} Give a longer --time-limit.")
         executor.progress.say(kept)
         raise KeyboardInterrupt
-    write_bundle(
-        job, findings, destination, partial(report_of, job, findings, destination, command)
-    )
+
+    def report(manifest: Manifest) -> str | None:
+        nonlocal findings
+        try:
+            return report_of(job, findings, destination, command, manifest)
+        except KeyboardInterrupt:
+            findings = replace(findings, stopped_by="interrupt")  # further searches may be waiting
+            executor.progress.warn("Interrupted: the bundle is written without its report.")
+            return None
+
+    write_bundle(job, findings, destination, report)
+    executor.progress.say(_time_sentence(executor.clock))
     return job, findings
+
+
+def _time_sentence(clock: Clock) -> str:
+    phases = sorted(clock.by_phase().items(), key=lambda item: -item[1])
+    parts = ", ".join(f"{seconds:.0f} s {phase}" for phase, seconds in phases if seconds >= 0.5)
+    return f"It took {clock.spent:.0f} s: {parts}."
 
 
 def _patterns(written: str | Iterable[str]) -> tuple[str, ...]:
@@ -200,25 +215,25 @@ def _patterns(written: str | Iterable[str]) -> tuple[str, ...]:
 def _search(
     source: Source, data: Path | None, settings: Settings, options: DataOptions
 ) -> tuple[Job, Findings]:
-    alone = Findings([source.candidate], source.candidate)
     if odd := [spec for spec in source.signature.inputs if spec.dtype is None]:
         reason = f"samples cannot be given to the input {odd[0]}"
     elif not source.signature.inputs:
         reason = "it has no inputs"
     else:
-        proposals = propose(source, settings, data is not None, source.candidate.executor)
+        space = search_space(source, settings, data is not None, source.executor)
         try:
             job = prepare_job(source, data, settings, options)
             if not is_random(job):
-                return job, search(job, proposals)
-            source.candidate.executor.progress.warn(
+                return job, search(job, space)
+            source.executor.progress.warn(
                 "The model is random: it answers one input in two ways, so no other form of it can "
                 "be checked, and the bundle holds it alone. Export it without dropout, or with "
                 "the noise as an input."
             )
-            return job, alone
-        except CandidateError as error:
+            return job, source_alone(job)
+        except ModelError as error:
             if data is not None:
                 raise
             reason = f"{error}. Give real samples with --data"
-    return job_without_samples(source, settings, reason), alone
+    job = job_without_samples(source, settings, reason)
+    return job, source_alone(job)

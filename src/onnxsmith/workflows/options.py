@@ -81,7 +81,8 @@ def data_path(data: PathLike | InMemory | None, executor: Executor) -> Path | No
     if not isinstance(data, str | os.PathLike):
         data = spool(data, executor.new_folder())
     path = Path(data).expanduser()
-    data_files(path)  # a wrong path is refused before the model is read
+    own = [each for task in TASKS.values() if task.own_input for each in task.own_input.suffixes]
+    data_files(path, own)  # a wrong path is refused before the model is read
     return path
 
 

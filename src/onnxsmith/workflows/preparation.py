@@ -6,10 +6,10 @@ from onnxsmith.data.generated import generated_samples, guessed_shapes
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.split import Split, split_samples
 from onnxsmith.data.statistics import statistics_of
+from onnxsmith.evaluation.answers import Answerer
 from onnxsmith.model.shape_ranges import shapes_at
 from onnxsmith.search.job import Job, Settings
 from onnxsmith.search.source import Source
-from onnxsmith.search.workbench import Workbench
 from onnxsmith.tasks.outputs import AnyOutputs
 from onnxsmith.workflows.language import language_job
 from onnxsmith.workflows.options import DataOptions
@@ -21,13 +21,11 @@ READING_SHARE = 0.1  # of the time limit
 def prepare_job(source: Source, data: Path | None, settings: Settings, options: DataOptions) -> Job:
     if data and source.model.is_decoder:
         return language_job(source, data, settings)
-    executor = source.candidate.executor
+    executor = source.executor
     subject = Subject(
         source.model,
         source.signature,
-        lambda samples: source.candidate.ask(
-            executor.max_timeout, Workbench.answer_samples, samples
-        ),
+        lambda samples: source.process.ask(executor.max_timeout, Answerer.answer_samples, samples),
     )
     known = understand(subject, data, options, settings.seed, executor)
     samples = known.samples
@@ -55,8 +53,8 @@ def _generated_split(samples: Samples, source: Source, settings: Settings) -> Sp
 
 def job_without_samples(source: Source, settings: Settings, reason: str) -> Job:
     """With nothing to run, no candidate can be checked: the bundle is the source model alone."""
-    executor = source.candidate.executor
-    source.candidate.ask(executor.max_timeout, Workbench.answer, [])  # it must at least load
+    executor = source.executor
+    source.process.answer([])  # it must at least load
     executor.progress.warn(f"The bundle holds the source model alone, without probes: {reason}.")
     nothing = Samples("no samples", (), "none")
     return Job(source, settings, None, AnyOutputs(), None, Split(nothing, nothing))

@@ -1,8 +1,9 @@
 """The answers that a comparison holds the other side to, and the verdict on that side."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -20,17 +21,18 @@ from onnxsmith.diagnosis.layers import Probed, walk_layers
 from onnxsmith.diagnosis.other_python import in_other_python
 from onnxsmith.engines.catalogue import ONNX_RUNTIME
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
+from onnxsmith.evaluation.answers import Answerer, NoAnswerError, Run
+from onnxsmith.evaluation.evaluator import Evaluator
 from onnxsmith.execution.executor import Executor
 from onnxsmith.measure.budget import Budget
-from onnxsmith.measure.drop import measure_drop
 from onnxsmith.model.signature import Feed, Outputs
-from onnxsmith.tasks.coverage import extra_evidence
-from onnxsmith.tasks.outputs import reader_for
+from onnxsmith.progress import Progress
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.outputs import AnyOutputs, reader_for
 from onnxsmith.tasks.pipeline import read_answer
-from onnxsmith.tasks.predictions import Prediction, Predictions, paired_outputs
+from onnxsmith.tasks.predictions import Predictions, paired_outputs
 from onnxsmith.tasks.relative_error import FP32_TOLERANCE, answer_error, as_array
-from onnxsmith.tasks.scores import Score
-from onnxsmith.workflows.compared_models import ComparedModel, NoAnswerError
+from onnxsmith.workflows.compared_models import ComparedModel
 from onnxsmith.workflows.understanding import Understanding
 
 
@@ -50,11 +52,39 @@ class Gate:
         return replace(self, tolerance=FP32_TOLERANCE)
 
 
-@dataclass(frozen=True)
-class _Answers:
-    outputs: Predictions
-    predictions: Predictions  # in the task's terms
-    extras: list[Predictions]
+class _WholeOutputs(AnyOutputs, frozen=True, tag="whole outputs"):
+    task: Task
+
+    def read(self, feed: Feed, outputs: Outputs) -> Outputs:
+        return self.task.compared_outputs(outputs)
+
+
+class _Side(Answerer):
+    """Unlike a search, a comparison goes on after a NaN, in order to report it."""
+
+    def __init__(
+        self, name: str, answer: Callable[[Feed, Sample], Outputs], progress: Progress
+    ) -> None:
+        self._name, self._answer_of, self._progress = name, answer, progress
+        self._calls = count(1)
+
+    def _answer(self, feed: Feed, sample: Sample) -> Outputs:
+        self._progress.working_on(f"Running {self._name} (call {next(self._calls):,})")
+        return self._answer_of(feed, sample)
+
+    def _predict(
+        self, task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int
+    ) -> Outputs:
+        try:
+            with np.errstate(all="ignore"):
+                return read_answer(task, feed, outputs, sample, repeats)
+        except (ValueError, IndexError) as error:
+            message = f"{self._name} answers {sample.name} in another form: {error}"
+            raise NoAnswerError(message) from error
+
+
+def _outputs(run: Run) -> Predictions:
+    return run.extras[-1]
 
 
 class Reference:
@@ -76,7 +106,7 @@ class Reference:
         )
         self._budget = gate.budget or Budget.parse("1%")  # for its unit
         self._reader = reader_for(known.task, known.score)
-        self._extras = known.extras
+        self._evaluator = Evaluator(self._reader, known.extras, None, self._budget)
         self.has_recorded_answers = not has_second and isinstance(
             known.samples.items[0], RecordedRun
         )
@@ -84,14 +114,15 @@ class Reference:
         self._expected = self._read(
             self._name, _recorded if self.has_recorded_answers else first.answer
         )
-        self._score: Score | None = known.score and known.task.settle_score(
+        score = known.score and known.task.settle_score(
             known.score, self._expected.predictions, known.samples, executor.progress
         )
+        self._evaluator = replace(self._evaluator, score=score)
         if known.score is None:
             executor.progress.warn(
                 "There is no data, so the models are compared on generated inputs."
             )
-        outputs = (output for prediction in self._expected.outputs for output in prediction[0])
+        outputs = (output for prediction in _outputs(self._expected) for output in prediction[0])
         if any(0 < count_invalid(array) == array.size for array in map(as_array, outputs)):
             executor.progress.warn(f"{self._name} gives an output that is all NaN or infinite.")
 
@@ -136,38 +167,14 @@ class Reference:
             name = f"{side.subject.model.origin} on onnxruntime {guest.version} ({python})"
             return self.against(replace(side, name=name, runner=guest), with_layers=False)
 
-    def _read(self, name: str, answer: Callable[[Feed, Sample], Outputs]) -> _Answers:
-        def both() -> Iterator[list[Prediction]]:
-            for number, sample in enumerate(self._samples, 1):
-                self._executor.progress.working_on(
-                    f"Running {name} ({number:,} of {len(self._samples):,})"
-                )
-                feeds = sample.feeds()
-                outputs = [answer(feed, sample) for feed in feeds]
-                try:
-                    with np.errstate(all="ignore"):
-                        pairs, repeats = (
-                            list(zip(feeds, outputs, strict=True)),
-                            self._samples.repeats,
-                        )
-                        read = [
-                            [read_answer(task, *pair, sample, repeats) for pair in pairs]
-                            for task in (self._reader, *(extra.task for extra in self._extras))
-                        ]
-                except (ValueError, IndexError) as error:
-                    raise NoAnswerError(
-                        f"{name} answers {sample.name} in another form: {error}"
-                    ) from error
-                yield [list(map(self._reader.compared_outputs, outputs)), *read]
+    def _read(self, name: str, answer: Callable[[Feed, Sample], Outputs]) -> Run:
+        tasks = [*self._evaluator.tasks, _WholeOutputs(self._reader)]
+        side = _Side(name, answer, self._executor.progress)
+        return side.read(tasks, self._samples, self._executor.new_folder())
 
-        folder = self._executor.new_folder()
-        paths = [folder / str(number) for number in range(2 + len(self._extras))]
-        outputs, predictions, *extras = Predictions.write_several(paths, both())
-        return _Answers(outputs, predictions, extras)
-
-    def _judged(self, actual: _Answers) -> dict[str, Any]:
+    def _judged(self, actual: Run) -> dict[str, Any]:
         expected, gate = self._expected, self._gate
-        outputs = differences(self._first.signature, expected.outputs, actual.outputs)
+        outputs = differences(self._first.signature, _outputs(expected), _outputs(actual))
         error, what = self._worst_error(outputs, actual)
         findings = [
             (False, f"{output.output!r} has {output.invalid_values:,} new NaN or infinite values")
@@ -183,12 +190,8 @@ class Reference:
         drop, budget = None, self._budget
         # Outputs of other shapes cannot be scored; that fails a budget, and is no error.
         with suppress(ValueError, IndexError):
-            if self._score:
-                evidence = self._score.evidence(
-                    expected.predictions, actual.predictions, self._samples
-                )
-                others = extra_evidence(self._extras, expected.extras, actual.extras, self._samples)
-                drop = measure_drop(self._score.name, evidence, budget, 1, others)
+            if self._evaluator.score:
+                drop = self._evaluator.drop(expected, actual, self._samples)
         if gate.budget and drop:
             measured = f"the drop of {drop.phrase(budget)}"
             words = f"against {budget}, {measured} is {drop.sentence(budget)}"
@@ -204,16 +207,16 @@ class Reference:
             "drop": drop,
         }
 
-    def _worst_error(self, outputs: list[Difference], actual: _Answers) -> tuple[float, str]:
+    def _worst_error(self, outputs: list[Difference], actual: Run) -> tuple[float, str]:
         errors = [(o.relative_error, f"the relative error of {o.output!r}") for o in outputs]
         if matched := self._reader.matched_error(self._expected.predictions, actual.predictions):
             scored = self._reader.scored_outputs or ()
             errors = [*(error for i, error in enumerate(errors) if i not in scored), matched]
         return max(errors)
 
-    def _layers(self, other: ComparedModel, specs: TensorMap, actual: _Answers) -> dict[str, Any]:
+    def _layers(self, other: ComparedModel, specs: TensorMap, actual: Run) -> dict[str, Any]:
         """On the sample on which the outputs differ most."""
-        predictions = zip(self._expected.outputs, actual.outputs, strict=True)
+        predictions = zip(_outputs(self._expected), _outputs(actual), strict=True)
         errors = [
             max(answer_error(*pair) for pair in paired_outputs([a], [b])) for a, b in predictions
         ]

@@ -6,17 +6,17 @@ from pathlib import Path
 from onnxsmith.bundle.manifest import Manifest, RegionResult
 from onnxsmith.engines.base import Kernel
 from onnxsmith.errors import InputError, one_line
+from onnxsmith.evaluation.loaded_model import profile_kernels
 from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.layer_weights import layer_weights
 from onnxsmith.report.bundle_page import Material, bundle_page
 from onnxsmith.report.changes import Changes
-from onnxsmith.search.candidate import Candidate
+from onnxsmith.search.history import Trial
 from onnxsmith.search.job import Job
 from onnxsmith.search.search import Findings
 from onnxsmith.search.shipping import without_paths
-from onnxsmith.search.workbench import profile_kernels
 
-_PROFILE_MILLISECONDS, _FEWEST_RUNS, _MOST_RUNS = 1000, 4, 21
+_PROFILE_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1, 4, 21
 
 Profile = Sequence[Kernel] | str  # or why there is none
 
@@ -25,7 +25,8 @@ def report_of(
     job: Job, findings: Findings, destination: Path, command: str, manifest: Manifest
 ) -> str | None:
     """Whatever goes wrong here, the search's result is still written."""
-    progress, build = job.source.candidate.executor.progress, findings.leader.build
+    progress, build = job.source.executor.progress, findings.winner.build
+    job.source.executor.clock.begin("on the report")
     progress.working_on("Writing the report")
     assert build is not None
     try:
@@ -38,43 +39,31 @@ def report_of(
             _changes(job, findings, manifest),
         )
         return bundle_page(manifest, material)
-    except KeyboardInterrupt:
-        findings.stopped_by = "interrupt"  # for a caller that has further searches waiting
-        progress.warn("Interrupted: the bundle is written without its report.")
     except Exception as error:
         progress.warn(f"The bundle has no report: {type(error).__name__}: {one_line(error)}")
     return None
 
 
 def _regions(job: Job, findings: Findings) -> Sequence[RegionResult] | str:
-    if findings.regions:
-        return findings.regions
-    if job.source.model.is_decoder:
-        return "Sensitivity is not measured: no mix of INT4 and INT8 was needed, or could win."
-    if not findings.survey:
-        return "Sensitivity is not measured: it takes calibrated INT8, which was not tried."
-    if findings.stopped_by:
-        return f"Sensitivity is not measured: the search was stopped by the {findings.stopped_by}."
-    try:
-        return findings.survey()
-    except (WorkerError, InputError) as error:
-        return f"Sensitivity is not measured: {without_paths(str(error), job)}."
+    if isinstance(survey := findings.regions or findings.survey, str):
+        return f"Sensitivity is not measured: {without_paths(survey, job)}."
+    return survey
 
 
 def _profiles(job: Job, findings: Findings) -> tuple[Profile, Profile]:
     """The source's and the winner's."""
-    if findings.stopped_by in ("interrupt", "error") or not findings.source_milliseconds:
+    if findings.stopped_by in ("interrupt", "error") or not findings.source_time:
         reason = "the search was stopped" if findings.stopped_by else "the model was never run"
         return (f"Not measured, since {reason}.",) * 2
-    source, executor = job.source.candidate, job.source.candidate.executor
-    affordable = round(_PROFILE_MILLISECONDS / findings.source_milliseconds)
+    source, executor = findings.source, job.source.executor
+    affordable = round(_PROFILE_SECONDS / findings.source_time.seconds)
     runs = max(_FEWEST_RUNS, min(_MOST_RUNS, affordable))
 
-    def profile(candidate: Candidate, whose: str) -> Profile:
-        assert candidate.build is not None
-        if candidate.recipe.device != "cpu":
+    def profile(trial: Trial, whose: str) -> Profile:
+        assert trial.build is not None
+        if trial.recipe.device != "cpu":
             return f"Not measured for the {whose}: an accelerator fuses whole blocks."
-        subject = (candidate.build.graph, candidate.recipe, job.split.calibration, runs)
+        subject = (trial.build.graph, trial.recipe, job.split.calibration, runs)
         try:
             return worker.call(executor.max_timeout, profile_kernels, *subject)
         except (WorkerError, InputError) as error:
@@ -82,13 +71,13 @@ def _profiles(job: Job, findings: Findings) -> tuple[Profile, Profile]:
 
     with executor.brief_worker() as worker:
         before = profile(source, "source")
-        if findings.leader is source:
+        if findings.winner is source:
             return before, "The bundle runs the source model as it is."
-        return before, profile(findings.leader, "bundle")
+        return before, profile(findings.winner, "bundle")
 
 
 def _changes(job: Job, findings: Findings, manifest: Manifest) -> Changes | str:
-    source, winner = job.source.candidate, findings.leader
+    source, winner = findings.source, findings.winner
     if winner is source:
         return "None has changed: the bundle runs the source model."
     if not source.predictions or not winner.predictions:

@@ -95,8 +95,8 @@ class Running:
 
     def _check(self, given: str, scratch: Path) -> None:
         """A wrong path or a broken table is refused before any work is done that it would waste."""
-        is_text = self._is_text(given)
-        if is_text or data_files(Path(given), self._steps)[0].suffix.lower() in TABLE_SUFFIXES:
+        is_text, own = self._is_text(given), self._steps.suffixes if self._steps else ()
+        if is_text or data_files(Path(given), own)[0].suffix.lower() in TABLE_SUFFIXES:
             with reporting_to(Prefixed(current_progress(), given, is_quiet=True)):
                 deque(self._samples(given, scratch)[1], maxlen=0)
 

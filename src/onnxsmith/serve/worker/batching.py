@@ -4,19 +4,12 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from onnxsmith.engines.batches import join_feeds
+from onnxsmith.engines.batches import join_feeds, rows_of, split_answer
 from onnxsmith.engines.buckets import Padding, padded
 from onnxsmith.model.signature import Feed, Outputs, shapes_of
 
 _SHORT = 8  # tokens
 _LENGTH_SPREAD = 1.3  # within a batch: padding is work for nothing
-
-
-def rows_of(feed: Feed) -> int:
-    shape = next((array.shape for array in feed.values()), ())
-    return shape[0] if shape else 1
 
 
 @dataclass(frozen=True)
@@ -45,12 +38,7 @@ class Batching:
         return join_feeds(feeds)
 
     def part(self, feeds: Sequence[Feed], names: list[str], outputs: Outputs) -> list[Outputs]:
-        """Raises `ValueError` unless every output has a row for each row of the feeds."""
-        ends = np.cumsum([rows_of(feed) for feed in feeds]).tolist()
-        if not all(isinstance(o, np.ndarray) and o.shape[:1] == (ends[-1],) for o in outputs):
-            raise ValueError("an output has no row for each row of the inputs")
-        starts = [0, *ends[:-1]]
-        answers = [[o[start:end] for o in outputs] for start, end in zip(starts, ends, strict=True)]
+        answers = split_answer(outputs, feeds)
         if (padding := self.padding) and len(set(lengths := self._lengths(feeds))) > 1:
             return [
                 [padding.cut(name, part, length) for name, part in zip(names, parts, strict=True)]

@@ -1,4 +1,4 @@
-"""Which recipes are worth trying, in rounds: the cheap ones first, so that a stop loses little."""
+"""The recipes that suit a model, this machine and what the user has asked for."""
 
 from dataclasses import dataclass, field
 
@@ -21,19 +21,33 @@ from onnxsmith.search.availability import EngineStatus, probe, probe_all
 from onnxsmith.search.job import Settings
 from onnxsmith.search.source import Source
 
-_QUICK_INT8 = (library.FAMILY, "int8-dynamic-per-tensor", "int8-dynamic", "int8-weights")
+_UNCALIBRATED_INT8 = (library.FAMILY, "int8-dynamic", "int8-dynamic-per-tensor", "int8-weights")
 _DEVICE_STREAMS = 2  # one call's copies overlap the other's work
 
 
 @dataclass(frozen=True)
-class Proposals:
+class SearchSpace:
     """The recipes' passes are those that follow the clean-up and the rewrites."""
 
-    quick: list[Recipe] = field(default_factory=list)
+    uncalibrated: list[Recipe] = field(default_factory=list)  # the likeliest to win first
     calibrated: list[Recipe] = field(default_factory=list)
     last_resort: list[Recipe] = field(default_factory=list)  # for when no INT8 recipe leads
     engines: list[EngineStatus] = field(default_factory=list)
     may_lose: bool = False  # there is data by which to judge what is lost
+
+    def offers(self, recipe: Recipe) -> bool:
+        """Whether the user allows its engine and its precision."""
+        every = (*self.uncalibrated, *self.calibrated, *self.last_resort)
+        return any((r.place, r.precision) == (recipe.place, recipe.precision) for r in every)
+
+    def has_bf16(self, place: str) -> bool:
+        return any((r.place, r.precision) == (place, "bf16") for r in self.uncalibrated)
+
+    def kernels_on(self, place: str) -> tuple[str, ...]:
+        return next((each.kernels for each in self.engines if each.name == place), ())
+
+    def hardware_of(self, place: str) -> str:
+        return next(each.hardware for each in self.engines if each.name == place)
 
 
 def _usable_engines(settings: Settings, executor: Executor) -> list[EngineStatus]:
@@ -67,7 +81,9 @@ def _usable_engines(settings: Settings, executor: Executor) -> list[EngineStatus
     return sorted(engines, key=lambda each: not each.is_accelerator)
 
 
-def propose(source: Source, settings: Settings, has_data: bool, executor: Executor) -> Proposals:
+def search_space(
+    source: Source, settings: Settings, has_data: bool, executor: Executor
+) -> SearchSpace:
     if source.model.is_decoder:
         return _for_a_decoder(source, settings, executor)
     if DECODER_ENGINE in settings.engines:
@@ -79,7 +95,7 @@ def propose(source: Source, settings: Settings, has_data: bool, executor: Execut
             "No pass takes a graph with maps, so it is bundled as it is. skl2onnx leaves them out "
             "with the option zipmap=False."
         )
-        return Proposals()
+        return SearchSpace()
     may_lower = has_data and own == "fp32"
     if own != "fp32":
         executor.progress.say(f"The model is already in {own}, so no other precision is tried.")
@@ -94,34 +110,32 @@ def propose(source: Source, settings: Settings, has_data: bool, executor: Execut
             if all(PASSES[name].family in engine.kernels for name in passes)
         ]
 
-    quick, calibrated, last_resort = recipes(own), [], []
+    uncalibrated, calibrated, last_resort = recipes(own), [], []
     if may_lower and settings.objective != "size":
-        quick = [*recipes("bf16"), *quick]
+        uncalibrated = [*recipes("bf16"), *uncalibrated]
     if may_lower and traits.relies_on_matrices:  # these quantizers touch nothing else
-        quick = [*recipes("int8", *_QUICK_INT8), *quick]
+        uncalibrated = [*recipes("int8", *_UNCALIBRATED_INT8), *uncalibrated]
         calibrated = recipes("int8", "int8-matrices")
     if may_lower and traits.weights:
-        quick = [*recipes("fp16", "fp16"), *quick]
+        uncalibrated = [*recipes("fp16", "fp16"), *uncalibrated]
         calibrated = [*recipes("int8", "int8-symmetric", "int8-static"), *calibrated]
         last_resort = recipes("int8", "int8-nncf")
     if may_lower and not settings.wants_speed:
-        quick = [*recipes("int8", "int8-storage"), *quick]
+        uncalibrated = [*recipes("int8", "int8-storage"), *uncalibrated]
     rounds = _in_chosen_precisions(
-        [quick, calibrated, last_resort], settings.precisions, has_data, executor
+        [uncalibrated, calibrated, last_resort], settings.precisions, has_data, executor
     )
-    return Proposals(rounds[0], rounds[1], rounds[2], engines, may_lower)
+    return SearchSpace(rounds[0], rounds[1], rounds[2], engines, may_lower)
 
 
-def _for_a_decoder(source: Source, settings: Settings, executor: Executor) -> Proposals:
+def _for_a_decoder(source: Source, settings: Settings, executor: Executor) -> SearchSpace:
     recipes = [
         plain_recipe(DECODER_ENGINE, f"int{each.bits}", settings, (name,), executor)
         for name, each in DECODER_QUANTIZERS.items()
         if source.traits.precision == "fp32"
     ]
-    rounds = _in_chosen_precisions(
-        [[source.candidate.recipe], recipes], settings.precisions, True, executor
-    )
-    return Proposals(rounds[1], engines=[probe(DECODER_ENGINE, executor)], may_lose=True)
+    rounds = _in_chosen_precisions([[source.recipe], recipes], settings.precisions, True, executor)
+    return SearchSpace(rounds[1], engines=[probe(DECODER_ENGINE, executor)], may_lose=True)
 
 
 def plain_recipe(

@@ -6,9 +6,9 @@ from itertools import cycle, islice
 import numpy as np
 
 from onnxsmith.data.samples import Samples
+from onnxsmith.evaluation.answers import Answerer
+from onnxsmith.evaluation.model_process import ModelError, ModelProcess
 from onnxsmith.model.signature import Feed, Outputs, Signature, shapes_of
-from onnxsmith.search.candidate import Candidate, CandidateError
-from onnxsmith.search.workbench import Workbench
 from onnxsmith.tasks.outputs import AnyOutputs
 from onnxsmith.tasks.relative_error import FP32_TOLERANCE
 
@@ -24,16 +24,16 @@ class StreamCheck:
     expected: list[Outputs]
     seconds: float
 
-    def verify(self, candidate: Candidate, budget: float) -> None:
+    def verify(self, process: ModelProcess, budget: float) -> None:
         """Against the error of single steps, which the verdict covers."""
-        single = candidate.ask(self.seconds, Workbench.answer, self.feeds)
-        _, carried = candidate.ask(self.seconds, Workbench.answer_stream, self.feeds, self.states)
+        single = process.answer(self.feeds, self.seconds)
+        _, carried = process.ask(self.seconds, Answerer.answer_stream, self.feeds, self.states)
         own_error, error = self._late_error(single), self._late_error(carried)
         if error > max(_ERROR_FACTOR * own_error, budget, FP32_TOLERANCE):
-            raise CandidateError(
-                candidate,
+            raise ModelError(
                 f"on its own state its error grows to {error:.2g} within {len(self.feeds)} steps, "
                 f"from {own_error:.2g} in one",
+                process.recipe,
             )
 
     def _late_error(self, answers: list[Outputs]) -> float:
@@ -47,20 +47,20 @@ class StreamCheck:
 
 
 def stream_check(
-    source: Candidate, samples: Samples, seconds_per_call: float, timeout: float
+    source: ModelProcess, samples: Samples, seconds_per_call: float, timeout: float
 ) -> StreamCheck | None:
     """None unless each input that looks like a state comes back as an output of its shape."""
-    if not source.signature.carried_states():
+    if not (signature := source.model.signature).carried_states():
         return None
     first, *others = islice(samples.feeds(), _FEEDS_LOOKED_AT)
     alike = [first, *(feed for feed in others if shapes_of(feed) == shapes_of(first))]
-    [outputs] = source.ask(timeout, Workbench.answer, [first])
-    if not (states := _paired_states(source.signature, first, outputs)):
+    [outputs] = source.answer([first], timeout)
+    if not (states := _paired_states(signature, first, outputs)):
         return None
     steps = int(np.clip(_SECONDS / seconds_per_call, _FEWEST_STEPS, _MOST_STEPS))
     timeout = source.executor.timeout_for(steps * seconds_per_call)
     stream = list(islice(cycle(alike), steps))
-    feeds, expected = source.ask(timeout, Workbench.answer_stream, stream, states)
+    feeds, expected = source.ask(timeout, Answerer.answer_stream, stream, states)
     return StreamCheck(states, feeds, expected, timeout)
 
 

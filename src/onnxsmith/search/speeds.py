@@ -1,0 +1,123 @@
+"""The trials' speeds. Each is timed beside the best so far, and not beside the slow source."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from onnxsmith.engines.recipe import Recipe
+from onnxsmith.evaluation.loaded_model import Timing
+from onnxsmith.evaluation.model_process import ModelProcess
+from onnxsmith.evaluation.timer import BRIEF, THOROUGH, TIE_BREAK, Length, Timer
+from onnxsmith.measure.timing import Ratio, speed_ratio
+from onnxsmith.search.cache import SearchCache
+from onnxsmith.search.history import WORTH_KEEPING, History, Trial
+from onnxsmith.search.state import SearchState
+
+Times = dict[Recipe, list[Timing]]  # by round
+
+_BRIEF_DOUBT = 1.12  # a few rounds understate their own noise
+
+
+def ratio(times: Sequence[Timing], against: Sequence[Timing]) -> Ratio:
+    return speed_ratio([each.seconds for each in times], [each.seconds for each in against])
+
+
+class Speeds:
+    def __init__(
+        self, state: SearchState, process: Callable[[Trial], ModelProcess], cache: SearchCache
+    ) -> None:
+        self._history: History = state.history
+        self._process, self._cache = process, cache
+        self._progress = state.job.source.executor.progress
+        self._wants_speed = state.job.settings.wants_speed
+        self._timer = Timer(state.checks.ranking, state.checks.seconds_per_call)
+        self._source_times = [Timing(state.checks.seconds_per_call)]  # until it has been timed
+
+    @property
+    def source_time(self) -> Timing:
+        """The medians of its latest timing."""
+        return Timing(*map(statistics.median, zip(*self._source_times, strict=True)))
+
+    def compare(self, parents: Mapping[Recipe, Recipe | None]) -> None:
+        """Time new trials. Only one that may or may not beat its parent is timed for longer."""
+        history, best = self._history, self._history.best.recipe
+        rivals = {recipe: parent or best for recipe, parent in parents.items()}
+        own: Times = defaultdict(list)
+        theirs: Times = defaultdict(list)
+        unsettled = list(rivals)
+        for length in (BRIEF, THOROUGH, TIE_BREAK):
+            recipes = [*(rivals[each] for each in unsettled), *unsettled]
+            times = self.measure(recipes, length, is_cached=True)
+            for recipe in unsettled:
+                own[recipe] += times[recipe]
+                theirs[recipe] += times[rivals[recipe]]
+            unsettled = [
+                each
+                for each in unsettled
+                if parents[each] and self._wants_speed
+                if _is_in_doubt(ratio(own[each], theirs[each]), length)
+            ]
+            if not unsettled:
+                break
+        for recipe, rival in rivals.items():
+            trial = _beside(history[recipe], own[recipe], history[rival], theirs[recipe])
+            gain = ratio(own[recipe], theirs[recipe]).value if parents[recipe] else None
+            history.record(replace(trial, gain=gain))
+
+    def measure(self, recipes: Sequence[Recipe], length: Length, is_cached: bool = False) -> Times:
+        trials = [self._history[recipe] for recipe in dict.fromkeys(recipes)]
+
+        def measure() -> list[list[Timing]]:
+            self._progress.working_on(f"Timing {', '.join(str(each.recipe) for each in trials)}")
+            return self._timer.measure(list(map(self._process, trials)), length, trials[0].speed)
+
+        key = ("times", [each.identity for each in trials], length)
+        found = self._cache.remember(key, measure, list[list[Timing]]) if is_cached else measure()
+        times = {trial.recipe: own for trial, own in zip(trials, found, strict=True)}
+        self._source_times = times.get(self._history.source.recipe, self._source_times)
+        return times
+
+    def update(self, times: Times, rival: Recipe) -> None:
+        """Bring the speeds of all that were timed together into line with the rival's."""
+        history = self._history
+        for recipe in times.keys() - {rival, history.source.recipe}:
+            history.record(_beside(history[recipe], times[recipe], history[rival], times[rival]))
+
+    def against_the_source(self, recipe: Recipe) -> Trial:
+        """The timings that chose a winner flatter it, so its figure comes from a new one."""
+        history, source, before = self._history, self._history.source, self._history[recipe].speed
+        self.update(self.measure([source.recipe, recipe], THOROUGH), source.recipe)
+        correction = history[recipe].speed / before
+        # Those that are nearer to it than to the source were timed beside it, and share its error.
+        for trial in history:
+            is_near = abs(math.log(trial.speed / before or 1e-9)) < abs(math.log(trial.speed or 1))
+            if is_near and trial.recipe != recipe:
+                history.record(replace(trial, speedup=trial.speed * correction))
+        return history[recipe]
+
+    def largest_paying_batch(self, trial: Trial) -> int | None:
+        """The source gains from batching, and so may overtake one that runs a batch in pieces."""
+        if not (rows := trial.recipe.max_rows) or trial.recipe.shapes or not self._wants_speed:
+            return None
+        further = self._timer.batch_cost(self._process(self._history.source))
+        piece = 1 / (trial.speedup or 1)
+        # In calls of the source, n pieces cost it n * piece, and the source 1 + (n - 1) * further.
+        if piece <= further:
+            return None
+        return rows * max(trial.recipe.batch, int((1 - further) / (piece - further)))
+
+
+def _is_in_doubt(gain: Ratio, length: Length) -> bool:
+    is_near = abs(math.log(gain.value / WORTH_KEEPING)) < math.log(_BRIEF_DOUBT)
+    return gain.may_be(WORTH_KEEPING) or (length == BRIEF and is_near)
+
+
+def _beside(trial: Trial, own: list[Timing], rival: Trial, theirs: list[Timing]) -> Trial:
+    trial = replace(trial, speedup=rival.speed * ratio(own, theirs).value)
+    if not own[0].first_token:
+        return trial
+    firsts = ([each.first_token for each in side] for side in (own, theirs))
+    speedup = (rival.first_token_speedup or 1) * speed_ratio(*firsts).value
+    return replace(trial, first_token_speedup=speedup)

@@ -1,0 +1,26 @@
+"""The table of steps. A step gets its turn when none above it has anything new to propose."""
+
+from onnxsmith.search.steps import precisions
+from onnxsmith.search.steps.base import Step
+from onnxsmith.search.steps.graphs import CheckTheGraph, TryGathers, TryWithoutRewrites
+from onnxsmith.search.steps.merging import MergeTokens
+from onnxsmith.search.steps.mixing import Mix, starts_of_mixes
+from onnxsmith.search.steps.precisions import AnyShape, Precisions, StandardFallback
+from onnxsmith.search.steps.tuning import Tune, best_of_each_kind
+
+STEPS: tuple[Step, ...] = (
+    CheckTheGraph(),
+    TryGathers(),
+    Precisions(precisions.likeliest),
+    Precisions(precisions.one_for_each_engine),
+    TryWithoutRewrites(),
+    Precisions(precisions.calibrated),
+    Precisions(precisions.uncalibrated),
+    Tune(starts_of_mixes),
+    Mix(),
+    Tune(best_of_each_kind),
+    MergeTokens(),
+    Precisions(precisions.last_resort),
+    StandardFallback(),
+    AnyShape(),
+)
