@@ -6,6 +6,7 @@ import pytest
 
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
+from onnxsmith.cache.content import ContentStore
 from onnxsmith.cli.results import show_result
 from onnxsmith.evaluation.loaded_model import Timing
 from onnxsmith.evaluation.timer import BRIEF, Timer
@@ -207,8 +208,8 @@ def test_the_smallest_wins_however_slow(optimize, speeds, objective, monkeypatch
     assert (winner.memory is not None) == (objective == "memory")
 
 
-def test_a_damaged_entry_is_made_again_and_old_ones_go(tmp_path, monkeypatch):
-    store, made = SearchCache(tmp_path / "cache", "context", None), []
+def test_a_damaged_entry_is_made_again_and_old_ones_go(tmp_path):
+    store, made = SearchCache(ContentStore(tmp_path / "cache"), "context"), []
 
     def fetch(key):
         (folder := tmp_path / f"scratch{len(list(tmp_path.iterdir()))}").mkdir()
@@ -218,19 +219,18 @@ def test_a_damaged_entry_is_made_again_and_old_ones_go(tmp_path, monkeypatch):
         assert [path.read_text() for path in folder.iterdir()] == [key * 5000]
 
     fetch("a"), fetch("a")
-    next((tmp_path / "cache").rglob("f")).write_text("b" * 5000)
+    [kept] = (path for path in tmp_path.glob("cache/*/*") if path.stat().st_size == 5000)
+    kept.write_text("b" * 5000)
     fetch("a"), fetch("b"), fetch("a")
     assert made == ["a", "a", "b"]
-    monkeypatch.setenv("ONNXSMITH_CACHE_LIMIT", "8kB")
-    SearchCache(tmp_path / "cache", "context", None).evict()
+    ContentStore(tmp_path / "cache", limit=8000).evict()
     fetch("a"), fetch("b")
     assert made == ["a", "a", "b", "b"]
 
 
 def test_a_cache_that_cannot_be_written_fails_nothing(tmp_path):
     (tmp_path / "file").touch()
-    (tmp_path / "scratch").mkdir()
-    store = SearchCache(tmp_path / "file" / "cache", "context", lambda: tmp_path / "scratch")
+    store = SearchCache(ContentStore(tmp_path / "file" / "cache"), "context")
     assert store.remember("key", lambda: 7) == 7
     store.evict()
 

@@ -23,6 +23,12 @@ def file_digest(path: Path) -> str:
     return blake3(max_threads=threads).update_mmap(path).hexdigest()
 
 
+def folder_digests(folder: Path) -> dict[str, str]:
+    """By each file's path within it."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
+
+
 def digest(value: object) -> str:
     """Of its JSON, with sorted keys and no spaces."""
     return blake3(msgspec.json.encode(value, order="sorted")).hexdigest()

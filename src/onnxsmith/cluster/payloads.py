@@ -21,9 +21,9 @@ from typing import Any
 import psutil
 import ray
 
+from onnxsmith.cache.content import ContentStore
 from onnxsmith.cache.digests import file_digest
-from onnxsmith.cache.eviction import evict_oldest
-from onnxsmith.cache.location import cache_root, search_folder, size_limit
+from onnxsmith.cache.location import cache_root
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.errors import OnnxsmithError
 
@@ -161,7 +161,7 @@ class Mirror:
         for path in _files_in(self._root):
             if path.stat().st_mtime_ns != self._as_sent.get(path):
                 files[f"/{path.relative_to(self._root)}"] = list(_pieces(path))
-                _keep(path, file_digest(path))  # the next task is likely to need it
+                ContentStore().put(path, file_digest(path))  # the next task is likely to need it
         return Return(_dumps(value, self._root)[0], files)
 
     def _place(self, name: str) -> Path:
@@ -177,29 +177,14 @@ def node_folder() -> Iterator[Path]:
             shutil.rmtree(path, ignore_errors=True)
     with tempfile.TemporaryDirectory("", f"{os.getpid()}-", home, True) as folder:
         yield Path(folder)
-    evict_oldest(search_folder(), size_limit())
+    ContentStore().evict()
 
 
 def _fetch(digest: str, chunks: list[Any], target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(OSError):
-        if file_digest(shutil.copyfile(_entry(digest) / "content", target)) == digest:
-            _entry(digest).touch()
-            return
+    if (store := ContentStore()).fetch(digest, target):
+        return
     with target.open("wb") as file:
         file.writelines(map(ray.get, chunks))
     if file_digest(target) != digest:
         raise OnnxsmithError(f"{target.name} has changed while it was being sent")
-    _keep(target, digest)
-
-
-def _keep(path: Path, digest: str) -> None:
-    """A copy that is cut short does no harm, since each is checked when it is taken."""
-    with suppress(OSError):
-        search_folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds users' samples
-        _entry(digest).mkdir(exist_ok=True)
-        shutil.copyfile(path, _entry(digest) / "content")
-
-
-def _entry(digest: str) -> Path:
-    return search_folder() / f"file-{digest}"
+    store.put(target, digest)

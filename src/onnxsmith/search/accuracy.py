@@ -82,6 +82,7 @@ class AccuracyChecks:
     def screen(self, trial: Trial, process: ModelProcess) -> Trial:
         """A first look, which a trial that turns out slow gets no further than."""
         share = _SCREENING_SECONDS / self._on_ranking.seconds
+        share = 1 if share > 0.5 else share  # which saves a contender a second pass
         trial = self._forecast(trial, process, max(_FEWEST_SAMPLES, int(share * len(self.ranking))))
         if (batches := self._batches) and batches.suits(trial.recipe):
             self._cache.remember(("batches", trial.identity), partial(batches.verify, process))

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
+from onnxsmith.cache.digests import folder_digests
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
 from onnxsmith.execution.executor import Executor
@@ -15,7 +16,7 @@ from onnxsmith.passes.base import Context
 from onnxsmith.passes.catalogue import PASSES, apply_passes
 from onnxsmith.passes.int8.plans import write_plan
 from onnxsmith.passes.naming import KeptFloat
-from onnxsmith.search.cache import SearchCache, digests
+from onnxsmith.search.cache import SearchCache
 
 Passes = tuple[str, ...]
 
@@ -43,7 +44,7 @@ class Build:
 
     @cached_property
     def digest(self) -> dict[str, str]:
-        return digests(self.graph.parent)
+        return folder_digests(self.graph.parent)
 
 
 class Builds:

@@ -62,7 +62,8 @@ class Trials:
                 return
             # One that loses too much as it is can still be mixed with float.
             is_start = trial.outcome == "over budget" and is_mixable(trial.recipe) and trial.pays
-            if trial.is_offered and not trial.is_verified and (not trial.outcome or is_start):
+            is_lossy = (trial.distance or 0) > FLOAT_ROUNDING and not trial.is_verified
+            if trial.is_offered and is_lossy and (not trial.outcome or is_start):
                 self.rank(trial)
 
     def rank(self, trial: Trial) -> Trial:

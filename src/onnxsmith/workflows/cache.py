@@ -4,13 +4,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from onnxsmith.cache.eviction import evict_oldest
-from onnxsmith.cache.location import (
-    cache_root,
-    compiled_folder,
-    search_folder,
-    size_limit,
-)
+from onnxsmith.cache.content import ContentStore
+from onnxsmith.cache.location import cache_root, compiled_folder, search_folder, size_limit
 from onnxsmith.cache.locks import Lease, in_use
 from onnxsmith.cache.records import DamagedError, record_names
 from onnxsmith.cache.store import Store
@@ -71,7 +66,7 @@ def prune_cache(max_size: str | None) -> dict[str, Any]:
     limit = store.limit if max_size is None else parse_size(max_size, "--max-size")
     before = _size()
     evicted = store.prune(limit)
-    evict_oldest(search_folder(), limit)
+    ContentStore(limit=limit).evict()
     return {
         "removed": [record.key.name for record in evicted],
         "freed": max(0, before - _size()),

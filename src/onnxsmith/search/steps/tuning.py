@@ -30,8 +30,13 @@ class Tune(Step):
             alike = [each for each in state.history if _kind(each.recipe) == _kind(start)]
             useless = {each.change for each in alike if not each.pays}
             for name, change in _changes(state, start):
-                if name not in useless and (changed := change(start)) != start:
-                    yield Proposal(changed, parent=start, change=name)
+                if name in useless or (changed := change(start)) == start:
+                    continue
+                if in_float := _float_stand_in(state, start, name):
+                    yield (first := Proposal(change(in_float), parent=in_float, change=name))
+                    if not (trial := state.history.trial_of(first)) or not trial.pays:
+                        continue
+                yield Proposal(changed, parent=start, change=name)
 
 
 def best_of_each_kind(state: SearchState) -> list[Trial]:
@@ -42,6 +47,16 @@ def best_of_each_kind(state: SearchState) -> list[Trial]:
     for trial in (each for each in near if each is not history.source):
         best.setdefault(_kind(trial.recipe), trial)
     return list(best.values())[:2]
+
+
+def _float_stand_in(state: SearchState, recipe: Recipe, change: str) -> Recipe | None:
+    """What a change is first tried on, if the recipe would have to be calibrated anew for it."""
+    is_costly = any(PASSES[name].follows_plan for name in recipe.passes)
+    if not is_costly or change not in TRADES or TRADES[change].keeps_plan:
+        return None
+    timed = (each.recipe for each in state.history if each.speedup and not each.outcome)
+    graph = (recipe.place, recipe.passes[:-1])
+    return next((each for each in timed if (each.place, each.passes) == graph), None)
 
 
 def _kind(recipe: Recipe) -> object:
