@@ -16,7 +16,6 @@ from cases import DATA, RESULTS, optimize, print_header, print_row, with_interva
 
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
-from onnxsmith.data.passages import read_passages
 from onnxsmith.data.split import split_samples
 from onnxsmith.engines.catalogue import DECODER_ENGINE
 from onnxsmith.engines.loading import get_engine, load_runner
@@ -28,6 +27,7 @@ from onnxsmith.measure.timing import speed_ratio, time_in_turn, wait_until_quiet
 from onnxsmith.model.decoding import GREEDY
 from onnxsmith.model.locate import locate_model
 from onnxsmith.progress import Progress
+from onnxsmith.tasks.language.passages import read_passages
 
 TEXT = DATA / "wikitext/test.txt"
 PROMPT_TOKENS, REPLY_TOKENS, ROUNDS, TIMEOUT = 128, 64, 15, 3600

@@ -12,12 +12,12 @@ from scipy import special, stats
 from tokenizers import Tokenizer
 
 import onnxsmith
-from onnxsmith.data.passages import read_passages
 from onnxsmith.errors import InputError, visible
 from onnxsmith.model.decoders import read_decoder_config
 from onnxsmith.passes.blocks import round_blocks
 from onnxsmith.progress import Progress
 from onnxsmith.tasks.language.chat import Message, render_chat
+from onnxsmith.tasks.language.passages import read_passages
 from onnxsmith.tasks.language.replies import Reply
 from onnxsmith.tasks.language.task import NLL, LanguageModel, divergences
 

@@ -8,10 +8,10 @@ import pytest
 
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
-from onnxsmith.data.passages import read_passages
 from onnxsmith.data.split import split_samples
 from onnxsmith.model.layer_weights import layer_weights
 from onnxsmith.progress import Progress
+from onnxsmith.tasks.language.passages import read_passages
 
 from conftest import fix_speeds
 from serving import STORED

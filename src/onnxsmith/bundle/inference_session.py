@@ -1,7 +1,6 @@
 """The methods of `onnxruntime.InferenceSession` that ordinary callers use beside `run`."""
 
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,16 +15,9 @@ from onnxsmith.model.signature import TensorSpec
 _CPU_PROVIDER = "CPUExecutionProvider"
 
 
-class InferenceSessionMethods(ABC):
+class InferenceSessionMethods:
     _chain: FallbackChain
-
-    @abstractmethod
-    def run(
-        self,
-        output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
-        run_options: Any = None,
-    ) -> list[Any]: ...
+    run: Callable[..., list[Any]]
 
     def run_with_ort_values(
         self,

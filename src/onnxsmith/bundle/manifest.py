@@ -188,6 +188,6 @@ def _fault(manifest: Manifest) -> str | None:
     used += [variant.probes.file for variant in manifest.variants if variant.probes]
     steps = manifest.preprocessing
     used += steps.files.values() if steps else ()
-    if manifest.task.generates and not (steps and steps.takes_text):
-        return "it names no tokenizer"
+    if missing := manifest.task.missing_from(steps):
+        return f"it names no {missing}"
     return next((f"{name!r} has no checksum" for name in used if name not in manifest.files), None)

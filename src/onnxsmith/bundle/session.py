@@ -1,13 +1,14 @@
 """A loaded bundle: each call goes to the first variant that works and has it in its domain."""
 
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
+from weakref import WeakSet
 
 from msgspec.structs import replace as replace_fields
 
-from onnxsmith.bundle import forking
 from onnxsmith.bundle.feeds import FeedChecker
 from onnxsmith.bundle.inference_session import InferenceSessionMethods
 from onnxsmith.bundle.stages import FallbackChain, Stage, faults_of
@@ -47,7 +48,7 @@ class Session(InferenceSessionMethods):
         self._failure: Exception | None = None
         self._compiler: threading.Thread | None = None
         self._stages: list[Stage] = []
-        forking.sessions.add(self)
+        _sessions.add(self)
         if background and not chain.is_compiled():
             interim = chain.interim()
             self._switch([interim], "The source model answers until the compilation is done.")
@@ -161,25 +162,15 @@ class Session(InferenceSessionMethods):
 
     @property
     def graphs(self) -> "Graphs":
-        """For its pipeline. A decoder keeps a cache between calls, so one variant does them all."""
+        """For its pipeline. Where they keep state between calls, one variant does them all."""
         from onnxsmith.tasks.pipeline import MAIN
 
-        if not self._chain.stages[0].recipe.is_decoder:
+        if not self.pipeline.task.keeps_state:
             return {MAIN: self.run}
         for stage in self._stages:
             if opened := stage.opened or self._open(stage):
                 return {MAIN: opened.runner}
         raise self._failure or self._chain.cannot_run()
-
-    def _before_fork(self) -> None:
-        """An engine that is compiling holds locks, which nobody would free in the child."""
-        if self._compiler and self._compiler is not threading.current_thread():
-            self._compiler.join()
-
-    def _after_fork_in_child(self) -> None:
-        self._lock = threading.Lock()
-        for stage in {*self._chain.stages, *self._stages}:
-            forking.inherit(stage)
 
     def _open(self, stage: Stage) -> Opened | None:
         if (opened := self._chain.open(stage)) and opened.cache == "miss":
@@ -286,3 +277,23 @@ def _outside_profile(best: Stage, feed: Feed) -> InputError:
         f"{best.recipe}: {misfit}. Give a wider --shape, or load it without `strict` to run such "
         "calls on the next variant."
     )
+
+
+def _before_fork() -> None:
+    """An engine that is compiling holds locks, which nobody would free in the child."""
+    for session in list(_sessions):
+        if session._compiler and session._compiler is not threading.current_thread():
+            session._compiler.join()
+
+
+def _after_fork_in_child() -> None:
+    for session in list(_sessions):
+        session._lock = threading.Lock()
+        for stage in {*session._chain.stages, *session._stages}:
+            stage.after_fork_in_child()
+
+
+# Sessions keep working in a forked child, as under `gunicorn --preload`.
+_sessions: WeakSet[Session] = WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

@@ -1,5 +1,6 @@
 """The variants in their fallback order, and how each is got running."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -50,6 +51,21 @@ class Stage:
         """If so, its artifact is kept from eviction until it is opened."""
         has_domain = not self.domain_at_load or self.domain_at_load.known(self.loader)
         return bool(has_domain) and self.loader.reserve()
+
+    def after_fork_in_child(self) -> None:
+        """The child has none of the engines' threads.
+
+        What was loaded still runs on the caller's own thread, unless it hands calls to others.
+        Freeing it would wait for those threads for ever.
+        """
+        self.lock = threading.Lock()  # another thread may have held it
+        if self.opened:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.opened))  # not freed even at exit
+        if self.recipe.device != "cpu":
+            self.opened = None
+            self.fault = "an accelerator does not survive a fork; load the session in each process"
+        elif self.recipe.streams > 1 and not self.recipe.capabilities.streams_survive_fork:
+            self.opened = None  # the next call loads it again
 
 
 def _raw_pipeline() -> "Pipeline":

@@ -41,7 +41,7 @@ def bundle_chain(
         )
     task, folder = manifest.task, path.resolve()
     pipeline = cache(lambda: task.pipeline(bundled_preprocessing(folder, manifest)))
-    if task.generates:  # it is of no use without its tokenizer
+    if task.missing_from(None):  # it is of no use without its preprocessing, so fail now
         pipeline()
     return FallbackChain(str(path), manifest.signature, stages, strict, caching.warn, pipeline)
 
@@ -68,7 +68,7 @@ def _stages(folder: Path, manifest: Manifest, caching: Caching, threads: int | N
         stages.append(Stage(recipe, loader, is_source, _is_measured_here(variant), guard=guard))
     at_load = DomainAtLoad(stages[-1].loader, partial(probe_feeds, folder, manifest), manifest)
     for stage in stages[:-1]:
-        if not stage.guard and not stage.recipe.is_decoder:
+        if not stage.guard and not manifest.task.keeps_state:
             stage.domain_at_load = at_load
     return stages
 

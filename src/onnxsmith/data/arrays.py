@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxsmith.data.samples import Sample, SomeRows
+from onnxsmith.data.samples import FileSample, Sample, SomeRows
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Array, Feed, Signature, TensorSpec, format_shape
 
@@ -21,16 +21,11 @@ MAX_FEED_BYTES = 2**31
 
 
 @dataclass(frozen=True)
-class FeedFile:
+class FeedFile(FileSample):
     """An `.npz` that is one whole feed."""
 
-    path: Path
     signature: Signature
     label: Any
-
-    @property
-    def name(self) -> str:
-        return str(self.path)
 
     def feeds(self) -> list[Feed]:
         with opened_feed(self.path) as archive:

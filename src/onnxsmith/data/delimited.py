@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from onnxsmith.errors import InputError
 from onnxsmith.progress import current_progress
@@ -25,7 +25,6 @@ _LOOKAHEAD_CHARACTERS = 1_000_000
 _TSV_FIELD = r'(?:"(?:[^"\t]|"")*+"|[^"\t\n]*+)'
 _QUOTED_TSV = re.compile(rf"{_TSV_FIELD}(?:[\t\n]{_TSV_FIELD})*+")
 
-Line = tuple[int, list[str]]  # its number, and its fields; none for an empty line
 RowId = str | int | None  # as the table has it; None without such a column
 _ID_NAMES = ("id", "idx", "index", "unnamed0", "")  # the last two are pandas' index
 _KEY = re.compile(r"(?i:[_ -]id|^uuid|^guid)$|[a-z]I[dD]$")
@@ -40,6 +39,32 @@ class RowRules:
 
 
 SAMPLING = RowRules()
+
+
+class Line(NamedTuple):
+    path: Path
+    number: int
+    fields: list[str]  # none for an empty line
+
+    @property
+    def where(self) -> str:
+        return f"{self.path}, line {self.number}"
+
+    @property
+    def is_blank(self) -> bool:
+        return not any(map(str.strip, self.fields))
+
+    @property
+    def filled(self) -> list[str]:
+        """The fields without the empty ones at the end."""
+        end = max((index for index, field in enumerate(self.fields) if field.strip()), default=0)
+        return self.fields[: end + 1]
+
+    def ambiguous_header(self) -> InputError:
+        return InputError(
+            f"{self.where}: {','.join(self.fields)[:60]!r} may be a header or a row. Give "
+            "--header or --no-header."
+        )
 
 
 @contextmanager
@@ -63,48 +88,38 @@ def text_lines(path: Path) -> Iterator[str]:
             yield line
 
 
-def read_lines(path: Path, known_names: Callable[[list[str]], int] = lambda _: 0) -> Iterator[Line]:
-    """`known_names` counts the fields that could be a header's."""
+def read_lines(
+    path: Path, known_names: Callable[[list[str]], int] = lambda _: 0
+) -> tuple[list[Line], Iterator[Line]]:
+    """The first few that are not blank, and all. `known_names` counts a header's likely fields."""
     head = io.StringIO()
     for line in takewhile(lambda _: head.tell() < _LOOKAHEAD_CHARACTERS, text_lines(path)):
         head.write(line)
     delimiter = _delimiter(head.getvalue(), path, known_names)
     quoted = delimiter != "\t" or _QUOTED_TSV.fullmatch(head.getvalue()) is not None
-    return _split(text_lines(path), delimiter, quoted, path)
+    first = (line for line in _split(path, delimiter, quoted) if not line.is_blank)
+    return list(islice(first, LOOKED_AT)), _split(path, delimiter, quoted)
 
 
-def first_lines(lines: Iterable[Line]) -> list[Line]:
-    return list(islice((line for line in lines if not is_blank(line[1])), LOOKED_AT))
-
-
-def data_lines(
-    lines: Iterable[Line], after: int, columns: int, rules: RowRules, path: Path
-) -> Iterator[Line]:
+def data_lines(lines: Iterable[Line], after: int, columns: int, rules: RowRules) -> Iterator[Line]:
     """Those that are rows, after the line of that number.
 
     An empty line is a row only in a single column, where it is how an empty cell is saved. Editors
     and spreadsheets leave blank lines at the end, so there only one written as "" is a row.
     """
     waiting: list[tuple[int, int]] = []  # blank lines: their numbers, and their counts of fields
-    for number, fields in (line for line in lines if line[0] > after):
-        if not is_blank(fields) or (rules.every_row and fields == [""] and columns == 1):
-            yield from ((each, [""] * columns) for each, _ in waiting)
-            yield number, fields
+    for line in (line for line in lines if line.number > after):
+        if not line.is_blank or (rules.every_row and line.fields == [""] and columns == 1):
+            yield from (Line(line.path, number, [""] * columns) for number, _ in waiting)
+            yield line
             waiting.clear()
-        elif rules.every_row and (len(fields) > 1 or columns == 1):
-            waiting.append((number, len(fields)))
+        elif rules.every_row and (len(line.fields) > 1 or columns == 1):
+            waiting.append((line.number, len(line.fields)))
     if dropped := [number for number, count in waiting if count > 1]:
         current_progress().warn(
-            f"{path}: ends in {len(dropped):,} rows of empty cells, from line {dropped[0]}. They "
-            "are taken for a spreadsheet's leftovers, and get no answer."
+            f"{line.path}: ends in {len(dropped):,} rows of empty cells, from line {dropped[0]}. "
+            "They are taken for a spreadsheet's leftovers, and get no answer."
         )
-
-
-def ambiguous_header(path: Path, line: Line) -> InputError:
-    return InputError(
-        f"{path}, line {line[0]}: {','.join(line[1])[:60]!r} may be a header or a row. Give "
-        "--header or --no-header."
-    )
 
 
 def id_columns(header: Sequence[str]) -> list[int]:
@@ -118,14 +133,10 @@ def key_columns(header: Sequence[str]) -> list[int]:
     return [at for at, name in enumerate(header) if _KEY.search(name.strip())]
 
 
-def is_blank(fields: list[str]) -> bool:
-    return not any(field.strip() for field in fields)
-
-
-def _split(file: Iterable[str], delimiter: str, quoted: bool, path: Path) -> Iterator[Line]:
+def _split(path: Path, delimiter: str, quoted: bool) -> Iterator[Line]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
     reader = csv.reader(
-        (line.rstrip(" \n") + "\n" for line in file),
+        (line.rstrip(" \n") + "\n" for line in text_lines(path)),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=True,
@@ -134,7 +145,7 @@ def _split(file: Iterable[str], delimiter: str, quoted: bool, path: Path) -> Ite
     start = 1
     try:
         for fields in reader:
-            yield start, fields
+            yield Line(path, start, fields)
             start = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
@@ -164,10 +175,9 @@ def is_number(text: str) -> bool:
     return re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", text.strip()) is not None
 
 
+def as_number(text: str) -> float:
+    return float(text.replace(",", "."))
+
+
 def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
-
-
-def without_empty_tail(fields: list[str]) -> list[str]:
-    end = max((index for index, field in enumerate(fields) if field.strip()), default=0)
-    return fields[: end + 1]

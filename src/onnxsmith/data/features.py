@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import dropwhile
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +13,13 @@ from onnxsmith.data.delimited import (
     Line,
     RowId,
     RowRules,
-    ambiguous_header,
+    as_number,
     data_lines,
-    first_lines,
     id_columns,
     is_number,
     key_columns,
     plain_name,
     read_lines,
-    without_empty_tail,
 )
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Signature, TensorSpec
@@ -60,7 +58,7 @@ class FeatureRow:
                 "no unit and no separator of thousands."
             )
         is_whole = cell.lstrip("+-").isdigit() and abs(float(cell)) < 2**63
-        return int(cell) if is_whole else float(cell.replace(",", "."))
+        return int(cell) if is_whole else as_number(cell)
 
 
 def takes_features(signature: Signature) -> bool:
@@ -68,34 +66,33 @@ def takes_features(signature: Signature) -> bool:
 
 
 def feature_rows(path: Path, signature: Signature, rules: RowRules) -> Iterator[FeatureRow]:
-    if not (lines := first_lines(read_lines(path))):
+    head, lines = read_lines(path)
+    if not head:
         raise InputError(f"{path}: holds no samples. Put one on each line.")
-    widths = [len(without_empty_tail(fields)) for _, fields in lines]
-    is_title = (
-        width == 1 < max(widths) and not _is_value(f[0])
-        for width, (_, f) in zip(widths, lines, strict=True)
-    )
-    titles = 0 if rules.header is False else len(list(takewhile(bool, is_title)))
-    first = lines[titles:]
-    has_header = (
-        _has_header(first, signature, rules, path) if rules.header is None else rules.header
-    )
-    header = without_empty_tail(first[0][1]) if has_header else []
-    count = len(header) or max(widths)
+    widest = max(len(line.filled) for line in head)
+
+    def is_title(line: Line) -> bool:
+        return len(line.filled) == 1 < widest and not _is_value(line.fields[0])
+
+    first = head if rules.header is False else list(dropwhile(is_title, head))
+    has_header = _has_header(first, signature, rules) if rules.header is None else rules.header
+    header = first[0].filled if has_header else []
+    count = len(header) or widest
     columns, label = _columns(header, count, signature, path)
     used = [at for own in columns.values() for at in own]
-    cells = [fields[at] for _, fields in first[has_header:] for at in used if at < len(fields)]
+    rows = first[has_header:]
+    cells = [row.fields[at] for row in rows for at in used if at < len(row.fields)]
     decimal_comma = _has_decimal_commas(cells)
     own_id = next((at for at in id_columns(header) + key_columns(header) if at not in used), None)
-    after = lines[titles + has_header - 1][0] if titles or has_header else 0
-    for number, given in data_lines(read_lines(path), after, count, rules, path):
-        where, fields = f"{path}, line {number}", [field.strip() for field in given]
-        if not len(without_empty_tail(fields)) <= count <= len(fields):
+    above = head[: len(head) - len(rows)]
+    for line in data_lines(lines, above[-1].number if above else 0, count, rules):
+        fields = [field.strip() for field in line.fields]
+        if not len(line.filled) <= count <= len(fields):
             raise InputError(
-                f"{where}: has {len(fields)} columns where {count} are expected. Mend it."
+                f"{line.where}: has {len(fields)} columns where {count} are expected. Mend it."
             )
         yield FeatureRow(
-            where,
+            line.where,
             tuple((p, tuple(fields[at] for at in columns[p.name])) for p in signature.inputs),
             None if label is None else fields[label] or None,
             decimal_comma,
@@ -107,18 +104,18 @@ def _is_value(cell: str) -> bool:
     return is_number(cell) or cell.strip().lower() in (*_BOOLEANS, *_MISSING)
 
 
-def _has_header(lines: list[Line], signature: Signature, rules: RowRules, path: Path) -> bool:
+def _has_header(lines: list[Line], signature: Signature, rules: RowRules) -> bool:
     """Numbers may be names too: years, or the 0,1,2,... that pandas writes for want of any."""
-    first = [cell.strip() for cell in without_empty_tail(lines[0][1])]
+    first = [cell.strip() for cell in lines[0].filled]
     numbers = [cell for cell in first if is_number(cell)]
     if not numbers:
         takes_words = any(spec.kind == "O" for spec in signature.inputs)
         known = {*_LABEL_NAMES, *(plain_name(spec.name) for spec in signature.inputs)}
         is_named = id_columns(first) or known & set(map(plain_name, first))
         if rules.every_row and takes_words and not is_named:
-            raise ambiguous_header(path, lines[0])
+            raise lines[0].ambiguous_header()
         return not all(map(_is_value, first))
-    others = [cell for _, fields in lines[1:] for cell in fields if is_number(cell)]
+    others = [cell for line in lines[1:] for cell in line.fields if is_number(cell)]
     is_counted = numbers == [str(index) for index in range(len(numbers))] and bool(others)
     are_years = _are_years(numbers) and len(set(numbers)) == len(numbers) and not _are_years(others)
     if not is_counted and not are_years:
@@ -128,7 +125,7 @@ def _has_header(lines: list[Line], signature: Signature, rules: RowRules, path: 
     if is_counted and len(numbers) > 2 and not all(cell.strip().isdigit() for cell in others):
         return True  # a row of such a table would not be whole numbers that count up
     if rules.every_row:
-        raise ambiguous_header(path, lines[0])
+        raise lines[0].ambiguous_header()
     return len(numbers) > 1
 
 

@@ -55,6 +55,7 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
     crops_first: bool = False
 
     noun = "images"
+    takes_images = True
 
     def describe(self) -> str:
         size = f"{self.height}x{self.width}"
@@ -75,21 +76,39 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
         ) + (f"; width and height into {self.sizes_input.name}" if self.sizes_input else "")
 
     def feed(self, path: ImageSource) -> Feed:
-        image = read_image(path, "L" if self.colour == "L" else "RGB")
-        picture = self._resized(image)
-        pixels = np.atleast_3d(np.asarray(picture, np.float32))
+        return self.feed_of(self.decode(path))
+
+    def decode(self, raw: ImageSource) -> list[Array]:
+        """The resized 8-bit pixels in the model's layout, and the upright image's size."""
+        image = read_image(raw, "L" if self.colour == "L" else "RGB")
+        pixels = np.atleast_3d(self._resized(image))
         if self.colour == "BGR":
             pixels = pixels[..., ::-1]
-        mean, std = np.array([self.mean, self.std], np.float32)
-        pixels = (pixels * np.float32(self.scale) - mean) / std
         if self.layout == "NCHW":
             pixels = pixels.transpose(2, 0, 1)
-        batch = np.repeat(pixels[np.newaxis], self.batch, axis=0)
-        feed = {self.input: np.ascontiguousarray(batch, self.dtype)}
+        return [pixels, np.array(image.size)]
+
+    @property
+    def most_decoded_bytes(self) -> int:
+        width = self._longest_fitted if self.resize == "fit" else self.width
+        return self.height * width * len(self.mean)
+
+    def feed_of(self, decoded: list[Array]) -> Feed:
+        pixels, size = decoded
+        batch = np.empty((self.batch, *pixels.shape), np.float32)
+        batch[:] = pixels
+        batch *= np.float32(self.scale)
+        # A plane at a time: NumPy is several times slower along an axis as short as the channels'.
+        planes = np.moveaxis(batch, 1 if self.layout == "NCHW" else 3, 0)
+        for plane, mean, std in zip(planes, self.mean, self.std, strict=True):
+            plane -= np.float32(mean)
+            plane /= np.float32(std)
+        feed = {self.input: batch.astype(self.dtype, copy=False)}
         if sizes := self.sizes_input:
-            feed[sizes.name] = np.array([image.size] * self.batch, sizes.dtype)
+            feed[sizes.name] = np.array([size.tolist()] * self.batch, sizes.dtype)
         if mask := self.mask_input:
-            sides = (mask.fixed_size(1) or picture.height, mask.fixed_size(2) or picture.width)
+            height, width = planes.shape[2:]
+            sides = (mask.fixed_size(1) or height, mask.fixed_size(2) or width)
             feed[mask.name] = np.ones((self.batch, *sides), mask.dtype)
         return feed
 
@@ -135,10 +154,14 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
         cut = round if self.rounds_crop else math.floor
         return picture, size, (-cut((size[0] - self.width) / 2), -cut((size[1] - self.height) / 2))
 
+    @property
+    def _longest_fitted(self) -> int:
+        return self.longest_side or _MOST_ELONGATION * self.height
+
     def _fitted(self, upright_size: _Pair) -> _Pair:
         """The shorter side gets its length, unless the longer would then pass its limit."""
         shorter, longer = sorted(upright_size)
-        limit = self.longest_side or _MOST_ELONGATION * self.height
+        limit = self._longest_fitted
         exact = self.height if longer / shorter * self.height <= limit else limit * shorter / longer
         sides = [round(exact), longer if round(exact) == shorter else int(exact * longer / shorter)]
         first, second = (max(side - side % self.multiple, self.multiple) for side in sides)

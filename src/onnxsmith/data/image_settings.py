@@ -128,9 +128,8 @@ class _Config(Struct):
     do_flip_channel_order: bool = False
     image_mean: Numbers = 0
     image_std: Numbers = 1
-    rounds_crop: bool = (
-        False  # `export` writes it for timm, and the next where it sees a difference
-    )
+    # `export` writes this for timm, and the next where it sees a difference.
+    rounds_crop: bool = False
     unimplemented: str | None = None
 
 

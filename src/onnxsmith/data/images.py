@@ -7,15 +7,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from onnxsmith.data.delimited import RowId, RowRules
+from onnxsmith.data.delimited import RowRules
 from onnxsmith.data.image_files import is_flat
-from onnxsmith.data.image_preprocessing import ImagePreprocessing
+from onnxsmith.data.input_files import InputFile
+from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.samples import Sample, Unreadable
 from onnxsmith.data.tables import Row
 from onnxsmith.errors import InputError
-from onnxsmith.model.signature import Feed
 from onnxsmith.progress import current_progress
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif")
@@ -25,19 +24,8 @@ _MASK_FOLDER = re.compile(rf"(\w+[_-])?{_MASK_WORDS}([_-]\w+|class|object)?", re
 _MASK_ENDING = re.compile(rf"[_.-]{_MASK_WORDS}$", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class ImageSample:
-    path: Path
-    label: Any  # a class, or an `Annotation`
-    preprocessing: ImagePreprocessing
-    id: RowId = None
-
-    @property
-    def name(self) -> str:
-        return str(self.path)
-
-    def feeds(self) -> list[Feed]:
-        return [self.preprocessing.feed(self.path)]
+class ImageSample(InputFile):
+    """Its label is a class, or an `Annotation`."""
 
 
 def is_image(path: Path) -> bool:
@@ -57,9 +45,7 @@ def visible_files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
 
 
-def folder_images(
-    folder: Path, paths: list[Path], steps: ImagePreprocessing
-) -> Iterator[ImageSample]:
+def folder_images(folder: Path, paths: list[Path], steps: Preprocessing) -> Iterator[ImageSample]:
     """Labelled by their first-level folders, if every image is in one and there are several."""
     parts = [path.relative_to(folder).parts for path in paths]
     labelled = all(len(part) > 1 for part in parts) and len({part[0] for part in parts}) > 1
@@ -94,7 +80,7 @@ def without_masks(folder: Path, paths: list[Path]) -> list[Path]:
 
 
 def table_images(
-    table: Path, rows: Iterable[Row], steps: ImagePreprocessing, rules: RowRules
+    table: Path, rows: Iterable[Row], steps: Preprocessing, rules: RowRules
 ) -> Iterator[Sample]:
     finder = ImageFinder(table.parent)
     for row in rows:

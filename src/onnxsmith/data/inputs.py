@@ -1,7 +1,5 @@
 """What every kind of raw input provides: how an image, a text or another file becomes a feed."""
 
-from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from msgspec import Struct
@@ -16,6 +14,7 @@ class Preprocessing(Struct, frozen=True, tag_field="kind"):
 
     noun: ClassVar[str]  # for its inputs, in messages
     takes_text: ClassVar[bool] = False
+    takes_images: ClassVar[bool] = False
     suffixes: ClassVar[tuple[str, ...]] = ()  # of the files that only this kind reads
 
     if TYPE_CHECKING:
@@ -34,6 +33,18 @@ class Preprocessing(Struct, frozen=True, tag_field="kind"):
     def feed(self, *raw: Any, **_: Any) -> Feed:
         """Of one or two texts, or of a file as a path or a binary stream."""
         raise NotImplementedError
+
+    def decode(self, raw: Any) -> list[Array]:
+        """The slow half of `feed`, for a kind with `most_decoded_bytes`. A search keeps it."""
+        raise NotImplementedError
+
+    def feed_of(self, decoded: list[Array]) -> Feed:
+        """The other half."""
+        raise NotImplementedError
+
+    @property
+    def most_decoded_bytes(self) -> int | None:
+        return None
 
     def warm_up(self) -> None:
         """Do now what the first `feed` would wait for."""
@@ -74,19 +85,3 @@ class Preprocessing(Struct, frozen=True, tag_field="kind"):
     @property
     def prompt_tokens(self) -> int:
         return 0
-
-
-@dataclass(frozen=True)
-class InputFile:
-    """A sample of a task's own kind."""
-
-    path: Path
-    preprocessing: Preprocessing
-    label: None = None
-
-    @property
-    def name(self) -> str:
-        return str(self.path)
-
-    def feeds(self) -> list[Feed]:
-        return [self.preprocessing.feed(self.path)]

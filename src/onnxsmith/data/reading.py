@@ -12,8 +12,9 @@ from onnxsmith.data import arrays, images
 from onnxsmith.data.annotations import coco_images
 from onnxsmith.data.delimited import SAMPLING, RowRules
 from onnxsmith.data.features import FeatureRow, feature_rows, takes_features
-from onnxsmith.data.image_preprocessing import ImagePreprocessing, image_input
-from onnxsmith.data.inputs import InputFile, Preprocessing
+from onnxsmith.data.image_preprocessing import image_input
+from onnxsmith.data.input_files import InputFile
+from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.recorded_runs import RecordedRun, recorded_runs
 from onnxsmith.data.samples import MAX_SAMPLES, Sample, Samples
 from onnxsmith.data.tables import TABLE_SUFFIXES, Row, read_rows
@@ -103,7 +104,7 @@ def stream_samples(
     """The kind of the samples, and all of them in the order of the file."""
     files = data_files(path, steps.suffixes if steps else ())
     if steps and files[0].suffix.lower() in steps.suffixes:
-        return steps.noun, (InputFile(file, steps) for file in files)
+        return steps.noun, (InputFile(file, None, steps) for file in files)
     if files[0].is_dir():
         return "arrays", (RecordedRun(folder, signature) for folder in files)
     if _is_npz(files[0]):
@@ -111,7 +112,7 @@ def stream_samples(
             return "arrays", (arrays.feed_file(file, signature) for file in files)
         return "arrays", arrays.archive_rows(path, signature, scratch)
     if images.is_image(files[0]) or files[0].suffix.lower() == ".json":
-        if not isinstance(steps, ImagePreprocessing):
+        if not steps or not steps.takes_images:
             raise _misfit(path, "images", signature)
         if not images.is_image(files[0]):
             return "images", coco_images(path, steps)
@@ -130,7 +131,7 @@ def stream_samples(
     rows = read_rows(path, rules)
     if (first := next(rows, None)) is None:
         raise InputError(f"{path}: holds no samples. Put one on each line.")
-    if isinstance(steps, ImagePreprocessing):
+    if steps and steps.takes_images:
         return "images", images.table_images(path, chain([first], rows), steps, rules)
     if not steps or not steps.takes_text or _names_an_image(first):
         raise _misfit(path, "images" if _names_an_image(first) else "text", signature)

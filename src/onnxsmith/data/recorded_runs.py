@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxsmith.data.samples import FileSample
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Feed, Outputs, Signature, TensorSpec
 
@@ -12,14 +13,9 @@ _PREFIX = "test_data_set_"
 
 
 @dataclass(frozen=True)
-class RecordedRun:
-    path: Path
+class RecordedRun(FileSample):
     signature: Signature
     label: None = None
-
-    @property
-    def name(self) -> str:
-        return str(self.path)
 
     def feeds(self) -> list[Feed]:
         specs = self.signature.inputs

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -29,6 +30,17 @@ class Sample(Protocol):
 
     def feeds(self) -> list[Feed]:
         """One feed, or one for each text of a pair."""
+
+
+@dataclass(frozen=True)
+class FileSample:
+    """A sample that is a whole file or folder."""
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,13 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Set
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from onnxsmith.data.input_files import decoded_once
 from onnxsmith.data.samples import MIN_SAMPLES, Sample, Samples, SomeRows, feed_digest
 from onnxsmith.data.statistics import Statistics, add_feed
 from onnxsmith.errors import InputError
@@ -41,12 +43,20 @@ class Split:
 
 
 def split_samples(
-    samples: Samples, seed: int, seconds: float, progress: Progress, tune_on: Set[str] = frozenset()
+    samples: Samples,
+    seed: int,
+    seconds: float,
+    progress: Progress,
+    tune_on: Set[str] = frozenset(),
+    scratch: Path | None = None,
 ) -> Split:
     """Reads each sample once, which also finds the unreadable ones before the search starts.
 
-    `tune_on` holds names or digests from another split, to be on the same side here.
+    `tune_on` holds names or digests from another split, to be on the same side here. With
+    `scratch`, a folder, images are kept there as they are decoded, for later passes over them.
     """
+    if scratch:
+        samples = decoded_once(samples, scratch)
     statistics: Statistics = {}
     distinct, rows, shapes = _survey(samples, seed, seconds, progress, statistics)
     unit = "batches" if any(map(len, rows.values())) else "samples"
@@ -75,11 +85,12 @@ def split_samples(
     held_out = [sample for sample in counted[len(calibration) :] if sample]
     if len(held_out) < MIN_SAMPLES - _MIN_CALIBRATION:
         raise _too_few(samples, "batches that keep repeating the same rows")
-    tuning_samples = [sample for sample in counted[: len(calibration)] if sample]
+    tuning = samples.select([sample for sample in counted[: len(calibration)] if sample])
+    if scratch:  # these are read most often, so they get room of their own if there was too little
+        tuning = decoded_once(tuning, scratch)
     digest = hashlib.sha256(b"%d:" % len(calibration) + b"".join(map(b"".join, order))).hexdigest()
-    sides = (samples.select(tuning_samples), samples.select(held_out))
     plain, salted = (tuple(sorted(marks[key][kind] for key in calibration)) for kind in (1, 2))
-    return Split(*sides, shapes, digest, plain, salted, statistics)
+    return Split(tuning, samples.select(held_out), shapes, digest, plain, salted, statistics)
 
 
 def _brief(key: _Identity) -> str:

@@ -16,16 +16,13 @@ from onnxsmith.data.delimited import (
     Line,
     RowId,
     RowRules,
-    ambiguous_header,
     data_lines,
-    first_lines,
     id_columns,
     is_number,
     key_columns,
     plain_name,
     read_lines,
     text_lines,
-    without_empty_tail,
 )
 from onnxsmith.errors import InputError
 
@@ -94,9 +91,10 @@ def _is_a_table(path: Path, rules: RowRules) -> bool:
 
 
 def _plain_rows(path: Path, rules: RowRules) -> Iterator[Row]:
-    lines = ((n, [line] if line.strip() else []) for n, line in enumerate(text_lines(path), 1))
-    for number, fields in data_lines(lines, int(bool(rules.header)), 1, rules, path):
-        yield _row(fields, _ONE_COLUMN, f"{path}, line {number}", rules)
+    texts = enumerate(text_lines(path), 1)
+    lines = (Line(path, number, [text] if text.strip() else []) for number, text in texts)
+    for line in data_lines(lines, int(bool(rules.header)), 1, rules):
+        yield _row(line.fields, _ONE_COLUMN, line.where, rules)
 
 
 def _json_rows(path: Path, rules: RowRules) -> Iterator[Row]:
@@ -129,63 +127,58 @@ def _json_rows(path: Path, rules: RowRules) -> Iterator[Row]:
 
 
 def _delimited_rows(path: Path, rules: RowRules) -> Iterator[Row]:
-    if not (first := first_lines(read_lines(path, _known_names))):
+    first, lines = read_lines(path, _known_names)
+    if not first:
         return
-    header = None if rules.header is False else _header_position(first)
-    if header and rules.every_row and not _follows_titles(first, header):
-        if not rules.header:
-            raise InputError(
-                f"{path}, line {first[header][0]}: {first[header][1][0][:60]!r} may be a header "
-                "or a row. Remove the lines above it, or give --no-header."
-            )
-        header = 0
-    if header is None and not rules.header:
+    if header := _header(first, rules):
+        columns = _columns_by_name(header.filled, path)
+    else:
         columns = _columns_by_position(first, path)
         if rules.every_row and rules.header is None and _may_begin_with_a_header(first):
-            raise ambiguous_header(path, first[0])
-    else:
-        columns = _columns_by_name(without_empty_tail(first[(header := header or 0)][1]), path)
-    after = 0 if header is None else first[header][0]
-    for number, fields in data_lines(
-        read_lines(path, _known_names), after, columns.count, rules, path
-    ):
-        where = f"{path}, line {number}"
-        if len(without_empty_tail(fields)) > columns.count:
+            raise first[0].ambiguous_header()
+    for line in data_lines(lines, header.number if header else 0, columns.count, rules):
+        if len(line.filled) > columns.count:
             raise InputError(
-                f"{where}: has {len(fields)} columns where {columns.count} are expected. "
+                f"{line.where}: has {len(line.fields)} columns where {columns.count} are expected. "
                 "Put double quotes around text that contains the separator."
             )
-        yield _row(fields + [""] * columns.count, columns, where, rules)
+        yield _row(line.fields + [""] * columns.count, columns, line.where, rules)
 
 
-def _header_position(lines: list[Line]) -> int | None:
-    widths = [len(without_empty_tail(fields)) for _, fields in lines]
-    [(usual_width, _)] = Counter(widths).most_common(1)
-    for position, (_, fields) in enumerate(lines[:MAX_TITLE_ROWS]):
-        is_data = any(is_number(field) for field in fields)
-        is_title = widths[position] == 1 < usual_width
-        if _known_names(fields) and not is_data and not is_title:
-            return position
-    if _known_names(lines[0][1]) == len(lines[0][1]):
-        return 0
+def _header(lines: list[Line], rules: RowRules) -> Line | None:
+    if rules.header is False:
+        return None
+    [(usual_width, _)] = Counter(len(line.filled) for line in lines).most_common(1)
+    for position, line in enumerate(lines[:MAX_TITLE_ROWS]):
+        is_title = len(line.filled) == 1 < usual_width
+        if not _known_names(line.fields) or any(map(is_number, line.fields)) or is_title:
+            continue
+        if not rules.every_row or _follows_titles(line, lines[:position]):
+            return line
+        if rules.header:
+            return lines[0]
+        raise InputError(
+            f"{line.where}: {line.fields[0][:60]!r} may be a header or a row. Remove the lines "
+            "above it, or give --no-header."
+        )
+    is_named = _known_names(lines[0].fields) == len(lines[0].fields)
     # Unknown names still show as a header when they stand above a column of numbers.
-    numeric = [is_number(without_empty_tail(fields)[-1]) for _, fields in lines]
-    return 0 if len(lines) > 1 and not numeric[0] and all(numeric[1:]) else None
+    numeric = [is_number(line.filled[-1]) for line in lines]
+    is_above_numbers = len(lines) > 1 and not numeric[0] and all(numeric[1:])
+    return lines[0] if rules.header or is_named or is_above_numbers else None
 
 
-def _follows_titles(lines: list[Line], position: int) -> bool:
+def _follows_titles(header: Line, above: list[Line]) -> bool:
     """Else the line may be a row, whose text or label only happens to be a column's name."""
-    header = lines[position][1]
-    return _known_names(header) > 1 or all(
-        len(without_empty_tail(fields)) < len(without_empty_tail(header))
-        or fields[0].startswith(("#", "sep=", "```"))
-        for _, fields in lines[:position]
+    return _known_names(header.fields) > 1 or all(
+        len(line.filled) < len(header.filled) or line.fields[0].startswith(("#", "sep=", "```"))
+        for line in above
     )
 
 
 def _may_begin_with_a_header(lines: list[Line]) -> bool:
     """Its first line is like names, and most of the others are not."""
-    first, *others = (all(map(_is_like_a_name, without_empty_tail(f))) for _, f in lines)
+    first, *others = (all(map(_is_like_a_name, line.filled)) for line in lines)
     return first and 2 * sum(others) < len(others)
 
 
@@ -215,7 +208,7 @@ def _columns_by_name(header: Sequence[str], path: Path) -> _Columns:
 
 
 def _columns_by_position(lines: list[Line], path: Path) -> _Columns:
-    rows = [without_empty_tail(fields) for _, fields in lines]
+    rows = [line.filled for line in lines]
     count = len(rows[0])
     last = [row[-1] for row in rows]
     # Labels are numbers, or a few names that come again and again.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from onnxsmith.data.delimited import RowId
 from onnxsmith.data.inputs import Preprocessing
-from onnxsmith.data.samples import Samples
+from onnxsmith.data.samples import Sample, Samples
 from onnxsmith.model.signature import Feed
 
 
@@ -21,6 +21,11 @@ class Text:
         if self.joined:
             return [self.preprocessing.feed(*self.texts)]
         return [self.preprocessing.feed(text) for text in self.texts]
+
+
+def texts_of(sample: Sample) -> tuple[str, ...]:
+    """Empty for any other kind of sample."""
+    return sample.texts if isinstance(sample, Text) else ()
 
 
 def joined(text: Text) -> Text:

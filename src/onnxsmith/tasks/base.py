@@ -11,7 +11,7 @@ from onnxsmith.data.annotations import Annotation
 from onnxsmith.data.image_files import ImageSource
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.samples import Samples
-from onnxsmith.data.texts import Text
+from onnxsmith.data.texts import texts_of
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
 from onnxsmith.progress import Progress
@@ -20,6 +20,7 @@ from onnxsmith.tasks.display import Difference, Shown, glimpse, moved_values, sh
 from onnxsmith.tasks.pipeline import Pipeline
 from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.relative_error import answer_error, relative_distance
+from onnxsmith.tasks.rows import have_one_shape
 from onnxsmith.tasks.scores import OutputError, Score
 
 
@@ -33,6 +34,8 @@ class Task(Struct, frozen=True, tag_field="kind"):
     joins_pairs: ClassVar[bool] = True  # the two texts of a pair go into one feed
     keeps_raw_outputs: ClassVar[bool] = False  # so a NaN may be a right answer
     generates: ClassVar[bool] = False  # it answers token by token
+    # Its graphs keep state between calls, so one variant answers them all, with no guard.
+    keeps_state: ClassVar[bool] = False
     is_slow_to_read: ClassVar[bool] = False
     # Why another model of this task cannot answer in this one's place, if that is so.
     not_interchangeable: ClassVar[str | None] = None
@@ -65,6 +68,10 @@ class Task(Struct, frozen=True, tag_field="kind"):
     def after(self, steps: Preprocessing | None) -> Self:
         """For inputs that are prepared in this way."""
         return self
+
+    def missing_from(self, steps: Preprocessing | None) -> str | None:
+        """What it cannot answer without, if that preprocessing lacks it."""
+        return None
 
     def read_samples(
         self, path: Path, steps: Preprocessing | None, progress: Progress
@@ -215,6 +222,12 @@ class Task(Struct, frozen=True, tag_field="kind"):
 
     def shortcomings(self, earlier: "Task") -> list[str]:
         """What the clients of an earlier version would miss in this one."""
+        if earlier.name() != self.name():
+            return []
+        return [f"it has no {each}" for each in earlier.offers() if each not in self.offers()]
+
+    def offers(self) -> list[str]:
+        """What clients may rely on, and not every model of this task has."""
         return []
 
     def is_overturned(self, source: Prediction, candidate: Prediction) -> bool | None:
@@ -239,8 +252,7 @@ class Task(Struct, frozen=True, tag_field="kind"):
         return label
 
     def show_input(self, difference: Difference) -> tuple[str, ...]:
-        sample = difference.sample
-        return tuple(map(shortened, sample.texts)) if isinstance(sample, Text) else ()
+        return tuple(map(shortened, texts_of(difference.sample)))
 
     def show_answers(self, difference: Difference) -> list[Shown]:
         """The source's and the bundle's, for the report."""
@@ -251,3 +263,16 @@ class Task(Struct, frozen=True, tag_field="kind"):
     def shows_neighbours(self, samples: Samples) -> bool:
         """Whether `show_answers` lists other samples."""
         return False
+
+
+class OneOutputTask(Task, frozen=True):
+    """It reads one output, into a table with a row for each row of the feed."""
+
+    output: int
+
+    @property
+    def scored_outputs(self) -> tuple[int, ...]:
+        return (self.output,)
+
+    def likeness(self, first: Outputs, second: Outputs) -> float:
+        return super().likeness(first, second) if have_one_shape(first, second) else 0

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxsmith.data.images import ImageSample
-from onnxsmith.data.inputs import InputFile
-from onnxsmith.data.samples import Sample, Samples
+from onnxsmith.data.samples import FileSample, Sample, Samples
 from onnxsmith.model.signature import Array, Outputs, Signature, format_shape
 from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.relative_error import as_array
@@ -61,7 +59,7 @@ class Difference:
     def name_of(self, sample: Sample) -> str:
         """From the data's own folder on, since a bundle is made to be passed on."""
         folder = Path(self.samples.origin).parent
-        if isinstance(sample, ImageSample | InputFile) and not sample.path.is_relative_to(folder):
+        if isinstance(sample, FileSample) and not sample.path.is_relative_to(folder):
             return sample.path.name
         return sample.name.removeprefix(str(folder / "_")[:-1])
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -12,7 +11,10 @@ from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Outputs
 from onnxsmith.progress import Progress
 from onnxsmith.tasks.class_labels import plain_name
-from onnxsmith.tasks.classification.task import Classification, ClassScores
+from onnxsmith.tasks.classification.recognition import (
+    is_problem,
+)
+from onnxsmith.tasks.classification.task import ClassScores
 from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.evidence import Losses, Resampled
 from onnxsmith.tasks.predictions import Prediction, Predictions
@@ -28,14 +30,7 @@ class MultiLabel(ClassScores, frozen=True, tag="multi-label"):
 
     @classmethod
     def recognises(cls, clues: Clues) -> bool:
-        return clues.is_problem("multi_label_classification")
-
-    @classmethod
-    def from_clues(cls, clues: Clues) -> Self:
-        single = Classification.from_clues(clues)
-        classes = clues.all_rows(single.output).shape[1]
-        names = clues.model.class_names()
-        return cls(single.output, classes, single.logits, names if len(names) == classes else ())
+        return is_problem(clues, "multi_label_classification")
 
     def read(self, feed: Feed, outputs: Outputs) -> Outputs:
         rows = class_rows(outputs[self.output]).astype(np.float64)

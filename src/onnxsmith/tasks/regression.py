@@ -5,39 +5,41 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxsmith.data.delimited import is_number
+from onnxsmith.data.delimited import as_number, is_number
 from onnxsmith.data.samples import Sample, Samples
 from onnxsmith.data.text_preprocessing import SENTENCE_CONFIG_NAME
 from onnxsmith.errors import InputError, UnimplementedError
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
 from onnxsmith.progress import Progress
-from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.base import OneOutputTask
+from onnxsmith.tasks.classification.recognition import (
+    all_rows,
+    class_outputs,
+    is_problem,
+    looks_like_classifier,
+)
 from onnxsmith.tasks.clues import CLASS_OUTPUTS, Clues
+from onnxsmith.tasks.embedding.recognition import (
+    looks_like_embedding,
+)
 from onnxsmith.tasks.evidence import Resampled
 from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.scores import LabelledScore, Score
 
 
-class Regression(Task, frozen=True, tag="regression"):
-    output: int
-
+class Regression(OneOutputTask, frozen=True, tag="regression"):
     @classmethod
     def recognises(cls, clues: Clues) -> bool:
-        if clues.is_problem("regression"):
+        if is_problem(clues, "regression"):
             return True
-        is_embedding = clues.pooling or clues.looks_like_embedding()
-        return not is_embedding and clues.looks_like_classifier() and _is_raw_score(clues)
+        is_embedding = clues.pooling or looks_like_embedding(clues)
+        return not is_embedding and looks_like_classifier(clues) and _is_raw_score(clues)
 
     @classmethod
     def from_clues(cls, clues: Clues) -> Self:
         if not (outputs := {i: output for i, output in clues.floats().items() if output.ndim <= 2}):
             raise clues.unfit("regression", "a number or a row of numbers for each sample")
-        named = clues.named(CLASS_OUTPUTS, outputs)
-        return cls(min(outputs) if named is None else named)
-
-    @property
-    def scored_outputs(self) -> tuple[int, ...]:
-        return (self.output,)
+        return cls(clues.choose(CLASS_OUTPUTS, outputs))
 
     def describe(self, signature: Signature) -> str:
         return f"regression (values in {signature.outputs[self.output].name!r})"
@@ -85,7 +87,7 @@ def true_values(sample: Sample) -> Array:
     written = np.ravel(sample.label).astype(str).tolist()
     if stray := [text for text in written if not is_number(text)]:
         raise InputError(f"{sample.name}: the label {stray[0]!r} is not a number. Correct it.")
-    return np.array([float(text.replace(",", ".")) for text in written])
+    return np.array([as_number(text) for text in written])
 
 
 def _pearson(truth: Array, values: Array) -> float:
@@ -104,8 +106,8 @@ def _is_raw_score(clues: Clues) -> bool:
         or config.get("sbert_ce_default_activation_function")
         or "Sigmoid"
     )
-    [index] = clues.class_outputs()
-    if clues.all_rows(index).shape[1] > 1 or str(activation).endswith("Sigmoid"):
+    [index] = class_outputs(clues)
+    if all_rows(clues, index).shape[1] > 1 or str(activation).endswith("Sigmoid"):
         return False
     if not str(activation).endswith("Identity"):
         raise UnimplementedError(

@@ -12,6 +12,8 @@ from onnxsmith.tasks.evidence import Evidence, Resampled, WorstError
 from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.relative_error import output_errors
 
+CHANCE_MARGIN = 0.15  # of the way from guessing to a perfect score
+
 
 class Score:
     """Higher is better. Subclasses are frozen dataclasses, so that equal metrics compare equal."""
@@ -41,16 +43,17 @@ class Score:
 
 
 class LabelledScore(Score):
-    margin: ClassVar[float] = 0.15  # of the way from guessing to a perfect score
+    """Of the whole set against its labels, by which guessing scores 0."""
+
+    margin: ClassVar[float] = CHANCE_MARGIN
+
+    def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
+        raise NotImplementedError
 
     def near_chance(self, source: Predictions, samples: Samples) -> float | None:
-        value, chance = self._value_and_chance(source, samples)
-        return None if value - chance >= self.margin * (1 - chance) else value
-
-    def _value_and_chance(self, source: Predictions, samples: Samples) -> tuple[float, float]:
         evidence = self.evidence(source, source, samples)
-        assert isinstance(evidence, Resampled)
-        return evidence.scores(np.arange(evidence.count))[0], 0
+        value, _ = evidence.scores(np.arange(evidence.count))
+        return None if value >= self.margin else value
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxsmith.data.delimited import is_number
+from onnxsmith.data.delimited import as_number, is_number
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Array
@@ -88,7 +88,7 @@ def _typed(labels: list[Any] | None) -> list[Any] | None:
     """A table's labels are text; a column of numbers reaches the metric as numbers."""
     if labels is None or not all(isinstance(label, str) and is_number(label) for label in labels):
         return labels
-    numbers = [float(label.replace(",", ".")) for label in labels]
+    numbers = [as_number(label) for label in labels]
     return [int(n) for n in numbers] if all(n.is_integer() for n in numbers) else numbers
 
 

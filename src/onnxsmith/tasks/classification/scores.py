@@ -12,7 +12,7 @@ from onnxsmith.tasks.class_labels import label_keys
 from onnxsmith.tasks.evidence import Losses, PairedHits
 from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.rows import paired_rows
-from onnxsmith.tasks.scores import LabelledScore, Score
+from onnxsmith.tasks.scores import CHANCE_MARGIN, Score
 
 _RIVALS = 10  # of the likeliest classes
 _MOST_ROWS = 1000
@@ -21,7 +21,7 @@ _LEAST_PROBABILITY = 1e-12
 
 
 @dataclass(frozen=True)
-class Top1(LabelledScore):
+class Top1(Score):
     class_of: dict[str, int]
     classes: int
     name: str = "top-1"
@@ -45,8 +45,9 @@ class Top1(LabelledScore):
             hits.append(probabilities.argmax(axis=1) == truth if truth else np.empty(0, bool))
         return np.concatenate(hits)
 
-    def _value_and_chance(self, source: Predictions, samples: Samples) -> tuple[float, float]:
-        return float(self.hits(source, samples).mean()), 1 / self.classes
+    def near_chance(self, source: Predictions, samples: Samples) -> float | None:
+        value, chance = float(self.hits(source, samples).mean()), 1 / self.classes
+        return None if value - chance >= CHANCE_MARGIN * (1 - chance) else value
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,20 @@
 """Read a classifier's outputs as probabilities."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
 from onnxsmith.progress import Progress
-from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.base import OneOutputTask
 from onnxsmith.tasks.class_labels import match_labels
+from onnxsmith.tasks.classification.recognition import (
+    all_rows,
+    class_outputs,
+    looks_like_classifier,
+)
 from onnxsmith.tasks.classification.scores import (
     SourceProbability,
     Top1,
@@ -27,17 +32,26 @@ _SHOWN_CLASSES = 5
 _LABEL_NAMES = ("label", "output_label")  # scikit-learn's likeliest class
 
 
-class ClassScores(Task, frozen=True):
+class ClassScores(OneOutputTask, frozen=True):
     """What the tasks share that read a score for each class."""
 
-    output: int
     classes: int
     logits: bool  # False where the model returns probabilities
     class_names: tuple[str, ...] = ()
 
-    @property
-    def scored_outputs(self) -> tuple[int, ...]:
-        return (self.output,)
+    least_classes: ClassVar[int] = 1
+
+    @classmethod
+    def from_clues(cls, clues: Clues) -> Self:
+        if not (outputs := class_outputs(clues)):
+            raise clues.unfit("classification", "one row of class scores for each sample")
+        index = clues.choose(CLASS_OUTPUTS, outputs)
+        rows, names = all_rows(clues, index), clues.model.class_names()
+        classes = max(rows.shape[1], cls.least_classes)
+        # A few logits may well lie between 0 and 1.
+        is_named = "logit" in clues.signature.outputs[index].name.lower()
+        logits = (is_named and not sum_to_one(rows)) or bool(rows.min() < 0 or rows.max() > 1.001)
+        return cls(index, classes, logits, names if len(names) == classes else ())
 
     @property
     def class_count(self) -> int:
@@ -66,9 +80,6 @@ class ClassScores(Task, frozen=True):
         sides = (self.ranked(own[row], SHOWN_LINES) for own in (source, bundle))
         return [Shown([(c["label"], f"{c['probability']:.1%}") for c in side]) for side in sides]
 
-    def likeness(self, first: Outputs, second: Outputs) -> float:
-        return super().likeness(first, second) if have_one_shape(first, second) else 0
-
     def ranked(self, row: Array, count: int) -> list[dict[str, Any]]:
         """Empty for an answer that is NaN, in which no class is likelier than another."""
         order = np.argsort(-row, kind="stable")[:count].tolist()
@@ -86,31 +97,12 @@ class ClassScores(Task, frozen=True):
 
 
 class Classification(ClassScores, frozen=True, tag="classification"):
+    least_classes = 2  # a lone score is that of the second of two
     distance_name = "the probability that moved to other classes"
 
     @classmethod
     def recognises(cls, clues: Clues) -> bool:
-        return clues.looks_like_classifier()
-
-    @classmethod
-    def from_clues(cls, clues: Clues) -> Self:
-        outputs = clues.class_outputs()
-        if not outputs:
-            raise clues.unfit("classification", "one row of class scores for each sample")
-        named = clues.named(CLASS_OUTPUTS, outputs)
-        index = min(outputs) if named is None else named
-        rows, names = clues.all_rows(index), clues.model.class_names()
-        classes = max(rows.shape[1], 2)
-        # A few logits may well lie between 0 and 1.
-        says_logits = "logit" in clues.signature.outputs[index].name.lower() and not sum_to_one(
-            rows
-        )
-        return cls(
-            output=index,
-            classes=classes,
-            logits=says_logits or bool(rows.min() < 0 or rows.max() > 1.001),
-            class_names=names if len(names) == classes else (),
-        )
+        return looks_like_classifier(clues)
 
     def read(self, feed: Feed, outputs: Outputs) -> Outputs:
         rows = class_rows(outputs[self.output]).astype(np.float64)

@@ -8,17 +8,8 @@ from onnxsmith.data.image_files import upright_size
 from onnxsmith.data.images import ImageSample
 from onnxsmith.data.samples import Sample
 from onnxsmith.model.signature import Array
-from onnxsmith.tasks.detection.boxes import (
-    CLASS,
-    CORNERS,
-    SCORE,
-    match_boxes,
-)
-from onnxsmith.tasks.display import (
-    SHOWN_VALUES,
-    Box,
-    Shown,
-)
+from onnxsmith.tasks.detection.boxes import CLASS, CORNERS, SCORE, match_boxes
+from onnxsmith.tasks.display import SHOWN_VALUES, Box, Shown
 
 _GOLDEN_TURN = 0.618  # steps round the colour wheel, so that neighbouring classes differ
 _LEAST_SCORE, _SAME_BOX = 0.3, 0.5

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from msgspec.structs import replace
 
-from onnxsmith.data.annotations import Annotation, with_yolo_labels
+from onnxsmith.data.annotations import Annotation
 from onnxsmith.data.image_files import ImageSource, upright_size
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.samples import Samples
@@ -30,6 +30,7 @@ from onnxsmith.tasks.detection.boxes import (
 from onnxsmith.tasks.detection.coco_map import MeanAveragePrecision
 from onnxsmith.tasks.detection.display import draw_boxes, shown_boxes
 from onnxsmith.tasks.detection.forms import Form, anchor_rows, recognise_detector
+from onnxsmith.tasks.detection.yolo_labels import with_yolo_labels
 from onnxsmith.tasks.display import Difference, Shown
 from onnxsmith.tasks.predictions import Prediction, Predictions, paired_outputs
 from onnxsmith.tasks.scores import Score
@@ -220,7 +221,9 @@ class Detection(Task, frozen=True, tag="detection"):
         if self.unit == "shares":
             return np.ones(2)
         if self.unit == "picture":
-            return np.array(picture_size(feed[self.picture_input]))
+            shape = feed[self.picture_input].shape  # with the channels first or last
+            height, width = shape[2:] if shape[1] in (1, 3) else shape[1:3]
+            return np.array([width, height])
         return np.asarray(feed[self.unit][row])
 
     def _decode(self, *parts: Array) -> Array:
@@ -244,12 +247,6 @@ class Detection(Task, frozen=True, tag="detection"):
         best = np.argsort(-logits, axis=None, kind="stable")[: min(MAX_BOXES, len(logits))]
         queries, classes = np.unravel_index(best, logits.shape)
         return box_rows(corners[queries], 1 / (1 + np.exp(-logits[queries, classes])), classes)
-
-
-def picture_size(pictures: Array) -> tuple[int, int]:
-    """Width and height, with the channels first or last."""
-    height, width = pictures.shape[2:] if pictures.shape[1] in (1, 3) else pictures.shape[1:3]
-    return width, height
 
 
 def _decode_anchors(output: Array, has_objectness: bool) -> Array:

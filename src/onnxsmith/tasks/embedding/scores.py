@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxsmith.data.delimited import is_number
+from onnxsmith.data.delimited import as_number, is_number
 from onnxsmith.data.samples import Sample, Samples
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array
@@ -53,7 +53,7 @@ def pair_score(sample: Sample) -> float:
             f"{sample.name}: the score {sample.label!r} is not a number. "
             "Give each pair a similarity score, or leave the column out."
         )
-    return float(sample.label.replace(",", "."))
+    return as_number(sample.label)
 
 
 def cosines(first: Array, second: Array) -> Array:

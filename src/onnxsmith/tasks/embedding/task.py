@@ -10,13 +10,20 @@ from msgspec.structs import replace
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.text_preprocessing import SENTENCE_CONFIG_NAME
-from onnxsmith.data.texts import Text
+from onnxsmith.data.texts import texts_of
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
 from onnxsmith.progress import Progress
-from onnxsmith.tasks.base import Task
-from onnxsmith.tasks.clues import CLASS_OUTPUTS, TOKEN_OUTPUTS, Clues
+from onnxsmith.tasks.base import OneOutputTask
+from onnxsmith.tasks.clues import CLASS_OUTPUTS, Clues
 from onnxsmith.tasks.display import SHOWN_LINES, Difference, Shown, shortened
+from onnxsmith.tasks.embedding.recognition import (
+    TOKEN_OUTPUTS,
+    has_class_token,
+    looks_like_embedding,
+    vector_names,
+    vector_outputs,
+)
 from onnxsmith.tasks.embedding.scores import (
     Cosine,
     Spearman,
@@ -33,7 +40,7 @@ from onnxsmith.tasks.embedding.sentence_modules import (
     read_modules,
 )
 from onnxsmith.tasks.predictions import Prediction, Predictions
-from onnxsmith.tasks.rows import as_rows, have_one_shape, mean_or_zero, paired_rows
+from onnxsmith.tasks.rows import as_rows, mean_or_zero, paired_rows
 from onnxsmith.tasks.scores import Score
 
 POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
@@ -41,8 +48,7 @@ _NEIGHBOURS = 10
 _MAX_NEIGHBOUR_POOL = 2000
 
 
-class Embedding(Task, frozen=True, tag="embedding"):
-    output: int
+class Embedding(OneOutputTask, frozen=True, tag="embedding"):
     pooling: Pooling | None  # None where the model returns one vector a row
     mask_input: str | None = None
     more_poolings: tuple[Pooling, ...] = ()  # joined to the first, end to end
@@ -56,18 +62,17 @@ class Embedding(Task, frozen=True, tag="embedding"):
 
     @classmethod
     def recognises(cls, clues: Clues) -> bool:
-        return bool(clues.pooling) or clues.looks_like_embedding()
+        return bool(clues.pooling) or looks_like_embedding(clues)
 
     @classmethod
     def from_clues(cls, clues: Clues) -> Self:
-        outputs = clues.vector_outputs()
+        outputs = vector_outputs(clues)
         if clues.pooling:
             outputs = {index: output for index, output in outputs.items() if output.ndim == 3}
         if not outputs:
             each = "token" if clues.pooling else "sample or token"
             raise clues.unfit("embedding", f"a vector for each {each}")
-        named = clues.named((*clues.vector_names(), *TOKEN_OUTPUTS), outputs)
-        index = min(outputs) if named is None else named
+        index = clues.choose((*vector_names(clues), *TOKEN_OUTPUTS), outputs)
         dimensions = clues.model.settings(SENTENCE_CONFIG_NAME).get("truncate_dim")
         if outputs[index].ndim != 3:  # the graph has pooled already, and holds any further layers
             return cls(index, None, dimensions=dimensions)
@@ -78,7 +83,7 @@ class Embedding(Task, frozen=True, tag="embedding"):
                 "and no vectors. Give `optimize` the PyTorch weights, or export the encoder "
                 "without its head; --pooling pools the scores anyway."
             )
-        modules = SentenceModules(("cls" if clues.has_class_token() else "mean",))
+        modules = SentenceModules(("cls" if has_class_token(clues) else "mean",))
         if has_modules(clues.model):
             modules = read_modules(clues.model)
         pooling, *more = (clues.pooling,) if clues.pooling else modules.poolings
@@ -95,10 +100,6 @@ class Embedding(Task, frozen=True, tag="embedding"):
                 f"{name!r}. Leave out --pooling, or check its modules."
             ) from error
         return task
-
-    @property
-    def scored_outputs(self) -> tuple[int, ...]:
-        return (self.output,)
 
     def describe(self, signature: Signature) -> str:
         poolings = " and ".join(filter(None, (self.pooling, *self.more_poolings)))
@@ -153,9 +154,6 @@ class Embedding(Task, frozen=True, tag="embedding"):
 
     def sensitivity(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         return self.distance(source, candidate)  # 1 - cosine is a square already
-
-    def likeness(self, first: Outputs, second: Outputs) -> float:
-        return super().likeness(first, second) if have_one_shape(first, second) else 0
 
     def label_free_score(self) -> Score:
         return Cosine()
@@ -223,6 +221,6 @@ def _nearest(vector: Array, everyone: Predictions, difference: Difference) -> Sh
     lines = []
     for at in islice(nearest, SHOWN_LINES):
         other = difference.samples.items[at]
-        what = shortened(other.texts[0]) if isinstance(other, Text) else difference.name_of(other)
+        what = shortened(texts[0]) if (texts := texts_of(other)) else difference.name_of(other)
         lines.append((what, f"{near[at]:.3f}"))
     return Shown(lines)

@@ -12,7 +12,7 @@ from tokenizers.decoders import DecodeStream
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.samples import Sample
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, whole_tokenizer
-from onnxsmith.data.texts import Text
+from onnxsmith.data.texts import texts_of
 from onnxsmith.errors import InputError
 from onnxsmith.model.decoders import TOKENS
 from onnxsmith.model.decoding import GREEDY, TIMED_PROMPT, TIMED_TOKENS, Decoder
@@ -40,9 +40,9 @@ class LanguagePipeline(Pipeline):
 
     def run(self, graphs: Graphs, sample: Sample) -> tuple[Feed, Outputs]:
         with naming(sample):
-            if not isinstance(sample, Text):
+            if not (texts := texts_of(sample)):
                 raise InputError("A language model takes text.")
-            return {}, [np.array([self.generate(graphs, "\n".join(sample.texts)).read()])]
+            return {}, [np.array([self.generate(graphs, "\n".join(texts)).read()])]
 
     def postprocess(self, feed: Feed, outputs: Outputs, *_: Any, **__: Any) -> Outputs:
         return outputs

@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 
 from onnxsmith.data.inputs import Preprocessing
-from onnxsmith.data.passages import Passage, read_passages
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME
 from onnxsmith.errors import InputError
@@ -21,6 +20,7 @@ from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.display import LONGEST_TEXT, SHOWN_LINES, Difference, Shown
 from onnxsmith.tasks.evidence import Evidence, NegativeLogLikelihoods
+from onnxsmith.tasks.language.passages import Passage, read_passages
 from onnxsmith.tasks.pipeline import Pipeline
 from onnxsmith.tasks.predictions import Prediction, Predictions, paired_outputs
 from onnxsmith.tasks.relative_error import answer_error
@@ -37,6 +37,7 @@ class LanguageModel(Task, frozen=True, tag="language"):
     special_tokens: dict[str, str]  # by the names that the template knows them by
 
     generates = True
+    keeps_state = True  # the key-value cache
     call_note = f"; each call generates {TIMED_TOKENS} tokens"
     distance_name = "the mean divergence between the two's next tokens, in nats"
 
@@ -51,6 +52,9 @@ class LanguageModel(Task, frozen=True, tag="language"):
     def describe(self, signature: Signature) -> str:
         kind = "with" if self.chat_template else "without"
         return f"language model of {self.context_length:,} tokens, {kind} a chat template"
+
+    def missing_from(self, steps: Preprocessing | None) -> str | None:
+        return None if steps and steps.takes_text else "tokenizer"
 
     def read_samples(self, path: Path, steps: Preprocessing | None, progress: Progress) -> Samples:
         assert steps is not None
@@ -81,9 +85,8 @@ class LanguageModel(Task, frozen=True, tag="language"):
         """The last position's logits. All of them would be 50 MB a passage."""
         return [outputs[0][:, -1:]]
 
-    def shortcomings(self, earlier: Task) -> list[str]:
-        had_template = isinstance(earlier, LanguageModel) and earlier.chat_template
-        return ["it has no chat template"] if had_template and not self.chat_template else []
+    def offers(self) -> list[str]:
+        return ["chat template"] if self.chat_template else []
 
     def read(self, feed: Feed, outputs: Outputs) -> Outputs:
         logits, following = outputs[0][0, :-1], feed[TOKENS][0, 1:, np.newaxis]
