@@ -12,6 +12,7 @@ import matplotlib.style
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.transforms import Bbox
 
 GOOD, BAD, DOUBTFUL, OTHER, PLAIN = "#1a7f4b", "#c23b33", "#9a6410", "#2b6cb0", "#667085"
@@ -81,7 +82,7 @@ def trials_chart(marks: Sequence[Mark], budget: Limit, x_title: str, y_title: st
             _plot(lowest, others)
             lowest.set_yticks([0], ["not\nmeasured"])
         _logarithmic_x(lowest, [mark.x for mark in marks], x_title)
-        figure.draw_without_rendering()
+        _lay_out(figure)
         _name(axes, measured)
         _name(lowest, others)
 
@@ -116,7 +117,7 @@ def frontier_chart(
             _limit_across(axes, least, is_left=False)
         axes.set_ylabel(y_title)
         axes.margins(y=0.2)
-        figure.draw_without_rendering()
+        _lay_out(figure)
         _name(axes, marks)
 
     return _chart(draw, 3.2)
@@ -133,6 +134,7 @@ def bars_chart(names: Sequence[str], series: dict[str, Sequence[float]], title: 
         axes.set_xlabel(title)
         axes.grid(axis="x")
         figure.legend(loc="outside upper right", ncols=2)
+        _lay_out(figure)
 
     return _chart(draw, 1.1 + 0.32 * len(names))
 
@@ -142,10 +144,15 @@ def _chart(draw: Callable[[Figure], None], height: float) -> Chart:
     # The caller's own style stays out. Glyphs that its fonts lack are the browser's to find.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):
         for width in (_WIDE, _NARROW):
-            draw(figure := Figure(figsize=(width, height), layout="constrained"))
+            draw(figure := Figure(figsize=(width, height)))
             figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
             urls.append(f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}")
     return Chart(*urls)
+
+
+def _lay_out(figure: Figure) -> None:
+    """Once. A figure that keeps a layout engine is laid out and drawn anew when it is saved."""
+    ConstrainedLayoutEngine().execute(figure)
 
 
 def _plot(axes: Axes, marks: Sequence[Mark]) -> None:

@@ -22,7 +22,7 @@ _BEYOND_A_TIE = 1.15
 def _gain(manifest: Manifest) -> str:
     winner = winning_trial(manifest)
     speed, recipe = f"{winner.speedup:.2f}x as fast as the source here", winner.recipe
-    if recipe.is_decoder:
+    if manifest.is_language_model:
         speed += f" ({_pace(winner)}; the source has {_pace(manifest.trials[0])})"
     match manifest.search.objective:
         case "throughput":
