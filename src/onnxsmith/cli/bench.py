@@ -1,14 +1,14 @@
 """Measure models and bundles side by side: start, latency, throughput, memory, energy, cost."""
 
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from rich.filesize import decimal
 
-from onnxsmith.cli.flags import add_preprocessing_flags, add_pytorch_flags, given_options
-from onnxsmith.cli.terminal import live_progress, plain, show, show_json, show_table
+from onnxsmith.cli.flags import add_preprocessing_flags, add_pytorch_flags, given_options, optional
+from onnxsmith.cli.terminal import live_progress, show, show_json, show_table
 from onnxsmith.quantities import format_figure
 
 Document = dict[str, Any]
@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "models", nargs="+", metavar="MODEL", help="or BUNDLE; the first is the base"
     )
-    add = partial(parser.add_argument, default=SUPPRESS)
+    add = optional(parser)
     repeated, listed = partial(add, action="append"), partial(add, action="extend", type=_counts)
     add("--data", metavar="PATH", help="samples to time on (default: probes, or generated inputs)")
     repeated("--shape", dest="shapes", metavar="INPUT=SHAPE", help="of generated inputs: x=1x128")
@@ -56,7 +56,7 @@ def _counts(written: str) -> list[int]:
 def _show(result: Document) -> None:
     models = result["models"]
     columns = [dict(_column(model)) for model in models]
-    rows = [[plain(title), *(plain(own[title]) for own in columns)] for title in columns[0]]
+    rows = [[title, *(own[title] for own in columns)] for title in columns[0]]
     show_table(["", *(model["name"] for model in models)], rows)
     show(
         f"In brackets: the lowest and highest of {len(models[0]['latency']['medians'])} starts. "

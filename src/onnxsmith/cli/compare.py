@@ -1,10 +1,9 @@
 """Compare two models' answers, and find where they part. Exits with 1 if they differ."""
 
-from argparse import SUPPRESS, ArgumentParser, Namespace
-from functools import partial
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from onnxsmith.cli.flags import add_data_flags, add_pytorch_flags, given_options
+from onnxsmith.cli.flags import add_data_flags, add_pytorch_flags, given_options, optional
 from onnxsmith.cli.terminal import live_progress, plain, show, show_json, show_table
 
 _LAYERS_BEFORE, _LAYERS_AFTER = 3, 4
@@ -13,7 +12,7 @@ _LAYERS_BEFORE, _LAYERS_AFTER = 3, 4
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("first", metavar="A", help="the reference: a model, a bundle or PyTorch")
     parser.add_argument("second", nargs="?", metavar="B", help="what is held to it")
-    add = partial(parser.add_argument, default=SUPPRESS)
+    add = optional(parser)
     add(
         "--tolerance", type=float, metavar="ERROR", help="of each output, relative (default: 0.001)"
     )
@@ -48,7 +47,7 @@ def _show(comparison: dict[str, Any]) -> None:
     ]
     if rows:
         header = ("Output", "Relative error", "Largest difference")
-        show_table(header, ([plain(cell) for cell in row] for row in rows), right=(1, 2))
+        show_table(header, rows, right=(1, 2))
     if drop := comparison["drop"]:
         value, low, high = (
             f"{drop[k] * 100:z.2f}{comparison['drop_unit']}" for k in ("value", "low", "high")

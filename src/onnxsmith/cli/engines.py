@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 import msgspec
 
-from onnxsmith.cli.terminal import live_progress, plain, show, show_json, show_table
+from onnxsmith.cli.terminal import live_progress, show, show_json, show_table
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def execute(arguments: Namespace) -> None:
         if engine.available
     )
     header = ("Engine", "Version", "Hardware", "Precisions", "Status")
-    show_table(header, ([plain(cell) for cell in row] for row in rows))
+    show_table(header, rows)
     for engine in engines:
         if engine.available and engine.problem:
             show(f"{engine.problem}.", "yellow")
@@ -48,4 +48,4 @@ def execute(arguments: Namespace) -> None:
         show(f"No fused INT8 kernels: {kernels.problem}.", "yellow")
     show()
     missing = ((engine.name, engine.problem or "") for engine in engines if not engine.available)
-    show_table(("Not usable", "Why"), ([plain(cell) for cell in row] for row in missing))
+    show_table(("Not usable", "Why"), missing)

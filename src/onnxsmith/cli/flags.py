@@ -4,6 +4,7 @@ Each is an argument of the command's Python function, which holds the default an
 """
 
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace, _ArgumentGroup
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,27 @@ def given_options(arguments: Namespace) -> dict[str, Any]:
     if "engine_options" in given:
         given["engine_options"] = dict(given["engine_options"])
     return given
+
+
+def optional(group: ArgumentParser | _ArgumentGroup) -> Callable[..., object]:
+    """Adds flags that are passed on only if they are given."""
+    return partial(group.add_argument, default=SUPPRESS)
+
+
+def add_search_flags(parser: ArgumentParser, title: str) -> _ArgumentGroup:
+    """Those of both `optimize` and `recommend`, in a group that is returned."""
+    add = optional(group := parser.add_argument_group(title))
+    repeated = partial(add, action="append", metavar="NAME")
+    add("--max-drop", metavar="DROP", help="1%% is relative (the default), 0.5pt is absolute")
+    repeated("--engine", dest="engines", help="as `onnxsmith engines` lists it; repeatable")
+    repeated("--precision", dest="precisions", help="fp32, bf16, fp16, int8 or int4; repeatable")
+    add("--threads", type=int, metavar="N", help="for each call (default: the fastest count)")
+    add("--seed", type=int, metavar="N", help="chooses how the samples are split (default: 0)")
+    add = partial(optional(group.add_mutually_exclusive_group()), dest="keep_samples")
+    add("--keep-samples", action="store_true", help="put a few in the bundle and its report")
+    add("--no-samples", action="store_false", help="put none there (the default)")
+    add_ray_flag(group, "the trials")
+    return group
 
 
 def add_engine_options(group: _ArgumentGroup) -> None:
@@ -31,7 +53,7 @@ def add_engine_options(group: _ArgumentGroup) -> None:
 
 
 def add_data_flags(parser: ArgumentParser, task_help: str = TASK_HELP) -> None:
-    add = partial(parser.add_argument_group("samples and scoring").add_argument, default=SUPPRESS)
+    add = optional(parser.add_argument_group("samples and scoring"))
     add("--data", metavar="PATH", help=".npz, images, COCO JSON, or TXT, CSV, TSV or JSONL")
     add("--task", metavar="NAME", help=task_help)
     add(
@@ -52,7 +74,7 @@ def add_data_flags(parser: ArgumentParser, task_help: str = TASK_HELP) -> None:
 
 
 def add_preprocessing_flags(parser: ArgumentParser) -> None:
-    add = partial(parser.add_argument_group("preprocessing").add_argument, default=SUPPRESS)
+    add = optional(parser.add_argument_group("preprocessing"))
     add("--image-size", type=int, metavar="N", help="the side of the square that the model takes")
     add("--resize", metavar="HOW", help="stretch, crop or letterbox")
     add("--mean", type=_numbers, metavar="R,G,B", help="subtracted from each channel")
@@ -62,17 +84,9 @@ def add_preprocessing_flags(parser: ArgumentParser) -> None:
 
 
 def add_pytorch_flags(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("PyTorch models")
-    add = partial(group.add_argument, default=SUPPRESS)
+    add = optional(group := parser.add_argument_group("PyTorch models"))
     add("--example", dest="example_inputs", metavar="FILE.npz", help="inputs to trace it with")
     add_trust_flags(group)
-
-
-def add_samples_flags(parser: ArgumentParser) -> None:
-    group = parser.add_mutually_exclusive_group()
-    add = partial(group.add_argument, dest="keep_samples", default=SUPPRESS)
-    add("--keep-samples", action="store_true", help="put a few in the bundle and its report")
-    add("--no-samples", action="store_false", help="put none there (the default)")
 
 
 def add_ray_flag(group: ArgumentParser | _ArgumentGroup, what: str) -> None:
@@ -81,7 +95,7 @@ def add_ray_flag(group: ArgumentParser | _ArgumentGroup, what: str) -> None:
 
 
 def add_trust_flags(group: _ArgumentGroup) -> None:
-    add = partial(group.add_argument, default=SUPPRESS)
+    add = optional(group)
     add("--trust-remote-code", action="store_true", help="run the code that the model brings")
     add("--allow-pickle", action="store_true", help="load pickled files, which can run code")
 

@@ -2,11 +2,10 @@
 
 import sys
 import time
-from argparse import SUPPRESS, ArgumentParser, Namespace
-from functools import partial
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from onnxsmith.cli.flags import given_options
+from onnxsmith.cli.flags import given_options, optional
 from onnxsmith.cli.terminal import show_json, show_note, show_piece
 from onnxsmith.errors import InputError
 
@@ -16,7 +15,7 @@ _MOST_BYTES = 20_000_000  # beyond any context
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("bundle", type=Path, metavar="BUNDLE")
     parser.add_argument("prompt", metavar="PROMPT", help="a text, or - for standard input")
-    add = partial(parser.add_argument, default=SUPPRESS)
+    add = optional(parser)
     add("--system", metavar="TEXT", help="a system message to go before it")
     add("--raw", action="store_true", help="continue the text, without the chat template")
     add("--max-tokens", type=int, metavar="N", help="default: 1024")
@@ -24,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--threads", type=int, metavar="N", help="default: as it was optimized")
     add("--strict", action="store_true", help="fail rather than fall back")
     sampling = parser.add_argument_group("sampling (default: the model's own settings)")
-    add = partial(sampling.add_argument, default=SUPPRESS)
+    add = optional(sampling)
     add("--temperature", type=float, metavar="T", help="0 takes the likeliest token")
     add("--top-p", type=float, metavar="P", help="choose among the tokens that make up this share")
     add("--top-k", type=int, metavar="K", help="choose among so many tokens; 0 for all")

@@ -96,9 +96,9 @@ def _show_modules(manifest: Manifest) -> None:
             f"{kept} of {len(module.layers)}" if winner.float_layers or is_mixable(winner) else "",
             module.repairs,
         )
-        rows.append([plain(cell) for cell in cells])
+        rows.append(cells)
     header = ("Module", "Share of INT8's loss", "ms saved", "Layers in float", "Repairs")
-    if winner.is_decoder:
+    if manifest.is_language_model:
         header = ("Module", "Share of INT4's loss", "ms saved", "Layers in INT8", "")
     show_table(header, rows, right=(1, 2, 3))
     for remark in module_remarks(manifest.regions, manifest):

@@ -62,7 +62,7 @@ def show_bytes(pieces: Iterable[bytes]) -> None:
 
 
 def show_table(
-    header: Sequence[str], rows: Iterable[Sequence[Text]], right: Sequence[int] = ()
+    header: Sequence[str], rows: Iterable[Sequence[str | Text]], right: Sequence[int] = ()
 ) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for index, title in enumerate(header):
@@ -71,7 +71,7 @@ def show_table(
         else:
             table.add_column(plain(title), overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in row))
     # A log or a pipe has no width to keep to.
     console = _stdout if _stdout.is_terminal else Console(width=_PIPE_WIDTH)
     with console.capture() as rendered:

@@ -1,13 +1,12 @@
 """Search the model zoo, or download a model from it."""
 
-from argparse import SUPPRESS, ArgumentParser, Namespace
-from functools import partial
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from rich.filesize import decimal
 
-from onnxsmith.cli.flags import given_options
-from onnxsmith.cli.terminal import live_progress, plain, show, show_json, show_table
+from onnxsmith.cli.flags import given_options, optional
+from onnxsmith.cli.terminal import live_progress, show, show_json, show_table
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,19 +19,19 @@ def add_arguments(parser: ArgumentParser) -> None:
         )
     )
     search.add_argument("words", nargs="*", metavar="WORD", help="a part of the name or the task")
-    add = partial(search.add_argument, default=SUPPRESS)
+    add = optional(search)
     add("--task", metavar="NAME", help="such as image-classification, detection or embedding")
     add("--max-size", metavar="SIZE", help="such as 50MB")
     add("--opset", metavar="N", help="12, 11-13, or 12+")
     add("--precision", metavar="NAME", help="fp32, fp16 or int8")
 
     pull.add_argument("name", metavar="NAME", help="as `zoo search` lists it")
-    add = partial(pull.add_argument, default=SUPPRESS)
+    add = optional(pull)
     add("-o", "--output", metavar="FOLDER", help="also copy its files there")
     add("--no-validate", dest="validate", action="store_false", help="fetch and run no test data")
 
     for action in (search, pull):
-        add = partial(action.add_argument, default=SUPPRESS)
+        add = optional(action)
         add("--manifest", metavar="URL", help="or file: your own, in place of the ONNX zoo's")
         add("--mirror", metavar="URL", help="or folder: where to fetch everything from")
         add("--json", action="store_true", help="print one JSON document")
@@ -66,7 +65,7 @@ def _show_found(result: dict[str, Any]) -> None:
         )
         for model in models
     )
-    show_table(header, ([plain(cell) for cell in row] for row in rows), right=(2, 3))
+    show_table(header, rows, right=(2, 3))
     show()
     if len(models) == 1:
         _show_facts(models[0])
