@@ -19,9 +19,10 @@ from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import open_executor
 from onnxsmith.measure.budget import Budget
 from onnxsmith.progress import Progress
+from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.search.job import Settings
 from onnxsmith.search.source import open_source
-from onnxsmith.workflows.export import as_onnx, export_options, find_model
+from onnxsmith.workflows.export import as_onnx, find_model
 from onnxsmith.workflows.options import data_options
 from onnxsmith.workflows.preparation import prepare_job
 
@@ -116,9 +117,7 @@ def parse_arguments(parser):
 def open_job(case, data=None):
     """The source, the task, the score and the split, just as `optimize` arrives at them."""
     with open_executor(Clock(3600), Progress()) as executor:
-        model = as_onnx(
-            find_model(case.onnx, export_options(), executor), export_options(), executor
-        )
+        model = as_onnx(find_model(case.onnx, ExportOptions(), executor), ExportOptions(), executor)
         source = open_source(model, None, executor)
         options = data_options(metric=case.metric_option)
         job = prepare_job(source, data or case.data, Settings(BUDGET), options)

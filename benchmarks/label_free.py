@@ -33,7 +33,8 @@ from onnxsmith.tasks.detection.boxes import CLASS, CORNERS, SCORE
 from onnxsmith.tasks.detection.category_ids import labelled_images
 from onnxsmith.tasks.detection.coco_map import MeanAveragePrecision
 from onnxsmith.tasks.predictions import Predictions
-from onnxsmith.workflows.compared_models import find_model_or_bundle, open_compared
+from onnxsmith.workflows.compared_models import open_compared
+from onnxsmith.workflows.export import find_model_or_bundle
 from onnxsmith.workflows.options import data_options
 from onnxsmith.workflows.understanding import understand
 

@@ -77,6 +77,15 @@ def test_run_takes_arrays_and_never_writes_over_them(cli, int8_bundle):
     assert len(np.load("out.npz")["logits"]) == 3
 
 
+@pytest.mark.parametrize(
+    ("job", "keyword"),
+    [("optimize", "maxdrop"), ("compare", "seed"), ("recommend", "shapes"), ("bench", "metric")],
+)
+def test_a_keyword_that_a_job_does_not_take_is_refused(job, keyword):
+    with pytest.raises(TypeError, match=f"unexpected keyword argument '{keyword}'"):
+        getattr(onnxsmith, job)("m.onnx", data="d.npz", **{keyword: 1})
+
+
 def test_engines(cli):
     engines = json.loads(cli("engines", "--json").out)["engines"]
     assert [e["name"] for e in engines if e["available"]][:1] == ["onnxruntime"]

@@ -6,6 +6,7 @@ import signal
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from msgspec.structs import replace
 from test_report import visit
@@ -186,7 +187,9 @@ def test_mistakes(cli, tmp_path, flags, message):
     toys.save(toys.classifier(), tmp_path / "m.onnx")
     np.savez(tmp_path / "d.npz", x=toys.normal(20, toys.FEATURES))
     (tmp_path / "report.html").write_text("the user's own")
+    running = set(psutil.Process().children())
     assert message in cli("recommend", *flags, status=2).err
+    assert set(psutil.Process().children()) <= running
     assert not (tmp_path / "recommendation").exists()
 
 

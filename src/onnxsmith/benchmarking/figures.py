@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from onnxsmith.host import Host
-from onnxsmith.measure.differences import Finding
+from onnxsmith.measure.differences import Factor, Finding
 
 Positive = Annotated[float, Meta(gt=0, lt=1e30)]
 Starts = Annotated[tuple[Positive, ...], Meta(min_length=2)]  # a figure from each start
@@ -49,12 +49,9 @@ class Cost(Struct, frozen=True):
     saving: float  # a share of the first model's cost
 
 
-class Speed(Struct, frozen=True):
-    """Over the first model, with its 95% interval."""
+class Speed(Factor, frozen=True):
+    """Over the first model."""
 
-    value: float
-    low: float
-    high: float
     finding: Finding
 
 

@@ -9,13 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxsmith.engines.batches import join_feeds
 from onnxsmith.errors import InputError, OnnxsmithWarning
 from onnxsmith.measure.energy import Counter, joules_since, read_all
-from onnxsmith.measure.timing import wait_until_quiet
+from onnxsmith.measure.timing import seconds_of, wait_until_quiet
 from onnxsmith.model.signature import Feed, feed_bytes
+
+if TYPE_CHECKING:
+    from onnxsmith.bundle.session import SessionInfo
 
 _BATCHES_HELD, _BATCH_BYTES = 16, 50_000_000
 _WARM_UP_SECONDS = 1
@@ -24,15 +27,16 @@ _WARM_UP_SECONDS = 1
 @dataclass(frozen=True)
 class Start:
     seconds: float  # from `load` to the first answer, with the engine's import
-    engine: str
-    precision: str
-    fallback: str | None
+    info: "SessionInfo"
     warnings: tuple[str, ...]
 
 
 class Loaded:
-    def __init__(self, path: Path, options: dict[str, Any], cache: Path, feeds: list[Feed]) -> None:
-        os.environ["ONNXSMITH_CACHE"] = str(cache)
+    def __init__(
+        self, path: Path, options: dict[str, Any], cache: Path | None, feeds: list[Feed]
+    ) -> None:
+        if cache:
+            os.environ["ONNXSMITH_CACHE"] = str(cache)
         self._warnings: list[str] = []
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", OnnxsmithWarning)
@@ -42,16 +46,18 @@ class Loaded:
         started = time.perf_counter()
         from onnxsmith.bundle.loading import load
 
-        self._session = load(path, **options)
-        self._session.run(None, feeds[0])
+        self.session = load(path, **options)
+        if feeds:
+            self.session.run(None, feeds[0])
         self._seconds = time.perf_counter() - started
-        self._session.wait()
-        self._work = partial(self._session.pipeline.timed_call, self._session.graphs)
-        self.hold(feeds)
+        self.session.wait()
+        if feeds:
+            work = partial(self.session.pipeline.timed_call, self.session.graphs)
+            self._call = partial(seconds_of, work)
+            self.hold(feeds)
 
     def start(self) -> Start:
-        info = self._session.info
-        return Start(self._seconds, info.engine, info.precision, info.fallback, self._news())
+        return Start(self._seconds, self.session.info, self._news())
 
     def hold(self, feeds: list[Feed]) -> float:
         """Runs one of each shape, since engines prepare for it. Returns the seconds of a call."""
@@ -108,11 +114,6 @@ class Loaded:
         joules = joules_since(counters, before)
         wait_until_quiet()
         return joules / calls, idle_watts * spent / calls
-
-    def _call(self, feed: Feed) -> float:
-        started = time.perf_counter()
-        self._work(feed)
-        return time.perf_counter() - started
 
     def _news(self) -> tuple[str, ...]:
         news, self._warnings = tuple(self._warnings), []

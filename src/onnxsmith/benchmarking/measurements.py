@@ -47,24 +47,22 @@ class MeasurementError(InputError):
 class Measurement:
     tested: ModelUnderTest
     executor: Executor
+    cache: Path | None  # in place of the user's
     starts: list[Start] = field(default_factory=list)  # the first is the cold one
     peaks: list[int] = field(default_factory=list)
     call_seconds: float = 0  # roughly
     rounds: list[list[list[float]]] = field(default_factory=list)  # by start, round and call
     rates: dict[Cell, list[float]] = field(default_factory=dict)
     notes: dict[Cell, str] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self._cache = self.executor.new_folder()  # empty, so that the first start compiles
-        self._worker: Worker[Loaded] | None = None
+    _worker: Worker[Loaded] | None = None
 
     def start(self, is_weighed: bool) -> None:
         """In a new process. Watching its memory takes a little CPU, so not every start does."""
         tested, feeds = self.tested, self.tested.feeds
         # Only two, or the memory of the feeds would count as the model's.
-        two = [feeds[0], max(feeds, key=feed_bytes)]
+        two = [feeds[0], max(feeds, key=feed_bytes)] if feeds else []
         self._worker = worker = self.executor.new_worker(is_fresh=True)
-        arguments = (tested.path, tested.options, self._cache, two)
+        arguments = (tested.path, tested.options, self.cache, two)
         try:
             with watch_memory(worker.process_id) if is_weighed else nullcontext() as peak:
                 worker.hold(_START_SECONDS, Loaded, *arguments)

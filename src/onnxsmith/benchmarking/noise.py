@@ -2,13 +2,13 @@
 
 import os
 import statistics
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-from onnxsmith.measure.timing import wait_until_quiet
+from onnxsmith.measure.timing import seconds_of, wait_until_quiet
 
 _HEADER = '<ir_version: 8, opset_import: ["": 17]>'
 _CHANNELS, _SIDE, _LAYERS, _CALLS = 32, 40, 20, 5
@@ -56,14 +56,10 @@ class Yardstick:
         weights = np.full((_CHANNELS, _CHANNELS, 1, 1), 1 / _CHANNELS, np.float32)
         model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
         onnx.save(model, graph := folder / "yardstick.onnx")
-        self._runner = load_runner(graph, Recipe(CPU_ENGINES[0], "fp32"), signature_of(model))
-        self._feed = {"h0": np.ones(shape, np.float32)}
+        runner = load_runner(graph, Recipe(CPU_ENGINES[0], "fp32"), signature_of(model))
+        self._run, self._feed = partial(runner, None), {"h0": np.ones(shape, np.float32)}
 
     def seconds(self) -> float:
-        times = []
-        for _ in range(_CALLS):
-            started = time.perf_counter()
-            self._runner(None, self._feed)
-            times.append(time.perf_counter() - started)
+        times = [seconds_of(self._run, self._feed) for _ in range(_CALLS)]
         wait_until_quiet()
         return statistics.median(times)

@@ -52,7 +52,8 @@ class Plan:
 def run_benchmark(
     tested_models: Sequence[ModelUnderTest], plan: Plan, executor: Executor
 ) -> Result:
-    measurements, load = [Measurement(tested, executor) for tested in tested_models], OtherLoad()
+    measurements = [Measurement(each, executor, executor.new_folder()) for each in tested_models]
+    load = OtherLoad()
     for measurement in measurements:
         executor.progress.working_on(f"Starting {measurement.tested.name} with an empty cache")
         measurement.start(is_weighed=False)
@@ -149,7 +150,8 @@ def _time_throughput(measurements: Sequence[Measurement], plan: Plan, is_first: 
 
 
 def _energy(measurement: Measurement) -> Energy:
-    recipe = recipe_on(measurement.starts[-1].engine, measurement.starts[-1].precision)
+    info = measurement.starts[-1].info
+    recipe = recipe_on(info.engine, info.precision)
     try:
         counters = counters_for(recipe.device_kind in recipe.capabilities.nvidia_on)
     except NoCounterError as error:
@@ -189,9 +191,9 @@ def _figures(plan: Plan, first: Measurement, measurement: Measurement, energy: E
     rates = {cell: measurement.rates.get(cell) for cell in plan.cells}
     return Figures(
         name=tested.name,
-        engine=warm[-1].engine,
-        precision=warm[-1].precision,
-        fallback=warm[-1].fallback,
+        engine=warm[-1].info.engine,
+        precision=warm[-1].info.precision,
+        fallback=warm[-1].info.fallback,
         inputs=tested.inputs,
         rows=rows_of(tested.feeds[0]),
         size=tested.size,

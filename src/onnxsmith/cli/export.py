@@ -1,9 +1,11 @@
 """Write a PyTorch or Hugging Face model as ONNX, checked against PyTorch."""
 
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
-from onnxsmith.cli.flags import add_pytorch_flags, given_options
+from msgspec.structs import asdict
+
+from onnxsmith.cli.flags import add_pytorch_flags, given_options, optional
 from onnxsmith.cli.terminal import live_progress, show, show_json
 
 
@@ -12,9 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "source", metavar="SOURCE", help="a .pt2 file, a folder, hf:ORG/NAME or zoo:NAME"
     )
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE.onnx")
-    parser.add_argument(
-        "--image-size", type=int, default=SUPPRESS, metavar="N", help="default: the model's own"
-    )
+    optional(parser)("--image-size", type=int, metavar="N", help="default: the model's own")
     parser.add_argument(
         "--axes",
         type=_axes,
@@ -39,17 +39,11 @@ def execute(arguments: Namespace) -> None:
     options["axes"] = dict(arguments.axes)
     source, output = options.pop("source"), options.pop("output")
     with live_progress():
-        from onnxsmith.workflows.export import export_file, export_options
+        from onnxsmith.pytorch.records import ExportOptions
+        from onnxsmith.workflows.export import export_file
 
-        exported = export_file(source, output, export_options(**options))
+        exported = export_file(source, output, ExportOptions(**options))
     if arguments.json:
-        show_json(
-            {
-                "model": str(output),
-                "checks": exported.checks,
-                "library": exported.library,
-                "warnings": exported.warnings,
-            }
-        )
+        show_json({"model": str(output), **asdict(exported)})
     else:
         show(f"Wrote {output}.")

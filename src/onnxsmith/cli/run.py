@@ -27,48 +27,36 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> int:
-    from onnxsmith.workflows.answer_files import (
-        as_json,
-        check_answer_file,
-        fields_of,
-        write_answers,
-    )
+    from onnxsmith.bundle.loading import load
+    from onnxsmith.workflows import answer_files
     from onnxsmith.workflows.drawing import drawn
     from onnxsmith.workflows.run import Running
 
     if arguments.output:
-        check_answer_file(arguments.output, arguments.inputs, arguments.bundle)
-    running = Running(
-        arguments.bundle,
-        arguments.min_score,
-        arguments.strict,
-        arguments.threads,
-        arguments.remote,
-        arguments.prompt_name,
-        arguments.header,
-    )
+        answer_files.check_answer_file(arguments.output, arguments.inputs, arguments.bundle)
+    loading = {name: getattr(arguments, name) for name in ("strict", "threads", "remote")}
+    session = load(arguments.bundle, **loading)
+    running = Running(session, arguments.min_score, arguments.prompt_name, arguments.header)
     answers = running.answers(arguments.inputs)
     if arguments.draw:
         answers = drawn(answers, running.task, arguments.draw)
     if arguments.output:
-        write_answers(arguments.output, running, answers)
+        answer_files.write_answers(arguments.output, running, answers)
         show_note(f"Wrote {arguments.output}.")
         if arguments.json:
-            show_json({"output": str(arguments.output), "session": running.session.info})
+            show_json({"output": str(arguments.output), "session": session.info})
     elif arguments.json:
         # Held back until the last input is answered: an error must not leave half a document.
         with tempfile.TemporaryFile() as document:
-            document.writelines(as_json(running, answers))
+            document.writelines(answer_files.as_json(running, answers))
             document.seek(0)
             show_bytes(document)
     else:
         for answer in answers:
             own_id = "" if answer.id is None else f"{answer.id}: "
             show(own_id + answer.input, "bold")
-            lines = (
-                ["no answer"] if answer.error else running.task.lines(fields_of(running, answer))
-            )
-            for line in lines:
+            fields = answer_files.fields_of(running, answer)
+            for line in ["no answer"] if answer.error else running.task.lines(fields):
                 show(f"  {line}")
     if running.failures:
         show_note(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from msgspec.structs import replace
 
@@ -16,16 +16,16 @@ from onnxsmith.documents import as_document
 from onnxsmith.errors import InputError
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import Executor, open_executor
-from onnxsmith.model.locate import ModelFiles
+from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.model.shape_ranges import parse_ranges
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.quantities import parse_duration, parse_share
-from onnxsmith.workflows.compared_models import find_model_or_bundle
-from onnxsmith.workflows.export import as_onnx, export_options
+from onnxsmith.workflows.export import as_onnx, find_model_or_bundle
 from onnxsmith.workflows.options import (
-    Numbers,
+    ModelFlags,
     PathLike,
+    check_keywords,
     count,
     data_options,
     data_path,
@@ -34,6 +34,7 @@ from onnxsmith.workflows.options import (
     thread_count,
 )
 from onnxsmith.workflows.tested_models import Inputs, models_under_test
+from onnxsmith.workflows.understanding import Subject
 
 MOST_MODELS = 16
 _USUAL_BATCHES, _USUAL_CALLERS = (1, 8), (1, 4)
@@ -53,20 +54,14 @@ def bench(
     price_per_hour: float | None = None,
     baseline: PathLike | None = None,
     max_regression: str | None = None,
-    image_size: int | None = None,
-    resize: str | None = None,
-    mean: Numbers | None = None,
-    std: Numbers | None = None,
-    bgr: bool = False,
-    tokenizer: PathLike | None = None,
     example_inputs: Any = None,
-    trust_remote_code: bool = False,
-    allow_pickle: bool = False,
+    **flags: Unpack[ModelFlags],
 ) -> dict[str, Any]:
     """Plain data, with `passed`: the document that `onnxsmith bench --json` prints.
 
     The arguments are that command's flags. A model is a bundle, or anything that `optimize` takes.
     """
+    check_keywords(flags, ModelFlags)
     chosen = engines_named(engines)
     if not 1 <= len(models) <= MOST_MODELS:
         raise InputError(f"There are {len(models)} models. Give from 1 to {MOST_MODELS}.")
@@ -78,18 +73,17 @@ def bench(
         raise InputError("--shape is for generated inputs. Leave out --shape or --data.")
     allowed = parse_share(max_regression or "10%", "--max-regression", most=10)
     ranges = parse_ranges(shapes)
-    options = data_options(None, None, None, image_size, resize, mean, std, tokenizer, bgr=bgr)
-    exporting = export_options(example_inputs, image_size, trust_remote_code, allow_pickle)
+    options = data_options(None, example_inputs, **flags)
     baseline_path = None if baseline is None else Path(baseline).expanduser()
     earlier = read_baseline(baseline_path) if baseline_path else None
     plan = _plan(batches, concurrency, starts, duration, earlier)
     with open_executor(Clock(math.inf), current_progress()) as executor:
         inputs = Inputs(data_path(data, executor), ranges, options)
-        ready = (_find(model, exporting, executor) for model in models)
-        named = list(zip(short_names(models), ready, strict=True))
-        if chosen and not any(isinstance(found, ModelFiles) for _, found in named):
+        subjects = (_subject(model, options.exporting, executor) for model in models)
+        named = dict(zip(subjects, short_names(models), strict=True))
+        if chosen and all(subject.manifest for subject in named):
             raise InputError("--engine is for ONNX models: a bundle brings its own.")
-        tested_models = models_under_test(named, inputs, chosen, thread_count(threads), executor)
+        tested_models = [*models_under_test(named, inputs, chosen, thread_count(threads), executor)]
         if len(kinds := {tested.inputs for tested in tested_models}) > 1 and data is None:
             executor.progress.warn(
                 f"The models run on unlike inputs ({'; '.join(sorted(kinds))}). Give --data."
@@ -130,9 +124,11 @@ def _plan(
     )
 
 
-def _find(model: Any, options: ExportOptions, executor: Executor) -> Path | ModelFiles:
-    found = find_model_or_bundle(model, options, executor)
-    return found if isinstance(found, Path) else as_onnx(found, options, executor)
+def _subject(model: Any, options: ExportOptions, executor: Executor) -> Subject:
+    if isinstance(found := find_model_or_bundle(model, options, executor), Path):
+        return Subject.of_bundle(found)
+    files = as_onnx(found, options, executor)
+    return Subject(files, declared_signature(files.graph))
 
 
 def _priced(models: Sequence[Figures], price: float) -> tuple[Figures, ...]:

@@ -1,11 +1,11 @@
 """The steps that each model goes through for `recommend`: an audition, a search, a score."""
 
 import random
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onnxsmith.benchmarking.measurements import ModelUnderTest
-from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.split import Split, split_samples
@@ -17,7 +17,7 @@ from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.execution.worker import Worker
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Outputs
-from onnxsmith.progress import Prefixed
+from onnxsmith.progress import Prefixed, Progress
 from onnxsmith.recommending.scores import Scored, open_bundle
 from onnxsmith.recommending.shortlist import least_size
 from onnxsmith.search.job import Settings
@@ -28,7 +28,7 @@ from onnxsmith.tasks.scores import Score
 from onnxsmith.workflows.optimize import make_bundle
 from onnxsmith.workflows.options import DataOptions
 from onnxsmith.workflows.preparation import READING_SHARE
-from onnxsmith.workflows.tested_models import timing_feeds, winner_size
+from onnxsmith.workflows.tested_models import timing_feeds
 from onnxsmith.workflows.understanding import Subject, Understanding, understand
 
 _FIRST_SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 30, 200
@@ -68,25 +68,20 @@ class CandidateModel:
 
     def audition(self, terms: Terms) -> None:
         """Can it take the data and be scored by its labels, and about how fast is it?"""
-        executor, seed = self._quiet_executor(), terms.settings.seed
-        try:
+        with self._executor() as executor:
             worker = self._open(terms, executor)
-            samples = self.known.samples
-            if samples.labels is None and not terms.options.metric:
+            if (samples := self.known.samples).labels is None and not terms.options.metric:
                 raise NoLabelsError(
                     f"{terms.data}: has no labels, and without them different models cannot be "
                     "scored. Give labels or a --metric; `bench` compares speed alone."
                 )
-            mixed = samples.select(random.Random(seed).sample(samples.items, len(samples)))
-            pace = self._read(worker, mixed.head(_FIRST_SAMPLES), executor).seconds / _FIRST_SAMPLES
-            some = mixed.head(
-                max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, int(_AUDITION_SECONDS / pace)))
-            )
+            order = random.Random(terms.settings.seed).sample(samples.items, len(samples))
+            first = self._read(worker, samples.select(order[:_FIRST_SAMPLES]), executor)
+            affordable = int(_AUDITION_SECONDS * _FIRST_SAMPLES / first.seconds)
+            some = samples.select(order[: max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, affordable))])
             run = self._read(worker, some, executor)
             self._settled_score(run, some, executor)
-            self.call_seconds, self.sample_seconds = run.seconds_per_call, run.seconds / len(some)
-        finally:
-            executor.close_workers()
+        self.call_seconds, self.sample_seconds = run.seconds_per_call, run.seconds / len(some)
 
     def optimize(self, terms: Terms, destination: Path, seconds: float) -> bool:
         """Returns whether it was interrupted."""
@@ -103,12 +98,10 @@ class CandidateModel:
     def take_as_it_is(self) -> None:
         """The samples that it was calibrated on are found again, and set aside."""
         assert isinstance(self.found, Path)
-        self.bundle, executor = self.found, self._quiet_executor()
-        search, seconds = self.manifest.search, READING_SHARE * executor.clock.limit
+        self.bundle = self.found
+        search, seconds = self.manifest.search, READING_SHARE * self.executor.clock.limit
         seen = frozenset(search.tuning_digests.split())
-        self.split = split_samples(
-            self.known.samples, search.seed, seconds, executor.progress, seen
-        )
+        self.split = split_samples(self.known.samples, search.seed, seconds, self._quiet, seen)
 
     def own(self, names: list[str]) -> Samples:
         """Those samples, with its own preprocessing."""
@@ -117,46 +110,47 @@ class CandidateModel:
         return samples.select([by_name[name] for name in names])
 
     def tested(self, names: list[str]) -> ModelUnderTest:
-        feeds = timing_feeds(self.own(names))
-        return ModelUnderTest(self.name, self.bundle, {}, winner_size(self.manifest), *feeds)
+        size, feeds = Subject.of_bundle(self.bundle).size, timing_feeds(self.own(names))
+        return ModelUnderTest(self.name, self.bundle, {}, size, *feeds)
 
     def score(self, names: list[str]) -> None:
         """The bundle, loaded as a user would load it."""
-        executor, samples = self._quiet_executor(), self.own(names)
-        executor.progress.working_on(f"Scoring the bundle on {len(samples):,} samples")
-        with executor.brief_worker() as worker:
-            worker.hold(executor.max_timeout, open_bundle, self.bundle)
+        samples = self.own(names)
+        with self._executor() as executor:
+            executor.progress.working_on(f"Scoring the bundle on {len(samples):,} samples")
+            (worker := executor.new_worker()).hold(executor.max_timeout, open_bundle, self.bundle)
             run = self._read(worker, samples, executor)
-        score = self._settled_score(run, samples, executor)
+            score = self._settled_score(run, samples, executor)
         evidence = score.evidence(run.predictions, run.predictions, samples)
         assert isinstance(evidence, PairedHits | Resampled)
         self.scored = Scored(score, evidence)
 
-    def _quiet_executor(self) -> Executor:
+    @property
+    def _quiet(self) -> Progress:
         """Its search says all that there is to say of it."""
-        progress = Prefixed(self.executor.progress, self.name, is_quiet=True)
-        return Executor(self.executor.scratch, self.executor.clock, progress, self.executor.nodes)
+        return Prefixed(self.executor.progress, self.name, is_quiet=True)
+
+    def _executor(self) -> closing[Executor]:
+        whole = self.executor
+        return closing(Executor(whole.scratch, whole.clock, self._quiet, whole.nodes))
 
     def _open(self, terms: Terms, executor: Executor) -> Worker[Answerer]:
-        worker: Worker[Answerer] = executor.new_worker()
+        worker: Worker[Answerer]
+        if isinstance(found := self.found, Path):
+            subject = Subject.of_bundle(found)
+            if subject.task and subject.task.generates:
+                raise InputError("it is a language model, and labels do not score those")
+            (worker := executor.new_worker()).hold(executor.max_timeout, open_bundle, found)
+        else:
+            source = open_source(found, terms.settings.threads, executor)
+            subject, worker = Subject(found, source.signature), executor.new_worker()
+            worker.hold(executor.max_timeout, LoadedModel, source.process.model)
+            self.least_size = least_size(source.build.size, source.recipe.precision)
 
         def answer(samples: Samples) -> list[Outputs]:
             return worker.ask(executor.max_timeout, Answerer.answer_samples, samples)
 
-        if isinstance(found := self.found, Path):
-            if (manifest := read_manifest(found)).task.generates:
-                raise InputError("it is a language model, and labels do not score those")
-            worker.hold(executor.max_timeout, open_bundle, found)
-            files, steps = (
-                ModelFiles(found.stem, found.name, found),
-                bundled_preprocessing(found, manifest),
-            )
-            subject = Subject(files, manifest.signature, answer, steps, manifest.task)
-        else:
-            source = open_source(found, terms.settings.threads, executor)
-            worker.hold(executor.max_timeout, LoadedModel, source.process.model)
-            self.least_size = least_size(source.build.size, source.recipe.precision)
-            subject = Subject(found, source.signature, answer)
+        subject = replace(subject, answer=answer)
         self.known = understand(subject, terms.data, terms.options, terms.settings.seed, executor)
         return worker
 
@@ -171,8 +165,7 @@ class CandidateModel:
         assert chosen is not None
         if chosen == task.label_free_score():
             raise InputError("the labels are not of its classes, or its task has no use for them")
-        if (
-            score := task.settle_score(chosen, run.predictions, samples, executor.progress)
-        ) == task.label_free_score():
+        score = task.settle_score(chosen, run.predictions, samples, executor.progress)
+        if score == task.label_free_score():
             raise InputError("it scores near chance; check the labels and its preprocessing")
         return score

@@ -8,7 +8,6 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.search.job import Settings
 from onnxsmith.workflows.options import DataOptions
 
@@ -27,9 +26,9 @@ def command_line(command: str, models: Iterable[str], flags: Flags) -> str:
     return shlex.join(words)
 
 
-def search_flags(settings: Settings, options: DataOptions, exporting: ExportOptions) -> Flags:
-    image, metric, example = options.image, options.metric, exporting.example_inputs
-    code = getattr(metric, "__code__", None)
+def search_flags(settings: Settings, options: DataOptions) -> Flags:
+    image, metric, exporting = options.image, options.metric, options.exporting
+    code, example = getattr(metric, "__code__", None), exporting.example_inputs
     engine_options = asdict(settings.engine_options)
     if size := engine_options["workspace"]:
         engine_options["workspace"] = f"{size}B"

@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from onnxsmith.data.generated import generated_samples
 from onnxsmith.data.reading import InMemory
-from onnxsmith.data.recorded_runs import recorded_runs
+from onnxsmith.data.recorded_runs import RecordedRun, recorded_runs
 from onnxsmith.diagnosis.other_python import find_python
 from onnxsmith.documents import as_document
 from onnxsmith.engines.catalogue import parse_place
@@ -19,17 +19,12 @@ from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.measure.budget import Budget
 from onnxsmith.model.locate import Checkpoint, ModelFiles
+from onnxsmith.model.signature import TensorSpec
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.records import ExportOptions
-from onnxsmith.tasks.user_metric import Metric
-from onnxsmith.workflows.compared_models import (
-    ComparedModel,
-    find_model_or_bundle,
-    open_compared,
-    runs_in_pytorch,
-)
-from onnxsmith.workflows.export import export_options
-from onnxsmith.workflows.options import Numbers, PathLike, data_options, data_path, several
+from onnxsmith.workflows.compared_models import ComparedModel, open_compared, runs_in_pytorch
+from onnxsmith.workflows.export import find_model_or_bundle
+from onnxsmith.workflows.options import PathLike, ScoringFlags, data_options, data_path, several
 from onnxsmith.workflows.reference import Gate, Reference
 from onnxsmith.workflows.understanding import Subject, understand
 
@@ -46,19 +41,8 @@ def compare(
     engines: str | Iterable[str] = (),
     pythons: PathLike | Iterable[PathLike] = (),
     task: str | None = None,
-    pooling: str | None = None,
-    metric: str | Metric | None = None,
-    image_size: int | None = None,
-    resize: str | None = None,
-    mean: Numbers | None = None,
-    std: Numbers | None = None,
-    bgr: bool = False,
-    tokenizer: PathLike | None = None,
-    ignore_outputs: str | Iterable[str] = (),
-    reembed: bool = False,
     example_inputs: Any = None,
-    trust_remote_code: bool = False,
-    allow_pickle: bool = False,
+    **flags: Unpack[ScoringFlags],
 ) -> dict[str, Any]:
     """Plain data, with `passed`: the document that `onnxsmith compare --json` prints.
 
@@ -67,48 +51,32 @@ def compare(
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"The tolerance is {tolerance}. Give a relative error such as 0.001.")
     gate = Gate(tolerance, None if max_drop is None else Budget.parse(max_drop), require_proof)
-    options = data_options(
-        task,
-        pooling,
-        metric,
-        image_size,
-        resize,
-        mean,
-        std,
-        tokenizer,
-        bgr=bgr,
-        ignore_outputs=ignore_outputs,
-        reembed=reembed,
-    )
-    exporting = export_options(
-        example_inputs,
-        image_size,
-        trust_remote_code,
-        allow_pickle,
-        as_encoder=options.asks_for_vectors,
-    )
+    options = data_options(task, example_inputs, **flags)
     pythons = [pythons] if isinstance(pythons, str | os.PathLike) else pythons
     guests = [find_python(os.fspath(python)) for python in pythons]
     with open_executor(Clock(math.inf), current_progress()) as executor:
         if data is None and isinstance(first, str | os.PathLike) and recorded_runs(Path(first)):
             data = first  # a model's folder from the ONNX project, with its test data
         path = data_path(data, executor)
-        if path is None and (gate.budget or metric):
+        if path is None and (gate.budget or options.metric):
             raise InputError("A drop or a metric needs samples. Give --data.")
-        a, b = _open_sides(
-            first, second, list(map(parse_place, several(engines))), exporting, executor
-        )
+        places = list(map(parse_place, several(engines)))
+        sides = _open_sides(first, second, places, options.exporting, executor)
+        a, b = sides[0], sides[-1]  # the same, if it is alone
+        subjects = [a.subject, b.subject]
         try:
-            known = understand(_with_both_settings(a, b), path, options, 0, executor)
-            gate = gate.with_defaults([a, b], known)
+            known = understand(_with_both_settings(*subjects), path, options, 0, executor)
+            gate = gate.with_defaults(subjects, known)
             if require_proof and not gate.budget:
                 raise InputError("A proof needs samples and a budget. Give --data and --max-drop.")
-            reference = Reference(a, known, gate, executor, has_second=bool(b))
+            if a is b and isinstance(known.samples.items[0], RecordedRun):
+                a = replace(a, name="the recorded outputs", is_recorded=True)
+            reference = Reference(a, known, gate, executor)
         except NoAnswerError as error:
             remedy = "Check that the data suits it" if path else "Give real samples with --data"
             raise InputError(f"{error}. {remedy}.") from error
-        results = [reference.against(b or a, layers)] if b or reference.has_recorded_answers else []
-        results += [reference.in_other_python(b or a, python) for python in guests]
+        results = [] if a is b else [reference.against(b, layers)]
+        results += [reference.in_other_python(b, python) for python in guests]
         if not results:
             raise InputError(
                 "There is nothing to compare it with. Give a second model, --engine twice, "
@@ -120,7 +88,7 @@ def compare(
 
 def _open_sides(
     first: Any, second: Any, engines: list[str], options: ExportOptions, executor: Executor
-) -> tuple[ComparedModel, ComparedModel | None]:
+) -> list[ComparedModel]:
     if len(engines) > 2:
         raise InputError("Give --engine once for both models, or once for each.")
     if second is None and len(engines) == 2:
@@ -142,7 +110,7 @@ def _open_sides(
             feed = next(generated_samples(other.signature, 1).feeds())
             own = replace(options, example_inputs=feed, example_is_borrowed=True)
         sides[index] = open_compared(found[index], chosen[index], own, executor)
-    return sides[0], sides.get(1)
+    return [sides[index] for index in sorted(sides)]
 
 
 def _needs_an_example(found: Any, options: ExportOptions) -> bool:
@@ -152,16 +120,11 @@ def _needs_an_example(found: Any, options: ExportOptions) -> bool:
     return options.example_inputs is None and not tells_its_inputs
 
 
-def _with_both_settings(a: ComparedModel, b: ComparedModel | None) -> Subject:
+def _with_both_settings(own: Subject, other: Subject) -> Subject:
     """Either model may be the one that knows the preprocessing and the task."""
-    own, other = a.subject, (b or a).subject
-    if [spec.name for spec in own.signature.inputs] != [
-        spec.name for spec in other.signature.inputs
-    ]:
+    if _names(own.signature.inputs) != _names(other.signature.inputs):
         other = replace(other, preprocessing=None, task=None)
-    if [spec.name for spec in own.signature.outputs] != [
-        spec.name for spec in other.signature.outputs
-    ]:
+    if _names(own.signature.outputs) != _names(other.signature.outputs):
         other = replace(other, task=None)
     folders = (*own.model.sidecar_folders, *other.model.sidecar_folders)
     return replace(
@@ -171,3 +134,7 @@ def _with_both_settings(a: ComparedModel, b: ComparedModel | None) -> Subject:
         task=own.task or other.task,
         table_sizes=own.table_sizes or other.table_sizes,
     )
+
+
+def _names(specs: Iterable[TensorSpec]) -> list[str]:
+    return [spec.name for spec in specs]

@@ -1,56 +1,74 @@
 """One side of a comparison: a model on an engine, a bundle, or a model in PyTorch."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from onnxsmith.bundle.answering import bundled_preprocessing
+import numpy as np
+
 from onnxsmith.bundle.loading import load
-from onnxsmith.bundle.manifest import Manifest, holds_bundle, read_manifest
-from onnxsmith.data.samples import Sample, Samples, counted_rows
+from onnxsmith.bundle.manifest import read_manifest
+from onnxsmith.data.recorded_runs import RecordedRun
+from onnxsmith.data.samples import Sample
 from onnxsmith.diagnosis.tables import table_sizes
 from onnxsmith.engines.catalogue import CPU_ENGINES
 from onnxsmith.engines.loading import get_engine, load_runner
 from onnxsmith.engines.recipe import Recipe, recipe_on
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
-from onnxsmith.evaluation.answers import NoAnswerError
+from onnxsmith.evaluation.answers import Answerer, NoAnswerError
 from onnxsmith.execution.executor import Executor
 from onnxsmith.model.embedded import with_settings
 from onnxsmith.model.graph_files import copy_model, read_structure
 from onnxsmith.model.locate import ModelFiles
-from onnxsmith.model.signature import Feed, Outputs, Runner, Signature
+from onnxsmith.model.signature import Feed, Outputs, Runner
 from onnxsmith.model.traits import read_traits
+from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.entry import open_torch_model
 from onnxsmith.pytorch.records import ExportOptions
-from onnxsmith.workflows.export import as_onnx, find_model, model_name
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.pipeline import read_answer
+from onnxsmith.workflows.export import as_onnx, model_name
 from onnxsmith.workflows.understanding import Subject
 
 
-@dataclass(frozen=True)
-class ComparedModel:
+@dataclass
+class ComparedModel(Answerer):
+    """It runs in this process, since a `torch.nn.Module` cannot be sent to another."""
+
     name: str
     subject: Subject
     runner: Runner
     recipe: Recipe  # for `graph`
     graph: Callable[[], Path]  # a private copy, made when it is first needed
-    manifest: Manifest | None = None
+    is_recorded: bool = False  # its answers are those that came with the samples
 
-    @property
-    def signature(self) -> Signature:
-        return self.subject.signature
+    def __post_init__(self) -> None:
+        super().__init__(self.runner)
+        self.subject = replace(self.subject, answer=self.answer_samples)
+        self.signature, self._calls = self.subject.signature, count(1)
 
-    def answer(self, feed: Feed, sample: Sample) -> Outputs:
-        return _answer(self.name, self.runner, feed, sample)
+    def _answer(self, feed: Feed, sample: Sample) -> Outputs:
+        current_progress().working_on(f"Running {self.name} (call {next(self._calls):,})")
+        if self.is_recorded and isinstance(sample, RecordedRun):
+            return sample.expected()
+        try:
+            return self.runner(None, feed)
+        except Exception as error:  # PyTorch and the ONNX libraries raise their own types
+            raise NoAnswerError(f"{self.name} fails on {sample.name}: {one_line(error)}") from error
 
-
-def find_model_or_bundle(model: Any, options: ExportOptions, executor: Executor) -> Any:
-    """A bundle's path, or what `find_model` finds."""
-    if isinstance(model, str | os.PathLike) and holds_bundle(path := Path(model).expanduser()):
-        return path
-    return find_model(model, options, executor)
+    def _predict(
+        self, task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int
+    ) -> Outputs:
+        """Unlike a search, a comparison goes on after a NaN, in order to report it."""
+        try:
+            with np.errstate(all="ignore"):
+                return read_answer(task, feed, outputs, sample, repeats)
+        except (ValueError, IndexError) as error:
+            message = f"{self.name} answers {sample.name} in another form: {error}"
+            raise NoAnswerError(message) from error
 
 
 def runs_in_pytorch(found: Any) -> bool:
@@ -66,13 +84,9 @@ def open_compared(
     if isinstance(found, ModelFiles):
         return _onnx_model(found, engine or CPU_ENGINES[0], executor)
     model = open_torch_model(found, options)
-    files = with_settings(
-        ModelFiles(model.name, model.name, Path(model.name)),
-        model.library.files,
-        executor.new_folder(),
-    )
-    name = f"{model_name(found)} on PyTorch"
-    subject = _subject(name, files, model.signature(), model.run)
+    files = ModelFiles(model.name, model.name, Path(model.name))
+    files = with_settings(files, model.library.files, executor.new_folder())
+    name, subject = f"{model_name(found)} on PyTorch", Subject(files, model.signature())
     graph = cache(lambda: as_onnx(found, options, executor).graph)
     return ComparedModel(name, subject, model.run, Recipe(CPU_ENGINES[0], "fp32"), graph)
 
@@ -90,40 +104,13 @@ def _onnx_model(files: ModelFiles, engine: str, executor: Executor) -> ComparedM
         raise InputError(
             f"{files.graph}: {engine} cannot run it ({cause}). Try `inspect`."
         ) from error
-    name = f"{files.origin} on {engine}"
-    tables = table_sizes(read_structure(graph))
-    subject = replace(_subject(name, files, signature, runner), table_sizes=tables)
-    return ComparedModel(name, subject, runner, recipe, lambda: graph)
+    subject = Subject(files, signature, table_sizes=table_sizes(read_structure(graph)))
+    return ComparedModel(f"{files.origin} on {engine}", subject, runner, recipe, lambda: graph)
 
 
 def _bundle(folder: Path, executor: Executor) -> ComparedModel:
-    session, manifest = load(folder, strict=True), read_manifest(folder)
-    best = manifest.variants[0]
+    session, best = load(folder, strict=True), read_manifest(folder).variants[0]
     name = f"{folder.resolve().name} ({best.recipe})"
-    files = ModelFiles(folder.stem, folder.name, folder)
-    subject = replace(
-        _subject(name, files, manifest.signature, session.run),
-        preprocessing=bundled_preprocessing(folder, manifest),
-        task=manifest.task,
-    )
     graph = cache(lambda: copy_model(folder / best.graph, executor.new_folder()))
     recipe = recipe_on(best.recipe.place, best.recipe.precision, profile=best.recipe.profile)
-    return ComparedModel(name, subject, session.run, recipe, graph, manifest)
-
-
-def _subject(name: str, files: ModelFiles, signature: Signature, runner: Runner) -> Subject:
-    def answer(samples: Samples) -> list[Outputs]:
-        return [
-            counted_rows(_answer(name, runner, feed, sample), sample, samples.repeats)
-            for sample in samples
-            for feed in sample.feeds()
-        ]
-
-    return Subject(files, signature, answer)
-
-
-def _answer(name: str, runner: Runner, feed: Feed, sample: Sample) -> Outputs:
-    try:
-        return runner(None, feed)
-    except Exception as error:  # PyTorch and the ONNX libraries raise their own types
-        raise NoAnswerError(f"{name} fails on {sample.name}: {one_line(error)}") from error
+    return ComparedModel(name, Subject.of_bundle(folder), session.run, recipe, graph)

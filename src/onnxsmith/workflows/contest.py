@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,15 +22,13 @@ from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.execution.executor import Executor
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.progress import Prefixed
-from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.recommending import shortlist
 from onnxsmith.recommending.limits import Limits
 from onnxsmith.recommending.outcome import Finalist, LeftOut, Recommendation, conclude
 from onnxsmith.search.availability import probe_all
 from onnxsmith.workflows import zoo
 from onnxsmith.workflows.candidate_models import CandidateModel, NoLabelsError, Terms
-from onnxsmith.workflows.compared_models import find_model_or_bundle
-from onnxsmith.workflows.export import as_onnx
+from onnxsmith.workflows.export import as_onnx, find_model_or_bundle
 from onnxsmith.workflows.options import short_names
 from onnxsmith.zoo.entries import Entry, ZooTask
 from onnxsmith.zoo.listing import Zoo
@@ -42,15 +40,8 @@ _FEWEST_SCORED = 200  # however long they take, if there are so many
 
 
 class Contest:
-    def __init__(
-        self, terms: Terms, limits: Limits, exporting: ExportOptions, executor: Executor
-    ) -> None:
-        self._terms, self._limits, self._exporting, self._executor = (
-            terms,
-            limits,
-            exporting,
-            executor,
-        )
+    def __init__(self, terms: Terms, limits: Limits, executor: Executor) -> None:
+        self._terms, self._limits, self._executor = terms, limits, executor
         self._zoo = Zoo(executor.progress)
         self._candidates: list[CandidateModel] = []
         self._left_out: list[LeftOut] = []
@@ -70,26 +61,19 @@ class Contest:
 
     def enter(self, models: Sequence[Any]) -> None:
         """All are found before any is exported, so that a mistyped name costs no time."""
+        whole, exporting = self._executor, self._terms.options.exporting
         named: dict[str, Any] = {}
         for name, model in zip(short_names(models), models, strict=True):
-            if isinstance(model, str) and model.startswith(zoo.PREFIX):
-                if (entry := self._zoo.find(name)) not in self._listed:
-                    self._listed.append(entry)
-                with self._may_fail(name):
-                    named[name] = find_model_or_bundle(model, self._exporting, self._executor)
-            else:
-                named[name] = find_model_or_bundle(model, self._exporting, self._executor)
+            is_listed = isinstance(model, str) and model.startswith(zoo.PREFIX)
+            if is_listed and (entry := self._zoo.find(name)) not in self._listed:
+                self._listed.append(entry)
+            with self._may_fail(name) if is_listed else nullcontext():
+                named[name] = find_model_or_bundle(model, exporting, whole)
         for name, found in named.items():
-            executor = Executor(
-                self._executor.scratch,
-                self._executor.clock,
-                Prefixed(self._executor.progress, name),
-            )
+            here = Executor(whole.scratch, whole.clock, Prefixed(whole.progress, name))
             with self._may_fail(name):
-                ready = (
-                    found if isinstance(found, Path) else as_onnx(found, self._exporting, executor)
-                )
-                (candidate := CandidateModel(name, ready, self._executor)).audition(self._terms)
+                ready = found if isinstance(found, Path) else as_onnx(found, exporting, here)
+                (candidate := CandidateModel(name, ready, whole)).audition(self._terms)
                 self._candidates.append(candidate)
         self._drop(shortlist.too_large({c.name: c.least_size for c in self._plain}, self._limits))
         times = {each.name: 1000 * each.call_seconds for each in self._plain}
@@ -127,14 +111,10 @@ class Contest:
         for candidate in list(self._candidates):
             with self._may_fail(candidate.name):
                 candidate.score(names)
-        scores = [str(each.scored) for each in self._candidates]
-        self._drop(
-            {
-                each.name: f"it is scored by {own}, and the first model by {scores[0]}"
-                for each, own in zip(self._candidates, scores, strict=True)
-                if own != scores[0]
-            }
-        )
+        for first, other in itertools.product(self._candidates[:1], self._candidates[1:]):
+            if str(other.scored) != str(first.scored):
+                reason = f"it is scored by {other.scored}, and the first model by {first.scored}"
+                self._drop({other.name: reason})
         timed = self._time(names)
         finalists = [
             Finalist(each.bundle, each.manifest, each.scored, figures)
@@ -190,11 +170,8 @@ class Contest:
             )
             tuned_on = ({sample.name for sample in split.calibration} for split in splits)
             common = set.intersection(*map(set.union, held_out, tuned_on))
-        names = [
-            each.name
-            for each in (*splits[0].held_out, *splits[0].calibration)
-            if each.name in common
-        ]
+        in_order = (*splits[0].held_out, *splits[0].calibration)
+        names = [each.name for each in in_order if each.name in common]
         seconds = sum(
             each.sample_seconds / ((each in self._plain and each.manifest.variants[0].speedup) or 1)
             for each in self._candidates

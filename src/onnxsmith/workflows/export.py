@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 
+from onnxsmith.bundle.manifest import holds_bundle
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import Executor, open_executor
@@ -42,26 +43,13 @@ def export(
     `example_inputs` is a tensor, or a tuple or dict of them; transformers and timm need none.
     `axes` names an input's free axes, as in {"state": {1: "batch"}}, in place of the usual.
     """
-    options = export_options(example_inputs, image_size, trust_remote_code, allow_pickle, axes)
-    export_file(source, Path(output).expanduser(), options)
-    return Path(output).expanduser()
-
-
-def export_options(
-    example_inputs: Any = None,
-    image_size: int | None = None,
-    trust_remote_code: bool = False,
-    allow_pickle: bool = False,
-    axes: Mapping[str, Mapping[int, str]] | None = None,
-    as_encoder: bool = False,
-) -> ExportOptions:
-    side = image_side(image_size)
-    return ExportOptions(
-        example_inputs, side, trust_remote_code, allow_pickle, axes, as_encoder=as_encoder
-    )
+    options = ExportOptions(example_inputs, image_size, trust_remote_code, allow_pickle, axes)
+    export_file(source, path := Path(output).expanduser(), options)
+    return path
 
 
 def export_file(source: Any, output: Path, options: ExportOptions) -> Exported:
+    image_side(options.image_size)
     if output.suffix.lower() != ".onnx" or output.is_dir():
         raise InputError(f"{output}: give a file name that ends in .onnx.")
     with open_executor(Clock(_EXPORT_SECONDS), current_progress()) as executor:
@@ -102,11 +90,16 @@ def find_model(
     else:
         written = model if isinstance(model, str) else Path(model)
         found = locate_model(written, prefer_torch, options.allow_pickle)
-    return (
-        with_embedded_settings(found, executor.new_folder())
-        if isinstance(found, ModelFiles)
-        else found
-    )
+    if isinstance(found, Checkpoint):
+        return found
+    return with_embedded_settings(found, executor.new_folder())
+
+
+def find_model_or_bundle(model: Any, options: ExportOptions, executor: Executor) -> Any:
+    """A bundle's path, or what `find_model` finds."""
+    if isinstance(model, str | os.PathLike) and holds_bundle(path := Path(model).expanduser()):
+        return path
+    return find_model(model, options, executor)
 
 
 def as_onnx(found: Any, options: ExportOptions, executor: Executor) -> ModelFiles:

@@ -1,31 +1,31 @@
 """What a bundle must pass to be published."""
 
+import math
 import statistics
-import time
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import cycle, pairwise
 from pathlib import Path
+from typing import cast
 
 from rich.filesize import decimal
 
-from onnxsmith.bundle.loading import load
+from onnxsmith.benchmarking.loaded import Loaded
+from onnxsmith.benchmarking.measurements import Measurement, MeasurementError, ModelUnderTest
 from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.bundle.probes import probe_feeds
-from onnxsmith.bundle.session import Session, SessionInfo
-from onnxsmith.errors import InputError
+from onnxsmith.bundle.session import SessionInfo
+from onnxsmith.evaluation.loaded_model import time_reply
 from onnxsmith.execution.clock import Clock
-from onnxsmith.execution.memory import watch_memory
-from onnxsmith.execution.worker import Worker, WorkerError
+from onnxsmith.execution.executor import open_executor
 from onnxsmith.measure.budget import Budget
+from onnxsmith.model.decoding import Decoder
+from onnxsmith.model.signature import Feed
+from onnxsmith.progress import current_progress
 from onnxsmith.registry.compatibility import misfits
-from onnxsmith.scratch import scratch_folder
-from onnxsmith.tasks.language.replies import step
+from onnxsmith.tasks.pipeline import MAIN
 
-_TIMEOUT = 30 * 60  # seconds; it may have to be compiled
-_TIMED_SECONDS, _FEWEST_CALLS = 1, 9
-_PROMPT, _TIMED_TOKENS = "One, two, three,", 16
+_TIMED_SECONDS, _FEWEST_CALLS, _MOST_CALLS = 1, 9, 1000
+_REPLIES_EACH = 2  # to a probe, which has only a few tokens
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,6 @@ class Gate:
     finding: str
 
 
-@dataclass(frozen=True)
-class _Run:
-    info: SessionInfo
-    seconds: float | None  # the median
-    unit: str = "a call"
-
-
 def apply_gates(bundle: Path, live: Manifest | None, limits: Limits) -> Iterator[Gate]:
     """Of a bundle whose checksums hold."""
     manifest = read_manifest(bundle)
@@ -58,21 +51,30 @@ def apply_gates(bundle: Path, live: Manifest | None, limits: Limits) -> Iterator
         remedy = ". Give --new-ports if that is meant"
         finding = "; ".join(found) + remedy if found else "they suit the live version's clients"
         yield Gate("ports", not found, finding)
+    tested = ModelUnderTest(bundle.name, bundle, {}, 0, probe_feeds(bundle, manifest), "its probes")
+    latency = None
     try:
-        run, _ = _try_out(bundle, limits.latency is not None)
-        # A second start, as a server's will be: compiling takes memory that serving does not.
-        peak = _try_out(bundle, False)[1] if limits.memory is not None else 0
-    except (WorkerError, InputError) as error:
-        yield Gate("runs", False, str(error).removeprefix(f"{bundle}: ").removesuffix("."))
+        with open_executor(Clock(math.inf), current_progress()) as executor:
+            run = Measurement(tested, executor, cache=None)
+            run.start(is_weighed=False)
+            if limits.latency is not None:
+                latency = _latency_gate(run, manifest, limits.latency)
+            run.stop()
+            # A second start, as a server's will be: compiling takes memory that serving does not.
+            if limits.memory is not None:
+                run.start(is_weighed=True)
+    except MeasurementError as error:
+        yield Gate("runs", False, error.cause)
         return
-    info = run.info
+    info = run.starts[0].info
     fallback = f", as a fallback: {info.fallback}" if info.fallback else ""
     yield Gate("runs", True, f"on {info.engine} in {info.precision}{fallback}".removesuffix("."))
     if limits.drop:
         yield _drop_gate(manifest, info, limits.drop)
-    if limits.latency is not None:
-        yield _latency_gate(run, limits.latency)
+    if latency:
+        yield latency
     if limits.memory is not None:
+        [peak] = run.peaks
         finding = f"{decimal(peak)} at its peak; the limit is {decimal(limits.memory)}"
         yield Gate("memory", peak <= limits.memory, finding)
 
@@ -98,48 +100,19 @@ def _drop_gate(manifest: Manifest, info: SessionInfo, limit: Budget) -> Gate:
     return Gate("drop", round(worst, 12) <= limit.amount, finding)
 
 
-def _latency_gate(run: _Run, limit: float) -> Gate:
-    if (seconds := run.seconds) is None:
+def _latency_gate(run: Measurement, manifest: Manifest, limit: float) -> Gate:
+    if not run.tested.feeds:
         return Gate("latency", False, "not measured, since the bundle has nothing to time")
-    finding = f"{seconds * 1e3:.3g} ms {run.unit}; the limit is {limit * 1e3:g} ms"
+    if manifest.task.generates:
+        seconds, unit = run.ask(_token_seconds, run.tested.feeds * _REPLIES_EACH), "a token"
+    else:
+        run.warm_up()
+        calls = max(_FEWEST_CALLS, min(_MOST_CALLS, round(_TIMED_SECONDS / run.call_seconds)))
+        seconds, unit = statistics.median(run.ask(Loaded.time_calls, range(calls), 0)), "a call"
+    finding = f"{seconds * 1e3:.3g} ms {unit}; the limit is {limit * 1e3:g} ms"
     return Gate("latency", seconds <= limit, finding)
 
 
-def _try_out(bundle: Path, is_timed: bool) -> tuple[_Run, int]:
-    """In a process of its own, which an engine may crash. Also returns that one's peak memory."""
-    with scratch_folder() as scratch:
-        worker: Worker[None] = Worker(scratch, Clock(None))
-        try:
-            with watch_memory(worker.process_id) as peak:
-                run = worker.call(_TIMEOUT, _run, bundle, is_timed)
-            return run, peak.bytes
-        finally:
-            worker.close()
-
-
-def _run(bundle: Path, is_timed: bool) -> _Run:
-    with warnings.catch_warnings(action="ignore"):  # its info says the same
-        (session := load(bundle)).wait()
-        if (manifest := read_manifest(bundle)).is_language_model:
-            return _Run(session.info, _token_seconds(session), "a token")
-        feeds = probe_feeds(bundle, manifest)
-        for feed in feeds:
-            session.run(None, feed)
-        times: list[float] = []
-        for feed in cycle(feeds if is_timed else ()):
-            started = time.perf_counter()
-            session.run(None, feed)
-            times.append(time.perf_counter() - started)
-            if len(times) >= _FEWEST_CALLS and (len(times) > 1000 or sum(times) > _TIMED_SECONDS):
-                break
-    return _Run(session.info, statistics.median(times) if times else None)
-
-
-def _token_seconds(session: Session) -> float | None:
-    reply = session.generate(_PROMPT, raw=True, max_tokens=_TIMED_TOKENS, temperature=0)
-    moments = []
-    while not reply.finish_reason:
-        step(reply)
-        moments.append(time.perf_counter())
-    times = [later - earlier for earlier, later in pairwise(moments)]
-    return statistics.median(times) if times else None
+def _token_seconds(loaded: Loaded, feeds: list[Feed]) -> float:
+    decoder = cast(Decoder, loaded.session.graphs[MAIN])
+    return statistics.median(time_reply(decoder, feed).seconds for feed in feeds)

@@ -1,7 +1,6 @@
 """`inspect`: what a model or a bundle is, without loading its weights."""
 
 import math
-import os
 import re
 from collections import Counter
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnxsmith.bundle.manifest import holds_bundle, read_manifest
+from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.bundle.summary import Bundle
 from onnxsmith.data.generated import guessed_shapes
 from onnxsmith.diagnosis.operations import at_shapes, count_operations
@@ -34,7 +33,7 @@ from onnxsmith.model.locate import Checkpoint, ModelFiles, is_language_model
 from onnxsmith.model.signature import Signature
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.records import ExportOptions
-from onnxsmith.workflows.export import find_model, model_name
+from onnxsmith.workflows.export import find_model_or_bundle, model_name
 from onnxsmith.workflows.options import PathLike
 
 _SECONDS = 600
@@ -42,10 +41,10 @@ _SECONDS = 600
 
 def inspect(model: PathLike | onnx.ModelProto) -> dict[str, Any]:
     """Plain data: the document that `onnxsmith inspect --json` prints."""
-    if isinstance(model, str | os.PathLike) and holds_bundle(path := Path(model).expanduser()):
-        return _bundle(path)
     with open_executor(Clock(_SECONDS), current_progress()) as executor:
-        found = find_model(model, ExportOptions(), executor)
+        found = find_model_or_bundle(model, ExportOptions(), executor)
+        if isinstance(found, Path):
+            return _bundle(found)
         if isinstance(found, Checkpoint) and is_language_model(found.path):
             raise InputError(f"{found.origin}: is a language model in PyTorch. Run `optimize`.")
         if not isinstance(found, ModelFiles):
@@ -68,11 +67,7 @@ def _bundle(folder: Path) -> dict[str, Any]:
         "valid": not damaged,
         "fault": f"{damaged[0]} is missing or has the wrong size" if damaged else None,
     }
-    return {
-        "kind": "bundle",
-        **Bundle(folder).summary(),
-        **as_document(more),
-    }
+    return {"kind": "bundle", **Bundle(folder).summary(), **as_document(more)}
 
 
 def _model(files: ModelFiles, executor: Executor) -> dict[str, Any]:

@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Unpack, get_args
 
 from onnxsmith.bundle.manifest import Manifest, Objective, holds_bundle
 from onnxsmith.bundle.summary import Bundle
 from onnxsmith.bundle.writing import check_destination
 from onnxsmith.cache.location import timings_folder
 from onnxsmith.data.reading import InMemory
+from onnxsmith.engines.catalogue import PRECISIONS
 from onnxsmith.engines.options import parse_options
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.evaluation.model_process import ModelError
@@ -27,21 +28,18 @@ from onnxsmith.search.search import Findings, search, source_alone
 from onnxsmith.search.shipping import write_bundle
 from onnxsmith.search.source import Source, open_source
 from onnxsmith.search.space import search_space
-from onnxsmith.tasks.user_metric import Metric
 from onnxsmith.workflows.commands import command_line, search_flags
-from onnxsmith.workflows.export import as_onnx, export_options, find_model, model_name
+from onnxsmith.workflows.export import as_onnx, find_model, model_name
 from onnxsmith.workflows.language import check_for_language
 from onnxsmith.workflows.machines import nodes_at
 from onnxsmith.workflows.options import (
     DataOptions,
-    Numbers,
     PathLike,
-    checked_seed,
+    ScoringFlags,
     data_options,
     data_path,
     engines_named,
     one_of,
-    precisions_named,
     several,
     thread_count,
 )
@@ -65,23 +63,12 @@ def optimize(
     threads: int | None = None,
     engine_options: Mapping[str, str | int] | None = None,
     task: str | None = None,
-    pooling: str | None = None,
-    metric: str | Metric | None = None,
-    image_size: int | None = None,
-    resize: str | None = None,
-    mean: Numbers | None = None,
-    std: Numbers | None = None,
-    bgr: bool = False,
-    tokenizer: PathLike | None = None,
-    ignore_outputs: str | Iterable[str] = (),
-    reembed: bool = False,
     keep_samples: bool = False,
     use_cache: bool = True,
     seed: int = 0,
     example_inputs: Any = None,
-    trust_remote_code: bool = False,
-    allow_pickle: bool = False,
     ray: str | None = None,
+    **flags: Unpack[ScoringFlags],
 ) -> Bundle:
     """Write a bundle of the fastest candidate that is measured to stay within `max_drop`.
 
@@ -91,41 +78,17 @@ def optimize(
     "onnxsmith" logger. Raises `InputError` for anything that the caller has to correct.
     """
     clock = Clock(None if time_limit is None else parse_time_limit(time_limit))
-    settings = Settings(
-        budget=Budget.parse(max_drop),
-        objective=one_of(get_args(Objective), "objective", objective),
+    settings = replace(
+        search_settings(max_drop, objective, engines, precisions, threads, keep_samples, seed),
         require_proof=require_proof,
         keep_float=_patterns(keep_float),
         shapes=parse_ranges(shapes),
         use_cache=use_cache,
-        engines=engines_named(engines),
-        precisions=precisions_named(precisions),
-        threads=thread_count(threads),
         engine_options=parse_options(engine_options),
-        keep_samples=keep_samples,
-        seed=checked_seed(seed),
     )
-    options = data_options(
-        task,
-        pooling,
-        metric,
-        image_size,
-        resize,
-        mean,
-        std,
-        tokenizer,
-        bgr=bgr,
-        ignore_outputs=ignore_outputs,
-        reembed=reembed,
-    )
-    exporting = export_options(
-        example_inputs,
-        image_size,
-        trust_remote_code,
-        allow_pickle,
-        as_encoder=options.asks_for_vectors,
-    )
-    if data is None and (metric or require_proof):
+    options = data_options(task, example_inputs, **flags)
+    exporting = options.exporting
+    if data is None and (options.metric or require_proof):
         raise InputError("A metric or a proof needs samples. Give --data.")
     with nodes_at(ray) as nodes, open_executor(clock, current_progress()) as executor:
         path = data_path(data, executor)
@@ -139,12 +102,36 @@ def optimize(
         destination = Path(output or f"{model_name(found)}.bundle").expanduser()
         check_destination(destination)
         files = as_onnx(found, exporting, executor)
-        flags = {"data": path, **search_flags(settings, options, exporting)}
-        flags |= {"time-limit": time_limit, "output": destination}
-        command = command_line("optimize", [files.origin], flags)
+        given = {"data": path, **search_flags(settings, options)}
+        given |= {"time-limit": time_limit, "output": destination}
+        command = command_line("optimize", [files.origin], given)
         executor.nodes = nodes  # the export has run here
         make_bundle(files, path, settings, options, destination, command, executor)
     return Bundle(destination)
+
+
+def search_settings(
+    max_drop: str,
+    objective: str,
+    engines: str | Iterable[str],
+    precisions: str | Iterable[str],
+    threads: int | None,
+    keep_samples: bool,
+    seed: int,
+) -> Settings:
+    """From the arguments that `recommend` takes too."""
+    if not isinstance(seed, int):
+        raise InputError(f"The seed is {seed!r}. Give a whole number.")
+    named = (one_of(PRECISIONS, "precision", each) for each in several(precisions))
+    return Settings(
+        budget=Budget.parse(max_drop),
+        objective=one_of(get_args(Objective), "objective", objective),
+        engines=engines_named(engines),
+        precisions=tuple(dict.fromkeys(named)),
+        threads=thread_count(threads),
+        keep_samples=keep_samples,
+        seed=seed,
+    )
 
 
 def make_bundle(
@@ -161,9 +148,8 @@ def make_bundle(
 
     Unless it `replaces`, an earlier bundle outlives a search that is stopped with nothing found.
     """
-    executor.timings = (
-        timings_folder() if settings.use_cache and not executor.nodes else executor.timings
-    )
+    if settings.use_cache and not executor.nodes:
+        executor.timings = timings_folder()
     if model.is_decoder:
         check_for_language(data, settings, options)
     executor.clock.begin("reading")

@@ -4,15 +4,16 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 import numpy as np
 
 from onnxsmith.data.image_preprocessing import RESIZES, ImageOptions
 from onnxsmith.data.reading import InMemory, data_files, spool
-from onnxsmith.engines.catalogue import PRECISIONS, parse_place
+from onnxsmith.engines.catalogue import parse_place
 from onnxsmith.errors import InputError
 from onnxsmith.execution.executor import Executor
+from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.tasks.catalogue import TASKS
 from onnxsmith.tasks.embedding.sentence_modules import Pooling
 from onnxsmith.tasks.embedding.task import POOLINGS, Embedding
@@ -24,55 +25,79 @@ Choice = TypeVar("Choice", bound=str)
 _MAX_IMAGE_SIZE, _MAX_THREADS = 8192, 1024
 
 
+class ModelFlags(TypedDict, total=False):
+    """Keyword arguments that say how a model is loaded and fed."""
+
+    image_size: int | None
+    resize: str | None
+    mean: Numbers | None
+    std: Numbers | None
+    bgr: bool
+    tokenizer: PathLike | None
+    trust_remote_code: bool
+    allow_pickle: bool
+
+
+class ScoringFlags(ModelFlags, total=False):
+    """With those that say how its answers are scored."""
+
+    pooling: str | None
+    metric: str | Metric | None
+    ignore_outputs: str | Iterable[str]
+    reembed: bool
+
+
 @dataclass(frozen=True)
 class DataOptions:
-    """What the user said about the data and its scoring."""
+    """Those arguments, checked."""
 
     task: str | None
     pooling: Pooling | None
     metric: Metric | None
     image: ImageOptions
     tokenizer: Path | None
-    ignored_outputs: tuple[str, ...] = ()
-    reembed: bool = False
-
-    @property
-    def asks_for_vectors(self) -> bool:
-        return self.task == Embedding.name() or self.pooling is not None
+    ignored_outputs: tuple[str, ...]
+    reembed: bool
+    exporting: ExportOptions
 
 
 def data_options(
-    task: str | None = None,
-    pooling: str | None = None,
-    metric: str | Metric | None = None,
-    image_size: int | None = None,
-    resize: str | None = None,
-    mean: Numbers | None = None,
-    std: Numbers | None = None,
-    tokenizer: PathLike | None = None,
-    *,
-    bgr: bool = False,
-    ignore_outputs: str | Iterable[str] = (),
-    reembed: bool = False,
+    task: str | None = None, example_inputs: Any = None, **flags: Unpack[ScoringFlags]
 ) -> DataOptions:
-    options = DataOptions(
-        task=None if task is None else one_of(TASKS, "task", task),
-        pooling=None if pooling is None else one_of(POOLINGS, "pooling", pooling),
-        metric=load_metric(metric) if isinstance(metric, str) else metric,
-        image=ImageOptions(
-            size=image_side(image_size),
-            resize=None if resize is None else one_of(RESIZES, "resize", resize),
-            mean=_numbers(mean),
-            std=_numbers(std),
-            bgr=bgr,
-        ),
-        tokenizer=None if tokenizer is None else Path(tokenizer).expanduser(),
-        ignored_outputs=tuple(name.strip() for name in several(ignore_outputs)),
-        reembed=reembed,
-    )
-    if options.pooling and options.task not in (None, "embedding"):
+    check_keywords(flags, ScoringFlags)
+    task, pooling = _chosen(TASKS, "task", task), _chosen(POOLINGS, "pooling", flags.get("pooling"))
+    if pooling and task not in (None, Embedding.name()):
         raise InputError("--pooling is for the task embedding. Leave out one of the two.")
-    return options
+    metric, tokenizer = flags.get("metric"), flags.get("tokenizer")
+    image = ImageOptions(
+        size=image_side(flags.get("image_size")),
+        resize=_chosen(RESIZES, "resize", flags.get("resize")),
+        mean=_numbers(flags.get("mean")),
+        std=_numbers(flags.get("std")),
+        bgr=flags.get("bgr", False),
+    )
+    return DataOptions(
+        task=task,
+        pooling=pooling,
+        metric=load_metric(metric) if isinstance(metric, str) else metric,
+        image=image,
+        tokenizer=None if tokenizer is None else Path(tokenizer).expanduser(),
+        ignored_outputs=tuple(name.strip() for name in several(flags.get("ignore_outputs", ()))),
+        reembed=flags.get("reembed", False),
+        exporting=ExportOptions(
+            example_inputs,
+            image.size,
+            flags.get("trust_remote_code", False),
+            flags.get("allow_pickle", False),
+            as_encoder=task == Embedding.name() or pooling is not None,
+        ),
+    )
+
+
+def check_keywords(given: Iterable[str], known: type[ModelFlags]) -> None:
+    """Python does not hold `**flags` to their type."""
+    if unknown := set(given) - known.__annotations__.keys():
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
 
 
 def data_path(data: PathLike | InMemory | None, executor: Executor) -> Path | None:
@@ -122,16 +147,6 @@ def engines_named(engines: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(parse_place, several(engines))))
 
 
-def precisions_named(written: str | Iterable[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(one_of(PRECISIONS, "precision", each) for each in several(written)))
-
-
-def checked_seed(seed: int) -> int:
-    if not isinstance(seed, int):
-        raise InputError(f"The seed is {seed!r}. Give a whole number.")
-    return seed
-
-
 def count(what: str, value: int | None, most: int, least: int = 1) -> int | None:
     if value is not None and (not isinstance(value, int) or not least <= value <= most):
         raise InputError(f"The {what} is {value!r}. Give a whole number from {least} to {most}.")
@@ -144,6 +159,10 @@ def thread_count(value: int | None) -> int | None:
 
 def image_side(value: int | None) -> int | None:
     return count("image size", value, _MAX_IMAGE_SIZE)
+
+
+def _chosen(choices: Collection[Choice], what: str, written: str | None) -> Choice | None:
+    return None if written is None else one_of(choices, what, written)
 
 
 def _numbers(values: Numbers | None) -> tuple[float, ...] | None:

@@ -1,15 +1,11 @@
 """The answers that a comparison holds the other side to, and the verdict on that side."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import Any
 
 import numpy as np
 
-from onnxsmith.data.recorded_runs import RecordedRun
-from onnxsmith.data.samples import Sample
 from onnxsmith.diagnosis.differences import (
     Difference,
     TensorMap,
@@ -21,19 +17,17 @@ from onnxsmith.diagnosis.layers import Probed, walk_layers
 from onnxsmith.diagnosis.other_python import in_other_python
 from onnxsmith.engines.catalogue import ONNX_RUNTIME
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
-from onnxsmith.evaluation.answers import Answerer, NoAnswerError, Run
+from onnxsmith.evaluation.answers import NoAnswerError, Run
 from onnxsmith.evaluation.evaluator import Evaluator
 from onnxsmith.execution.executor import Executor
 from onnxsmith.measure.budget import Budget
 from onnxsmith.model.signature import Feed, Outputs
-from onnxsmith.progress import Progress
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.outputs import AnyOutputs, reader_for
-from onnxsmith.tasks.pipeline import read_answer
 from onnxsmith.tasks.predictions import Predictions, paired_outputs
 from onnxsmith.tasks.relative_error import FP32_TOLERANCE, answer_error, as_array
 from onnxsmith.workflows.compared_models import ComparedModel
-from onnxsmith.workflows.understanding import Understanding
+from onnxsmith.workflows.understanding import Subject, Understanding
 
 
 @dataclass(frozen=True)
@@ -42,11 +36,11 @@ class Gate:
     budget: Budget | None
     require_proof: bool
 
-    def with_defaults(self, sides: list[ComparedModel | None], known: Understanding) -> "Gate":
+    def with_defaults(self, sides: list[Subject], known: Understanding) -> "Gate":
         """A bundle never promised equal outputs: it is held to its own budget."""
         if self.tolerance is not None or self.budget:
             return self
-        budgets = [side.manifest.search.budget for side in sides if side and side.manifest]
+        budgets = [side.manifest.search.budget for side in sides if side.manifest]
         if budgets and known.score:
             return replace(self, budget=budgets[-1])
         return replace(self, tolerance=FP32_TOLERANCE)
@@ -59,30 +53,6 @@ class _WholeOutputs(AnyOutputs, frozen=True, tag="whole outputs"):
         return self.task.compared_outputs(outputs)
 
 
-class _Side(Answerer):
-    """Unlike a search, a comparison goes on after a NaN, in order to report it."""
-
-    def __init__(
-        self, name: str, answer: Callable[[Feed, Sample], Outputs], progress: Progress
-    ) -> None:
-        self._name, self._answer_of, self._progress = name, answer, progress
-        self._calls = count(1)
-
-    def _answer(self, feed: Feed, sample: Sample) -> Outputs:
-        self._progress.working_on(f"Running {self._name} (call {next(self._calls):,})")
-        return self._answer_of(feed, sample)
-
-    def _predict(
-        self, task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int
-    ) -> Outputs:
-        try:
-            with np.errstate(all="ignore"):
-                return read_answer(task, feed, outputs, sample, repeats)
-        except (ValueError, IndexError) as error:
-            message = f"{self._name} answers {sample.name} in another form: {error}"
-            raise NoAnswerError(message) from error
-
-
 def _outputs(run: Run) -> Predictions:
     return run.extras[-1]
 
@@ -91,29 +61,14 @@ class Reference:
     """Holds the reference's answers: the first model's, or the recorded ones if it is alone."""
 
     def __init__(
-        self,
-        first: ComparedModel,
-        known: Understanding,
-        gate: Gate,
-        executor: Executor,
-        has_second: bool,
+        self, first: ComparedModel, known: Understanding, gate: Gate, executor: Executor
     ) -> None:
-        self._first, self._samples, self._gate, self._executor = (
-            first,
-            known.samples,
-            gate,
-            executor,
-        )
+        self._first, self._samples = first, known.samples
+        self._gate, self._executor = gate, executor
         self._budget = gate.budget or Budget.parse("1%")  # for its unit
         self._reader = reader_for(known.task, known.score)
         self._evaluator = Evaluator(self._reader, known.extras, None, self._budget)
-        self.has_recorded_answers = not has_second and isinstance(
-            known.samples.items[0], RecordedRun
-        )
-        self._name = "the recorded outputs" if self.has_recorded_answers else first.name
-        self._expected = self._read(
-            self._name, _recorded if self.has_recorded_answers else first.answer
-        )
+        self._expected = self._read(first)
         score = known.score and known.task.settle_score(
             known.score, self._expected.predictions, known.samples, executor.progress
         )
@@ -124,12 +79,12 @@ class Reference:
             )
         outputs = (output for prediction in _outputs(self._expected) for output in prediction[0])
         if any(0 < count_invalid(array) == array.size for array in map(as_array, outputs)):
-            executor.progress.warn(f"{self._name} gives an output that is all NaN or infinite.")
+            executor.progress.warn(f"{first.name} gives an output that is all NaN or infinite.")
 
     def against(self, other: ComparedModel, with_layers: bool) -> dict[str, Any]:
         specs = match_tensors(self._first.signature, other.signature)
         result: dict[str, Any] = {
-            "first": self._name,
+            "first": self._first.name,
             "second": other.name,
             "samples": len(self._samples),
             "outputs": [],
@@ -143,23 +98,23 @@ class Reference:
         if renamed := [f"{a!r} as {b!r}" for a, b in specs.inputs.items() if a != b]:
             self._executor.progress.say(f"{other.name} gets the input {', '.join(renamed)}.")
 
-        def answer(feed: Feed, sample: Sample) -> Outputs:
-            outputs = other.answer(_renamed(feed, specs, other), sample)
+        def in_our_terms(_names: object, feed: Feed) -> Outputs:
+            outputs = other.runner(None, _renamed(feed, specs, other))
             return [outputs[index] for index in specs.outputs]
 
         try:
-            actual = self._read(other.name, answer)
+            actual = self._read(replace(other, runner=in_our_terms))
         except NoAnswerError as error:
             return result | {"passed": False, "verdict": str(error)}
         result |= self._judged(actual)
-        if with_layers and other is self._first:
+        if with_layers and self._first.is_recorded:
             self._executor.progress.warn("Recorded outputs have no layers; give a second model.")
         elif with_layers:
             result |= self._layers(other, specs, actual)
         return result
 
     def in_other_python(self, side: ComparedModel, python: str) -> dict[str, Any]:
-        if side.recipe.place != ONNX_RUNTIME and side.manifest:
+        if side.recipe.place != ONNX_RUNTIME and side.subject.manifest:
             raise InputError(
                 f"--python tries other versions of onnxruntime, which {side.name} does not use."
             )
@@ -167,9 +122,8 @@ class Reference:
             name = f"{side.subject.model.origin} on onnxruntime {guest.version} ({python})"
             return self.against(replace(side, name=name, runner=guest), with_layers=False)
 
-    def _read(self, name: str, answer: Callable[[Feed, Sample], Outputs]) -> Run:
+    def _read(self, side: ComparedModel) -> Run:
         tasks = [*self._evaluator.tasks, _WholeOutputs(self._reader)]
-        side = _Side(name, answer, self._executor.progress)
         return side.read(tasks, self._samples, self._executor.new_folder())
 
     def _judged(self, actual: Run) -> dict[str, Any]:
@@ -236,11 +190,6 @@ class Reference:
         limit = FP32_TOLERANCE if self._gate.tolerance is None else self._gate.tolerance
         parting = next((layer for layer in layers if layer.error > limit), None)
         return {"layers_sample": sample.name, "first_divergence": parting, "layers": layers}
-
-
-def _recorded(feed: Feed, sample: Sample) -> Outputs:
-    assert isinstance(sample, RecordedRun)
-    return sample.expected()
 
 
 def _renamed(feed: Feed, specs: TensorMap, other: ComparedModel) -> Feed:

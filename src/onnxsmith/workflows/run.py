@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxsmith.bundle.loading import load
+from onnxsmith.bundle.session import Session
 from onnxsmith.data.arrays import ArrayRows
 from onnxsmith.data.delimited import RowId, RowRules
 from onnxsmith.data.images import ImageSample
@@ -37,29 +37,20 @@ class Running:
     """A loaded bundle, or a plain ONNX file, with what it takes to feed and to read it."""
 
     def __init__(
-        self,
-        path: Path,
-        min_score: float,
-        strict: bool,
-        threads: int | None,
-        remote: str | None,
-        prompt_name: str | None = None,
-        header: bool | None = None,
+        self, session: Session, min_score: float, prompt_name: str | None, header: bool | None
     ) -> None:
         if not 0 <= min_score <= 1:
             raise InputError(
                 f"--min-score is {min_score:g}. Give a share from 0 to 1, such as 0.4."
             )
-        self._min_score = min_score
-        self.session = load(path, strict=strict, threads=threads, remote=remote)
-        specs = (self.session.get_inputs(), self.session.get_outputs())
-        self.signature = Signature(*map(tuple, specs))
-        self.task, self._steps = self.session.pipeline.task, self.session.pipeline.steps
+        self.session, self._min_score = session, min_score
+        self.signature = Signature(tuple(session.get_inputs()), tuple(session.get_outputs()))
+        self.task, self._steps = session.pipeline.task, session.pipeline.steps
         self._rules = RowRules(every_row=True, header=header)
         self.failures = 0
         if prompt_name is not None:
             if not self._steps:
-                raise InputError(f"{path}: takes no text. Leave out --prompt-name.")
+                raise InputError("The model takes no text. Leave out --prompt-name.")
             self._steps = self._steps.with_prompt(prompt_name)
             self.task = self.task.after(self._steps)
         self._pipeline = self.task.pipeline(self._steps)

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
+from onnxsmith.bundle.answering import bundled_preprocessing
+from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.data.generated import generated_samples
 from onnxsmith.data.image_settings import image_settings
 from onnxsmith.data.inputs import Preprocessing
@@ -12,6 +15,7 @@ from onnxsmith.data.reading import needs_preprocessing, open_samples
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.texts import join_pairs
 from onnxsmith.execution.executor import Executor
+from onnxsmith.model.graph_files import weight_files
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Outputs, Signature
 from onnxsmith.progress import Progress
@@ -27,17 +31,36 @@ _CLUE_SAMPLES = 8
 _GENERATED_SAMPLES = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Subject:
-    """A model, as far as it must be known to be understood."""
+    """The model under test, as far as it must be known to be fed and read."""
 
-    model: ModelFiles
+    model: ModelFiles  # a bundle's `graph` is its folder
     signature: Signature
-    answer: Callable[[Samples], list[Outputs]]
+    answer: Callable[[Samples], list[Outputs]] | None = None  # once it is loaded
     # What a bundle has settled already.
     preprocessing: Preprocessing | None = None
     task: Task | None = None
+    manifest: Manifest | None = None
     table_sizes: dict[str, int] = field(default_factory=dict)  # for generated inputs
+
+    @classmethod
+    def of_bundle(cls, folder: Path) -> Self:
+        manifest, files = read_manifest(folder), ModelFiles(folder.stem, folder.name, folder)
+        steps = bundled_preprocessing(folder, manifest)
+        return cls(files, manifest.signature, None, steps, manifest.task, manifest)
+
+    @property
+    def size(self) -> int:
+        """Of the graph that runs, with its weights."""
+        if manifest := self.manifest:
+            return sum(manifest.files[name].size for name in manifest.variants[0].files)
+        paths = (self.model.graph, *weight_files(self.model.graph).values())
+        return sum(path.stat().st_size for path in paths)
+
+    def first_answers(self, samples: Samples) -> list[Outputs]:
+        assert self.answer is not None
+        return self.answer(samples.head(_CLUE_SAMPLES))
 
 
 @dataclass(frozen=True)
@@ -61,7 +84,7 @@ def understand(
         own = subject.task.read_samples(data, steps, progress) if subject.task else None
         return own or open_samples(data, signature, steps, executor.new_folder(), seed)
 
-    steps = subject.preprocessing or _preprocessing(subject, data, options)
+    steps = subject.preprocessing or find_preprocessing(subject, data, options)
     samples = read_samples(steps)
     task = subject.task
     if task is None or options.task or options.pooling:
@@ -91,12 +114,12 @@ def understand(
 
 def _task(subject: Subject, samples: Samples, options: DataOptions, progress: Progress) -> Task:
     progress.working_on("Loading the source model")
-    answers = subject.answer(samples.head(_CLUE_SAMPLES))
+    answers = subject.first_answers(samples)
     clues = Clues(subject.model, subject.signature, samples, answers, options.pooling)
     return choose_task(clues, options.task)
 
 
-def _preprocessing(
+def find_preprocessing(
     subject: Subject, data: Path | None, options: DataOptions
 ) -> Preprocessing | None:
     model, signature = subject.model, subject.signature
@@ -112,7 +135,7 @@ def _extras(
 ) -> tuple[Extra, ...]:
     extras = []
     if unread := unread_outputs(task, subject.signature, options.ignored_outputs):
-        answers = subject.answer(samples.head(_CLUE_SAMPLES))
+        answers = subject.first_answers(samples)
         extras = extras_for(unread, task, subject.signature, answers)
     if score.is_blind_to_drift and not options.reembed:
         extras.append(Extra(task, "the vectors"))
