@@ -243,3 +243,14 @@ def test_repeated_blocks_are_one_module():
 def test_the_stages_of_a_network_that_is_all_stages_are_its_modules():
     layers = [f"net.stages.{s}.blocks.{b}.conv/Conv" for s in range(3) for b in range(9)]
     assert len(set(module_names(["net.stem.conv/Conv", *layers]))) == 1 + 3
+
+
+def test_rounding_together_gives_the_values_of_gptq():
+    inputs = toys.normal(300, 100) @ toys.normal(100, 100, seed=1)
+    weights, covariance = toys.normal(5, 100, seed=2), np.cov(inputs.T)
+    quantized, scales = round_together(weights, 127, covariance)
+    damped = covariance + 0.1 * covariance.diagonal().mean() * np.eye(100)
+    factor, wanted = np.linalg.cholesky(np.linalg.inv(damped)).T, weights / scales[:, None]
+    for at in range(100):
+        assert (quantized[:, at] == np.rint(wanted[:, at]).clip(-127, 127)).all()
+        wanted = wanted - np.outer(wanted[:, at] - quantized[:, at], factor[at] / factor[at, at])

@@ -1,3 +1,4 @@
+import logging
 import random
 
 import numpy as np
@@ -5,6 +6,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 from msgspec.structs import replace
+from onnxruntime.quantization import quantize_dynamic
 
 from onnxsmith.engines.catalogue import CPU_ENGINES
 from onnxsmith.engines.loading import get_engine, load_runner
@@ -173,3 +175,88 @@ def test_a_graph_that_was_left_in_float_is_no_int8_candidate(tmp_path, name):
         assert applied(tmp_path, model, name, feeds=[{"x": np.float32([1, 2])}]) is None
     except OnnxsmithError as error:
         assert "no layer to quantize" in str(error)
+
+
+def assert_as_onnx_runtime_quantizes(tmp_path, model, name, feed):
+    ours = applied(tmp_path, model, name)
+    quantize_dynamic(
+        model,
+        theirs := tmp_path / "theirs.onnx",
+        per_channel=PASSES[name].per_channel,
+        reduce_range=this_host().int8_saturates,
+        extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+    )
+    assert operators(ours) == operators(theirs)
+    assert answer_error(toys.reference(theirs, feed), toys.reference(ours, feed)) < 1e-3
+
+
+DYNAMIC = pytest.mark.parametrize("name", ["int8-dynamic", "int8-dynamic-per-tensor"])
+
+
+@DYNAMIC
+def test_dynamic_int8_writes_products_as_onnx_runtime_does(tmp_path, name):
+    model = toys.model(
+        """g (float[n, 16] x) => (float[n, 8] y, float[n, 8] z) {
+            y = MatMul(x, w)
+            z = Gemm<transB=1>(x, v, b)
+        }""",
+        w=toys.normal(16, 8),
+        v=toys.normal(8, 16, seed=1),
+        b=toys.normal(8),
+    )
+    assert_as_onnx_runtime_quantizes(tmp_path, model, name, {"x": toys.normal(3, 16)})
+
+
+@DYNAMIC
+def test_dynamic_int8_writes_an_lstm_as_onnx_runtime_does(tmp_path, name):
+    model = toys.model(
+        """g (float[t, n, 8] x) => (float[2, n, 4] h) {
+            "", h = LSTM<hidden_size=4, direction="bidirectional">(x, w, r)
+        }""",
+        w=toys.normal(2, 16, 8, scale=0.3),
+        r=toys.normal(2, 16, 4, scale=0.3),
+    )
+    assert_as_onnx_runtime_quantizes(tmp_path, model, name, {"x": toys.normal(5, 3, 8)})
+
+
+@DYNAMIC
+def test_dynamic_int8_writes_fused_attention_as_onnx_runtime_does(tmp_path, name):
+    model = toys.model(
+        """g (float[n, t, 8] x, int32[n] lengths) => (float[n, t, 8] y) {
+            y = com.microsoft.Attention<num_heads=2>(x, w, b, lengths)
+        }""",
+        w=toys.normal(8, 24, scale=0.3),
+        b=toys.normal(24),
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    feed = {"x": toys.normal(2, 5, 8), "lengths": np.int32([5, 3])}
+    assert_as_onnx_runtime_quantizes(tmp_path, model, name, feed)
+
+
+@pytest.mark.parametrize("name", ["int8-dynamic", "int8-weights"])
+def test_shared_weights_are_stored_once_and_tensors_keep_their_names(tmp_path, name):
+    text = "g (float[n, 128] x) => (float[n, 128] y) {a = MatMul(x, w)\ny = MatMul(a, w)}"
+    graph = onnx.load(applied(tmp_path, toys.model(text, w=toys.normal(128, 128)), name)).graph
+    assert sum(np.prod(tensor.dims) == 128 * 128 for tensor in graph.initializer) == 1
+    assert {"a", "y"} <= {output for node in graph.node for output in node.output}
+
+
+def test_weights_in_a_branch_are_quantized(tmp_path):
+    model = toys.model(
+        """g (float[n, 64] x, bool c) => (float[n, 64] y) {
+            y = If(c) <
+                then_branch = one () => (float[n, 64] a) {a = MatMul(x, w)},
+                else_branch = other () => (float[n, 64] b) {b = Neg(x)}
+            >
+        }""",
+        w=toys.normal(64, 64),
+    )
+    feed = {"x": toys.normal(3, 64), "c": np.array(True)}
+    assert_int8_and_close(applied(tmp_path, model, "int8-weights"), model, "int8-weights", feed)
+
+
+def test_a_rewrite_that_finds_nothing_logs_why(tmp_path, caplog):
+    caplog.set_level(logging.DEBUG, "onnxsmith.passes")
+    model = toys.model("g (float[n, 4] x) => (float[n, 4] y) {[scores] y = Softmax(x)}")
+    assert applied(tmp_path, model, "fused", feeds=[{"x": toys.normal(2, 4)}]) is None
+    assert "scores is left as it is: it is no FP32 softmax over the last of three" in caplog.text

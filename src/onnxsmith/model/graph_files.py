@@ -10,7 +10,6 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
 
 from onnxsmith.errors import InputError, one_line
-from onnxsmith.files import folder_bytes
 from onnxsmith.model.signature import Signature, TensorSpec
 from onnxsmith.model.skeleton import read_skeleton
 from onnxsmith.model.weight_paths import weight_file
@@ -181,8 +180,3 @@ def save_proto(model: onnx.ModelProto, path: Path) -> None:
         path.write_bytes(model.SerializeToString())
     else:
         save_model(ir.from_proto(model), path)
-
-
-def is_large(path: Path) -> bool:
-    """For a model that is alone in its folder."""
-    return folder_bytes(path.parent) > SINGLE_FILE_LIMIT

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxsmith.kernels.library import DOMAIN
-from onnxsmith.model.graph_files import has_maps, read_nodes, read_structure
+from onnxsmith.model.graph_files import has_maps, read_structure, to_ir
 
 _MATRIX_OPS = {"MatMul", "Gemm", "LSTM", "Attention"}
 _CONVOLUTION_OPS = {"Conv", "ConvTranspose"}
@@ -37,13 +37,15 @@ class Traits:
 
 
 def read_traits(path: Path) -> Traits:
-    nodes = read_nodes(path)
+    structure = read_structure(path)
+    uses_maps = has_maps(structure)  # first, since `to_ir` takes their types away
+    nodes = list(to_ir(structure).graph.all_nodes())
     weights = _weights_by_operator(nodes)
     return Traits(
         matrix_weights=sum(weights[op] for op in _MATRIX_OPS),
         convolution_weights=sum(weights[op] for op in _CONVOLUTION_OPS),
         has_attention=any(_is_attention(node) for node in nodes),
-        has_maps=has_maps(read_structure(path)),
+        has_maps=uses_maps,
         samples_grids=any(node.op_type == "GridSample" for node in nodes),
         precision=_lowest_precision(nodes),
     )

@@ -1,6 +1,5 @@
 """What every pass provides. It is an onnx-ir pass, whose parameters are a dataclass's fields."""
 
-import tempfile
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,12 +8,11 @@ import onnx_ir as ir
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import OnnxsmithError
-from onnxsmith.model.graph_files import GRAPH_NAME, save_model
-from onnxsmith.passes.editing import Editor
+from onnxsmith.passes.editing import NO_SAMPLES, Editor
 from onnxsmith.passes.naming import KeptFloat
 
 NO_LAYER = "the quantizer found no layer to quantize"
-_NO_SAMPLES, _NONE_KEPT = Samples("", (), "none"), KeptFloat()
+_NONE_KEPT = KeptFloat()
 
 
 class RefusedError(OnnxsmithError):
@@ -25,13 +23,13 @@ class RefusedError(OnnxsmithError):
 class Context:
     """What a search gives to each of its passes."""
 
-    calibration: Samples = _NO_SAMPLES
+    calibration: Samples = NO_SAMPLES
     kept: KeptFloat = _NONE_KEPT
     plan: Path | None = None  # an earlier calibration, for a pass that `follows_plan`
 
 
 @dataclass(frozen=True)
-class Pass(ir.passes.PassBase):
+class Pass(ir.passes.InPlacePass):
     context: Context = field(default_factory=Context, kw_only=True)
 
     family = ""  # the kernels that its graph needs, as a `Device` lists them
@@ -42,39 +40,15 @@ class Pass(ir.passes.PassBase):
     is_symmetric = False  # its plan has no zero points
     keeps_plan = False  # the layers and their ranges stay, so an earlier plan still holds
 
-    @property
-    def in_place(self) -> bool:
-        return True
-
-    @property
-    def changes_input(self) -> bool:
-        return True
-
 
 class EditorPass(Pass):
     """One that needs the tensors' shapes on a real sample, or the editor's conveniences."""
+
+    keeps_shapes = False  # every tensor keeps its shape, so those that the file declares stay
 
     @abstractmethod
     def edit(self, editor: Editor) -> None: ...
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         self.edit(editor := Editor(model, self.context.calibration))
-        return editor.finish()
-
-
-class FilePass(Pass):
-    """Another library's, which works from one file to another."""
-
-    @abstractmethod
-    def write(self, source: Path, target: Path) -> None:
-        """Each file is alone in its folder."""
-
-    @property
-    def in_place(self) -> bool:
-        return False
-
-    def call(self, model: ir.Model) -> ir.passes.PassResult:
-        with tempfile.TemporaryDirectory() as before, tempfile.TemporaryDirectory() as after:
-            save_model(model, source := Path(before, GRAPH_NAME))
-            self.write(source, target := Path(after, GRAPH_NAME))
-            return ir.passes.PassResult(ir.external_data.load_to_model(ir.load(target)), True)
+        return editor.finish(self.keeps_shapes)

@@ -1,68 +1,80 @@
-"""A decoder's weights in 8 or 4 bits, with a scale for each block of a matrix's column.
+"""Weights in 8 or 4 bits, with a scale for each block of a matrix's column.
 
 The kernels round the activations to 8 bits in the same blocks. So a larger block is quicker, and
 lets an outlier among the activations spoil more of its neighbours.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnxsmith.model.decoders import TOKENS
 from onnxsmith.model.signature import Array
-from onnxsmith.passes.base import NO_LAYER, Pass, RefusedError
+from onnxsmith.passes.base import NO_LAYER, EditorPass, RefusedError
+from onnxsmith.passes.editing import RUNTIME_DOMAIN, Editor, operand, producer
 from onnxsmith.passes.naming import KeptFloat
+from onnxsmith.passes.products import Weights, float_weights, products, replace_product
 
 SWITCHES = "four_bits"
-_DOMAIN = "com.microsoft"
+_PRODUCT, _LOOK_UP = f"{RUNTIME_DOMAIN}::MatMulNBits", f"{RUNTIME_DOMAIN}::GatherBlockQuantized"
 _INTEGER_ARITHMETIC = 4  # MatMulNBits' accuracy level
-_TABLE_BLOCK = 32
+_TABLE_BLOCK, _INT8_BLOCK = 32, 128
 _CLIPS = (1.0, 0.95, 0.9, 0.85)  # of a block's range: in 4 bits, finer scales are worth an outlier
 _COLUMNS_AT_ONCE = 2048
 
 
+class Int8Weights(EditorPass):
+    """8-bit weights with a scale for each small block: the most accurate INT8."""
+
+    family, quantizes, keeps_shapes = "int8-weights", True, True
+
+    def edit(self, editor: Editor) -> None:
+        writer = _Writer(editor, _INT8_BLOCK)
+        for graph in list(editor.model.graphs()):
+            with editor.inside(graph):
+                for node, weights in _matrices(editor, self.context.kept):
+                    replace_product(editor, node, writer.product(node, weights, 8))
+        if not editor.is_changed:
+            raise RefusedError(NO_LAYER)
+
+
 @dataclass(frozen=True)
-class BlockwiseWeights(Pass):
-    """The user's pins stay in float, and the layers that the search names get 8 bits."""
+class BlockwiseWeights(EditorPass):
+    """A decoder's. The user's pins stay in float, and layers that the search names get 8 bits."""
 
     bits: int
     block: int
 
-    family, quantizes = "blocks", True
+    family, quantizes, keeps_shapes = "blocks", True, True
 
-    def call(self, model: ir.Model) -> ir.passes.PassResult:
-        kept = self.context.kept
-        _shrink_table(model.graph, kept)
-        for layer in _layers(model.graph, kept):
-            bits = 8 if layer.name in kept.names else self.bits
-            _replace(layer, [_in_blocks(layer, bits, self.block, model.graph)])
-        _finish(model)
-        return ir.passes.PassResult(model, modified=True)
+    def edit(self, editor: Editor) -> None:
+        kept, writer = self.context.kept, _Writer(editor, self.block)
+        _shrink_table(editor, kept)
+        for node, weights in _unpinned(editor, kept):
+            bits = 8 if node.name in kept.names else self.bits
+            replace_product(editor, node, writer.product(node, weights, bits))
 
 
 def make_switchable(model: ir.Model, kept: KeptFloat, block: int) -> dict[str, int]:
     """Each layer has 4 bits where the input `SWITCHES` is 1, and else 8. Returns their weights."""
-    graph = model.graph
-    layers = _layers(graph, kept)
-    weights = {str(layer.name): _matrix(layer).size for layer in layers}
-    graph.inputs.append(switches := ir.val(SWITCHES, ir.DataType.INT64, [len(layers)]))
-    for place, layer in enumerate(layers):
-        index = _stored(graph, f"{layer.name}/place", np.array(place))
-        own = _node("Gather", f"{layer.name}/switch", [switches, index])
-        is_on = _node("Cast", f"{layer.name}/is_on", own.outputs, to=ir.DataType.BOOL)
-        branches: dict[str, Any] = {}
-        for name, bits in (("then_branch", 4), ("else_branch", 8)):
-            (node := _in_blocks(layer, bits, block, graph)).outputs[0].dtype = ir.DataType.FLOAT
-            branches[name] = ir.Graph([], node.outputs, nodes=[node], name=name)
-        _replace(
-            layer, [own, is_on, _node("If", f"{layer.name}/either", is_on.outputs, **branches)]
-        )
-    _finish(model)
-    return weights
+    editor = Editor(model)
+    layers, writer = _unpinned(editor, kept), _Writer(editor, block)
+    editor.graph.inputs.append(switches := ir.val(SWITCHES, ir.DataType.INT64, [len(layers)]))
+
+    def product(node: ir.Node, weights: Weights, bits: int) -> list[ir.Value]:
+        return [writer.product(node, weights, bits)]
+
+    for place, (node, weights) in enumerate(layers):
+        switch = editor.add("Gather", switches, np.int64(place))
+        low, high = (editor.branch(partial(product, node, weights, bits)) for bits in (4, 8))
+        is_on = editor.add("Cast", switch, to=ir.DataType.BOOL)
+        replace_product(editor, node, editor.add("If", is_on, then_branch=low, else_branch=high))
+    editor.finish(keep_shapes=True)
+    return {str(node.name): math.prod(weights.shape) for node, weights in layers}
 
 
 def round_blocks(rows: Array, bits: int, block: int) -> tuple[Array, Array, Array]:
@@ -100,42 +112,34 @@ def _rounded_in_parts(rows: Array, bits: int, block: int) -> list[Array]:
     return [np.concatenate(each) for each in zip(*parts, strict=True)]
 
 
-def _layers(graph: ir.Graph, kept: KeptFloat) -> list[ir.Node]:
-    pins = KeptFloat(kept.patterns)
-    layers = [
-        node
-        for node in graph
-        if node.op_type == "MatMul" and _is_matrix(node.inputs[1]) and str(node.name) not in pins
-    ]
-    if not layers:
+def _matrices(editor: Editor, kept: KeptFloat) -> list[tuple[ir.Node, Weights]]:
+    return [(node, weights) for node, weights in products(editor, kept) if len(weights.shape) == 2]
+
+
+def _unpinned(editor: Editor, kept: KeptFloat) -> list[tuple[ir.Node, Weights]]:
+    if not (layers := _matrices(editor, KeptFloat(kept.patterns))):
         raise RefusedError(NO_LAYER)
     return layers
 
 
-def _is_matrix(value: ir.Value | None) -> bool:
-    tensor = value.const_value if value else None
-    return tensor is not None and len(tensor.shape) == 2 and tensor.dtype == ir.DataType.FLOAT
+class _Writer:
+    def __init__(self, editor: Editor, block: int) -> None:
+        self._editor, self._block = editor, block
+        self._stored = cache(self._store)
 
+    def product(self, node: ir.Node, weights: Weights, bits: int) -> ir.Value:
+        depth, width = weights.shape
+        layout = {"K": depth, "N": width, "bits": bits, "block_size": self._block}
+        inputs = (node.inputs[0], *self._stored(weights, bits))
+        return self._editor.add_successor(
+            node, _PRODUCT, *inputs, **layout, accuracy_level=_INTEGER_ARITHMETIC
+        )
 
-def _matrix(layer: ir.Node) -> Array:
-    return _values(layer.inputs[1])
-
-
-def _values(value: ir.Value | None) -> Array:
-    assert value is not None and value.const_value is not None
-    return value.const_value.numpy()
-
-
-def _in_blocks(layer: ir.Node, bits: int, block: int, graph: ir.Graph) -> ir.Node:
-    name, (depth, width) = f"{layer.name}/{bits}", _matrix(layer).shape
-    quantized, scales, zeros = _rounded_in_parts(_matrix(layer).T, bits, block)
-    arrays = {"codes": quantized, "scales": scales}
-    if bits == 4:
-        arrays |= {"codes": _two_a_byte(quantized), "zeros": _two_a_byte(zeros)}
-    stored = [_stored(graph, f"{name}/{what}", array) for what, array in arrays.items()]
-    layout = {"K": depth, "N": width, "bits": bits, "block_size": block}
-    inputs = [layer.inputs[0], *stored]
-    return _node("MatMulNBits", name, inputs, _DOMAIN, **layout, accuracy_level=_INTEGER_ARITHMETIC)
+    def _store(self, weights: Weights, bits: int) -> list[ir.Value | None]:
+        quantized, scales, zeros = _rounded_in_parts(weights.array.T, bits, self._block)
+        if bits == 8:
+            return list(map(self._editor.operand, (quantized, scales)))
+        return list(map(self._editor.operand, (_two_a_byte(quantized), scales, _two_a_byte(zeros))))
 
 
 def _two_a_byte(quantized: Array) -> Array:
@@ -144,45 +148,17 @@ def _two_a_byte(quantized: Array) -> Array:
     return packed
 
 
-def _shrink_table(graph: ir.Graph, kept: KeptFloat) -> None:
+def _shrink_table(editor: Editor, kept: KeptFloat) -> None:
     """To 8 bits, whatever the layers get: a token reads one row, so fewer would save no time."""
-    for node in list(graph):
-        if node.op_type != "Gather" or getattr(node.inputs[1], "name", None) != TOKENS:
+    for node in editor.nodes("Gather"):
+        tie = producer(node.inputs[0], "Transpose")  # to the output layer's matrix
+        weights, tokens = float_weights(tie or node, 0), operand(node, 1)
+        is_pinned = str(node.name) in KeptFloat(kept.patterns)
+        if tokens.name != TOKENS or not weights or len(weights.shape) != 2 or is_pinned:
             continue
-        stored = node.inputs[0]
-        tie = stored.producer() if stored else None  # to the output layer's matrix
-        stored = tie.inputs[0] if tie and tie.op_type == "Transpose" else stored
-        if not _is_matrix(stored) or str(node.name) in KeptFloat(kept.patterns):
-            continue
-        table = _values(stored).T if tie else _values(stored)
+        table = weights.array.T if tie else weights.array
         quantized, scales, _ = _rounded_in_parts(table, 8, _TABLE_BLOCK)
         rows = quantized.reshape(len(table), -1)[:, : table.shape[1]]
-        name = f"{node.name}/8"
-        inputs = [_stored(graph, f"{name}/codes", rows), node.inputs[1]]
-        inputs.append(_stored(graph, f"{name}/scales", scales))
         layout = {"bits": 8, "block_size": _TABLE_BLOCK, "gather_axis": 0, "quantize_axis": 1}
-        _replace(node, [_node("GatherBlockQuantized", name, inputs, _DOMAIN, **layout)])
-
-
-def _node(operator: str, name: str, inputs: Any, domain: str = "", **attributes: Any) -> ir.Node:
-    output = ir.Value(name=f"{name}/output")
-    return ir.node(operator, inputs, attributes, domain=domain, name=name, outputs=[output])
-
-
-def _stored(graph: ir.Graph, name: str, array: Array) -> ir.Value:
-    value = ir.val(name, const_value=ir.tensor(np.require(array, requirements="C")))
-    graph.register_initializer(value)
-    return value
-
-
-def _replace(old: ir.Node, new: list[ir.Node]) -> None:
-    assert old.graph is not None
-    new[-1].name = old.name
-    ir.convenience.replace_nodes_and_values(
-        old.graph, old, [old], new, old.outputs, new[-1].outputs
-    )
-
-
-def _finish(model: ir.Model) -> None:
-    RemoveUnusedNodesPass()(model)
-    model.opset_imports.setdefault(_DOMAIN, 1)
+        looked_up = editor.add_successor(node, _LOOK_UP, rows, tokens, scales, **layout)
+        editor.substitute(node.outputs[0], looked_up)

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from onnxsmith.model.decoders import CONFIG_NAME, copy_companions
 from onnxsmith.model.graph_files import save_model
 from onnxsmith.passes.base import Context, Pass
-from onnxsmith.passes.blocks import BlockwiseWeights
+from onnxsmith.passes.blocks import BlockwiseWeights, Int8Weights
 from onnxsmith.passes.cleanup import Clean
-from onnxsmith.passes.dynamic_int8 import DynamicInt8, Int8Weights
+from onnxsmith.passes.dynamic_int8 import DynamicInt8
 from onnxsmith.passes.fp16.converting import Fp16
 from onnxsmith.passes.fusion.entry import FuseBlocks
 from onnxsmith.passes.int8.quantizing import MatricesInt8, StaticInt8
@@ -38,13 +38,13 @@ STATIC_QUANTIZERS = {
 # Each of these trades one cost for another, so only timing can tell whether it pays.
 TRADES: dict[str, Pass] = {
     "fused": FuseAttention(),
-    "siblings": Rewrite((merge_siblings,)),
-    "unjoined": Rewrite((remove_concatenations,)),
+    "siblings": Rewrite(merge_siblings),
+    "unjoined": Rewrite(remove_concatenations),
 }
 PASSES: dict[str, Pass] = {
     "clean": Clean(),
     "rewritten": SaveWork(),
-    "gathers": Rewrite((sample_by_gathers,)),
+    "gathers": Rewrite(sample_by_gathers),
     "tables": Int8Tables(),
     "int8-storage": Int8Storage(),
     "int8-kernels": FuseBlocks(),
@@ -64,9 +64,8 @@ def apply_passes(names: Sequence[str], source: Path, target: Path, context: Cont
     """One after the other, in memory. Nothing is written if one finds nothing to change."""
     model = ir.load(source)
     for name in names:
-        if not (result := replace(PASSES[name], context=context)(model)).modified:
+        if not replace(PASSES[name], context=context)(model).modified:
             return False
-        model = result.model
     save_graph(model, source, target)
     return True
 

@@ -35,11 +35,16 @@ def clean_model(model: ir.Model) -> None:
     needed = onnx.helper.find_min_ir_version_for([opset], ignore_unknown=True)
     model.ir_version = max(model.ir_version, needed, 4)  # before 4, every weight is an input
     ir_passes.InlinePass()(model)
+    rewrite = rewriter.RewritePass(_rules())
     for _ in range(_ROUNDS):
+        is_settled = False
         # It folds node by node, so a node that it trips over leaves a valid graph.
         with suppress(RuntimeError):
-            optimizer.fold_constants(model, onnx_shape_inference=True)
-        rewriter.rewrite(model, _rules())
+            is_settled = not optimizer.fold_constants(model, onnx_shape_inference=True).modified
+        is_settled &= not rewrite(model).modified
+        is_settled &= not ir_passes.RemoveUnusedNodesPass()(model).modified
+        if is_settled:
+            break
     name_layers(model)
     ir.passes.Sequential(
         ir_passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
@@ -47,6 +52,8 @@ def clean_model(model: ir.Model) -> None:
         ir_passes.DeduplicateInitializersPass(),
         ir_passes.CommonSubexpressionEliminationPass(),
         ir_passes.RemoveUnusedNodesPass(),
+        ir_passes.RemoveUnusedFunctionsPass(),  # type: ignore[no-untyped-call]
+        ir_passes.RemoveUnusedOpsetsPass(),
         ir_passes.OutputFixPass(),
         ir_passes.NameFixPass(),
     )(model)

@@ -1,6 +1,8 @@
 """Change a graph, knowing the shape that each of its tensors takes on a real sample."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -15,12 +17,14 @@ from onnxsmith.passes.tracing import Shape, Snapshot, trace_shapes
 Operand = ir.Value | Array | np.generic | None
 Found = TypeVar("Found")
 RUNTIME_DOMAIN = "com.microsoft"
+NO_SAMPLES = Samples("", (), "none")
+_log = logging.getLogger("onnxsmith.passes")
 
 
 class Editor:
     """New nodes go to the end of the graph; `finish` sorts it, and removes what nothing reads."""
 
-    def __init__(self, model: ir.Model, samples: Samples) -> None:
+    def __init__(self, model: ir.Model, samples: Samples = NO_SAMPLES) -> None:
         self.model = model
         self.unedited = Snapshot(model)
         self.graph = self.model.graph
@@ -29,7 +33,8 @@ class Editor:
         self._trace = 0  # the one that `shape` reads
         self._names = {node.name for node in self.graph.all_nodes()}
         self._names |= {value.name for node in self.graph.all_nodes() for value in node.outputs}
-        self._names |= {*self.graph.initializers, *(value.name for value in self.graph.inputs)}
+        for graph in model.graphs():
+            self._names |= {*graph.initializers, *(value.name for value in graph.inputs)}
         named = set()
         for node in self.graph:  # layers are told apart by name
             if not node.name or node.name in named:
@@ -41,10 +46,35 @@ class Editor:
         return self.model.opset_imports.get("", 0)
 
     def nodes(self, *op_types: str) -> Iterator[ir.Node]:
-        """Those of the main graph that are there now, and still in use when their turn comes."""
+        """Those of the current graph that are there now, and still in use when their turn comes."""
         for node in list(self.graph):
             if node.graph is self.graph and is_op(node, *op_types):
                 yield node
+
+    @contextmanager
+    def inside(self, graph: ir.Graph) -> Iterator[None]:
+        """Work on a branch or a loop's body. Weights go to the main graph, which all can read."""
+        outer, self.graph = self.graph, graph
+        try:
+            yield
+        finally:
+            self.graph = outer
+
+    def branch(self, compute: Callable[[], Sequence[ir.Value]]) -> ir.Graph:
+        """For an If: the nodes that `compute` adds, and the float tensors that it returns."""
+        graph = ir.Graph([], [], nodes=[], name=self.new_name("branch"))
+        with self.inside(graph):
+            graph.outputs.extend(self.add("Identity", result) for result in compute())
+        for output in graph.outputs:
+            output.dtype = ir.DataType.FLOAT
+        return graph
+
+    def add_switches(self, count: int) -> ir.Value:
+        """A further input, of booleans."""
+        self.graph.inputs.append(
+            value := ir.val(self.new_name("switches"), ir.DataType.BOOL, [count])
+        )
+        return value
 
     def shape(self, value: ir.Value | None) -> Shape | None:
         if value is not None and value.const_value is not None:
@@ -73,6 +103,15 @@ class Editor:
     @cached_property
     def _traces(self) -> list[dict[str, Shape]]:
         return trace_shapes(self.unedited, self._samples)
+
+    def add_successor(
+        self, old: ir.Node, op_type: str, *inputs: Operand, **attributes: Any
+    ) -> ir.Value:
+        """Users pin layers by name and read results by module, so the first inherits its name."""
+        node = self.add_node(op_type, inputs, attributes, old.name or "", len(old.outputs))
+        if not old.meta.get("has successor"):
+            node.name, old.meta["has successor"] = old.name, True
+        return node.outputs[0]
 
     def add(self, op_type: str, *inputs: Operand, name: str = "", **attributes: Any) -> ir.Value:
         return self.add_node(op_type, inputs, attributes, name).outputs[0]
@@ -103,7 +142,7 @@ class Editor:
             return operand
         tensor = ir.tensor(np.asarray(operand, order="C"), name=self.new_name("constant"))
         value = ir.val(tensor.name, tensor.dtype, np.shape(operand), const_value=tensor)
-        self.graph.register_initializer(value)
+        self.model.graph.register_initializer(value)
         return value
 
     def new_name(self, wanted: str) -> str:
@@ -123,9 +162,7 @@ class Editor:
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Whatever read `old` reads `new`, which must not be computed from it."""
         if old.is_graph_output():
-            new = self.add("Identity", new)
-            new.name, old.name = old.name, new.name
-            new.type, new.shape = old.type, old.shape
+            _hand_over_name(old, new := self.add("Identity", new))
         elif "_traces" in vars(self) and new.name:
             for trace, shape in zip(
                 self._traces, self.at_each_size(lambda: self.shape(old)), strict=True
@@ -136,15 +173,23 @@ class Editor:
         self.is_changed = True
         self._drop_unused(old)
 
-    def insert_after(self, old: ir.Value, make: Callable[[ir.Value], ir.Value]) -> None:
-        """Whatever read `old` reads what `make` computes from it."""
-        readers, new = list(old.uses()), make(old)
+    def substitute(self, old: ir.Value, new: ir.Value) -> None:
+        """As `replace`, but `new` takes the name, by which `compare` pairs two graphs' tensors."""
+        _hand_over_name(old, new)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        self._drop_unused(old)
+
+    def insert_after(self, old: ir.Value, make: Callable[[ir.Value], ir.Value]) -> ir.Value:
+        """Whatever read the values of `old` reads what `make` computes from it, in its shape."""
+        readers = [use for use in old.uses() if not is_op(use.node, "Shape", "Size")]
+        new = make(old)
         for reader, position in readers:
             reader.replace_input_with(position, new)
         for position in [at for at, each in enumerate(self.graph.outputs) if each is old]:
             self.graph.outputs[position] = new
         if new.is_graph_output():
-            new.name, old.name, new.type, new.shape = old.name, new.name, old.type, old.shape
+            _hand_over_name(old, new)
+        return new
 
     def _drop_unused(self, start: ir.Value | None) -> None:
         """At once, since a dead reader would hide that a tensor has only one."""
@@ -157,16 +202,31 @@ class Editor:
                 waiting += node.inputs
                 self.graph.remove(node, safe=True)
 
-    def finish(self) -> ir.passes.PassResult:
+    def finish(self, keep_shapes: bool = False) -> ir.passes.PassResult:
         if not self.is_changed:
             return ir.passes.PassResult(self.model, modified=False)
-        for node in self.graph:
+        for node in () if keep_shapes else self.graph:
             for value in node.outputs:
                 if not value.is_graph_output():
                     value.shape = None  # a rewrite may have changed it
         self.graph.sort()
         ir_passes.RemoveUnusedNodesPass()(self.model)
         return ir.passes.PassResult(self.model, modified=True)
+
+    def renewed(self) -> "Editor":
+        """One that knows the shapes of the graph as it is now. Tracing them again takes time."""
+        return Editor(self.model, self._samples) if self.finish().modified else self
+
+
+def _hand_over_name(old: ir.Value, new: ir.Value) -> None:
+    new.name, old.name = old.name, new.name
+    new.type, new.shape = old.type, old.shape
+
+
+def no_match(where: ir.Node | ir.Value | ir.Graph, reason: str) -> Found | None:
+    """Log why a pattern is left alone. Returns None, for the matcher to return."""
+    _log.debug("%s is left as it is: %s", where.name, reason)
+    return None
 
 
 def is_op(node: ir.Node, *op_types: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -126,31 +127,15 @@ def layers(editor: Editor) -> Iterator[Layer]:
 
 
 def add_layer(
-    editor: Editor,
-    like: Layer,
-    source: ir.Value,
-    weights: Array,
-    bias: Array | None,
-    geometry: dict[str, Any] | None = None,
+    editor: Editor, like: Layer, source: ir.Value, weights: Array, bias: Array | None
 ) -> ir.Value:
     """A layer of the same kind and name, with other weights."""
     weights = weights.astype(np.float32)
     bias = bias.astype(np.float32) if bias is not None and bias.any() else None
+    add = partial(editor.add_successor, like.node)
     if like.is_convolution:
-        output = editor.add("Conv", source, weights, bias, **(geometry or like.geometry))
-    elif like.node.op_type == "Gemm":
-        output = editor.add("Gemm", source, weights, bias, transB=1)
-    else:
-        output = editor.add("MatMul", source, weights.T)
-    take_name(editor, output, like)
-    is_bias_due = like.node.op_type == "MatMul" and bias is not None
-    return editor.add("Add", output, bias) if is_bias_due else output
-
-
-def take_name(editor: Editor, output: ir.Value, like: Layer) -> None:
-    """Users pin layers by name and read results by module, so its successor inherits it."""
-    node = output.producer()
-    assert node is not None
-    has_heir = like.node.meta.get("has heir")
-    node.name = editor.new_name(like.name) if has_heir else like.name
-    like.node.meta["has heir"] = True
+        return add("Conv", source, weights, bias, **like.geometry)
+    if like.node.op_type == "Gemm":
+        return add("Gemm", source, weights, bias, transB=1)
+    product = add("MatMul", source, weights.T)
+    return product if bias is None else editor.add("Add", product, bias)

@@ -1,5 +1,6 @@
 """Calibrated INT8 by NNCF: per-channel weights, bias correction, SmoothQuant for transformers."""
 
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,14 +9,11 @@ import onnx_ir as ir
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.host import this_host
-from onnxsmith.model.graph_files import is_large, save_proto
+from onnxsmith.model.graph_files import GRAPH_NAME, SINGLE_FILE_LIMIT, save_model, weight_bytes
 from onnxsmith.model.signature import Feed
 from onnxsmith.model.traits import Traits, read_traits
-from onnxsmith.passes.base import FilePass
-from onnxsmith.passes.counting import require_quantized
-from onnxsmith.passes.vectors import products_with_a_vector
-
-_LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
+from onnxsmith.passes.base import NO_LAYER, Pass, RefusedError
+from onnxsmith.passes.editing import Editor, constant
 
 
 class _Feeds:
@@ -32,35 +30,52 @@ class _Feeds:
         return self._count
 
 
-class NncfInt8(FilePass):
+class NncfInt8(Pass):
     family, quantizes, is_calibrated = "int8-nncf", True, True
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        return super().call(_with_own_weights(model))
+        _give_own_weights(Editor(model))
+        earlier = _dequantizations(model)
+        with tempfile.TemporaryDirectory() as folder:
+            model.graph = ir.from_proto(self._quantized(model, Path(folder, GRAPH_NAME))).graph
+        if _dequantizations(model) <= earlier:  # NNCF leaves a graph in float without a word
+            raise RefusedError(NO_LAYER)
+        return ir.passes.PassResult(model, modified=True)
 
-    def write(self, source: Path, target: Path) -> None:
+    def _quantized(self, model: ir.Model, source: Path) -> onnx.ModelProto:
         import nncf
         from nncf.onnx.quantization.backend_parameters import BackendParameters
 
+        save_model(model, source)
         advanced = nncf.AdvancedQuantizationParameters()
-        if large := is_large(source):
+        if weight_bytes(model) > SINGLE_FILE_LIMIT:
             advanced.backend_params[BackendParameters.EXTERNAL_DATA_DIR] = str(source.parent)
         traits = read_traits(source)
         advanced.overflow_fix = nncf.OverflowFix[_overflow_fix(traits)]
-        feeds = _Feeds(self.context.calibration)
-        quantized = nncf.quantize(
-            onnx.load(source, load_external_data=not large),
+        feeds, kept = _Feeds(self.context.calibration), self.context.kept.among(source)
+        quantized: onnx.ModelProto = nncf.quantize(
+            onnx.load(source, load_external_data=False),
             nncf.Dataset(feeds),
             subset_size=len(feeds),
             model_type=nncf.ModelType.TRANSFORMER if traits.has_attention else None,
             ignored_scope=nncf.IgnoredScope(
-                [*products_with_a_vector(source), *self.context.kept.among(source)], validate=False
+                [*_products_with_a_vector(model), *kept], validate=False
             ),
             advanced_parameters=advanced,
         )
         onnx.load_external_data_for_model(quantized, str(source.parent))
-        save_proto(quantized, target)
-        require_quantized(source, target)
+        return quantized
+
+
+def _dequantizations(model: ir.Model) -> int:
+    return sum(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes())
+
+
+def _products_with_a_vector(model: ir.Model) -> list[str]:
+    """Their nodes' names. NNCF takes each of the vector's values for a channel: ONNX Runtime then
+    refuses the graph, and OpenVINO answers wrongly."""
+    vectors = {value for value in model.graph.initializers.values() if len(value.shape or ()) < 2}
+    return [str(n.name) for n in model.graph if n.op_type == "MatMul" and vectors & set(n.inputs)]
 
 
 def _overflow_fix(traits: Traits) -> str:
@@ -76,18 +91,9 @@ def _overflow_fix(traits: Traits) -> str:
     return "FIRST_LAYER"
 
 
-def _with_own_weights(model: ir.Model) -> ir.Model:
+def _give_own_weights(editor: Editor) -> None:
     """NNCF corrects each layer's weights and bias in place, so no two layers may share one."""
-    for node in model.graph:
-        for position, value in enumerate(node.inputs if node.op_type in _LAYERS else ()):
-            if value is not None and value.is_initializer() and len(value.uses()) > 1:
-                name = f"{value.name}/{node.name}/{position}"
-                own = ir.val(name, value.dtype, value.shape, const_value=_renamed(value, name))
-                model.graph.register_initializer(own)
-                node.replace_input_with(position, own)
-    return model
-
-
-def _renamed(value: ir.Value, name: str) -> ir.TensorProtocol:
-    assert value.const_value is not None
-    return ir.tensor(value.const_value.numpy(), name=name)
+    for node in editor.nodes("Conv", "ConvTranspose", "MatMul", "Gemm"):
+        for position, value in enumerate(node.inputs):
+            if value and len(value.uses()) > 1 and (shared := constant(value)) is not None:
+                editor.set_input(node, position, shared)

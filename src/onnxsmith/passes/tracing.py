@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,7 @@ def open_session(graph: Path | bytes, optimized: bool = True, options: Any = Non
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # In the file's order, so that a tensor is freed as soon as its watcher has seen it.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        options.add_session_config_entry("session.disable_prepacking", "1")  # it runs few times
     return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
@@ -43,6 +44,7 @@ class Snapshot:
     """A model as it is now, to be run however it is edited later. Its weights are not copied."""
 
     def __init__(self, model: ir.Model) -> None:
+        self._inputs = {value.name for value in model.graph.inputs if not value.is_initializer()}
         self._weights: dict[str, ir.TensorProtocol] = {}
         for graph in model.graphs():
             for name, value in graph.initializers.items():
@@ -81,6 +83,15 @@ class Snapshot:
         session = open_session(model.SerializeToString(), optimized, options)
         session.weights = values  # it may go on reading them
         return session
+
+    def tensors(self, names: set[str], feeds: Iterable[Feed]) -> Iterator[Feed]:
+        """Each feed, with the values that these tensors take on it."""
+        inside = sorted(names - self._inputs)
+        session = self.session(lambda _: inside) if inside else None
+        for feed in feeds:
+            yield feed | dict(
+                zip(inside, session.run(inside, feed) if session else (), strict=True)
+            )
 
 
 def _is_handed_over(tensor: ir.TensorProtocol) -> bool:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxsmith.data.samples import Samples
 from onnxsmith.passes.editing import Editor, integers
 from onnxsmith.pytorch.torch_model import FreeAxis, TorchModel
 
@@ -15,7 +14,7 @@ def refuse_sizes(model: TorchModel, path: Path, limits: Sequence[tuple[FreeAxis,
 
     ONNX has no assertion, so each output is reshaped: to its own shape, or to one that cannot fit.
     """
-    editor = Editor(ir.load(path), Samples("", (), "none"))
+    editor = Editor(ir.load(path))
     inputs, beyond, words = {value.name: value for value in editor.graph.inputs}, [], []
     for axis, limit in limits:
         spec, at = next(
@@ -33,10 +32,12 @@ def refuse_sizes(model: TorchModel, path: Path, limits: Sequence[tuple[FreeAxis,
     count = editor.add(
         "ReduceSum", editor.add("Cast", editor.add("Concat", *beyond, axis=0), to=ir.DataType.INT64)
     )
-    for position, output in enumerate(list(editor.graph.outputs)):
+
+    def checked(output: ir.Value) -> ir.Value:
         shape = editor.add("Add", editor.add("Shape", output), count)
-        checked = editor.add("Reshape", output, shape, name=", ".join(words), allowzero=1)
-        checked.name, output.name = output.name, checked.name
-        checked.type, checked.shape = output.type, output.shape
-        editor.graph.outputs[position] = checked
+        return editor.add("Reshape", output, shape, name=", ".join(words), allowzero=1)
+
+    for output in list(editor.graph.outputs):
+        editor.insert_after(output, checked)
+    editor.finish(keep_shapes=True)
     ir.save(editor.model, path)  # which leaves any weights file as it is

@@ -1,11 +1,13 @@
 """The pass: the chosen nodes compute in FP16, between casts. The signature keeps its types."""
 
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.passes.base import EditorPass, RefusedError
-from onnxsmith.passes.editing import Editor, constant, is_op
+from onnxsmith.passes.editing import Editor, constant
 from onnxsmith.passes.fp16.choosing import LARGEST, choose_fp16, is_heavy, takes_fp16
 from onnxsmith.passes.fp16.masks import soften_masks
 from onnxsmith.passes.fp16.peaks import Peaks, measure_peaks
@@ -52,13 +54,6 @@ def _halved(editor: Editor, value: ir.Value) -> ir.Value | None:
 
 def _cast_back(editor: Editor, value: ir.Value) -> ir.Value:
     """Its readers get the cast. Those that turn out to be FP16 too will take it off again."""
-    uses = [use for use in value.uses() if not is_op(use.node, "Shape", "Size")]
-    full = editor.add("Cast", value, to=ir.DataType.FLOAT)
-    for use in uses:
-        use.node.replace_input_with(use.idx, full)
-    if value.is_graph_output():
-        full.name, value.name, full.shape = value.name, full.name, value.shape
-        for at in [at for at, output in enumerate(editor.graph.outputs) if output is value]:
-            editor.graph.outputs[at] = full
+    full = editor.insert_after(value, partial(editor.add, "Cast", to=ir.DataType.FLOAT))
     full.type, value.type = ir.TensorType(ir.DataType.FLOAT), ir.TensorType(ir.DataType.FLOAT16)
     return full

@@ -21,7 +21,7 @@ from onnxsmith.passes.fusion.quantization import (
 from onnxsmith.passes.fusion.stacks import join_blocks, read_shapes_from_input
 from onnxsmith.passes.fusion.writing import Writer, connect
 from onnxsmith.passes.naming import KeptFloat
-from onnxsmith.passes.rewrites.entry import RESTORING, Rewrite
+from onnxsmith.passes.rewrites.formulas import restore_formulas
 
 _FEWEST_OUTPUTS = 16  # of a lone layer: a narrower one is a head, which is cheap and sensitive
 
@@ -52,8 +52,7 @@ def make_switchable(model: ir.Model, context: Context) -> tuple[str, dict[tuple[
     """
     editor, blocks, schemes = _prepared(model, context)
     blocks = [block for block in blocks if _is_quantized(block, schemes)]
-    switches = ir.val(editor.new_name("switches"), ir.DataType.BOOL, ir.Shape([len(blocks)]))
-    editor.graph.inputs.append(switches)
+    switches = editor.add_switches(len(blocks))
     writer = Writer(editor, schemes)
     fused = [writer.add_node([block]).outputs[0] for block in blocks]
     for position, block in enumerate(blocks):
@@ -67,8 +66,8 @@ def make_switchable(model: ir.Model, context: Context) -> tuple[str, dict[tuple[
 def _prepared(
     model: ir.Model, context: Context
 ) -> tuple[Editor, list[Block], dict[Linear, Scheme]]:
-    Rewrite(RESTORING, context=context)(model)
-    editor = Editor(model, context.calibration)
+    restore_formulas(editor := Editor(model, context.calibration))
+    editor = editor.renewed()
     blocks = find_blocks(editor)
     units = [unit for block in blocks for unit in _units(block, context.kept)]
     names = {linears[0].input.name or "" for linears, _ in units}

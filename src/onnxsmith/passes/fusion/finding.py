@@ -12,6 +12,7 @@ from onnxsmith.passes.editing import (
     Editor,
     data_readers,
     is_op,
+    no_match,
     nodes_between,
     operand,
     other_operand,
@@ -130,21 +131,21 @@ def _feed_forward(last: Linear, output: ir.Value) -> Block | None:
 def _attention(editor: Editor, found: Attention) -> Block | None:
     sides = (found.query, found.key, found.value)
     if any(side.tokens_first for side in (*sides, found.result)):
-        return None
+        return no_match(found.result.value, "its tokens come before the batch")
     if len({len(side.columns) for side in sides}) > 1:
-        return None
+        return no_match(found.result.value, "its queries, keys and values differ in width")
     mixed, is_guarded = past_the_guard(found.result.value)
     projection = as_layer(reader) if (reader := sole_reader(mixed)) else None
     last = linear_ending_in(projection.output) if projection else None
     queries, row = _whole_and_row(editor, found.query.value)  # as out of a packed projection
     query, key, value = map(linear_ending_in, (queries, found.key.value, found.value.value))
     if not (projection and last and query and key and value) or key.input is not value.input:
-        return None
+        return no_match(found.result.value, "it does not lie between linear layers")
     whole = query.input
     if row is None and whole is not key.input:
         whole, row = _whole_and_row(editor, whole)
     if whole is not key.input:
-        return None
+        return no_match(found.result.value, "it is no self-attention")
     query = query.outputs(found.query.columns, found.scale)
     parts = [key.outputs(found.key.columns), value.outputs(found.value.columns)]
     linears = {"first": _by_head([query, *parts], found.heads), "last": last}
@@ -175,11 +176,11 @@ def _with_nodes(block: Block) -> Block | None:
     """None if the rest of the graph needs what lies inside, which would then be computed twice."""
     nodes, key_readers = frozenset(nodes_between(block.input, block.output)), []
     if any(part is block.input or part.producer() in nodes for part in block.bias_parts):
-        return None
+        return no_match(block.output, "its mask is computed inside the block")
     for value in (value for node in nodes for value in node.outputs if value is not block.output):
         outside = [each for each in data_readers(value) if each not in nodes]
         if value.is_graph_output() or not all(_reads_keys(each, value, block) for each in outside):
-            return None
+            return no_match(block.output, f"{value.name} is also read outside the block")
         key_readers += outside
     return replace(block, nodes=nodes, key_readers=tuple(key_readers))
 

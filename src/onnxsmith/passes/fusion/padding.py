@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxsmith.data.samples import Samples
-from onnxsmith.passes.editing import Editor, data_readers, is_op, operand, producer
+from onnxsmith.passes.editing import Editor, data_readers, is_op, no_match, operand, producer
 from onnxsmith.passes.fusion.finding import TOKEN_AXIS
 from onnxsmith.passes.fusion.stacks import Stack
 from onnxsmith.passes.rewrites.needed_rows import picked_row
@@ -42,7 +42,7 @@ def find_skipping(editor: Editor, stack: Stack, samples: Samples) -> Skipping | 
         elif _is_tokenwise(editor, node, reads):
             changed.update(node.outputs)
         else:
-            return None
+            return no_match(mask, f"padding is not skipped, since {node.name} depends on it")
     if any(node.graph is not editor.graph for value in changed for node in data_readers(value)):
         return None
     outputs = {at: value for at, value in enumerate(editor.graph.outputs) if value in changed}

@@ -34,12 +34,8 @@ class Scheme:
 
 def sample_rows(source: Snapshot, names: set[str], calibration: Samples) -> dict[str, Array]:
     """Some finite rows of each tensor, evenly spread from its first, which is often special."""
-    feeds = list(islice(calibration.feeds(), _CALLS))
-    inside = sorted(names - feeds[0].keys())
-    session = source.session(lambda _: inside) if inside else None
     found = defaultdict(list)
-    for feed in feeds:
-        arrays = feed | dict(zip(inside, session.run(inside, feed) if session else (), strict=True))
+    for arrays in source.tensors(names, islice(calibration.feeds(), _CALLS)):
         for name in names:
             rows = arrays[name].reshape(-1, arrays[name].shape[-1])
             rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _ROWS_A_CALL), dtype=int)]

@@ -30,7 +30,8 @@ class _Tally:
     highs: list[Array] = field(default_factory=list)
     moments: list[Array] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
-    products: Array | None = None
+    products: Array | float = 0.0
+    waiting: list[Array] = field(default_factory=list)  # one large product is quicker than many
     origin: Array | None = None  # taken off first, or a large mean would drown the rest
 
     def count(self, tensor: Array, channel_axis: int) -> None:
@@ -44,10 +45,16 @@ class _Tally:
         self.moments.append(np.array([each.mean(axis=1) for each in (some, some**2, some != 0)]))
         self.rows.append(rows)
         if len(channels) <= _MOST_CHANNELS_FOR_COVARIANCE:
-            if self.origin is None or self.products is None:
-                self.origin, self.products = some.mean(axis=1), np.zeros((len(some),) * 2)
-            centred = some - self.origin[:, np.newaxis]
-            self.products += centred @ centred.T * (rows / some.shape[1])
+            if self.origin is None:
+                self.origin = some.mean(axis=1)
+            self.waiting.append((some.T - self.origin) * (rows / some.shape[1]) ** 0.5)
+            if sum(map(len, self.waiting)) >= _ROWS_FOR_MOMENTS:
+                self._multiply_waiting()
+
+    def _multiply_waiting(self) -> None:
+        if self.waiting:
+            centred, self.waiting = np.concatenate(self.waiting), []
+            self.products += (centred.T @ centred).astype(float)
 
     def result(self) -> Activations | None:
         if not self.rows or not np.isfinite(self.moments).all():
@@ -57,7 +64,8 @@ class _Tally:
         mean, square, nonzero = np.average(self.moments, axis=0, weights=self.rows)
         lows, highs, rows = np.array(self.lows), np.array(self.highs), float(np.mean(self.rows))
         covariance = None
-        if self.origin is not None and self.products is not None:
+        if self.origin is not None:
+            self._multiply_waiting()
             covariance = self.products / sum(self.rows) - np.outer(*[mean - self.origin] * 2)
         return Activations(lows, highs, mean, (square - mean**2).clip(0), nonzero, rows, covariance)
 
@@ -67,10 +75,7 @@ def measure_activations(
 ) -> dict[Tensor, Activations]:
     """A tensor that is always empty, or ever not finite, is left out."""
     tallies = {tensor: _Tally() for region in regions for tensor in region.rounded_tensors}
-    names = sorted({tensor.name for tensor in tallies} - next(calibration.feeds()).keys())
-    session = source.session(lambda _: names) if names else None
-    for feed in calibration.feeds():
-        arrays = feed | dict(zip(names, session.run(names, feed) if session else (), strict=True))
+    for arrays in source.tensors({tensor.name for tensor in tallies}, calibration.feeds()):
         with np.errstate(all="ignore"):
             for tensor, tally in tallies.items():
                 tally.count(arrays[tensor.name], tensor.channel_axis)

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-import onnx_ir as ir
+import numpy as np
 
 from onnxsmith.passes.base import NO_LAYER, EditorPass, RefusedError
 from onnxsmith.passes.editing import Editor, operand, producer, sole_reader
+from onnxsmith.passes.int8.parameters import QuantizationParameters
 from onnxsmith.passes.int8.plans import Plan, make_plan, read_plan
 from onnxsmith.passes.int8.regions import Region, Scope, find_regions
-from onnxsmith.passes.int8.writing import round_trip, write_region
-from onnxsmith.passes.layers import Layer
+from onnxsmith.passes.int8.writing import Form, Written, replace_regions, round_trip, write_region
 from onnxsmith.passes.naming import KeptFloat
 
 _FIRST_OPSET_WITH_CHANNEL_SCALES = 13
@@ -23,9 +23,6 @@ class StaticInt8(EditorPass):
     quantizes = is_calibrated = follows_plan = True
 
     def edit(self, editor: Editor) -> None:
-        self._quantize(editor, *self._planned(editor))
-
-    def _planned(self, editor: Editor) -> tuple[Plan, list[Region]]:
         calibration, kept, path = self.context.calibration, self.context.kept, self.context.plan
         plan = (
             read_plan(path)
@@ -34,29 +31,26 @@ class StaticInt8(EditorPass):
         )
         if not (regions := planned_regions(editor, plan, kept, self.scope)):
             raise RefusedError(NO_LAYER)
-        return plan, regions
+        self._quantize(editor, plan, regions)
 
-    def _quantize(self, editor: Editor, planned: Plan, regions: list[Region]) -> None:
-        replacements: list[tuple[Layer, ir.Value]] = []
-        for region in regions:
-            qparams, sums = planned[region.name].qparams, region.residual_sums
-            outputs, rounded = write_region(
-                editor, region, planned[region.name], self.scope == "matrices"
-            )
-            replacements += zip(region.layers, outputs, strict=True)
-            for add in sums:
-                editor.set_input(add, add.inputs.index(region.input), rounded)
-            # Rounding commutes with taking a maximum, so the pooling can run on 8 bits too.
-            pool = producer(region.input, "MaxPool")
-            is_plain = qparams.smoothing is None and qparams.centres is None
-            readers = len(region.layers) + 1  # with the rounding itself
-            is_alone = len(region.input.uses()) == readers
-            if pool and is_plain and is_alone and sole_reader(pooled := operand(pool, 0)):
-                editor.set_input(
-                    pool, 0, round_trip(editor, pooled, qparams.scale, qparams.zero_point)
-                )
-        for layer, output in replacements:
-            editor.replace(layer.output, output)
+    def _quantize(self, editor: Editor, plan: Plan, regions: list[Region]) -> None:
+        form: Form = "integer" if self.scope == "matrices" else "qdq"
+
+        def write(region: Region) -> Written:
+            _round_before_pooling(editor, region, plan[region.name].qparams)
+            return write_region(editor, region, plan[region.name], form)
+
+        replace_regions(editor, regions, write)
+
+
+def _round_before_pooling(editor: Editor, region: Region, qparams: QuantizationParameters) -> None:
+    """Rounding commutes with taking a maximum, so the pooling can run on 8 bits too."""
+    pool = producer(region.input, "MaxPool")
+    is_plain = qparams.smoothing is None and qparams.centres is None
+    is_alone = len(region.input.uses()) == len(region.layers) + len(region.residual_sums)
+    if pool and is_plain and is_alone and sole_reader(pooled := operand(pool, 0)):
+        rounded = round_trip(editor, pooled, qparams.scale, np.uint8(qparams.zero_point))
+        editor.set_input(pool, 0, rounded)
 
 
 @dataclass(frozen=True)

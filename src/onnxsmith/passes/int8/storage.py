@@ -5,6 +5,7 @@ import numpy as np
 from onnxsmith.passes.base import NO_LAYER, EditorPass, RefusedError
 from onnxsmith.passes.editing import Editor, constant, operand
 from onnxsmith.passes.int8.rounding import round_rows
+from onnxsmith.passes.int8.writing import dequantized
 from onnxsmith.passes.layers import layers
 from onnxsmith.passes.naming import KeptFloat
 
@@ -36,11 +37,8 @@ def _shrink_layers(editor: Editor, kept: KeptFloat) -> None:
             node, value = layer.node, operand(layer.node, 1)
             axis = 0 if layer.is_convolution or node.attributes.get_int("transB") else 1
             if (value, axis) not in stored:
-                quantized, scales = round_rows(
-                    np.asarray(constant(value)).swapaxes(0, axis), _LARGEST
-                )
-                operands = (quantized.swapaxes(0, axis), scales, np.zeros(len(scales), np.int8))
-                stored[value, axis] = editor.add("DequantizeLinear", *operands, axis=axis)
+                rows = np.asarray(constant(value)).swapaxes(0, axis)
+                stored[value, axis] = dequantized(editor, *round_rows(rows, _LARGEST), axis)
             editor.set_input(node, 1, stored[value, axis])
 
 

@@ -13,12 +13,11 @@ from onnxscript import version_converter
 
 from onnxsmith.passes.editing import Editor, constant, operand, other_operand, producer, sole_reader
 from onnxsmith.passes.fp16.converting import to_fp16
-from onnxsmith.passes.int8.plans import Plan, RegionPlan
+from onnxsmith.passes.int8.plans import Plan
 from onnxsmith.passes.int8.quantizing import StaticInt8
 from onnxsmith.passes.int8.regions import Region, Scope
 from onnxsmith.passes.int8.rounding import in_fp16
-from onnxsmith.passes.int8.writing import reshaped_input
-from onnxsmith.passes.layers import Layer, take_name
+from onnxsmith.passes.int8.writing import Written, replace_regions, round_trip, write_region
 
 _FIRST_OPSET_WITH_FP16_SCALES = 19
 _LARGEST_VALUE = 127
@@ -40,54 +39,20 @@ class SymmetricInt8(StaticInt8):
         editor.finish()
         return ir.passes.PassResult(model, modified=True)
 
-    def _quantize(self, editor: Editor, planned: Plan, regions: list[Region]) -> None:
+    def _quantize(self, editor: Editor, plan: Plan, regions: list[Region]) -> None:
         shortcuts = _shortcuts(regions)
-        replacements: list[tuple[Layer, ir.Value]] = []
-        for region in regions:
-            sums, own = region.residual_sums, planned[region.name]
-            outputs, rounded = write_symmetric_region(editor, region, own)
-            for add in sums:
-                editor.set_input(add, add.inputs.index(region.input), rounded)
-            for layer, output in zip(region.layers, outputs, strict=True):
+
+        def write(region: Region) -> Written:
+            outputs, rounded = write_region(editor, region, own := plan[region.name], "qdq")
+            for at, layer in enumerate(region.layers):
                 if layer.output in shortcuts and (reach := own.addend_reaches.get(layer.name)):
-                    output = _round_trip(editor, output, float(in_fp16(reach / _LARGEST_VALUE)))
-                replacements.append((layer, output))
-        for layer, output in replacements:
-            editor.replace(layer.output, output)
+                    scale = float(in_fp16(reach / _LARGEST_VALUE))
+                    outputs[at] = round_trip(editor, outputs[at], scale, np.int8(0))
+            return outputs, rounded
+
+        replace_regions(editor, regions, write)
         for gain in editor.nodes("Mul"):
             _fold_smoothing(editor, gain)
-
-
-def write_symmetric_region(
-    editor: Editor, region: Region, plan: RegionPlan, float_weights: bool = False
-) -> tuple[list[ir.Value], ir.Value]:
-    """Each layer's new output, and the input as it is rounded. Nothing reads them yet.
-
-    `float_weights` have the same values. With them a CPU computes what a GPU would, where its own
-    8-bit kernels could overflow.
-    """
-    rounded = _round_trip(editor, reshaped_input(editor, region, plan.qparams), plan.qparams.scale)
-    outputs = []
-    for layer in region.layers:
-        quantized, scales, bias = plan.rounded[layer.name]
-        axis = 0 if layer.is_convolution else 1
-        if float_weights:
-            weights = editor.operand((quantized * layer.along_outputs(scales)).swapaxes(0, axis))
-        else:
-            operands = (quantized.swapaxes(0, axis), scales, np.zeros(len(scales), np.int8))
-            weights = editor.add("DequantizeLinear", *operands, axis=axis)
-        if layer.is_convolution:
-            output = heir = editor.add("Conv", rounded, weights, bias, **layer.geometry)
-        else:
-            output = editor.add("Add", heir := editor.add("MatMul", rounded, weights), bias)
-        take_name(editor, heir, layer)
-        outputs.append(output)
-    return outputs, rounded
-
-
-def _round_trip(editor: Editor, value: ir.Value, scale: float) -> ir.Value:
-    qparams = (np.float32(scale), np.int8(0))
-    return editor.add("DequantizeLinear", editor.add("QuantizeLinear", value, *qparams), *qparams)
 
 
 def _fold_smoothing(editor: Editor, mul: ir.Node) -> None:

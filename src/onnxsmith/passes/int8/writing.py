@@ -1,61 +1,91 @@
 """Write a region in INT8, in the form that an engine has fast kernels for."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
 import numpy as np
 import onnx_ir as ir
 
-from onnxsmith.passes.editing import Editor, constant, operand, producer
+from onnxsmith.model.signature import Array
+from onnxsmith.passes.editing import Editor, Operand, constant, operand, producer
 from onnxsmith.passes.int8.parameters import QuantizationParameters
 from onnxsmith.passes.int8.plans import RegionPlan
 from onnxsmith.passes.int8.regions import Region
-from onnxsmith.passes.layers import take_name
+from onnxsmith.passes.layers import Layer
+
+# OpenVINO and TensorRT want float layers between QuantizeLinear and DequantizeLinear: "qdq".
+# ONNX Runtime leaves those in float for a MatMul, and wants "integer" products. With the rounded
+# weights in "float", a CPU computes what a GPU would, where its own 8-bit kernels could overflow.
+Form = Literal["qdq", "integer", "float"]
+Written = tuple[list[ir.Value], ir.Value]  # each layer's new output, and the input as it is rounded
 
 _MIDDLE = 128
 
 
-def write_region(
-    editor: Editor, region: Region, plan: RegionPlan, integer_products: bool
-) -> tuple[list[ir.Value], ir.Value]:
-    """Each layer's new output, and the input as it is rounded. Nothing reads them yet.
+def replace_regions(
+    editor: Editor, regions: list[Region], write: Callable[[Region], Written]
+) -> None:
+    """All are written before any layer is replaced, since one's output is the next one's input."""
+    replacements: list[tuple[Layer, ir.Value]] = []
+    for region in regions:
+        sums = region.residual_sums
+        outputs, rounded = write(region)
+        replacements += zip(region.layers, outputs, strict=True)
+        for add in sums:
+            editor.set_input(add, add.inputs.index(region.input), rounded)
+    for layer, output in replacements:
+        editor.replace(layer.output, output)
 
-    OpenVINO wants float layers between QuantizeLinear and DequantizeLinear. ONNX Runtime
-    leaves those in float for a MatMul, and wants `integer_products`.
-    """
-    scale, zero_point = np.float32(plan.qparams.scale), np.uint8(plan.qparams.zero_point)
-    quantized = editor.add(
-        "QuantizeLinear", reshaped_input(editor, region, plan.qparams), scale, zero_point
-    )
+
+def write_region(editor: Editor, region: Region, plan: RegionPlan, form: Form) -> Written:
+    """Nothing reads its results yet."""
+    scale = np.float32(plan.qparams.scale)
+    zero_point = np.int8(0) if plan.is_symmetric else np.uint8(plan.qparams.zero_point)
+    source = _reshaped_input(editor, region, plan.qparams)
+    quantized = editor.add("QuantizeLinear", source, scale, zero_point)
     rounded = editor.add("DequantizeLinear", quantized, scale, zero_point)
     outputs = []
     for layer in region.layers:
         weights, scales, bias = plan.rounded[layer.name]
-        zeros = np.zeros(len(scales), np.int8)
-        if layer.is_convolution:
-            kernel = editor.add("DequantizeLinear", weights, scales, zeros, axis=0)
-            output = heir = editor.add("Conv", rounded, kernel, bias, **layer.geometry)
-            if reach := plan.addend_reaches.get(layer.name):
-                output = round_trip(editor, output, reach / (_MIDDLE - 1), _MIDDLE)
-        elif integer_products:
-            heir = editor.add("MatMulInteger", quantized, weights.T, zero_point)
-            sums = editor.add("Cast", heir, to=ir.DataType.FLOAT)
-            # Written as a product of two scales, which is the form that it fuses.
-            output = editor.add(
-                "Add", editor.add("Mul", sums, editor.add("Mul", scale, scales)), bias
-            )
+        add, axis = partial(editor.add_successor, layer.node), 0 if layer.is_convolution else 1
+        if form == "integer" and not layer.is_convolution:
+            sums = add("MatMulInteger", quantized, weights.T, zero_point)
+            output = editor.add("Add", scaled_sums(editor, sums, scale, scales), bias)
         else:
-            matrix = editor.add("DequantizeLinear", weights.T, scales, zeros, axis=1)
-            heir = editor.add("MatMul", rounded, matrix)
-            output = editor.add("Add", heir, bias)
-        take_name(editor, heir, layer)
+            kernel = (
+                (weights * layer.along_outputs(scales)).swapaxes(0, axis)
+                if form == "float"
+                else dequantized(editor, weights, scales, axis)
+            )
+            if layer.is_convolution:
+                output = add("Conv", rounded, kernel, bias, **layer.geometry)
+            else:
+                output = editor.add("Add", add("MatMul", rounded, kernel), bias)
+        if not plan.is_symmetric and (reach := plan.addend_reaches.get(layer.name)):
+            output = round_trip(editor, output, reach / (_MIDDLE - 1), np.uint8(_MIDDLE))
         outputs.append(output)
     return outputs, rounded
 
 
-def round_trip(editor: Editor, value: ir.Value, scale: float, zero_point: int) -> ir.Value:
-    qparams = (np.float32(scale), np.uint8(zero_point))
+def scaled_sums(editor: Editor, sums: ir.Value, *scales: Operand) -> ir.Value:
+    """A MatMulInteger's result times both sides' scales, in the form that ONNX Runtime fuses."""
+    floats = editor.add("Cast", sums, to=ir.DataType.FLOAT)
+    return editor.add("Mul", floats, editor.add("Mul", *scales))
+
+
+def dequantized(editor: Editor, rows: Array, scales: Array, axis: int) -> ir.Value:
+    """Weights with a scale for each row, stored with their rows along `axis`."""
+    zeros = np.zeros(len(scales), np.int8)
+    return editor.add("DequantizeLinear", rows.swapaxes(0, axis), scales, zeros, axis=axis)
+
+
+def round_trip(editor: Editor, value: ir.Value, scale: float, zero_point: np.integer) -> ir.Value:
+    qparams = (np.float32(scale), zero_point)
     return editor.add("DequantizeLinear", editor.add("QuantizeLinear", value, *qparams), *qparams)
 
 
-def reshaped_input(editor: Editor, region: Region, qparams: QuantizationParameters) -> ir.Value:
+def _reshaped_input(editor: Editor, region: Region, qparams: QuantizationParameters) -> ir.Value:
     """The input, centred and smoothed: at no cost, if a LayerNorm makes it for these alone."""
     source, first = region.input, region.layers[0]
     if qparams.smoothing is None and qparams.centres is None:

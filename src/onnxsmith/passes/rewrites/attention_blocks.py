@@ -12,6 +12,7 @@ from onnxsmith.passes.editing import (
     Editor,
     data_readers,
     is_op,
+    no_match,
     operand,
     producer,
     scalar,
@@ -72,16 +73,16 @@ def _block(editor: Editor, softmax: ir.Node) -> Block | None:
     is_on_last_axis = softmax.attributes.get_int("axis", -1) in (-1, len(shape) - 1)
     is_float32 = softmax.outputs[0].dtype in (None, ir.DataType.FLOAT)
     if len(shape) not in (3, 4) or not is_on_last_axis or not is_float32:
-        return None
+        return no_match(softmax, "it is no FP32 softmax over the last of three or four axes")
     weights, is_guarded = past_the_guard(softmax.outputs[0])
     mixing, scores = sole_reader(weights, "MatMul"), _scores(editor, operand(softmax, 0))
     if mixing is None or mixing.inputs[0] is not weights or scores is None:
-        return None
+        return no_match(softmax, "it does not lie between two products, with only scales and masks")
     sides = (operand(scores.product, 0), operand(scores.product, 1), operand(mixing, 1))
     if any((editor.shape(side) or ())[:-2] != shape[:-2] for side in sides):
-        return None
+        return no_match(softmax, "its queries, keys and values differ in their batch or heads")
     if scores.biases and len(shape) != 4:
-        return None
+        return no_match(softmax, "it has a mask, and its heads are joined with the batch")
     for result, heads in _results(editor, mixing.outputs[0]):
         found = [_projection(editor, side, heads, side is sides[1]) for side in sides]
         query, key, value = (each and each[0] for each in found)
@@ -90,7 +91,7 @@ def _block(editor: Editor, softmax: ir.Node) -> Block | None:
             if found[2] and found[2][1] == 1 and scale > 0:
                 guarded = is_guarded and bool(scores.biases)
                 return Block(query, key, value, result, heads, scale, scores.biases, guarded)
-    return None
+    return no_match(softmax, "its heads are not cut from projections and joined again")
 
 
 def _data_reader(value: ir.Value) -> ir.Node | None:

@@ -11,23 +11,17 @@ from onnxsmith.passes.rewrites.affine import fold_affine_steps
 from onnxsmith.passes.rewrites.attention import fuse_attention, restore_attention
 from onnxsmith.passes.rewrites.branches import merge_summed_branches
 from onnxsmith.passes.rewrites.copies import remove_transposes
-from onnxsmith.passes.rewrites.formulas import restore_gelus, restore_layer_norms
+from onnxsmith.passes.rewrites.formulas import restore_formulas
 from onnxsmith.passes.rewrites.needed_rows import compute_needed_rows
 from onnxsmith.passes.rewrites.token_merging import merge_tokens
 
 
 @dataclass(frozen=True)
 class Rewrite(EditorPass):
-    """Each of the functions works with the shapes that the graph had before the first."""
-
-    functions: tuple[Callable[[Editor], None], ...]
+    function: Callable[[Editor], None]
 
     def edit(self, editor: Editor) -> None:
-        for function in self.functions:
-            function(editor)
-
-
-RESTORING = (restore_layer_norms, restore_gelus)
+        self.function(editor)
 
 
 class SaveWork(Pass):
@@ -36,13 +30,17 @@ class SaveWork(Pass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         is_pinned = bool(self.context.kept.patterns)  # a pinned layer could vanish in a merge
         groups = (
-            (restore_attention, *RESTORING),
+            (restore_attention, restore_formulas),
             (compute_needed_rows,),
             (remove_transposes,),
             (fold_affine_steps,) if is_pinned else (fold_affine_steps, merge_summed_branches),
         )
-        results = [Rewrite(group, context=self.context)(model) for group in groups]
-        return ir.passes.PassResult(model, any(result.modified for result in results))
+        editor = first = Editor(model, self.context.calibration)
+        for group in groups:  # each works with the shapes that the graph had before it
+            editor = editor.renewed()
+            for rewrite in group:
+                rewrite(editor)
+        return ir.passes.PassResult(model, editor.finish().modified or first.is_changed)
 
 
 class FuseAttention(EditorPass):

@@ -21,7 +21,12 @@ _FIRST_OPSET_WITH_LAYER_NORM, _FIRST_OPSET_WITH_GELU = 17, 20
 _CUBIC_SHARE = 0.044715
 
 
-def restore_layer_norms(editor: Editor) -> None:
+def restore_formulas(editor: Editor) -> None:
+    _restore_layer_norms(editor)
+    _restore_gelus(editor)
+
+
+def _restore_layer_norms(editor: Editor) -> None:
     for division in editor.nodes("Div") if editor.opset >= _FIRST_OPSET_WITH_LAYER_NORM else ():
         centring, root = producer(division.inputs[0], "Sub"), producer(division.inputs[1], "Sqrt")
         if centring is None or root is None or not (padded := _plus(operand(root, 0))):
@@ -66,7 +71,7 @@ def _inverted(value: ir.Value | None) -> ir.Value | None:
     return node.inputs[0] if (node := producer(value, "Reciprocal")) else None
 
 
-def restore_gelus(editor: Editor) -> None:
+def _restore_gelus(editor: Editor) -> None:
     for curve in editor.nodes("Erf", "Tanh"):
         source = _gelu_argument(curve)
         raised = sole_reader(curve.outputs[0], "Add")

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from onnxsmith.passes.editing import Editor, integers, sole_reader
+from onnxsmith.passes.editing import Editor, integers, no_match, sole_reader
 from onnxsmith.passes.rewrites.attention import by_head, plain_attention
 from onnxsmith.passes.rewrites.attention_blocks import Block, attention_blocks
 from onnxsmith.passes.rewrites.needed_rows import Row, picked_row
@@ -32,8 +32,10 @@ def merge_tokens(editor: Editor, percent: int) -> None:
     streams = {at: _stream_after(editor, block, blocks) for at, block in enumerate(blocks)}
     merging = _spaced_out([at for at, stream in streams.items() if stream], percent)
     if not merging or not any(editor.nodes("Conv")):  # patches come out of a convolution
+        no_match(editor.graph, "it is no unmasked vision transformer that reads one class token")
         return
     if (editor.shape(streams[merging[0]]) or ())[_TOKEN_AXIS] < _FEWEST_TOKENS:
+        no_match(editor.graph, f"it has fewer than {_FEWEST_TOKENS} tokens")
         return
     counts = _counts(editor, streams[merging[0]], percent, len(merging))
     sizes, replacements = None, []
