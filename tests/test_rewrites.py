@@ -9,6 +9,8 @@ from onnxsmith.engines.loading import load_runner
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.passes.catalogue import PASSES, TOKEN_MERGES
+from onnxsmith.passes.editing import Editor
+from onnxsmith.passes.rewrites.affine import fold_affine_steps
 from onnxsmith.passes.tracing import Snapshot, trace_shapes
 from onnxsmith.tasks.relative_error import answer_error
 
@@ -328,3 +330,24 @@ def test_tokens_are_not_merged_where_an_output_would_notice(tmp_path, ending):
     assert not applied(
         tmp_path, nets.vision_model(0, ending), "rewritten", "merged-35%", feeds=feeds
     )
+
+
+def test_a_scale_goes_back_through_a_relu_and_a_shift_into_the_next_layer(tmp_path):
+    model = toys.model(
+        """g (float[n, 4, 5, 5] x) => (float[n, 4, 5, 5] y) {
+            c = Conv(x, w)
+            r = Relu(c)
+            scaled = Mul(r, two)
+            shifted = Add(scaled, two)
+            y = Conv(shifted, w)
+        }""",
+        w=toys.normal(4, 4, 1, 1),
+        two=[2.0],
+    )
+    feed = {"x": toys.normal(2, 4, 5, 5)}
+    editor = Editor(edited := ir.from_proto(model), toys.samples_of([feed]))
+    fold_affine_steps(editor)  # with an editor that has traced no shape yet
+    editor.finish()
+    assert [node.op_type for node in edited.graph] == ["Conv", "Relu", "Conv"]
+    expected, actual = toys.reference(model, feed), toys.reference(ir.to_proto(edited), feed)
+    assert answer_error(expected, actual) < 1e-5

@@ -71,6 +71,10 @@ class Checkpoint:
     origin: str
     path: Path
 
+    def require_safe_weights(self, allow_pickle: bool) -> None:
+        if not any(self.path.glob("*.safetensors")) and not allow_pickle:
+            raise _pickled_weights(self.origin)
+
 
 def read_json(path: Path) -> Any:
     try:
@@ -153,14 +157,14 @@ def _wanted_files(
 ) -> list[str]:
     if weights := _torch_weights(files, prefer_torch):
         if not weights[0].endswith(".safetensors") and not allow_pickle:
-            raise pickled_weights(where)
+            raise _pickled_weights(where)
         settings = (f for f in files if f.endswith(_LOADER_SUFFIXES) and "onnx/" not in f)
         return [*weights, *settings, *MODULE_FILES]
     graph = _choose_graph([file for file in files if file.endswith(".onnx")], where)
     return [graph, *SIDECARS, *MODULE_FILES, *(f"onnx/{name}" for name in SIDECARS)]
 
 
-def pickled_weights(where: str) -> InputError:
+def _pickled_weights(where: str) -> InputError:
     return InputError(
         f"{where}: has only pickled weights, which can run any code when they are loaded. "
         "If you trust them, give --allow-pickle."

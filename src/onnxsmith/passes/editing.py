@@ -1,7 +1,7 @@
 """Change a graph, knowing the shape that each of its tensors takes on a real sample."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
@@ -31,6 +31,7 @@ class Editor:
         self.is_changed = False
         self._samples = samples
         self._trace = 0  # the one that `shape` reads
+        self._traced_as: dict[ir.Value, str] = {}  # a new tensor has the shape of what it replaced
         self._names = {node.name for node in self.graph.all_nodes()}
         self._names |= {value.name for node in self.graph.all_nodes() for value in node.outputs}
         for graph in model.graphs():
@@ -79,7 +80,18 @@ class Editor:
     def shape(self, value: ir.Value | None) -> Shape | None:
         if value is not None and value.const_value is not None:
             return tuple(value.const_value.shape.numpy())
-        return self._traces[self._trace].get(value.name or "") if value else None
+        if value is None:
+            return None
+        trace = self._traces[self._trace]
+        return trace.get(value.name or "", trace.get(self._traced_as.get(value, "")))
+
+    def rank(self, value: ir.Value | None) -> int:
+        """0 where it is unknown."""
+        return len(self.shape(value) or ())
+
+    def shapes(self, value: ir.Value | None) -> list[Shape | None]:
+        """On the sample, and then at other input sizes."""
+        return self.at_each_size(lambda: self.shape(value))
 
     def at_each_size(self, look: Callable[[], Found]) -> list[Found]:
         """What `look` finds with the sample's shapes, and then with those at other input sizes.
@@ -97,8 +109,7 @@ class Editor:
         return found
 
     def have_one_shape(self, first: ir.Value, second: ir.Value) -> bool:
-        pairs = self.at_each_size(lambda: (self.shape(first), self.shape(second)))
-        return all(a is not None and a == b for a, b in pairs)
+        return None not in (shapes := self.shapes(first)) and shapes == self.shapes(second)
 
     @cached_property
     def _traces(self) -> list[dict[str, Shape]]:
@@ -163,12 +174,7 @@ class Editor:
         """Whatever read `old` reads `new`, which must not be computed from it."""
         if old.is_graph_output():
             _hand_over_name(old, new := self.add("Identity", new))
-        elif "_traces" in vars(self) and new.name:
-            for trace, shape in zip(
-                self._traces, self.at_each_size(lambda: self.shape(old)), strict=True
-            ):
-                if shape is not None:
-                    trace.setdefault(new.name, shape)
+        self._traced_as.setdefault(new, self._traced_as.get(old, old.name or ""))
         ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
         self.is_changed = True
         self._drop_unused(old)
@@ -251,25 +257,32 @@ def data_readers(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if not is_op(node, "Shape")]
 
 
-def _ancestors(end: ir.Value, start: ir.Value) -> set[ir.Node]:
-    """The nodes that compute `end`, without looking behind `start`."""
-    found, waiting = set[ir.Node](), [end]
+def reachable(
+    starts: Iterable[Found], neighbours: Callable[[Found], Iterable[Found]]
+) -> set[Found]:
+    """The starts, and all that lies any number of steps from them."""
+    waiting = list(found := set(starts))
     while waiting:
-        node = None if (value := waiting.pop()) is start else value.producer()
-        if node and node not in found:
-            found.add(node)
-            waiting += filter(None, node.inputs)
+        waiting += (new := set(neighbours(waiting.pop())) - found)
+        found |= new
     return found
+
+
+def operands_behind(value: ir.Value) -> list[ir.Value]:
+    """Those whose values, and not just their shape, it is computed from."""
+    node = value.producer()
+    return [] if node is None or is_op(node, "Shape") else list(filter(None, node.inputs))
 
 
 def nodes_between(start: ir.Value, end: ir.Value) -> set[ir.Node]:
     """Those that carry the values of `start`, and not just its shape, to `end`."""
-    leading_to_end, found, waiting = _ancestors(end, start), set[ir.Node](), [start]
-    while waiting:
-        for node in leading_to_end.intersection(data_readers(waiting.pop())) - found:
-            found.add(node)
-            waiting += node.outputs
-    return found
+    before = reachable([end], lambda value: () if value is start else operands_behind(value))
+    makers = {node for value in before - {start} if (node := value.producer())}
+
+    def readers(*values: ir.Value) -> set[ir.Node]:
+        return {node for value in values for node in data_readers(value) if node in makers}
+
+    return reachable(readers(start), lambda node: readers(*node.outputs))
 
 
 def operand(node: ir.Node, position: int) -> ir.Value:
@@ -293,6 +306,14 @@ def scalar(value: ir.Value | None) -> float | None:
 
 def other_operand(node: ir.Node, known: ir.Value) -> ir.Value:
     return operand(node, 1 if node.inputs[0] is known else 0)
+
+
+def with_scalar(node: ir.Node) -> tuple[ir.Value, float] | None:
+    """Of an Add or a Mul with one constant number: the other operand, and that number."""
+    for side in (0, 1):
+        if (number := scalar(node.inputs[side])) is not None:
+            return operand(node, 1 - side), number
+    return None
 
 
 def integers(*values: int) -> Array:

@@ -10,7 +10,7 @@ from onnxsmith.engines.catalogue import ONNX_RUNTIME
 from onnxsmith.engines.loading import get_engine, load_runner
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import OnnxsmithError, one_line
-from onnxsmith.model.signature import Feed, Outputs, Runner, Signature, format_shape
+from onnxsmith.model.signature import Feed, Outputs, Runner, Signature, format_shape, shapes_of
 from onnxsmith.pytorch.library_check import check_with_library
 from onnxsmith.pytorch.records import Check, Exported
 from onnxsmith.pytorch.size_limits import refuse_sizes
@@ -49,7 +49,7 @@ def _check(model: TorchModel, runner: Runner, signature: Signature, feed: Feed) 
         expected = model.run(None, feed)
     except Exception:  # a shape that the model itself does not take
         return None
-    shapes = {name: array.shape for name, array in feed.items()}
+    shapes = shapes_of(feed)
     where = f"at the shapes {', '.join(map(format_shape, shapes.values()))}"
     try:
         actual = runner(None, feed)

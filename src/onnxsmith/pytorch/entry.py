@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxsmith.model.locate import Checkpoint, pickled_weights
+from onnxsmith.model.locate import Checkpoint
 from onnxsmith.pytorch.extras import require_extra
 from onnxsmith.pytorch.records import Exported, ExportOptions
 
@@ -31,8 +31,7 @@ def open_torch_model(source: Any, options: ExportOptions) -> "TorchModel":
 
 def export_decoder(source: Checkpoint, options: ExportOptions, target: Path) -> Exported:
     """As `export_to`, but with a key-value cache."""
-    if not any(source.path.glob("*.safetensors")) and not options.allow_pickle:
-        raise pickled_weights(source.origin)
+    source.require_safe_weights(options.allow_pickle)
     from onnxsmith.pytorch.decoders import build_decoder
 
     return build_decoder(source, options.trust_remote_code, target)

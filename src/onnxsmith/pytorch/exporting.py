@@ -44,10 +44,9 @@ def _fixed_axes(model: TorchModel, free: Axes) -> Iterator[str]:
     if model.program and not any(BATCH in own.values() for own in free.values()):
         yield "The .pt2 file fixes the batch size. To free it, save it with dynamic_shapes."
     lost = [
-        f"{name!r} of {spec!r} at {model.example[spec].shape[axis]}"
-        for spec, own in model.axes.items()
-        for axis, name in own.items()
-        if axis not in free[spec]
+        f"{axis.name!r} of {spec!r} at {axis.size}"
+        for (spec, at), axis in model.axis_places().items()
+        if at not in free[spec]
     ]
     if lost:
         yield (
@@ -83,14 +82,13 @@ def _name_axes(graph: ir.Graph, model: TorchModel) -> Axes:
     """Replace the tracer's symbols by names. Returns the axes that have one."""
     names: dict[str, str] = {}
     free: Axes = {name: {} for name in model.axes}
-    for value in graph.inputs:
-        for axis, name in model.axes.get(value.name or "", {}).items():
-            if value.name and value.shape and not (size := str(value.shape[axis])).isdigit():
-                # Two sequences need not be of one length.
-                key = (name, model.example[value.name].shape[axis])
-                first = next(each for each in model.free_axes if each.name == name)
-                names.setdefault(size, name if key == first else f"{value.name}_{name}")
-                free[value.name][axis] = name
+    shapes = {value.name: value.shape for value in graph.inputs}
+    for (spec, at), axis in model.axis_places().items():
+        if (shape := shapes.get(spec)) and not (size := str(shape[at])).isdigit():
+            # Two sequences need not be of one length.
+            first = next(each for each in model.free_axes if each.name == axis.name)
+            names.setdefault(size, axis.name if axis == first else f"{spec}_{axis.name}")
+            free[spec][at] = axis.name
     for value in (*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)):
         if value.shape is not None:
             sizes = (int(str(size)) if str(size).isdigit() else size for size in value.shape)

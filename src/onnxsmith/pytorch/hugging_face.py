@@ -10,14 +10,7 @@ import torch
 
 from onnxsmith.data.image_settings import CONFIG_NAME, ImageSettings, of_processor
 from onnxsmith.errors import InputError, one_line
-from onnxsmith.model.locate import (
-    MODULE_FILES,
-    SIDECARS,
-    Checkpoint,
-    ModelFiles,
-    pickled_weights,
-    read_json,
-)
+from onnxsmith.model.locate import MODULE_FILES, SIDECARS, Checkpoint, ModelFiles, read_json
 from onnxsmith.model.signature import Feed
 from onnxsmith.pytorch.detectors import DETECTOR_AXES, detect, detector_example
 from onnxsmith.pytorch.extras import require_extra
@@ -33,19 +26,18 @@ _EXAMPLE_AUDIO = 16_000
 _SIDES = {2: "height", 3: "width"}
 
 
-def load_folder(checkpoint: Checkpoint, options: ExportOptions) -> tuple[Any, Path]:
+def load_folder(checkpoint: Checkpoint, options: ExportOptions) -> Any:
     folder, name = checkpoint.path, checkpoint.origin
     config = read_json(folder / "config.json")
-    if not any(folder.glob("*.safetensors")) and not options.allow_pickle:
-        raise pickled_weights(name)
+    checkpoint.require_safe_weights(options.allow_pickle)
     is_timm = "pretrained_cfg" in config and config.get("model_type") in (None, "timm_wrapper")
     require_extra(name, "timm" if is_timm else "transformers")
     try:
         if is_timm:
             import timm
 
-            return timm.create_model(f"local-dir:{folder}", pretrained=True), folder
-        return _load_transformer(folder, name, config, options), folder
+            return timm.create_model(f"local-dir:{folder}", pretrained=True)
+        return _load_transformer(folder, name, config, options)
     except InputError:
         raise
     except Exception as error:  # these libraries raise many types

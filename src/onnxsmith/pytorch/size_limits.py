@@ -17,12 +17,7 @@ def refuse_sizes(model: TorchModel, path: Path, limits: Sequence[tuple[FreeAxis,
     editor = Editor(ir.load(path))
     inputs, beyond, words = {value.name: value for value in editor.graph.inputs}, [], []
     for axis, limit in limits:
-        spec, at = next(
-            (spec, at)
-            for spec, axes in model.axes.items()
-            for at, name in axes.items()
-            if FreeAxis(name, model.example[spec].shape[at]) == axis
-        )
+        spec, at = next(place for place, each in model.axis_places().items() if each == axis)
         is_above = limit > axis.size
         size = editor.add("Shape", inputs[spec], start=at, end=at + 1)
         beyond.append(

@@ -19,13 +19,12 @@ from onnxsmith.pytorch.torch_model import Axes, Flat, TorchModel, usual_axes
 def from_checkpoint(checkpoint: Checkpoint, options: ExportOptions) -> TorchModel:
     path = checkpoint.path
     if path.is_dir():
-        return _as_known(*hugging_face.load_folder(checkpoint, options), checkpoint.origin, options)
-    try:
-        return (
-            _from_program(path, options)
-            if path.suffix.lower() == ".pt2"
-            else _unpickle(path, options)
+        return _as_known(
+            hugging_face.load_folder(checkpoint, options), path, checkpoint.origin, options
         )
+    opener = _from_program if path.suffix.lower() == ".pt2" else _unpickle
+    try:
+        return opener(path, options)
     except InputError:
         raise
     except Exception as error:  # unpickling may raise anything

@@ -82,11 +82,15 @@ class TorchModel:
 
     @property
     def free_axes(self) -> list[FreeAxis]:
-        return [
-            FreeAxis(name, self.example[spec].shape[axis])
+        return list(self.axis_places().values())
+
+    def axis_places(self) -> dict[tuple[str, int], FreeAxis]:
+        """By input and position."""
+        return {
+            (spec, axis): FreeAxis(name, self.example[spec].shape[axis])
             for spec, axes in self.axes.items()
             for axis, name in axes.items()
-        ]
+        }
 
     def choose_axes(self, chosen: Mapping[str, Mapping[int, str]]) -> None:
         if chosen and self.program:
@@ -108,12 +112,9 @@ class TorchModel:
 
     def resized(self, sizes: dict[FreeAxis, int]) -> Feed:
         """The example's own values, repeated or cut, so that indices and masks stay valid."""
-        feed = {}
-        for spec, array in self.example.items():
-            for axis, name in self.axes[spec].items():
-                size = sizes[FreeAxis(name, array.shape[axis])]
-                array = array.take(range(size), axis, mode="wrap")
-            feed[spec] = array
+        feed = dict(self.example)
+        for (spec, at), axis in self.axis_places().items():
+            feed[spec] = feed[spec].take(range(sizes[axis]), at, mode="wrap")
         return feed
 
     def tensors(self, feed: Feed) -> tuple[Any, ...]:

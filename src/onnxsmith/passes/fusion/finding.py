@@ -105,7 +105,7 @@ def _forms(editor: Editor, core: Block) -> Iterator[Block]:
 def _whole_and_row(editor: Editor, value: ir.Value) -> tuple[ir.Value, int | None]:
     node = producer(value)
     row = picked_row(editor, node) if node else None
-    if node and row and row.axis == TOKEN_AXIS and len(editor.shape(value) or ()) == 3:
+    if node and row and row.axis == TOKEN_AXIS and editor.rank(value) == 3:
         return operand(node, 0), row.position
     return value, None
 

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxsmith.data.samples import Samples
-from onnxsmith.passes.editing import Editor, data_readers, is_op, no_match, operand, producer
+from onnxsmith.passes.editing import (
+    Editor,
+    data_readers,
+    is_op,
+    no_match,
+    operand,
+    operands_behind,
+    producer,
+    reachable,
+)
 from onnxsmith.passes.fusion.finding import TOKEN_AXIS
 from onnxsmith.passes.fusion.stacks import Stack
 from onnxsmith.passes.rewrites.needed_rows import picked_row
@@ -52,7 +61,7 @@ def find_skipping(editor: Editor, stack: Stack, samples: Samples) -> Skipping | 
     if outputs and not all(feed[mask.name or ""][:, -1:].all() for feed in samples.feeds()):
         return None
     later = (at for at, value in outputs.items() if _before_copies(value) is not result)
-    ranks = tuple((at, len(editor.shape(outputs[at]) or ())) for at in later)
+    ranks = tuple((at, editor.rank(outputs[at])) for at in later)
     return Skipping(mask, least_length, ranks)
 
 
@@ -62,21 +71,16 @@ def _before_copies(value: ir.Value) -> ir.Value:
 
 def _mask(editor: Editor, stack: Stack) -> ir.Value | None:
     """The one input of [batch, tokens] whose values the attention's biases are made from."""
-    waiting, seen = [part for block in stack for part in block.bias_parts], set()
-    while waiting:
-        if (value := waiting.pop()) not in seen:
-            seen.add(value)
-            if (node := value.producer()) and not is_op(node, "Shape"):
-                waiting += filter(None, node.inputs)
+    seen = reachable((part for block in stack for part in block.bias_parts), operands_behind)
     masks = [each for each in editor.graph.inputs if each in seen]
     if len(masks) != 1 or masks[0].dtype not in _MASK_TYPES:
         return None
-    is_matrix = len(editor.shape(masks[0]) or ()) == 2
+    is_matrix = editor.rank(masks[0]) == 2
     return masks[0] if is_matrix and _has_same_tokens(editor, masks[0], stack[0].input) else None
 
 
 def _has_same_tokens(editor: Editor, first: ir.Value, second: ir.Value) -> bool:
-    pairs = editor.at_each_size(lambda: (editor.shape(first), editor.shape(second)))
+    pairs = zip(editor.shapes(first), editor.shapes(second), strict=True)
     return all(a and b and a[:2] == b[:2] for a, b in pairs)
 
 
@@ -97,9 +101,7 @@ def _applies_mask(editor: Editor, node: ir.Node, mask: ir.Value) -> bool:
 
 
 def _has_same_rank(editor: Editor, node: ir.Node, position: int) -> bool:
-    return len(editor.shape(node.inputs[position]) or ()) == len(
-        editor.shape(node.outputs[0]) or ()
-    )
+    return editor.rank(node.inputs[position]) == editor.rank(node.outputs[0])
 
 
 def _is_tokenwise(editor: Editor, node: ir.Node, reads: set[int]) -> bool:
@@ -107,7 +109,7 @@ def _is_tokenwise(editor: Editor, node: ir.Node, reads: set[int]) -> bool:
         return False
     if is_op(node, "Squeeze"):  # as on the two logits of a question-answering head
         return _has_same_tokens(editor, node.outputs[0], operand(node, 0))
-    if len(editor.shape(node.outputs[0]) or ()) <= TOKEN_AXIS:
+    if editor.rank(node.outputs[0]) <= TOKEN_AXIS:
         return False
     if not is_op(node, "MatMul") and input_axes(editor, node.outputs[0], 0) is None:
         return False  # it mixes the rows of a batch

@@ -27,9 +27,7 @@ def fuse_attention(editor: Editor) -> None:
         sides = [_batch_first(editor, side) for side in (block.query, block.key, block.value)]
         if bias := bias_of(block):
             # Self-attention blocks that share a mask have its length. Others may only seem to.
-            lengths = editor.at_each_size(
-                lambda: [editor.shape(s.value) for s in (block.query, block.key)]
-            )
+            lengths = [editor.shapes(side.value) for side in (block.query, block.key)]
             key = (bias, str(lengths) if _is_self_attention(block) else block.result)
             bias = spread[key] = spread.get(key) or _for_each_query(editor, bias, *sides[:2])
         operator = f"{RUNTIME_DOMAIN}::MultiHeadAttention"

@@ -57,10 +57,7 @@ def _of_node(node: ir.Node, inputs: list[Bounds]) -> Bounds:
             return chosen
         case "Add", [chosen, (0, 0)] | [(0, 0), chosen]:
             return chosen
-        case "Sub", [(low, high), other] if math.isfinite(low) and (high, low) == other == (
-            low,
-            low,
-        ):
+        case "Sub", [(low, high), other] if math.isfinite(low) and {*other, high} == {low}:
             return 0, 0
         case "Mul", [(0, 0), other] | [other, (0, 0)] if all(map(math.isfinite, other)):
             return 0, 0

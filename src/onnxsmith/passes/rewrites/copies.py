@@ -58,7 +58,7 @@ def _reads_last_axis_alone(editor: Editor, output: ir.Value) -> int | None:
     node, shape = output.producer(), editor.shape(output)
     if node is None or shape is None or len(shape) < 2 or node.outputs[1:]:
         return None
-    ranks = [len(editor.shape(value) or ()) for value in node.inputs]
+    ranks = [editor.rank(value) for value in node.inputs]
     if is_op(node, "MatMul"):
         return 0 if ranks == [len(shape), 2] else None
     if is_op(node, "Transpose", "Reshape") or sorted(ranks)[-2:-1] > [1] or len(shape) not in ranks:

@@ -14,6 +14,7 @@ from onnxsmith.passes.editing import (
     producer,
     scalar,
     sole_reader,
+    with_scalar,
 )
 from onnxsmith.passes.rewrites.layouts import scaling
 
@@ -118,10 +119,7 @@ def _scaled_by(value: ir.Value | None, factor: float) -> ir.Value | None:
 
 
 def _plus(value: ir.Value) -> tuple[ir.Value, float] | None:
-    for each in node.inputs if (node := producer(value, "Add")) else ():
-        if node and each is not None and (amount := scalar(each)) is not None:
-            return other_operand(node, each), amount
-    return None
+    return with_scalar(node) if (node := producer(value, "Add")) else None
 
 
 def _power_of(value: ir.Value | None, exponent: int) -> ir.Value | None:
@@ -140,5 +138,5 @@ def _mean_of(editor: Editor, value: ir.Value | None) -> ir.Value | None:
     if mean is None or not mean.attributes.get_int("keepdims", 1):
         return None
     axes = constant(mean.inputs[1]) if len(mean.inputs) > 1 else mean.attributes.get_ints("axes")
-    last = len(editor.shape(value) or ()) - 1
+    last = editor.rank(value) - 1
     return mean.inputs[0] if axes is not None and list(axes) in ([-1], [last]) else None

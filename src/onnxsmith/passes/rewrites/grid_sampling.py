@@ -18,7 +18,7 @@ def sample_by_gathers(editor: Editor) -> None:
         mode = node.attributes.get_string("mode", "linear").removeprefix("bi")
         padding = node.attributes.get_string("padding_mode", "zeros")
         is_float = all(value.dtype in (None, ir.DataType.FLOAT) for value in node.inputs if value)
-        is_flat = len(editor.shape(node.inputs[0]) or ()) == 4
+        is_flat = editor.rank(node.inputs[0]) == 4
         if is_float and is_flat and mode in ("linear", "nearest") and padding != "reflection":
             editor.replace(node.outputs[0], _gathered(editor, node, mode, padding))
 

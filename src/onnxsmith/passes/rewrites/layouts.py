@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxsmith.model.signature import Array
-from onnxsmith.passes.editing import Editor, constant, is_op, operand, other_operand, scalar
+from onnxsmith.passes.editing import Editor, constant, is_op, operand, scalar, with_scalar
 
 _RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity")
 _ENDLESS = 2**31 - 1
@@ -23,10 +23,7 @@ def scaling(node: ir.Node) -> tuple[ir.Value, float] | None:
     """What it multiplies by one constant number, and that number."""
     if is_op(node, "Div") and (divisor := scalar(node.inputs[1])):
         return operand(node, 0), 1 / divisor
-    for value in node.inputs if is_op(node, "Mul") else ():
-        if value is not None and (factor := scalar(value)) is not None:
-            return other_operand(node, value), factor
-    return None
+    return with_scalar(node) if is_op(node, "Mul") else None
 
 
 def only_moves(node: ir.Node) -> bool:

@@ -1,7 +1,5 @@
 """Which operators treat the rows along an axis each on its own."""
 
-from functools import partial
-
 import onnx_ir as ir
 
 from onnxsmith.passes.editing import RUNTIME_DOMAIN, Editor, constant, is_op
@@ -42,7 +40,7 @@ def input_axes(editor: Editor, output: ir.Value, axis: int) -> dict[int, int] | 
             sizes = constant(node.inputs[1])  # a 0 copies the input's size
             return {0: axis} if sizes is not None and not sizes[: axis + 1].any() else None
         case "MatMul" if axis == rank - 2:
-            left, right = (len(editor.shape(value) or ()) for value in node.inputs)
+            left, right = (editor.rank(value) for value in node.inputs)
             return {0: left - 2} if min(left, right) >= 2 else None
         case op_type if op_type in _REDUCING and attributes.get_int("keepdims", 1) == 1:
             axes = constant(node.inputs[1]) if node.inputs[1:] else attributes.get_ints("axes")
@@ -52,11 +50,11 @@ def input_axes(editor: Editor, output: ir.Value, axis: int) -> dict[int, int] | 
 
 
 def _broadcast_axes(editor: Editor, node: ir.Node, from_the_end: int) -> dict[int, int] | None:
-    outputs = editor.at_each_size(partial(editor.shape, node.outputs[0]))
+    outputs = editor.shapes(node.outputs[0])
     rows = [each[-from_the_end] if each and len(each) >= from_the_end else 0 for each in outputs]
     axes = {}
     for position, value in enumerate(node.inputs):
-        shapes = editor.at_each_size(partial(editor.shape, value)) if value else [()]
+        shapes = editor.shapes(value) if value else [()]
         if (shape := shapes[0]) is None or any(len(each or ()) != len(shape) for each in shapes):
             return None
         if len(shape) < from_the_end:

@@ -35,5 +35,5 @@ def read_shape_elsewhere(editor: Editor, value: ir.Value, sources: Sequence[ir.V
 
 def _sizes_by_axis(editor: Editor, value: ir.Value) -> list[tuple[int, ...]]:
     """Each axis's size in each trace. Nothing if the rank is unknown or varies."""
-    shapes = editor.at_each_size(lambda: editor.shape(value) or ())
+    shapes = [shape or () for shape in editor.shapes(value)]
     return list(zip(*shapes, strict=True)) if len(set(map(len, shapes))) == 1 else []
