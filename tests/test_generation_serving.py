@@ -7,13 +7,16 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import openai
 import pytest
 
 from onnxsmith.registry.registry import Registry
 from onnxsmith.serve.attempt import Attempt
+from onnxsmith.serve.front.routes import application
+from onnxsmith.serve.service import Service
+from onnxsmith.serve.settings import Settings
 from onnxsmith.serve.worker.process import Process
 
 from serving import STORED, TIMEOUT, WHY, published, serving, until
@@ -167,12 +170,21 @@ def test_it_is_published_shadowed_promoted_and_rolled_back(tmp_path, cli, monkey
         until(lambda: version() == "1")
 
 
+def test_the_servers_own_failure_has_openais_form_and_keeps_its_cause_to_the_log(caplog):
+    scope = {"method": "POST", "path": "/v1/chat/completions", "headers": [], "query_string": b""}
+    service, send = Service(Settings()), AsyncMock()
+    asyncio.run(application(service, scope, AsyncMock(side_effect=KeyError("s3cret")), send))
+    start, end = (call.args[0] for call in send.call_args_list)
+    assert (start["status"], json.loads(end["body"])["error"]["type"]) == (500, "server_error")
+    assert service.refusals == {500: 1} and "s3cret" in caplog.text and b"s3cret" not in end["body"]
+
+
 def test_a_hung_worker_is_killed_though_its_caller_has_left():
     async def hang():
         process = await Process.spawn()
         with pytest.raises(TimeoutError):
             async with asyncio.timeout(0.01):
-                await process.call_within(0.5, time.sleep, (600,))
+                await process.call(time.sleep, (600,), timeout=0.5)
         return await asyncio.wait_for(process.end(), TIMEOUT)
 
     assert "hung" in asyncio.run(hang())

@@ -20,7 +20,6 @@ from onnxsmith.kernels import library
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.passes.tracing import open_session
 from onnxsmith.report.snippets import cpp_lines
-from onnxsmith.serve.worker.batch_trial import BatchTrial
 from onnxsmith.serve.worker.running import Running
 
 import toy_transformers as nets
@@ -158,10 +157,11 @@ def test_a_forked_child_gets_the_same_answer(kernel_bundle):
 
 
 def test_the_server_joins_texts_of_any_lengths(kernel_bundle, monkeypatch):
-    def seconds(trial, feed, _round=0):  # in place of the stopwatch: only real tokens cost time
+    def seconds(_run, feed):  # in place of the stopwatch: only real tokens cost time
         return 1e-6 * feed["attention_mask"].sum()
 
-    monkeypatch.setattr(BatchTrial, "_seconds", seconds)
+    for module in ("measure.timing", "serve.worker.batch_trial"):
+        monkeypatch.setattr(f"onnxsmith.{module}.seconds_of", seconds)
     batching = Running(kernel_bundle, read_manifest(kernel_bundle), None, 32).description.batching
     assert str(batching) == "batches of up to 32 rows, of any lengths up to 512 tokens"
     feeds = texts(3, 60, 17)

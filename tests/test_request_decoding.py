@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2
 
 from onnxsmith.serve.failures import RequestError, TooLargeError
 from onnxsmith.serve.protocol import predictions, rest, rpc
-from onnxsmith.serve.protocol.inference import Answer
+from onnxsmith.serve.protocol.inference import Answer, Origin
 from onnxsmith.serve.protocol.tensors import DATATYPES, DTYPES, to_raw, to_values
 
 MAX_BODY = 100_000
@@ -51,7 +51,7 @@ def as_rest(feed, rng):
 
 def read_rest(text, blobs):
     inference, wanted = rest.read_inference(text + blobs, b"%d" % len(text), MAX_BODY)
-    rest.write_answer(Answer("m", "1", {}, inference.feed), inference.id, wanted)
+    rest.write_answer(Answer(Origin("m", "1", {}), inference.feed), inference.id, wanted)
     return inference
 
 
@@ -66,7 +66,7 @@ def as_rpc(feed):
 
 def read_rpc(message):
     inference = rpc.read_inference(rpc.parse_inference(message, MAX_BODY), MAX_BODY)
-    rpc.write_answer(Answer("m", "1", {}, inference.feed), inference.id)
+    rpc.write_answer(Answer(Origin("m", "1", {}), inference.feed), inference.id)
     return inference
 
 

@@ -12,8 +12,7 @@ import pytest
 import tritonclient.grpc
 
 from onnxsmith.registry.records import Policy
-from onnxsmith.serve.watch.alerts import Alerts
-from onnxsmith.serve.watch.conditions import Subject
+from onnxsmith.serve.watch.alerts import Alerts, Subject
 
 import toys
 from conftest import ROOT, lacking

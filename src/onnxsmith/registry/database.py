@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from onnxsmith.errors import InputError, OnnxsmithError
+from onnxsmith.registry.ledger import Ledger
 
 FILE_NAME = "registry.sqlite"
 _APPLICATION_ID = int.from_bytes(b"oxsr")
@@ -58,7 +59,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
 
 
 @contextmanager
-def transaction(folder: Path, *, writing: bool) -> Iterator[sqlite3.Connection]:
+def transaction(folder: Path, *, writing: bool) -> Iterator[Ledger]:
     """All or nothing. Writers take turns, and a reader sees one moment."""
     path = folder / FILE_NAME
     try:
@@ -70,7 +71,7 @@ def transaction(folder: Path, *, writing: bool) -> Iterator[sqlite3.Connection]:
             database.execute("PRAGMA foreign_keys = ON")
             _migrate(database, path)
             database.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-            yield database
+            yield Ledger(database)
             database.execute("COMMIT")
     except sqlite3.OperationalError as error:
         raise OnnxsmithError(f"{path}: {error}. Nothing was changed.") from error

@@ -80,19 +80,16 @@ class Ledger:
         self.database.execute("INSERT INTO former (model, version) VALUES (?, ?)", (name, number))
 
     def set_rollout(self, name: str, rollout: Rollout | None) -> None:
+        """Its step is the history's newest entry."""
         self.database.execute("DELETE FROM rollouts WHERE model = ?", (name,))
         if rollout:
             policy = msgspec.json.encode(rollout.policy).decode()
             self.database.execute(
-                "INSERT INTO rollouts VALUES (?, ?, ?, ?, ?, ?)",
-                (name, rollout.version, rollout.mode, rollout.share, policy, rollout.step),
+                "INSERT INTO rollouts VALUES (?, ?, ?, ?, ?, (SELECT max(id) FROM history))",
+                (name, rollout.version, rollout.mode, rollout.share, policy),
             )
 
-    def record(self, name: str, event: Event) -> int:
-        """Returns the entry's number."""
+    def record(self, name: str, event: Event) -> Event:
         row = (name, *msgspec.structs.astuple(event))
-        cursor = self.database.execute(
-            "INSERT INTO history VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row
-        )
-        assert cursor.lastrowid is not None
-        return cursor.lastrowid
+        self.database.execute("INSERT INTO history VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row)
+        return event

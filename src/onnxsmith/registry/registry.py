@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from onnxsmith.bundle.manifest import Manifest
 from onnxsmith.errors import BundleError, InputError
 from onnxsmith.quantities import format_share
-from onnxsmith.registry import database
 from onnxsmith.registry.compatibility import misfits
+from onnxsmith.registry.database import create, transaction
 from onnxsmith.registry.ledger import Ledger, now
 from onnxsmith.registry.records import (
     Event,
@@ -40,7 +40,7 @@ class Why:
         return Event(now(), action, version, change, by, reason)
 
 
-def registry_folder() -> Path:
+def _usual_folder() -> Path:
     if chosen := os.environ.get("ONNXSMITH_REGISTRY"):
         return Path(chosen).expanduser().absolute()
     import platformdirs
@@ -51,30 +51,30 @@ def registry_folder() -> Path:
 class Registry:
     """A change returns its entry in the history, or None if things were as asked already."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder = folder or _usual_folder()
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder}: is a file, and a registry is a folder.")
-        self.folder = folder
         self.shelf = Shelf(folder)
 
     def models(self) -> list[Model]:
-        with self._ledger(writing=False) as ledger:
+        with transaction(self.folder, writing=False) as ledger:
             return list(map(ledger.model, ledger.names()))
 
     def model(self, name: str, *, may_be_new: bool = False) -> Model:
-        with self._ledger(writing=False) as ledger:
+        with transaction(self.folder, writing=False) as ledger:
             return (ledger.model if may_be_new else ledger.known_model)(check_name(name))
 
     def history(self, name: str) -> list[Event]:
-        with self._ledger(writing=False) as ledger:
+        with transaction(self.folder, writing=False) as ledger:
             return ledger.history(ledger.known_model(check_name(name)).name)
 
     def publish(self, name: str, copy: Path, description: str, why: Why) -> tuple[int, bool]:
         """`copy` comes from the shelf's `arriving`. Returns its number, and whether that is new."""
         digest = digest_of(copy)
         is_damaged = self.shelf.path(digest).exists() and bool(self.shelf.fault(digest))
-        database.create(self.folder)
-        with self._ledger(writing=True) as ledger:
+        create(self.folder)
+        with transaction(self.folder, writing=True) as ledger:
             versions = ledger.model(check_name(name)).versions
             self.shelf.put(copy, digest, mend=is_damaged)
             for each in versions.values():
@@ -145,8 +145,7 @@ class Registry:
             change = f"Version {earlier} is live again, in place of {live.number}"
             if model.rollout:
                 change += f"; version {_ended(model.rollout)}"
-            ledger.record(name, event := why.event("rollback", earlier, change))
-            return event
+            return ledger.record(name, why.event("rollback", earlier, change))
 
     def conclude(self, name: str, step: int, *, advance: bool, why: Why) -> Event | None:
         """A server's decision on a canary. It is void if anyone has changed that step since."""
@@ -175,12 +174,11 @@ class Registry:
                 heir = f"version {_usable(model, successor).number}"
             ledger.set_state(name, number, "retired", successor)
             change = f"Retired version {number}; {heir} answers in its place"
-            ledger.record(name, event := why.event("retire", number, change))
-            return event
+            return ledger.record(name, why.event("retire", number, change))
 
     def prune(self) -> int:
         """Deletes the bundles that only retired versions refer to. Returns the bytes freed."""
-        with self._ledger(writing=True) as ledger:
+        with transaction(self.folder, writing=True) as ledger:
             # Without a single version, the database may be what is missing: keep the bundles.
             if not ledger.names():
                 return 0
@@ -188,13 +186,8 @@ class Registry:
         return self.shelf.discard()
 
     @contextmanager
-    def _ledger(self, *, writing: bool) -> Iterator[Ledger]:
-        with database.transaction(self.folder, writing=writing) as connection:
-            yield Ledger(connection)
-
-    @contextmanager
     def _changing(self, name: str) -> Iterator[tuple[Ledger, Model]]:
-        with self._ledger(writing=True) as ledger:
+        with transaction(self.folder, writing=True) as ledger:
             yield ledger, ledger.known_model(check_name(name))
 
     def _require_whole(self, name: str, number: int) -> None:
@@ -252,23 +245,20 @@ def _go_live(ledger: Ledger, model: Model, number: int, why: Why) -> Event:
         change += f"; version {_ended(model.rollout)}"
     ledger.set_state(model.name, number, "live")
     ledger.set_rollout(model.name, None)
-    ledger.record(model.name, event := why.event("promote", number, change))
-    return event
+    return ledger.record(model.name, why.event("promote", number, change))
 
 
 def _set_share(ledger: Ledger, name: str, rollout: Rollout, why: Why) -> Event:
     verb = "answers" if rollout.mode == "canary" else "gets a copy of"
     change = f"Version {rollout.version} {verb} {format_share(rollout.share)} of the requests"
-    event = why.event(rollout.mode, rollout.version, change)
-    ledger.set_rollout(name, replace(rollout, step=ledger.record(name, event)))
+    event = ledger.record(name, why.event(rollout.mode, rollout.version, change))
+    ledger.set_rollout(name, rollout)
     return event
 
 
 def _end_rollout(ledger: Ledger, name: str, rollout: Rollout, why: Why) -> Event:
     ledger.set_rollout(name, None)
-    change = f"Version {_ended(rollout)}"
-    ledger.record(name, event := why.event("rollback", rollout.version, change))
-    return event
+    return ledger.record(name, why.event("rollback", rollout.version, f"Version {_ended(rollout)}"))
 
 
 def _ended(rollout: Rollout) -> str:

@@ -52,17 +52,13 @@ class Attempt:
         self._deadline = time.monotonic() + min(timeout or longest, longest)
 
     async def through(
-        self, order: list[Version], inference_request: InferenceRequest
+        self, order: list[Version], request: InferenceRequest
     ) -> tuple[Version, list[Run]]:
         turns: list[_Turn] = []
         try:
             for version, following in zip(order, [*order[1:], None], strict=True):
-                await self._take_turn(turns, version, following, inference_request)
-                if (
-                    not turns[-1].error
-                    or inference_request.is_spent
-                    or time.monotonic() >= self._deadline
-                ):
+                await self._take_turn(turns, version, following, request)
+                if not turns[-1].error or request.is_spent or time.monotonic() >= self._deadline:
                     break
         finally:
             best = min(turns, key=self._rank, default=None)
@@ -78,7 +74,7 @@ class Attempt:
         turns: list[_Turn],
         version: Version,
         following: Version | None,
-        inference_request: InferenceRequest,
+        request: InferenceRequest,
     ) -> None:
         began = time.monotonic()
         allowed = self._deadline - began - self._kept_back(self._deadline - began, following)
@@ -88,12 +84,12 @@ class Attempt:
 
         try:
             version.require_running()
-            runs = await inference_request.put(version, began + allowed, not following)
+            runs = await request.put(version, began + allowed, not following)
         except NoAnswerError as error:
             # A copy, since the traceback would keep the request's tensors until a GC.
             end([], type(error)(str(error)))
         except asyncio.CancelledError:
-            if time.monotonic() - began >= _NEARLY * allowed and not inference_request.has_begun:
+            if time.monotonic() - began >= _NEARLY * allowed and not request.has_begun:
                 end([], LateError())
             raise
         else:

@@ -37,3 +37,12 @@ class Endpoint:
                 f"{self.name!r} serves no version {quoted(written)}. It serves {served}."
             )
         return self.versions[number]
+
+    def take_feedback(self, version: str, outcome: float) -> bool:
+        """Whether it was counted. Outcomes come late, and their version may have gone."""
+        named = next((v for n, v in self.versions.items() if str(n) == version), None)
+        if named:
+            named.record.total.outcomes.add(outcome)
+            if self.trial and (record := self.trial.records.get(named)):
+                record.total.outcomes.add(outcome)
+        return named is not None

@@ -16,8 +16,7 @@ from onnxsmith.serve.endpoint import Endpoint
 from onnxsmith.serve.rollout.breaker import Breaker
 from onnxsmith.serve.rollout.decision import Decision
 from onnxsmith.serve.rollout.trial import Trial
-from onnxsmith.serve.routing import Router
-from onnxsmith.serve.settings import Settings
+from onnxsmith.serve.service import Service
 from onnxsmith.serve.version import Version
 
 _log = logging.getLogger("onnxsmith.serve")
@@ -33,13 +32,11 @@ class Rollback(NamedTuple):
 class Follower:
     """A version takes traffic only once it is warm, and is stopped only once it is idle."""
 
-    def __init__(
-        self, registry: Registry, names: Collection[str], router: Router, settings: Settings
-    ) -> None:
+    def __init__(self, registry: Registry, names: Collection[str], service: Service) -> None:
         self.problem: str | None = None  # with the registry; serving goes on as it was
         self.rollbacks: dict[tuple[str, int], Rollback] = {}  # the last of each model's version
         self._registry, self._names = registry, names
-        self._router, self._settings = router, settings
+        self._endpoints, self._settings = service.endpoints, service.settings
         self._loaded: dict[_Key, tuple[Version, Lease]] = {}
         self._leaving: set[asyncio.Task[None]] = set()
 
@@ -52,7 +49,7 @@ class Follower:
             for model in models:
                 if model.rollout and (decision := self._verdict(model.name, model.rollout)):
                     await self._conclude(model.name, model.rollout, decision)
-            gone = self._router.endpoints.keys() - {model.name for model in models}
+            gone = self._endpoints.keys() - {model.name for model in models}
             self.problem = f"it no longer holds {min(gone)!r}" if gone else None
         except (OnnxsmithError, OSError) as error:
             self.problem = one_line(error)
@@ -65,9 +62,7 @@ class Follower:
     def _follow(self, model: Model) -> None:
         assert model.live is not None
         wanted = self._load(model, model.live.number)
-        endpoints = self._router.endpoints
-        endpoint = endpoints.get(model.name) or Endpoint(model.name, wanted, {})
-        endpoints[model.name] = endpoint
+        endpoint = self._endpoints.setdefault(model.name, Endpoint(model.name, wanted, {}))
         endpoint.heirs = {
             number: model.heir(number)
             for number, version in model.versions.items()
@@ -108,7 +103,7 @@ class Follower:
             _log.info("%s is a %s at %g%%.", rival, rollout.mode, 100 * rollout.share)
 
     def _verdict(self, name: str, rollout: Rollout) -> Decision | None:
-        if (endpoint := self._router.endpoints.get(name)) is None or rollout.mode != "canary":
+        if (endpoint := self._endpoints.get(name)) is None or rollout.mode != "canary":
             return None
         if (canary := endpoint.versions.get(rollout.version)) and canary.state == "failed":
             return Decision("rollback", f"it cannot load: {canary.problem}")

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import Any
 
 from onnxsmith.errors import InputError, OnnxsmithError
@@ -16,36 +15,26 @@ from onnxsmith.serve.failures import (
     PromptTooLongError,
     RequestError,
 )
+from onnxsmith.serve.requests import InferenceRequest
 from onnxsmith.serve.scheduler import Run
 from onnxsmith.serve.version import Version
 from onnxsmith.serve.worker.decoding import Piece
 from onnxsmith.tasks.language.replies import ContextLengthError
 
-Listener = Callable[[Version, str], Awaitable[None]]
 
-
-@dataclass(slots=True)
-class Generation:
+class Generation(InferenceRequest):
     """Its one run has the outputs: the whole text, and the last `Piece`."""
 
-    prompt: object
-    options: dict[str, Any]  # of `Session.generate`
-    listener: Listener | None = None
-    has_begun: bool = False
-    is_spent: bool = False
-
-    @property
-    def is_repeatable(self) -> bool:
-        return self.options.get("temperature") == 0 or self.options.get("top_k") == 1
+    def __init__(self, prompt: object, options: dict[str, Any]) -> None:
+        self.prompt, self.options = prompt, options  # of `Session.generate`
+        self.listener: Callable[[Version, str], Awaitable[None]] | None = None
+        self.is_repeatable = options.get("temperature") == 0 or options.get("top_k") == 1
 
     def check(self, version: Version) -> None:
-        if not version.description.generates:
+        if not version.generates:
             raise RequestError(
                 f"{version} is no language model. Use /v2/models/NAME/infer, or :predict."
             )
-
-    def may_go_to(self, other: Version, intended: Version) -> bool:
-        return True
 
     def predictions(self, version: Version, runs: list[Run]) -> list[Outputs]:
         return [run.outputs[:1] for run in runs]

@@ -57,8 +57,8 @@ class Replay:
         try:
             await process.start(Replaying, (self._path,))
             while True:
-                async with asyncio.timeout(_TIMEOUT):
-                    self.drift = await process.call(run.feed, run.outputs) or self.drift
+                drift = await process.call(run.feed, run.outputs, timeout=_TIMEOUT)
+                self.drift = drift or self.drift
                 self.replayed += 1
                 run = await self._samples.get()
         finally:

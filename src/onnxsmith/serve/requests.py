@@ -4,10 +4,11 @@ import asyncio
 import io
 import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -31,27 +32,27 @@ _NO_IMAGE = "the body is not a readable image. With curl, send it by `--data-bin
 _READERS = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "onnxsmith-read")
 
 
-class InferenceRequest(Protocol):
-    @property
-    def has_begun(self) -> bool:
-        """Whether an answer that comes in parts has met its deadline."""
-
-    @property
-    def is_spent(self) -> bool:
-        """Whether the caller has a part of one version's answer, so that no other can take over."""
-
-    @property
-    def is_repeatable(self) -> bool:
-        """Whether one model would answer it alike twice, so that two can be compared on it."""
+class InferenceRequest(ABC):
+    has_begun = False  # an answer that comes in parts has met its deadline
+    is_spent = False  # the caller has a part of one version's answer, so no other can take over
+    is_repeatable = True  # one model would answer it alike twice, so two can be compared on it
 
     def check(self, version: Version) -> None:
         """Raises `RequestError` if that version takes no such request."""
+        if version.generates:
+            raise RequestError(
+                f"{version} is a language model. "
+                "Use /v2/models/NAME/generate or /v1/chat/completions."
+            )
 
     def may_go_to(self, other: Version, intended: Version) -> bool:
         """Whether another model would read it alike, and answer in the form that is expected."""
+        return type(other.description.task) is type(intended.description.task)
 
+    @abstractmethod
     async def put(self, version: Version, deadline: float, can_wait: bool) -> list[Run]: ...
 
+    @abstractmethod
     def predictions(self, version: Version, runs: list[Run]) -> list[Outputs]:
         """The answers in the task's terms."""
 
@@ -60,27 +61,18 @@ async def aside(work: Callable[..., Result], *arguments: Any) -> Result:
     return await asyncio.get_running_loop().run_in_executor(_READERS, work, *arguments)
 
 
-def _refuse_language_model(version: Version) -> None:
-    if version.description.generates:
-        raise RequestError(
-            f"{version} is a language model. Use /v2/models/NAME/generate or /v1/chat/completions."
-        )
-
-
 def tensor_misfits(own: Description, wanted: Description) -> Iterator[str]:
     if own.encoding and wanted.encoding and own.encoding != wanted.encoding:
         yield "it takes another vocabulary, or other colours"
     yield from output_misfits(wanted.signature, own.signature)
 
 
-@dataclass(slots=True)
-class Tensors:
+@dataclass
+class Tensors(InferenceRequest):
     inference: Inference
-    has_begun = is_spent = False
-    is_repeatable = True
 
     def check(self, version: Version) -> None:
-        _refuse_language_model(version)
+        super().check(version)
         feed, signature = self.inference.feed, version.description.signature
         if wanted := self.inference.outputs:
             known = [spec.name for spec in served_outputs(signature)]
@@ -118,18 +110,16 @@ class _Upload(io.BytesIO):
         return "The body"
 
 
-@dataclass(slots=True)
-class RawRequest:
+@dataclass
+class RawRequest(InferenceRequest):
     """Of one image, or of texts, each of which may be a pair."""
 
     image: bytes | None
     texts: list[tuple[str, ...]]
     min_score: float
-    has_begun = is_spent = False
-    is_repeatable = True
 
     def check(self, version: Version) -> None:
-        _refuse_language_model(version)
+        super().check(version)
         steps, task = version.description.preprocessing, version.description.task
         if steps is None:
             raise RequestError(
@@ -140,9 +130,6 @@ class RawRequest:
             raise RequestError(f"{version} takes {steps.noun}.")
         if not task.joins_pairs and any(len(each) > 1 for each in self.texts):
             raise RequestError(f"{version} embeds each text alone, and takes no pairs.")
-
-    def may_go_to(self, other: Version, intended: Version) -> bool:
-        return type(other.description.task) is type(intended.description.task)
 
     async def put(self, version: Version, deadline: float, can_wait: bool) -> list[Run]:
         scheduler = version.scheduler

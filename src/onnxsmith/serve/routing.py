@@ -7,89 +7,82 @@ import time
 from typing import NamedTuple
 
 from onnxsmith.serve.attempt import Attempt
-from onnxsmith.serve.endpoint import Endpoint
-from onnxsmith.serve.failures import NotFoundError, OverloadedError, RequestError, quoted
-from onnxsmith.serve.requests import InferenceRequest
+from onnxsmith.serve.failures import OverloadedError, RequestError
+from onnxsmith.serve.protocol.inference import Answer, Inference, Origin
+from onnxsmith.serve.requests import InferenceRequest, Tensors
 from onnxsmith.serve.scheduler import Run
+from onnxsmith.serve.service import Service
 from onnxsmith.serve.version import Version
 
 
 class Served(NamedTuple):
     version: Version
     runs: list[Run]
-    remarks: dict[str, str]  # why it is not the version that was asked for
+    origin: Origin
 
 
-class Router:
-    def __init__(self, fallbacks: dict[str, str], timeout: float) -> None:
-        self.endpoints: dict[str, Endpoint] = {}
-        self.fallbacks, self._timeout = fallbacks, timeout
+class Route:
+    """One request's way to the model that it names, and to the version if it pins one."""
 
-    def endpoint(self, name: str) -> Endpoint:
-        if (endpoint := self.endpoints.get(name)) is None:
-            served = quoted(sorted(self.endpoints), 400)
-            raise NotFoundError(f"No model {quoted(name)} is live here. These are: {served}.")
-        return endpoint
-
-    def lighter(self, endpoint: Endpoint) -> Version | None:
-        other = self.endpoints.get(self.fallbacks.get(endpoint.name, ""))
-        return other.live if other and other.live.can_answer else None
-
-    def shed_if_full(self, endpoint: Endpoint, pinned: str) -> None:
-        """Before a body is read, so that a refusal costs next to nothing."""
-        if (version := endpoint.version(pinned)).scheduler.is_full:
-            lighter = None if pinned else self.lighter(endpoint)
+    def __init__(self, service: Service, name: str, pinned: str) -> None:
+        """Sheds load. Make it before a body is read, so that a refusal costs next to nothing."""
+        self._service, self._endpoint, self._pinned = service, service.endpoint(name), pinned
+        if (version := self._endpoint.version(pinned)).scheduler.is_full:
+            lighter = service.lighter(name, pinned)
             if not lighter or lighter.scheduler.is_full:
                 error = OverloadedError(f"{version}: it is overloaded. Try again shortly.")
                 version.note_failure(error, is_its_own=True)
                 raise error
 
+    async def infer(self, inference: Inference, key: bytes | None, timeout: float | None) -> Answer:
+        """The key and the timeout are the transport's; the request's parameters add to them."""
+        tensors = Tensors(inference)
+        soonest = min(filter(None, (timeout, inference.timeout)), default=None)
+        version, [run], origin = await self.ask(tensors, inference.routing_key or key, soonest)
+        return Answer(origin, tensors.outputs(version, run))
+
     async def ask(
-        self,
-        endpoint: Endpoint,
-        pinned: str,
-        inference_request: InferenceRequest,
-        key: bytes | None,
-        timeout: float | None,
+        self, request: InferenceRequest, key: bytes | None, timeout: float | None
     ) -> Served:
+        endpoint, pinned = self._endpoint, self._pinned
         intended, trial = endpoint.version(pinned), None if pinned else endpoint.trial
         if intended.has_started:
-            inference_request.check(intended)
+            request.check(intended)
         order = [trial.rival, intended] if trial and trial.picks(key) else [intended]
-        lighter = None if pinned else self._lighter_for(endpoint, inference_request)
-        if lighter:
+        if lighter := self._lighter_for(request):
             is_admitted = endpoint.breaker.admits(time.monotonic())
             order.insert(len(order) - (not is_admitted), lighter)
         breaker = endpoint.breaker if lighter else None
-        attempt = Attempt(intended, trial, breaker, timeout, self._timeout)
+        attempt = Attempt(intended, trial, breaker, timeout, self._service.settings.timeout)
         for version in order:
             version.users += 1
         try:
-            version, runs = await attempt.through(order, inference_request)
+            version, runs = await attempt.through(order, request)
         finally:
             for each in order:
                 each.users -= 1
-        remarks = {}
+        origin = self.origin(version)
         if version is lighter:
             reason = attempt.cause or endpoint.breaker.cause or "it has failed of late"
             endpoint.fallbacks += 1
-            remarks = {"fallback_from": endpoint.name, "fallback_reason": reason}
+            origin.remarks["fallback_reason"] = reason
         elif pinned and int(pinned) != version.number:
-            remarks = {"retired_version": str(int(pinned))}
+            origin.remarks["retired_version"] = str(int(pinned))
         elif trial and version is intended:
-            trial.copy(inference_request, runs)
-        return Served(version, runs, remarks)
+            trial.copy(request, runs)
+        return Served(version, runs, origin)
 
-    def _lighter_for(
-        self, endpoint: Endpoint, inference_request: InferenceRequest
-    ) -> Version | None:
-        if (lighter := self.lighter(endpoint)) is None:
+    def origin(self, version: Version) -> Origin:
+        asked = self._endpoint.name
+        remarks = {} if version.model == asked else {"fallback_from": asked}
+        return Origin(version.model, str(version.number), remarks)
+
+    def _lighter_for(self, request: InferenceRequest) -> Version | None:
+        if (lighter := self._service.lighter(self._endpoint.name, self._pinned)) is None:
             return None
         try:
-            inference_request.check(lighter)
+            request.check(lighter)
         except RequestError:
             return None
-        is_alike = not endpoint.live.has_started or inference_request.may_go_to(
-            lighter, endpoint.live
-        )
-        return lighter if is_alike else None
+        live = self._endpoint.live
+        return lighter if not live.has_started or request.may_go_to(lighter, live) else None

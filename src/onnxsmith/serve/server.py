@@ -12,15 +12,11 @@ from onnxsmith.errors import BundleError
 from onnxsmith.registry.registry import Registry
 from onnxsmith.serve.endpoint import Endpoint
 from onnxsmith.serve.following import Follower
-from onnxsmith.serve.front.access import Intake
 from onnxsmith.serve.front.listening import Listeners
-from onnxsmith.serve.front.methods import Methods
-from onnxsmith.serve.front.routes import Application
 from onnxsmith.serve.protocol.documents import Document
 from onnxsmith.serve.service import Service
 from onnxsmith.serve.settings import Settings
 from onnxsmith.serve.version import Version
-from onnxsmith.serve.watch.alerts import Alerts
 from onnxsmith.serve.watch.conditions import conditions
 
 _FOLLOW_SECONDS, _WATCH_SECONDS = 0.25, 0.5
@@ -35,25 +31,25 @@ async def run_server(
     on_ready: Callable[[Document], None],
 ) -> None:
     """Serves bundles by their names, or those `names` of a registry; none means all."""
-    service, alerts, intake = Service(settings), Alerts(settings.webhook), Intake(settings.max_body)
-    listeners = Listeners(Application(service, alerts, intake), Methods(service, intake), settings)
+    service = Service(settings)
+    listeners = Listeners(service)
     follower = None
     if isinstance(source, Registry):
-        await (follower := Follower(source, names, service.router, settings)).step()
+        await (follower := Follower(source, names, service)).step()
     else:
         for name, path in source.items():
             version = Version(name, 1, path, None, settings)
-            service.router.endpoints[name] = Endpoint(name, version, {1: version})
+            service.endpoints[name] = Endpoint(name, version, {1: version})
 
     async def announce() -> None:
         await _warm_up(service, must_all_load=follower is None)
-        models = sorted(service.router.endpoints)
+        models = sorted(service.endpoints)
         on_ready({"http": listeners.http_url, "grpc": listeners.grpc_address, "models": models})
         await asyncio.Future()  # a task that ends, ends the server
 
     stopping = _on_a_signal()
     await listeners.start()
-    works = [announce(), alerts.deliver(), _watch(service, follower, alerts)]
+    works = [announce(), service.alerts.deliver(), _watch(service, follower)]
     works += [_follow(follower)] if follower else []
     tasks = list(map(asyncio.create_task, works))
     try:
@@ -91,7 +87,7 @@ def _on_a_signal() -> asyncio.Future[None]:
 
 async def _warm_up(service: Service, must_all_load: bool) -> None:
     """A registry's model that cannot load is an alert: the next promotion may mend it."""
-    endpoints = service.router.endpoints
+    endpoints = service.endpoints
     while True:
         for version in service.versions():
             if must_all_load and version.state == "failed":
@@ -109,14 +105,14 @@ async def _follow(follower: Follower) -> None:
         await follower.step()
 
 
-async def _watch(service: Service, follower: Follower | None, alerts: Alerts) -> None:
+async def _watch(service: Service, follower: Follower | None) -> None:
     while True:
         now = time.monotonic()
-        for endpoint in service.router.endpoints.values():
+        for endpoint in service.endpoints.values():
             for version in endpoint.versions.values():
                 version.tick(now)
                 version.replay.switch(endpoint.share(version) > 0)
             if endpoint.trial:
                 endpoint.trial.tick(now)
-        alerts.update(conditions(service, follower, now), now)
+        service.alerts.update(conditions(service, follower, now), now)
         await asyncio.sleep(_WATCH_SECONDS)

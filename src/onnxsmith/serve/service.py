@@ -1,24 +1,36 @@
-"""What the server does, whichever protocol asks."""
+"""The state of a server, and what it tells of its models, whichever protocol asks."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
 
 from onnxsmith.serve.endpoint import Endpoint
-from onnxsmith.serve.failures import UnavailableError
+from onnxsmith.serve.failures import (
+    FaultError,
+    NotFoundError,
+    RequestError,
+    UnavailableError,
+    quoted,
+)
 from onnxsmith.serve.protocol import documents
 from onnxsmith.serve.protocol.documents import Document
-from onnxsmith.serve.protocol.inference import Answer, Inference
-from onnxsmith.serve.requests import RawRequest, Tensors
-from onnxsmith.serve.routing import Router
 from onnxsmith.serve.settings import Settings
 from onnxsmith.serve.version import Version
+from onnxsmith.serve.watch.alerts import Alerts
+from onnxsmith.serve.worker.running import Description
+
+_BODIES_AT_ONCE = 4  # of the largest size
+_LEAST_ROOM = 64_000_000
+_log = logging.getLogger("onnxsmith.serve")
 
 
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.router = Router(settings.fallbacks, settings.timeout)
+        self.endpoints: dict[str, Endpoint] = {}
+        self.alerts = Alerts(settings.webhook)
+        self.room = max(_BODIES_AT_ONCE * settings.max_body, _LEAST_ROOM)  # bytes, for all requests
         self.started = time.monotonic()
         self.is_warm = self.is_draining = False
         self.refusals: Counter[int] = Counter()  # by HTTP's status, for gRPC too
@@ -26,82 +38,51 @@ class Service:
     @property
     def is_ready(self) -> bool:
         """One model that cannot load does not take the others out of a load balancer."""
-        endpoints = self.router.endpoints.values()
+        endpoints = self.endpoints.values()
         has_a_model = not endpoints or any(each.live.can_answer for each in endpoints)
         return self.is_warm and has_a_model and not self.is_draining
 
     def versions(self) -> Iterator[Version]:
-        for endpoint in self.router.endpoints.values():
+        for endpoint in self.endpoints.values():
             yield from endpoint.versions.values()
 
-    def is_model_ready(self, name: str, pinned: str) -> bool:
-        endpoint = self.router.endpoint(name)
-        has_stand_in = not pinned and self.router.lighter(endpoint) is not None
-        return (endpoint.version(pinned).can_answer or has_stand_in) and not self.is_draining
+    def endpoint(self, name: str) -> Endpoint:
+        if (endpoint := self.endpoints.get(name)) is None:
+            served = quoted(sorted(self.endpoints), 400)
+            raise NotFoundError(f"No model {quoted(name)} is live here. These are: {served}.")
+        return endpoint
 
-    def described(self, endpoint: Endpoint, pinned: str) -> Version:
-        """The version whose ports and preprocessing a request must suit."""
-        if (version := endpoint.version(pinned)).has_started:
-            return version
-        if not pinned and (lighter := self.router.lighter(endpoint)):
-            return lighter
+    def lighter(self, name: str, pinned: str = "") -> Version | None:
+        """The model's fallback. A request that pins a version has none."""
+        other = self.endpoints.get(self.settings.fallbacks.get(name, ""))
+        return other.live if other and other.live.can_answer and not pinned else None
+
+    def refusal(self, error: Exception) -> RequestError:
+        """Count a request that has failed, and return what its caller may be told."""
+        if not isinstance(error, RequestError):
+            _log.exception("A request has failed in the server itself.")
+            error = FaultError("The server has failed; its log says why.")
+        self.refusals[error.status] += 1
+        return error
+
+    def is_model_ready(self, name: str, pinned: str) -> bool:
+        can_answer = self.endpoint(name).version(pinned).can_answer
+        return (can_answer or bool(self.lighter(name, pinned))) and not self.is_draining
+
+    def description(self, name: str, pinned: str) -> Description:
+        """Of the version whose inputs and preprocessing a request must suit."""
+        if (version := self.endpoint(name).version(pinned)).has_started:
+            return version.description
+        if lighter := self.lighter(name, pinned):
+            return lighter.description
         raise UnavailableError(f"{version} is not loaded.")
 
-    async def infer(
-        self,
-        endpoint: Endpoint,
-        pinned: str,
-        inference: Inference,
-        key: bytes | None,
-        timeout: float | None,
-    ) -> Answer:
-        """The key and the timeout are the transport's; the request's parameters add to them."""
-        inference_request = Tensors(inference)
-        soonest = min(filter(None, (timeout, inference.timeout)), default=None)
-        key = inference.routing_key or key
-        version, runs, remarks = await self.router.ask(
-            endpoint, pinned, inference_request, key, soonest
-        )
-        return Answer(
-            version.model, str(version.number), remarks, inference_request.outputs(version, *runs)
-        )
-
-    async def predict(
-        self,
-        endpoint: Endpoint,
-        pinned: str,
-        inference_request: RawRequest,
-        key: bytes | None,
-        timeout: float | None,
-    ) -> Document:
-        version, runs, remarks = await self.router.ask(
-            endpoint, pinned, inference_request, key, timeout
-        )
-        return {
-            "model_name": version.model,
-            "model_version": str(version.number),
-            **({"parameters": remarks} if remarks else {}),
-            "answers": await inference_request.answers(version, runs),
-        }
-
-    def take_feedback(self, endpoint: Endpoint, version: str, outcome: float) -> bool:
-        """Whether it was counted. Outcomes come late, and their version may have gone."""
-        named = next((v for n, v in endpoint.versions.items() if str(n) == version), None)
-        if named:
-            named.record.total.outcomes.add(outcome)
-            if endpoint.trial and (record := endpoint.trial.records.get(named)):
-                record.total.outcomes.add(outcome)
-        return named is not None
-
     def metadata(self, name: str, pinned: str) -> Document:
-        endpoint = self.router.endpoint(name)
-        ready = (number for number, each in endpoint.versions.items() if each.can_answer)
-        signature = self.described(endpoint, pinned).description.signature
-        return documents.model_metadata(name, ready, signature)
+        ready = (each.number for each in self.endpoint(name).versions.values() if each.can_answer)
+        return documents.model_metadata(name, ready, self.description(name, pinned).signature)
 
     def config(self, name: str, pinned: str) -> Document:
-        version = self.described(self.router.endpoint(name), pinned)
-        return documents.model_config(name, version.description.signature)
+        return documents.model_config(name, self.description(name, pinned).signature)
 
     def index(self) -> list[Document]:
         states = {"loading": "LOADING", "failed": "UNAVAILABLE"}
@@ -117,7 +98,7 @@ class Service:
     def statistics(self, name: str, pinned: str) -> Document:
         versions = list(self.versions())
         if name:
-            endpoint = self.router.endpoint(name)
+            endpoint = self.endpoint(name)
             versions = [endpoint.version(pinned)] if pinned else list(endpoint.versions.values())
         return {"model_stats": list(map(_statistics, versions))}
 

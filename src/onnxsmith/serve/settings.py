@@ -7,13 +7,6 @@ from onnxsmith.serve.worker.process import Spawn
 
 
 @dataclass(frozen=True)
-class Tls:
-    certificate: Path
-    key: Path
-    client_authority: Path | None
-
-
-@dataclass(frozen=True)
 class Thresholds:
     errors: float = 0.05  # of a version's recent requests
     latency: float | None = None  # seconds, of their 95th percentile
@@ -26,14 +19,17 @@ class Settings:
     port: int = 8000
     grpc_port: int = 8001
     token: str | None = field(default=None, repr=False)
-    is_open: bool = False  # the user wants no check of who calls
-    tls: Tls | None = None
+    no_auth: bool = False  # the user wants no check of who calls
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
     max_body: int = 64_000_000
     max_queue: int = 128
     max_batch: int = 32
     timeout: float = 30
     drain_delay: float = 0
     streams: int | None = None
+    replicas: int = 1
     spawn: Spawn | None = None  # for replicas, in place of a process here
     standby: int = 1
     fallbacks: dict[str, str] = field(default_factory=dict)

@@ -62,6 +62,10 @@ class Version:
         return self.state in ("ready", "restarting")
 
     @property
+    def generates(self) -> bool:
+        return self.has_started and self.description.task.generates
+
+    @property
     def memory(self) -> int:
         return sum(each.memory for each in (self.process, self.replay.process) if each)
 

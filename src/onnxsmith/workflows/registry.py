@@ -15,7 +15,7 @@ from onnxsmith.progress import current_progress
 from onnxsmith.quantities import parse_duration, parse_share, parse_size
 from onnxsmith.registry.compatibility import prepares_differently
 from onnxsmith.registry.records import Event, Model, Policy
-from onnxsmith.registry.registry import Registry, Why, registry_folder
+from onnxsmith.registry.registry import Registry, Why
 from onnxsmith.workflows.gates import Limits, apply_gates
 
 Document = dict[str, Any]
@@ -38,7 +38,7 @@ def publish(
         None if max_latency is None else parse_duration(max_latency, "--max-latency"),
         None if max_memory is None else parse_size(max_memory, "--max-memory"),
     )
-    registry, progress = _registry(), current_progress()
+    registry, progress = Registry(), current_progress()
     live = None if new_ports else _live_manifest(registry, registry.model(name, may_be_new=True))
     number, is_new = None, False
     progress.working_on("Copying the bundle")
@@ -62,7 +62,7 @@ def promote(
     reason: str = "",
     **policy: Any,
 ) -> Document:
-    registry, why = _registry(), _why(reason)
+    registry, why = Registry(), _why(reason)
     if policy and canary is None:
         raise InputError(f"--{next(iter(policy)).replace('_', '-')} is for a --canary.")
     model = registry.model(name)
@@ -87,31 +87,27 @@ def promote(
 
 
 def rollback(name: str, *, leaving: int | None = None, reason: str = "") -> Document:
-    registry = _registry()
+    registry = Registry()
     return _changed(registry, name, registry.rollback(name, _why(reason), leaving))
 
 
 def retire(name: str, version: int, *, successor: int | None = None, reason: str = "") -> Document:
-    registry = _registry()
+    registry = Registry()
     return _changed(registry, name, registry.retire(name, version, successor, _why(reason)))
 
 
 def list_models(name: str | None = None) -> Document:
-    registry = _registry()
+    registry = Registry()
     models = registry.models() if name is None else [registry.model(name)]
     return {"folder": str(registry.folder), "models": [_model(registry, each) for each in models]}
 
 
 def history(name: str) -> Document:
-    return {"model": name, "history": msgspec.to_builtins(_registry().history(name))}
+    return {"model": name, "history": msgspec.to_builtins(Registry().history(name))}
 
 
 def prune() -> Document:
-    return {"freed": _registry().prune()}
-
-
-def _registry() -> Registry:
-    return Registry(registry_folder())
+    return {"freed": Registry().prune()}
 
 
 def _why(reason: str) -> Why:

@@ -17,12 +17,17 @@ from onnxsmith.places import is_loopback
 from onnxsmith.progress import current_progress
 from onnxsmith.quantities import parse_duration, parse_share, parse_size
 from onnxsmith.registry.records import check_name
-from onnxsmith.registry.registry import Registry, registry_folder
-from onnxsmith.serve.settings import Settings, Thresholds, Tls
+from onnxsmith.registry.registry import Registry
+from onnxsmith.serve.settings import Settings, Thresholds
 
 _EXTRA = ("grpc", "httptools", "jinja2", "prometheus_client", "uvicorn", "uvloop")
-_LAST_PORT, _MOST_REPLICAS = 65535, 1000
-_COUNTS = {"port": 0, "grpc_port": 0, "max_queue": 1, "max_batch": 1, "streams": 1, "standby": 0}
+_LAST_PORT, _MANY = 65535, 1_000_000
+_RANGES = {
+    **dict.fromkeys(("port", "grpc_port"), (0, _LAST_PORT)),
+    **dict.fromkeys(("max_queue", "max_batch", "streams"), (1, _MANY)),
+    "standby": (0, _MANY),
+    "replicas": (1, 1000),
+}
 
 
 def serve(
@@ -31,20 +36,17 @@ def serve(
     *,
     models: Sequence[str] = (),
     ray: str | None = None,
-    replicas: int | None = None,
     **options: Any,
 ) -> None:
     """Until a signal has come and the requests under way are answered."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:
         raise OnnxsmithError(f"This install lacks {missing[0]}. Install onnxsmith's extra `serve`.")
     settings = _settings(**options)
-    if replicas is not None and not 1 <= replicas <= _MOST_REPLICAS:
-        raise InputError(f"--replicas is {replicas}. Give 1 to {_MOST_REPLICAS}.")
-    if replicas and ray is None:
+    if "replicas" in options and ray is None:
         raise InputError("Replicas run on a Ray cluster. Give --ray.")
     if bundles and (models or "standby" in options):
         raise InputError("--model and --standby are for the registry. Leave out the bundles.")
-    source = _named(bundles) if bundles else Registry(registry_folder())
+    source = _named(bundles) if bundles else Registry()
     _check_names(source, models, settings)
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # a worker is a new program, not a copy
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
@@ -55,9 +57,9 @@ def serve(
     with ExitStack() as cluster:
         if ray is not None:
             cluster.enter_context(connected(ray, current_progress().warn))
-            from onnxsmith.serve.worker.replicas import join_fleet
+            from onnxsmith.serve.worker.replicas import Fleet
 
-            settings = replace(settings, spawn=join_fleet(replicas or 1, settings.max_queue).spawn)
+            settings = replace(settings, spawn=Fleet(settings.replicas, settings.max_queue).spawn)
         uvloop.run(run_server(source, models, settings, on_ready))
 
 
@@ -65,9 +67,7 @@ def _named(bundles: Sequence[Path]) -> dict[str, Path]:
     named: dict[str, Path] = {}
     for given in bundles:
         path = as_typed(given)
-        if not path.exists() and any(
-            m.name == str(given) for m in Registry(registry_folder()).models()
-        ):
+        if not path.exists() and any(m.name == str(given) for m in Registry().models()):
             raise InputError(f"{given} is in the registry. Serve it with --model {given}.")
         if not path.is_file():
             read_manifest(path)
@@ -96,17 +96,12 @@ def _check_names(
 def _settings(
     *,
     token_file: Path | None = None,
-    no_auth: bool = False,
-    tls_cert: Path | None = None,
-    tls_key: Path | None = None,
-    tls_client_ca: Path | None = None,
     fallbacks: Sequence[tuple[str, str]] = (),
     alerts: Sequence[tuple[str, str]] = (),
     webhook: str | None = None,
     **fields: Any,
 ) -> Settings:
-    for name, least in _COUNTS.items():
-        most = _LAST_PORT if name.endswith("port") else 1_000_000
+    for name, (least, most) in _RANGES.items():
         if not least <= fields.get(name, least) <= most:
             raise InputError(f"{_flag(name)} is {fields[name]}. Give {least} to {most}.")
     if "port" in fields:
@@ -122,13 +117,12 @@ def _settings(
         raise InputError("A model has one --fallback.")
     settings = Settings(
         token=_token(token_file),
-        is_open=no_auth,
-        tls=_tls(tls_cert, tls_key, tls_client_ca),
         fallbacks=dict(fallbacks),
         thresholds=_thresholds(alerts),
         webhook=_webhook(webhook or os.environ.get("ONNXSMITH_WEBHOOK")),
         **fields,
     )
+    _check_tls(settings)
     _check_exposure(settings)
     return replace(settings, host=settings.host.strip("[]"))
 
@@ -152,27 +146,25 @@ def _token(file: Path | None) -> str | None:
 
 
 def _check_exposure(settings: Settings) -> None:
-    if settings.token and settings.is_open:
+    if settings.token and settings.no_auth:
         raise InputError("There is a token, and --no-auth. Leave out one of the two.")
     if is_loopback(settings.host.strip("[]")):
         return
-    if not settings.token and not settings.is_open:
+    if not settings.token and not settings.no_auth:
         raise InputError(
             f"Other machines can reach {settings.host!r}. Set ONNXSMITH_TOKEN or give "
             "--token-file; or give --no-auth, if something else decides who may call."
         )
-    if settings.token and not settings.tls:
+    if settings.token and not settings.tls_cert:
         current_progress().warn("Without --tls-cert, the token crosses the network as plain text.")
 
 
-def _tls(certificate: Path | None, key: Path | None, authority: Path | None) -> Tls | None:
-    if not (certificate or key or authority):
-        return None
-    if not certificate or not key:
+def _check_tls(settings: Settings) -> None:
+    files = (settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+    if any(files) and not (settings.tls_cert and settings.tls_key):
         raise InputError("TLS needs both --tls-cert and --tls-key.")
-    for path in filter(None, (certificate, key, authority)):
+    for path in filter(None, files):
         path.open("rb").close()  # the TLS library would not say which is missing
-    return Tls(certificate, key, authority)
 
 
 def _thresholds(alerts: Sequence[tuple[str, str]]) -> Thresholds:

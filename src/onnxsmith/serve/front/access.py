@@ -4,13 +4,12 @@ import base64
 import hmac
 from contextlib import suppress
 from functools import lru_cache
+from typing import NoReturn
 from urllib.parse import urlsplit
 
 from onnxsmith.places import is_loopback
 from onnxsmith.serve.failures import ForbiddenError, NoTokenError, UnavailableError
-
-_BODIES_AT_ONCE = 4  # of the largest size
-_LEAST_INTAKE = 64_000_000
+from onnxsmith.serve.service import Service
 
 
 def require_token(token: str | None, authorization: bytes) -> None:
@@ -37,25 +36,24 @@ def require_local_name(host: bytes) -> None:
     )
 
 
-class Intake:
-    def __init__(self, max_body: int) -> None:
-        self.room = max(_BODIES_AT_ONCE * max_body, _LEAST_INTAKE)
+def refuse_loading(*_: object) -> NoReturn:
+    raise ForbiddenError("No request loads or unloads a model. Use `onnxsmith registry`.")
 
 
 class Claim:
     """The bytes of one request, which are given back when it ends."""
 
-    def __init__(self, intake: Intake) -> None:
-        self._intake, self._bytes = intake, 0
+    def __init__(self, service: Service) -> None:
+        self._service, self._bytes = service, 0
 
     def add(self, count: int) -> None:
-        if count > self._intake.room:
+        if count > self._service.room:
             raise UnavailableError("The server holds all the requests that it has room for.")
-        self._intake.room -= count
+        self._service.room -= count
         self._bytes += count
 
     def __enter__(self) -> "Claim":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._intake.room += self._bytes
+        self._service.room += self._bytes

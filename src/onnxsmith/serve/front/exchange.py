@@ -10,10 +10,13 @@ from urllib.parse import quote
 from onnxsmith.bundle.answering import ANSWER_ENCODER
 from onnxsmith.serve.failures import LateError, RequestError, TooLargeError, quoted
 from onnxsmith.serve.front.access import Claim
+from onnxsmith.serve.protocol.inference import Origin
 from onnxsmith.serve.protocol.predictions import as_number
-from onnxsmith.serve.settings import Settings
+from onnxsmith.serve.service import Service
 
 Message = dict[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
 Headers = list[tuple[bytes, bytes]]
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _PIECE = 1 << 20
@@ -31,22 +34,26 @@ class Response:
         return cls(ANSWER_ENCODER.encode(document), status=status, headers=headers or [])
 
 
-def naming(model: str, version: str, remarks: dict[str, str]) -> Headers:
-    headers = {b"x-model-name": model, b"x-model-version": version}
-    if origin := remarks.get("fallback_from"):
-        headers[b"x-fallback-from"] = origin
+def naming(origin: Origin) -> Headers:
+    headers = {b"x-model-name": origin.model, b"x-model-version": origin.version}
+    if asked := origin.remarks.get("fallback_from"):
+        headers[b"x-fallback-from"] = asked
     return [(name, quote(text).encode()) for name, text in headers.items()]
 
 
 @dataclass(slots=True)
 class Request:
+    service: Service
     headers: dict[bytes, bytes]
     query: bytes
-    receive: Callable[[], Awaitable[Message]]
-    send: Callable[[Message], Awaitable[None]]
+    receive: Receive
+    send: Send
     claim: Claim
-    settings: Settings
     is_streaming: bool = False
+
+    @property
+    def max_body(self) -> int:
+        return self.service.settings.max_body
 
     @property
     def routing_key(self) -> bytes | None:
@@ -72,16 +79,15 @@ class Request:
             body = b"data: %b\n\n" % body
         await self.send({"type": "http.response.body", "body": body})
 
-    async def send_event(self, document: object, headers: Headers) -> None:
+    async def send_event(self, document: object, origin: Origin) -> None:
         """Until the first, the request can still be refused with a status."""
         if not self.is_streaming:
             self.is_streaming = True
-            await self._begin(
-                200, b"text/event-stream", [(b"cache-control", b"no-store"), *headers]
-            )
+            headers = [(b"cache-control", b"no-store"), *naming(origin)]
+            await self._begin(200, b"text/event-stream", headers)
         event = b"data: %b\n\n" % ANSWER_ENCODER.encode(document)
         try:
-            async with asyncio.timeout(self.settings.timeout):
+            async with asyncio.timeout(self.service.settings.timeout):
                 await self.send({"type": "http.response.body", "body": event, "more_body": True})
         except TimeoutError as error:
             raise RequestError("The client has stopped reading.") from error
@@ -98,7 +104,7 @@ class Request:
             raise RequestError("The Content-Encoding may be gzip or deflate.")
         self._require_within_limit(int(self.headers.get(b"content-length", 0)))
         try:
-            async with asyncio.timeout(self.settings.timeout):
+            async with asyncio.timeout(self.service.settings.timeout):
                 body = await self._as_sent()
         except TimeoutError as error:
             raise LateError("The body did not arrive in the time allowed.") from error
@@ -131,5 +137,5 @@ class Request:
         return b"".join(pieces)
 
     def _require_within_limit(self, size: int) -> None:
-        if size > (limit := self.settings.max_body):
+        if size > (limit := self.max_body):
             raise TooLargeError(f"The body is over the server's --max-body of {limit:,} bytes.")

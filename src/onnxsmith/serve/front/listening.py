@@ -5,6 +5,7 @@ import logging
 import socket
 import ssl
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import grpc
@@ -13,7 +14,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.serve.front.methods import Methods
-from onnxsmith.serve.front.routes import Application
+from onnxsmith.serve.front.routes import application
+from onnxsmith.serve.service import Service
 from onnxsmith.serve.settings import Settings
 
 _IDLE_SECONDS = 75  # longer than a load balancer's, so that it is the one that hangs up
@@ -69,10 +71,8 @@ class _BoundedRequests(HttpToolsProtocol):
 
     def _give_up(self) -> None:
         self._deadline = None
-        if (
-            self.cycle and not self.cycle.response_complete
-        ):  # its own limit ends that, with a reason
-            self._expect_a_request()
+        if self.cycle and not self.cycle.response_complete:
+            self._expect_a_request()  # its own limit ends that, with a reason
         else:
             self.transport.close()
 
@@ -91,16 +91,13 @@ class _Uvicorn(uvicorn.Server):
 
 
 class Listeners:
-    def __init__(self, application: Application, methods: Methods, settings: Settings) -> None:
-        self._settings = settings
-        self._http = _Uvicorn(_http_config(application, settings))
+    def __init__(self, service: Service) -> None:
+        self._settings = settings = service.settings
+        self._http = _Uvicorn(_http_config(partial(application, service), settings))
         self._socket = _bound(settings.host, settings.port, "--port")
-        if hasattr(
-            socket, "TCP_USER_TIMEOUT"
-        ):  # drops a client that has stopped reading its answer
-            self._socket.setsockopt(
-                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _IDLE_SECONDS
-            )
+        # Drop a client that has stopped reading its answer.
+        if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+            self._socket.setsockopt(socket.IPPROTO_TCP, option, 1000 * _IDLE_SECONDS)
         address, port = self._socket.getsockname()[:2]
         options = {
             "grpc.max_receive_message_length": min(settings.max_body, 2**31 - 1),
@@ -110,10 +107,11 @@ class Listeners:
             "grpc.server_handshake_timeout_ms": round(1000 * _arrival_seconds(settings)),
             "grpc.max_connection_idle_ms": 1000 * _IDLE_SECONDS,
         }
-        self._grpc = grpc.aio.server(handlers=[methods.handler()], options=list(options.items()))
+        handler = Methods(service).handler()
+        self._grpc = grpc.aio.server(handlers=[handler], options=list(options.items()))
         _bound(address, settings.grpc_port, "--grpc-port").close()  # gRPC would not say why not
         host = f"[{address}]" if ":" in address else address
-        self.http_url = f"{'https' if settings.tls else 'http'}://{host}:{port}"
+        self.http_url = f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"
         self.grpc_address = f"{host}:{self._add_grpc_port(f'{host}:{settings.grpc_port}')}"
 
     async def start(self) -> None:
@@ -125,12 +123,13 @@ class Listeners:
         await asyncio.gather(self._serving, self._grpc.stop(self._settings.timeout + _LAST_SECONDS))
 
     def _add_grpc_port(self, address: str) -> int:
-        if (tls := self._settings.tls) is None:
+        settings, authority = self._settings, self._settings.tls_client_ca
+        if not settings.tls_cert or not settings.tls_key:
             return self._grpc.add_insecure_port(address)
         credentials = grpc.ssl_server_credentials(
-            [(tls.key.read_bytes(), tls.certificate.read_bytes())],
-            tls.client_authority.read_bytes() if tls.client_authority else None,
-            require_client_auth=bool(tls.client_authority),
+            [(settings.tls_key.read_bytes(), settings.tls_cert.read_bytes())],
+            authority.read_bytes() if authority else None,
+            require_client_auth=bool(authority),
         )
         return self._grpc.add_secure_port(address, credentials)
 
@@ -167,12 +166,12 @@ def _http_config(application: Any, settings: Settings) -> uvicorn.Config:
         timeout_graceful_shutdown=round(settings.timeout + _LAST_SECONDS),
     )
     config.load()
-    if tls := settings.tls:
+    if certificate := settings.tls_cert:
         config.ssl = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
-            config.ssl.load_cert_chain(tls.certificate, tls.key, password="")  # never prompt
-            if tls.client_authority:
-                config.ssl.load_verify_locations(tls.client_authority)
+            config.ssl.load_cert_chain(certificate, settings.tls_key, password="")  # never prompt
+            if settings.tls_client_ca:
+                config.ssl.load_verify_locations(settings.tls_client_ca)
                 config.ssl.verify_mode = ssl.CERT_REQUIRED
         except OSError as error:
             raise InputError(

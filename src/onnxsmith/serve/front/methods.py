@@ -5,7 +5,6 @@ when a message is read: after the token has been checked, and only so many at on
 """
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -13,28 +12,22 @@ from typing import Any
 import grpc
 from google.protobuf.json_format import ParseDict
 
-from onnxsmith.serve.failures import (
-    ForbiddenError,
-    LateError,
-    NotFoundError,
-    RequestError,
-    UnavailableError,
-)
-from onnxsmith.serve.front.access import Claim, Intake, require_token
+from onnxsmith.serve.failures import LateError, NotFoundError, RequestError, UnavailableError
+from onnxsmith.serve.front.access import Claim, refuse_loading, require_token
 from onnxsmith.serve.protocol import inference_server_pb2 as messages
 from onnxsmith.serve.protocol import rpc
-from onnxsmith.serve.protocol.documents import Document, server_metadata
+from onnxsmith.serve.protocol.documents import SERVER_METADATA, Document
+from onnxsmith.serve.routing import Route
 from onnxsmith.serve.service import Service
 
 _SERVICE = "inference.GRPCInferenceService"
 _READ_AT_ONCE = 32
 _FOR_PROBES = ("ServerLive", "ServerReady")  # they need no token
-_log = logging.getLogger("onnxsmith.serve")
 
 
 class Methods:
-    def __init__(self, service: Service, intake: Intake) -> None:
-        self._service, self._intake, self._settings = service, intake, service.settings
+    def __init__(self, service: Service) -> None:
+        self._service, self._settings = service, service.settings
         self._reading = asyncio.Semaphore(_READ_AT_ONCE)
         self._unread = self._streams = 0
 
@@ -43,7 +36,7 @@ class Methods:
         documents: dict[str, tuple[Any, Callable[[str, str], Document]]] = {
             "ServerLive": (messages.Live, lambda *_: {"live": True}),
             "ServerReady": (messages.Ready, lambda *_: {"ready": service.is_ready}),
-            "ServerMetadata": (messages.ServerMetadata, lambda *_: server_metadata()),
+            "ServerMetadata": (messages.ServerMetadata, lambda *_: SERVER_METADATA),
             "ModelReady": (messages.Ready, self._model_ready),
             "ModelMetadata": (messages.ModelMetadata, service.metadata),
             "ModelConfig": (
@@ -52,10 +45,10 @@ class Methods:
             ),
             "ModelStatistics": (messages.Statistics, service.statistics),
             "RepositoryIndex": (messages.Index, lambda *_: {"models": service.index()}),
-            **dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload"), (None, _no_loading)),
         }
         unary: dict[str, Callable[[Any], Awaitable[bytes]]] = {
             "ModelInfer": self._infer_once,
+            **dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload"), refuse_loading),
             **{name: partial(self._document, name, *each) for name, each in documents.items()},
         }
         handlers: dict[str, Any] = {
@@ -74,18 +67,10 @@ class Methods:
                 if token:
                     require_token(token, _metadata(context, "authorization") or b"")
                 return await method(context)
-            except RequestError as error:
-                self._service.refusals[error.status] += 1
-                code, details = grpc.StatusCode[error.grpc_code], str(error)
-            except Exception:
-                if context.done():  # the client has gone
+            except Exception as error:
+                if context.done() and not isinstance(error, RequestError):  # the client has gone
                     raise
-                _log.exception("A request has failed in the server itself.")
-                self._service.refusals[500] += 1
-                code, details = grpc.StatusCode.INTERNAL, "The server has failed; its log says why."
-            # Not `abort`, whose exception keeps the call and its message alive until a GC.
-            context.set_code(code)
-            context.set_details(details)
+                _set_status(context, self._service.refusal(error))
             return None if name == "ModelStreamInfer" else b""
 
         return call
@@ -121,8 +106,10 @@ class Methods:
             return {"ready": False}
 
     async def _infer_once(self, context: Any) -> bytes:
-        request = self._parsed(await self._read(context))
-        return bytes((await self._infer(*request, context)).SerializeToString())
+        message = await self._read(context)
+        request, size = rpc.parse_inference(message, self._settings.max_body), len(message)
+        del message  # the request has a copy
+        return bytes((await self._infer(request, size, context)).SerializeToString())
 
     async def _infer_stream(self, context: Any) -> None:
         if self._streams >= self._settings.max_queue:  # each may hold a message
@@ -138,27 +125,21 @@ class Methods:
         while isinstance(message := await context.read(), bytes):
             reply = messages.StreamResponse()
             try:
-                request, size = self._parsed(message)
+                request = rpc.parse_inference(message, self._settings.max_body)
                 reply.infer_response.id = request.id
-                reply.infer_response.CopyFrom(await self._infer(request, size, context))
+                reply.infer_response.CopyFrom(await self._infer(request, len(message), context))
             except RequestError as error:
-                self._service.refusals[error.status] += 1
-                reply.error_message = str(error)
+                reply.error_message = str(self._service.refusal(error))
             await context.write(reply.SerializeToString())
 
-    def _parsed(self, message: bytes) -> tuple[Any, int]:
-        return rpc.parse_inference(message, self._settings.max_body), len(message)
-
     async def _infer(self, request: Any, size: int, context: Any) -> Any:
-        service, pinned = self._service, request.model_version
-        service.router.shed_if_full(endpoint := service.router.endpoint(request.model_name), pinned)
+        route = Route(self._service, request.model_name, request.model_version)
         if (timeout := context.time_remaining()) is not None and timeout <= 0:
             raise LateError("The deadline had passed when the request was read.")
-        with Claim(self._intake) as claim:
+        with Claim(self._service) as claim:
             claim.add(size)
             inference = rpc.read_inference(request, self._settings.max_body)
-            key = _metadata(context, "x-routing-key")
-            answer = await service.infer(endpoint, pinned, inference, key, timeout)
+            answer = await route.infer(inference, _metadata(context, "x-routing-key"), timeout)
             return rpc.write_answer(answer, inference.id)
 
 
@@ -167,5 +148,7 @@ def _metadata(context: Any, name: str) -> bytes | None:
     return next((str(value).encode(errors="replace") for value in values), None)
 
 
-def _no_loading(*_: str) -> Document:
-    raise ForbiddenError("No method loads or unloads a model. Use `onnxsmith registry`.")
+def _set_status(context: Any, error: RequestError) -> None:
+    """Not `abort`, whose exception keeps the call and its message alive until a GC."""
+    context.set_code(grpc.StatusCode[error.grpc_code])
+    context.set_details(str(error))

@@ -9,6 +9,8 @@ from onnxsmith.serve.protocol.tensors import DATATYPES
 
 Document = dict[str, Any]
 _PLATFORM = "onnxsmith"
+_EXTENSIONS = ["binary_tensor_data", "model_configuration", "parameters", "statistics"]
+SERVER_METADATA = {"name": _PLATFORM, "version": VERSION, "extensions": _EXTENSIONS}
 
 
 def served_outputs(signature: Signature) -> list[TensorSpec]:
@@ -18,11 +20,6 @@ def served_outputs(signature: Signature) -> list[TensorSpec]:
         for spec in signature.outputs
         if spec.dtype is not None or spec.type.startswith("seq(map(")
     ]
-
-
-def server_metadata() -> Document:
-    extensions = ["binary_tensor_data", "model_configuration", "parameters", "statistics"]
-    return {"name": _PLATFORM, "version": VERSION, "extensions": extensions}
 
 
 def model_metadata(name: str, versions: Iterable[int], signature: Signature) -> Document:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from onnxsmith.errors import InputError
 from onnxsmith.serve.failures import PromptTooLongError, RequestError, TooLargeError, quoted
 from onnxsmith.serve.protocol.documents import Document
+from onnxsmith.serve.protocol.inference import Origin
 from onnxsmith.serve.protocol.rest import read_json
 from onnxsmith.serve.worker.decoding import Piece
 from onnxsmith.tasks.language.requests import checked_request
@@ -33,10 +34,19 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-class _Triton(Struct):
+class Generate(Struct):
     text_input: str
     id: Annotated[str, Meta(max_length=1024)] = ""  # in each event
     parameters: dict[str, Any] = {}
+
+    def piece(self, origin: Origin, text: str) -> Document:
+        identity = {"id": self.id.encode(errors="replace").decode()} if self.id else {}
+        names = {"model_name": origin.model, "model_version": origin.version}
+        return {**identity, **names, "text_output": text}
+
+    def ending(self, origin: Origin, text: str, last: Piece) -> Document:
+        parameters = {"finish_reason": last.finish_reason, **origin.remarks}
+        return {**self.piece(origin, text), "parameters": parameters}
 
 
 class _Part(Struct):
@@ -57,74 +67,61 @@ class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class _Chat(Struct):
+class Chat(Struct, dict=True):
     model: str
     messages: list[_Message]
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     user: str | None = None
 
+    @property
+    def prompt(self) -> list[dict[str, str]]:
+        return [each.plain() for each in self.messages]
 
-@dataclass(frozen=True)
-class Chat:
-    model: str
-    messages: list[dict[str, str]]
-    options: dict[str, Any]
-    streams: bool
-    wants_usage: bool
-    routing_key: bytes | None
-    id: str = field(default_factory=lambda: f"chatcmpl-{secrets.token_hex(12)}")
-    created: int = field(default_factory=lambda: int(time.time()))
+    @property
+    def routing_key(self) -> bytes | None:
+        return (self.user or "").encode(errors="replace") or None
 
-    def completion(self, model: str, version: int, text: str, last: Piece) -> Document:
+    def completion(self, origin: Origin, text: str, last: Piece) -> Document:
         message = {"role": "assistant", "content": text}
         choices = [{"index": 0, "message": message, "finish_reason": last.finish_reason}]
-        head = self._head("chat.completion", model, version)
-        return {**head, "choices": choices, "usage": _usage(last)}
+        return {**self._head("chat.completion", origin), "choices": choices, "usage": _usage(last)}
 
-    def chunk(self, model: str, version: int, delta: Document, finish: str | None) -> Document:
+    def chunk(self, origin: Origin, delta: Document, finish: str | None) -> Document:
         choices = [{"index": 0, "delta": delta, "finish_reason": finish}]
-        return {**self._head("chat.completion.chunk", model, version), "choices": choices}
+        return {**self._head("chat.completion.chunk", origin), "choices": choices}
 
-    def usage_chunk(self, model: str, version: int, last: Piece) -> Document:
-        return {**self.chunk(model, version, {}, None), "choices": [], "usage": _usage(last)}
+    def usage_chunk(self, origin: Origin, last: Piece) -> Document:
+        return {**self.chunk(origin, {}, None), "choices": [], "usage": _usage(last)}
 
-    def _head(self, kind: str, model: str, version: int) -> Document:
-        naming = {"model": model, "system_fingerprint": str(version)}
-        return {"id": self.id, "object": kind, "created": self.created, **naming}
+    def _head(self, kind: str, origin: Origin) -> Document:
+        naming = {"model": origin.model, "system_fingerprint": origin.version}
+        return {**self._identity, "object": kind, **naming}
+
+    @cached_property
+    def _identity(self) -> Document:
+        return {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
 
 
-def read_generate(body: bytes, max_body: int) -> tuple[str, dict[str, Any], str]:
-    """The prompt, the options and the id. As in Triton, a parameter may also stand at the top."""
-    request, given = _read(body, _Triton, max_body, _TRITON_FORM)
+def read_generate(body: bytes, max_body: int) -> tuple[Generate, dict[str, Any]]:
+    """With the options. As in Triton, a parameter may also stand at the top."""
+    request, given = _read(body, Generate, max_body, _TRITON_FORM)
     given |= request.parameters
-    options = {k: v for k, v in given.items() if k not in (*_Triton.__struct_fields__, "stream")}
+    options = {k: v for k, v in given.items() if k not in (*Generate.__struct_fields__, "stream")}
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise RequestError(f"Unknown parameter {quoted(unknown[0])}. Give {', '.join(_OPTIONS)}.")
-    return (
-        request.text_input,
-        _checked(request.text_input, {**options, "raw": True}),
-        request.id.encode(errors="replace").decode(),
-    )
+    return request, _checked(request.text_input, {**options, "raw": True})
 
 
-def read_chat(body: bytes, max_body: int) -> Chat:
-    request, given = _read(body, _Chat, max_body, _CHAT_FORM)
+def read_chat(body: bytes, max_body: int) -> tuple[Chat, dict[str, Any]]:
+    request, given = _read(body, Chat, max_body, _CHAT_FORM)
     for name, harmless in _UNSUPPORTED.items():
         if given.get(name) not in (None, *harmless):
             raise RequestError(f"{name} is not supported. Leave it out.")
     options = {name: given.get(name) for name in _OPTIONS}
     if (most := given.get("max_completion_tokens")) is not None:
         options["max_tokens"] = most
-    messages = [each.plain() for each in request.messages]
-    return Chat(
-        model=request.model,
-        messages=messages,
-        options=_checked(messages, options),
-        streams=bool(request.stream),
-        wants_usage=bool(request.stream_options and request.stream_options.include_usage),
-        routing_key=(request.user or "").encode(errors="replace") or None,
-    )
+    return request, _checked(request.prompt, options)
 
 
 def openai_error(error: RequestError) -> Document:

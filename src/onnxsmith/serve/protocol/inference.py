@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxsmith.model.signature import Array, Feed
 from onnxsmith.serve.failures import RequestError, quoted
@@ -36,11 +36,20 @@ class Inference:
         return str(key).encode(errors="replace") or None
 
 
-@dataclass(slots=True)
-class Answer:
+class Origin(NamedTuple):
+    """Who has answered."""
+
     model: str
     version: str
-    parameters: dict[str, str]
+    remarks: dict[str, str]  # why it is not the version that was asked for
+
+    def fields(self) -> dict[str, Any]:
+        names = {"model_name": self.model, "model_version": self.version}
+        return {**names, "parameters": self.remarks} if self.remarks else names
+
+
+class Answer(NamedTuple):
+    origin: Origin
     outputs: dict[str, Array]
 
 

@@ -2,8 +2,8 @@
 
 import codecs
 import json
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -16,6 +16,7 @@ from onnxsmith.serve.protocol.inference import Answer, Inference, as_feed, refus
 from onnxsmith.serve.protocol.tensors import DATATYPES, Declared, most_values, to_raw, to_values
 
 Document = TypeVar("Document")
+Wanted = defaultdict[str, bool]  # by output, whether it goes back as bytes
 _MOST_TENSORS = 4096
 
 
@@ -37,14 +38,6 @@ class _Request(Struct):
     outputs: Annotated[list[_Output], Meta(max_length=_MOST_TENSORS)] | None = None
     id: str | None = None
     parameters: dict[str, Any] | None = None
-
-
-@dataclass(slots=True)
-class Wanted:
-    """Which outputs go back as bytes."""
-
-    by_name: dict[str, bool]
-    others: bool
 
 
 def read_json(text: bytes, form: type[Document], max_body: int, advice: str = "") -> Document:
@@ -77,12 +70,13 @@ def read_inference(
     request = read_json(body[:split], _Request, max_body)
     feed = as_feed(_inputs(request.inputs, memoryview(body)[split:], max_body))
     parameters = request.parameters or {}
-    wanted = Wanted({}, parameters.get("binary_data_output") is True)
+    by_default = parameters.get("binary_data_output") is True
+    wanted: Wanted = defaultdict(lambda: by_default)
     for output in request.outputs or ():
         refuse_extensions(own := output.parameters or {})
-        wanted.by_name[output.name] = own.get("binary_data", wanted.others) is True
+        wanted[output.name] = own.get("binary_data", by_default) is True
     identity = (request.id or "").encode(errors="replace").decode()
-    return Inference(feed, list(wanted.by_name), identity, parameters), wanted
+    return Inference(feed, list(wanted), identity, parameters), wanted
 
 
 def write_answer(answer: Answer, identity: str, wanted: Wanted) -> tuple[bytes, int | None]:
@@ -90,14 +84,13 @@ def write_answer(answer: Answer, identity: str, wanted: Wanted) -> tuple[bytes, 
     outputs, blobs = [], []
     for name, array in answer.outputs.items():
         output = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
-        if wanted.by_name.get(name, wanted.others):
+        if wanted[name]:
             blobs.append(to_raw(array))
             outputs.append({**output, "parameters": {"binary_data_size": len(blobs[-1])}})
         else:
             outputs.append({**output, "data": to_values(array)})
-    document = {"model_name": answer.model, "model_version": answer.version, "outputs": outputs}
-    extras = {"id": identity, "parameters": answer.parameters}
-    text = msgspec.json.encode(document | {key: value for key, value in extras.items() if value})
+    document = {**answer.origin.fields(), "outputs": outputs}
+    text = msgspec.json.encode(document | {"id": identity} if identity else document)
     return (b"".join([text, *blobs]), len(text)) if blobs else (text, None)
 
 

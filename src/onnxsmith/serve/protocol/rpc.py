@@ -47,10 +47,9 @@ def read_inference(request: Any, max_body: int) -> Inference:
 
 
 def write_answer(answer: Answer, identity: str) -> Any:
-    response = messages.InferResponse(
-        model_name=answer.model, model_version=answer.version, id=identity
-    )
-    for key, text in answer.parameters.items():
+    model, version, remarks = answer.origin
+    response = messages.InferResponse(model_name=model, model_version=version, id=identity)
+    for key, text in remarks.items():
         response.parameters[key].string_param = text
     for name, array in answer.outputs.items():
         response.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)

@@ -6,9 +6,9 @@ Figures add and subtract, so a window is the difference of two moments.
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from onnxsmith.model.signature import Array
 
@@ -20,10 +20,10 @@ RECENT_SECONDS = 60
 _FIRST_EDGE = float(LATENCY_EDGES[0])
 
 
-class Estimate(NamedTuple):
+class Estimate(Struct, frozen=True):
     value: float
     low: float
-    high: float
+    high: float  # if it is infinite, JSON has null
 
 
 @dataclass(slots=True)

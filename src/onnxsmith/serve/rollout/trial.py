@@ -52,38 +52,38 @@ class Trial:
             return
         (live, canary), policy = self.records.values(), self.rollout.policy
         outcomes = self.live.record.total.outcomes.count
-        terms = (outcomes, self.live.description.generates)
+        terms = (outcomes, self.live.generates)
         self.decision = decide(live.total, canary.total, policy, now - self.started, *terms)
         # Or hours of good service would hide that it has begun to fail.
         if self.decision.action != "rollback":
             of_late = decide(live.recent, canary.recent, policy, 0, *terms)
             self.decision = of_late if of_late.action == "rollback" else self.decision
 
-    def copy(self, inference_request: InferenceRequest, runs: list[Run]) -> None:
+    def copy(self, request: InferenceRequest, runs: list[Run]) -> None:
         """Of a request that the live version has answered."""
         if (
-            self._wants(inference_request)
+            self._wants(request)
             and len(self._copies) < _MOST_COPIES
             and self.rival.state == "ready"
         ):
-            self._copies.add(task := asyncio.create_task(self._compare(inference_request, runs)))
+            self._copies.add(task := asyncio.create_task(self._compare(request, runs)))
             task.add_done_callback(self._copies.discard)
 
-    def _wants(self, inference_request: InferenceRequest) -> bool:
+    def _wants(self, request: InferenceRequest) -> bool:
         least = self.rollout.policy.min_agreement
         if self.rollout.mode == "shadow":
             return True
-        if least == 0 or (least is None and not inference_request.is_repeatable):
+        if least == 0 or (least is None and not request.is_repeatable):
             return False
         # The first few come one at a time, so that a wrong canary shows before it has served many.
         is_early = self.records[self.rival].total.agreement.count < FEWEST_COMPARED
         return (is_early and not self._copies) or random.random() < _COMPARED_SHARE
 
-    async def _compare(self, inference_request: InferenceRequest, runs: list[Run]) -> None:
+    async def _compare(self, request: InferenceRequest, runs: list[Run]) -> None:
         figures, is_shadow = self.records[self.rival].total, self.rollout.mode == "shadow"
         began = time.monotonic()
         try:
-            own = await inference_request.put(self.rival, began + self._timeout, can_wait=False)
+            own = await request.put(self.rival, began + self._timeout, can_wait=False)
         except NoAnswerError as error:
             self.rival.note_failure(error, is_its_own := not isinstance(error, UnavailableError))
             if is_shadow and is_its_own:
@@ -94,19 +94,17 @@ class Trial:
         if is_shadow:
             figures.add_answer(seconds, has_nan)
         with suppress(ValueError, LookupError):  # tensors of a shape that the task cannot read
-            figures.agreement.add(await aside(self._agreement, inference_request, runs, own))
+            figures.agreement.add(await aside(self._agreement, request, runs, own))
 
-    def _agreement(
-        self, inference_request: InferenceRequest, runs: list[Run], own: list[Run]
-    ) -> float:
+    def _agreement(self, request: InferenceRequest, runs: list[Run], own: list[Run]) -> float:
         task = self.live.description.task
         if task.keeps_raw_outputs or type(self.rival.description.task) is not type(task):
             task = AnyOutputs()
             sides = [run.outputs for run in runs], list(map(self._in_live_order, own))
         else:
             sides = (
-                inference_request.predictions(self.live, runs),
-                inference_request.predictions(self.rival, own),
+                request.predictions(self.live, runs),
+                request.predictions(self.rival, own),
             )
         return sum(task.likeness(*pair) for pair in zip(*sides, strict=True)) / len(runs)
 

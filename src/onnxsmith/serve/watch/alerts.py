@@ -5,15 +5,20 @@ import html
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxsmith.registry.ledger import now as timestamp
-from onnxsmith.serve.watch.conditions import Subject
 
 _CALM_SECONDS = 5  # before an alert is resolved, so that a figure at its threshold does not flap
 _BACKLOG = 100
 _PAUSES, _TIMEOUT = (0, 1, 5), 5  # seconds: before each try, and for each
 _log = logging.getLogger("onnxsmith.serve")
+
+
+class Subject(NamedTuple):
+    alert: str
+    model: str | None = None
+    version: int | None = None
 
 
 @dataclass

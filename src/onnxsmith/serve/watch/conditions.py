@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from itertools import chain
-from typing import NamedTuple
 
 import psutil
 from rich.filesize import decimal
@@ -15,15 +14,10 @@ from onnxsmith.serve.requests import tensor_misfits
 from onnxsmith.serve.service import Service
 from onnxsmith.serve.settings import Thresholds
 from onnxsmith.serve.version import Version
+from onnxsmith.serve.watch.alerts import Subject
 
 _FEWEST_REQUESTS = 20  # of the last minute, for a threshold to be judged
 _REMEMBERED_SECONDS = 300  # a crash or a rollback is over at once, and must still be seen
-
-
-class Subject(NamedTuple):
-    alert: str
-    model: str | None = None
-    version: int | None = None
 
 
 def own_memory() -> int:
@@ -37,11 +31,11 @@ def conditions(
     for version in service.versions():
         for alert, finding in _of_version(version, thresholds, now):
             yield Subject(alert, version.model, version.number), f"{version} {finding}"
-    for name, endpoint in service.router.endpoints.items():
+    for name, endpoint in service.endpoints.items():
         if cause := endpoint.breaker.cause:
-            lighter = service.router.fallbacks[name]
+            lighter = service.settings.fallbacks[name]
             yield Subject("fallback", name), f"{lighter!r} answers for {name!r}, since {cause}"
-        stand_in, live = service.router.lighter(endpoint), endpoint.live
+        stand_in, live = service.lighter(name), endpoint.live
         if stand_in and live.has_started and (misfit := _never_stands_in(stand_in, live)):
             yield Subject("unfit", name), f"{stand_in} cannot be the fallback of {live}: {misfit}"
     if thresholds.memory is not None:

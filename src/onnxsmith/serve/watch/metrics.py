@@ -11,7 +11,6 @@ from onnxsmith.serve.endpoint import Endpoint
 from onnxsmith.serve.rollout.figures import BUCKETS_A_DOUBLING, LATENCY_EDGES
 from onnxsmith.serve.service import Service
 from onnxsmith.serve.version import Version
-from onnxsmith.serve.watch.alerts import Alerts
 from onnxsmith.serve.watch.conditions import own_memory
 
 METRICS_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
@@ -59,25 +58,25 @@ class _Collected:
         return self.metrics
 
 
-def exposition(service: Service, alerts: Alerts) -> bytes:
+def exposition(service: Service) -> bytes:
     metrics = {name: Metric(name, text, kind) for name, (kind, text) in _KINDS.items()}
-    for name, labels, value in _samples(service, alerts):
+    for name, labels, value in _samples(service):
         family = metrics.get(name) or metrics[name.rpartition("_")[0]]
         family.add_sample(name, labels, value)
     return generate_latest(_Collected(metrics.values()))
 
 
-def _samples(service: Service, alerts: Alerts) -> Iterator[_Sample]:
+def _samples(service: Service) -> Iterator[_Sample]:
     memory = psutil.virtual_memory()
     yield "nv_cpu_memory_total_bytes", {}, memory.total
     yield "nv_cpu_memory_used_bytes", {}, memory.total - memory.available
     yield "process_resident_memory_bytes", {}, own_memory()
     for status, count in service.refusals.items():
         yield "onnxsmith_refusals_total", {"status": str(status)}, count
-    for subject in alerts.firing:
+    for subject in service.alerts.firing:
         yield "onnxsmith_alert", {k: str(v or "") for k, v in subject._asdict().items()}, 1
-    for model, endpoint in service.router.endpoints.items():
-        if lighter := service.router.fallbacks.get(model):
+    for model, endpoint in service.endpoints.items():
+        if lighter := service.settings.fallbacks.get(model):
             pair = {"model": model, "fallback": lighter}
             yield "onnxsmith_fallbacks_total", pair, endpoint.fallbacks
             yield "onnxsmith_breaker_open", pair, bool(endpoint.breaker.cause)
@@ -121,7 +120,7 @@ def _own(endpoint: Endpoint, version: Version) -> Iterator[_Sample]:
         agreement = trial.records[version].total.agreement
         yield "onnxsmith_agreement_count", {}, agreement.count
         yield "onnxsmith_agreement_sum", {}, agreement.total
-    if version.has_started and version.description.generates:
+    if version.generates:
         yield "onnxsmith_generated_tokens_total", {}, version.scheduler.work.tokens
     if version.has_started:
         yield "onnxsmith_variant_fallback", {}, bool(version.info.fallback)

@@ -1,50 +1,41 @@
 """The server's state as one document, and as a page."""
 
 import time
-from functools import cache
-from typing import Any
 
 import jinja2
 
 from onnxsmith.release import VERSION
 from onnxsmith.serve.endpoint import Endpoint
 from onnxsmith.serve.protocol.documents import Document
-from onnxsmith.serve.rollout.figures import Estimate, Figures, difference
+from onnxsmith.serve.rollout.figures import Figures, difference
 from onnxsmith.serve.rollout.trial import Trial
 from onnxsmith.serve.service import Service
 from onnxsmith.serve.version import Version
-from onnxsmith.serve.watch.alerts import Alerts
 
 PAGE_POLICY = (
     b"default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
 )
 _QUANTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
+_LOADER = jinja2.PackageLoader("onnxsmith.serve.watch", ".")
+_PAGES = jinja2.Environment(loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined)
 
 
-def status_document(service: Service, alerts: Alerts) -> Document:
+def status_document(service: Service) -> Document:
     return {
         "version": VERSION,
         "ready": service.is_ready,
         "uptime": round(time.monotonic() - service.started),
-        "alerts": list(map(alerts.document, alerts.firing)),
+        "alerts": list(map(service.alerts.document, service.alerts.firing)),
         "models": [
-            _model(endpoint, service.router.fallbacks.get(name))
-            for name, endpoint in sorted(service.router.endpoints.items())
+            _model(endpoint, service.settings.fallbacks.get(name))
+            for name, endpoint in sorted(service.endpoints.items())
         ],
     }
 
 
-def status_page(document: Document) -> bytes:
-    return _template().render(document).encode(errors="replace")
-
-
-@cache
-def _template() -> jinja2.Template:
-    loader = jinja2.PackageLoader("onnxsmith.serve.watch", ".")
-    environment = jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    return environment.get_template("status.html")
+def status_page(service: Service) -> bytes:
+    page = _PAGES.get_template("status.html").render(status_document(service))
+    return page.encode(errors="replace")
 
 
 def _model(endpoint: Endpoint, lighter: str | None) -> Document:
@@ -98,8 +89,8 @@ def _rollout(trial: Trial) -> Document:
         "live": _figures(live),
         "candidate": _figures(rival),
         "difference": {
-            "errors": _interval(difference(rival.errors, live.errors)),
-            "outcome": _interval(difference(rival.outcomes, live.outcomes)),
+            "errors": difference(rival.errors, live.errors),
+            "outcome": difference(rival.outcomes, live.outcomes),
         },
     }
 
@@ -107,16 +98,10 @@ def _rollout(trial: Trial) -> Document:
 def _figures(figures: Figures) -> Document:
     return {
         "requests": figures.requests,
-        "errors": _interval(figures.errors.estimate()),
-        **{name: _interval(figures.latency(at)) for name, at in _QUANTILES.items()},
+        "errors": figures.errors.estimate(),
+        **{name: figures.latency(at) for name, at in _QUANTILES.items()},
         "outcomes": figures.outcomes.count,
-        "outcome": _interval(figures.outcomes.estimate()),
+        "outcome": figures.outcomes.estimate(),
         "compared": figures.agreement.count,
-        "agreement": _interval(figures.agreement.estimate()),
+        "agreement": figures.agreement.estimate(),
     }
-
-
-def _interval(estimate: Estimate | None) -> dict[str, Any] | None:
-    if estimate is None:
-        return None
-    return {k: None if v == float("inf") else v for k, v in estimate._asdict().items()}

@@ -1,10 +1,9 @@
-"""The server's end of one worker process."""
+"""The server's end of a worker. Unlike a search, it has several calls under way at once."""
 
 import asyncio
 import pickle
 import socket
 import subprocess
-import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from itertools import count
@@ -14,7 +13,7 @@ import psutil
 
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.execution.processes import describe_exit, start_module, was_killed
-from onnxsmith.serve.worker.frames import LENGTH, framed
+from onnxsmith.serve.worker.serving import LENGTH, PROTOCOL, serve_on
 
 
 class Backend(Protocol):
@@ -48,7 +47,7 @@ class Process(asyncio.Protocol):
         self._tickets = count()
         self._callbacks: dict[int, Callable[[Any], None]] = {}
         self._received = bytearray()
-        self._is_gone = asyncio.Event()
+        self._gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._killed_for: str | None = None
 
     @classmethod
@@ -58,12 +57,14 @@ class Process(asyncio.Protocol):
             for end in (own, theirs):  # room for an image's tensor, if the system allows it
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
             child = start_module(
-                "onnxsmith.serve.worker.main",
-                str(theirs.fileno()),
+                "onnxsmith.execution.worker_main",
                 stdin=subprocess.PIPE,
-                stdout=sys.__stderr__,  # libraries print, and stdout is for the one JSON document
+                stdout=subprocess.DEVNULL,  # the server's own is for the one JSON document
                 pass_fds=[theirs.fileno()],
+                bufsize=0,
             )
+            assert child.stdin is not None
+            pickle.dump(pickle.dumps(("call", serve_on, (theirs.fileno(),))), child.stdin)
         loop = asyncio.get_running_loop()
         return (await loop.create_unix_connection(lambda: cls(child), sock=own))[1]
 
@@ -71,33 +72,21 @@ class Process(asyncio.Protocol):
         """`on_reply` is never called if the process ends first."""
         if not self._transport.is_closing():
             self._callbacks[ticket := next(self._tickets)] = on_reply
-            self._transport.writelines(framed((ticket, arguments)))
+            self._transport.write(pickle.dumps((ticket, arguments), PROTOCOL))
 
     async def start(self, make: Callable[..., object], order: tuple[Any, ...]) -> Any:
         """Make its `Service`, and return that one's description."""
         return await self.call(make, order)
 
-    async def call(self, *arguments: Any) -> Any:
-        return await self._reply_to(arguments, lambda: None)
-
-    async def call_within(self, timeout: float, *arguments: Any) -> Any:
-        """After so many seconds it counts as hanging and is killed, also if the caller has left."""
+    async def call(self, *arguments: Any, timeout: float | None = None) -> Any:
+        """After `timeout` it counts as hanging and is killed, also if the caller has left."""
         loop = asyncio.get_running_loop()
-        timer = loop.call_later(timeout, self.kill, f"it hung for over {timeout:g} s")
-        return await self._reply_to(arguments, timer.cancel)
-
-    async def _reply_to(self, arguments: tuple[Any, ...], on_reply: Callable[[], None]) -> Any:
-        def take(result: Any) -> None:
-            on_reply()
-            reply.set_result(result)
-
-        reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self.send(arguments, take)
-        gone = asyncio.ensure_future(self._is_gone.wait())
-        try:
-            await asyncio.wait((reply, gone), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            gone.cancel()
+        reply: asyncio.Future[Any] = loop.create_future()
+        self.send(arguments, reply.set_result)
+        if timeout:
+            timer = loop.call_later(timeout, self.kill, f"it hung for over {timeout:g} s")
+            reply.add_done_callback(lambda _: timer.cancel())
+        await asyncio.wait((reply, self._gone), return_when=asyncio.FIRST_COMPLETED)
         if not reply.done():
             raise OnnxsmithError(await self.end())
         if isinstance(result := reply.result(), OnnxsmithError):
@@ -109,7 +98,7 @@ class Process(asyncio.Protocol):
         key = next(self._tickets)
         request: tuple[Any, ...] = ("begin", key, *arguments)
         try:
-            while (item := await self.call_within(timeout, *request)) is not None:
+            while (item := await self.call(*request, timeout=timeout)) is not None:
                 yield item
                 request = ("next", key)
         finally:
@@ -117,7 +106,7 @@ class Process(asyncio.Protocol):
 
     async def end(self) -> str:
         """Waits for it, and says what happened."""
-        await self._is_gone.wait()
+        await asyncio.shield(self._gone)
         status = await asyncio.to_thread(self._child.wait)
         return (was_killed(status) and self._killed_for) or describe_exit(status)
 
@@ -149,4 +138,4 @@ class Process(asyncio.Protocol):
         assert self._child.stdin is not None
         self._child.stdin.close()  # which ends it, should it have outlived its socket
         self._callbacks.clear()
-        self._is_gone.set()
+        self._gone.set_result(None)

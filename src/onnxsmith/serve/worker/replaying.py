@@ -45,8 +45,6 @@ class Replaying:
     concurrency, description = 1, None
 
     def __init__(self, path: Path) -> None:
-        # Here, since the server itself reads this module for `Drift` and has no use for SciPy.
-
         os.nice(_LOWEST_PRIORITY)  # on Linux, the threads started from here on inherit it
         manifest = read_manifest(path)
         chain = usual_chain(path, lambda _: None, threads=1)
@@ -74,6 +72,7 @@ class Replaying:
         return None if self._seen % _JUDGED_EVERY else self._judge()
 
     def _judge(self) -> Drift:
+        # Here, since the server itself reads this module for `Drift` and has no use for SciPy.
         from onnxsmith.measure.drop import measure_drop
 
         # A score without labels only iterates over the readings, and asks the samples nothing.

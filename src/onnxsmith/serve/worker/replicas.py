@@ -10,10 +10,10 @@ import math
 import os
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
@@ -80,18 +80,17 @@ class Replica:
             if code != code_digest():
                 raise OnnxsmithError("a node has another version of onnxsmith")
             self._process = await Process.spawn()
-            description: Description = await self._process.start(make, order)
+            self._description: Description = await self._process.start(make, order)
         except OnnxsmithError as error:
             await keeper.note_fault.remote(name, mirror.in_senders_terms(str(error)))
             raise
-        self._description = description
         self._watch = asyncio.create_task(self._end_with_the_process())
 
     async def describe(self) -> Description:
         return self._description
 
     async def answer(self, timeout: float, feeds: list[Feed], left: float, is_busy: bool) -> Any:
-        return await self._process.call_within(timeout, feeds, time.monotonic() + left, is_busy)
+        return await self._process.call(feeds, time.monotonic() + left, is_busy, timeout=timeout)
 
     async def stream(self, *arguments: Any) -> AsyncGenerator[Any, None]:
         """An error is passed on as an item, since Ray would wrap it."""
@@ -112,31 +111,24 @@ class Replica:
         os._exit(1)
 
 
-@dataclass(frozen=True)
 class Fleet:
     """What the versions of one server share."""
 
-    name: str
-    keeper: Any
-    replicas: int
-    max_queue: int
-    numbers: Iterator[int]
+    def __init__(self, replicas: int, max_queue: int) -> None:
+        self.replicas, self.max_queue, self._numbers = replicas, max_queue, count(1)
+        self.name = _PREFIX + uuid.uuid4().hex[:12]
+        logging.getLogger("ray.serve").disabled = True
+        # No proxy, and so no further port: every request has passed the server's own checks.
+        serve.start(proxy_location="Disabled", http_options={"host": "127.0.0.1"})
+        here = {NODE_ID: ray.get_runtime_context().get_node_id()}
+        options = {"name": self.name, "namespace": NAMESPACE, "label_selector": here}
+        self.keeper = ray.remote(_Keeper).options(**options, num_cpus=0).remote()
+        for application in serve.status().applications:
+            if application.startswith(_PREFIX) and not _is_kept(application):
+                serve.delete(application)  # its server was killed
 
     async def spawn(self, timeout: float, on_loss: Callable[[str], None]) -> "Replicas":
-        return Replicas(self, f"{self.name}.{next(self.numbers)}", timeout, on_loss)
-
-
-def join_fleet(replicas: int, max_queue: int) -> Fleet:
-    logging.getLogger("ray.serve").disabled = True
-    # No proxy, and so no further port: every request has passed the server's own checks.
-    serve.start(proxy_location="Disabled", http_options={"host": "127.0.0.1"})
-    name, here = _PREFIX + uuid.uuid4().hex[:12], ray.get_runtime_context().get_node_id()
-    options = {"name": name, "namespace": NAMESPACE, "label_selector": {NODE_ID: here}}
-    keeper = ray.remote(_Keeper).options(**options, num_cpus=0).remote()
-    for application in serve.status().applications:
-        if application.startswith(_PREFIX) and not _is_kept(application):
-            serve.delete(application)  # its server was killed
-    return Fleet(name, keeper, replicas, max_queue, count(1))
+        return Replicas(self, f"{self.name}.{next(self._numbers)}", timeout, on_loss)
 
 
 def _is_kept(application: str) -> bool:
@@ -166,7 +158,7 @@ class Replicas:
         one: Description = await self._handle.describe.remote()
         # One call more for each, so that none waits for the network.
         concurrency, busy_concurrency = (
-            self._fleet.replicas * (each + (not one.generates))
+            self._fleet.replicas * (each + (not one.task.generates))
             for each in (one.concurrency, one.busy_concurrency)
         )
         steps = one.preprocessing and steps  # with this machine's path to the tokenizer

@@ -41,10 +41,6 @@ class Description:
     info: SessionInfo
     warnings: list[str]
 
-    @property
-    def generates(self) -> bool:
-        return self.task.generates
-
 
 class Done(NamedTuple):
     answers: list[Outputs | NoAnswerError]
