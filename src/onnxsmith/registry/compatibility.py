@@ -33,7 +33,7 @@ def misfits(old: Manifest, new: Manifest) -> list[str]:
 
 def prepares_differently(old: Manifest, new: Manifest) -> bool:
     """A client that sends tensors would then feed it wrongly, with no error."""
-    if old.is_language_model:  # which is sent none
+    if old.task.generates:  # which is sent none
         return False
     # A tokenizer's path holds the digest of its content.
     return bool(old.preprocessing and new.preprocessing != old.preprocessing)

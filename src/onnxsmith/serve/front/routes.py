@@ -1,6 +1,6 @@
 """The HTTP routes, as an ASGI application.
 
-A table of patterns, since Starlette's router takes a third more CPU for a small request.
+A table of patterns, since Starlette's router adds about 12 microseconds to each request.
 """
 
 import re
