@@ -124,10 +124,6 @@ class Manifest(Struct, frozen=True, kw_only=True):
     files: dict[str, FileRecord]
 
     @property
-    def is_language_model(self) -> bool:
-        return self.task.generates
-
-    @property
     def has_winner(self) -> bool:
         """False if the search verified nothing, and so left the source model alone."""
         return any(trial.outcome == "winner" for trial in self.trials)

@@ -24,9 +24,9 @@ def show_result(path: Path, verbose: bool = False) -> None:
     show()
     if (path / REPORT_NAME).exists():
         show(f"The evidence is in {path / REPORT_NAME}.")
-    if read_manifest(path).is_language_model:
+    if words := read_manifest(path).task.command_to_try(str(path)):
         show(f"Wrote {path}. Try it with:")
-        show(f"    onnxsmith generate {shlex.quote(str(path))} 'Hello!'", "bold")
+        show(f"    onnxsmith {shlex.join(words)}", "bold")
         return
     show(f"Wrote {path}. Load it with:")
     show(f"    import onnxsmith; session = onnxsmith.load({str(path)!r})", "bold")
@@ -37,8 +37,14 @@ def show_findings(path: Path, verbose: bool = False) -> None:
     trials = sorted(manifest.trials, key=lambda trial: cost(trial, manifest))
     trials = trials if verbose else _that_matter(trials, manifest)
     footprint = "Memory" if manifest.search.objective == "memory" else "Size"
-    times = ("Tokens/s", "First, ms") if manifest.is_language_model else ("ms",)
-    header = ("Candidate", *times, "Speed", "Drop", footprint, "Verdict")
+    header = (
+        "Candidate",
+        *_times(manifest.trials[0], manifest),
+        "Speed",
+        "Drop",
+        footprint,
+        "Verdict",
+    )
     show()
     show_table(header, (_row(t, manifest) for t in trials), right=range(1, len(header) - 1))
     if any(trial.tuning_drop and not trial.drop for trial in trials):
@@ -64,6 +70,14 @@ def _that_matter(best_first: list[TrialRecord], manifest: Manifest) -> list[Tria
     return [trial for trial in best_first if trial in shown]
 
 
+def _times(trial: TrialRecord, manifest: Manifest) -> dict[str, float | None]:
+    """By their columns' titles."""
+    if manifest.task.timed_unit != "token":
+        return {"ms": trial.milliseconds}
+    rate = trial.milliseconds and 1000 / trial.milliseconds
+    return {"Tokens/s": rate, "First, ms": trial.first_token_milliseconds}
+
+
 def _row(trial: TrialRecord, manifest: Manifest) -> list[Text]:
     budget = manifest.search.budget
     drop = ""
@@ -71,12 +85,9 @@ def _row(trial: TrialRecord, manifest: Manifest) -> list[Text]:
         drop = budget.format(trial.drop.worst.value)
     elif trial.tuning_drop:
         drop = f"~{budget.format(trial.tuning_drop.worst.value)}"
-    times = [trial.milliseconds]
-    if manifest.is_language_model:
-        times = [trial.milliseconds and 1000 / trial.milliseconds, trial.first_token_milliseconds]
     cells = (
         str(trial.recipe) + (f" ({trial.cpu_share:.0%} on CPU)" if trial.cpu_share else ""),
-        *(format_figure(time) if time else "" for time in times),
+        *(format_figure(time) if time else "" for time in _times(trial, manifest).values()),
         f"{trial.speedup:.2f}x" if trial.speedup else "",
         drop,
         decimal(size) if (size := trial.memory or trial.size) else "",
@@ -98,7 +109,7 @@ def _show_modules(manifest: Manifest) -> None:
         )
         rows.append(cells)
     header = ("Module", "Share of INT8's loss", "ms saved", "Layers in float", "Repairs")
-    if manifest.is_language_model:
+    if winner.is_decoder:
         header = ("Module", "Share of INT4's loss", "ms saved", "Layers in INT8", "")
     show_table(header, rows, right=(1, 2, 3))
     for remark in module_remarks(manifest.regions, manifest):

@@ -30,7 +30,8 @@ def open_session(graph: Path | bytes, optimized: bool = True, options: Any = Non
     options = options or ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = usable_cores()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # NumPy runs in between
+    # NumPy runs between its calls, and other builds beside it.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     register_if_available(options)
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -44,7 +44,6 @@ def bundle_page(manifest: Manifest, material: Material) -> str:
     profiled = {name: side for name, side in sides.items() if not isinstance(side, str)}
     operators = families(*(profiled.get(name, ()) for name in sides))
     regions = () if isinstance(material.regions, str) else material.regions
-    unit = "token" if manifest.is_language_model else "call"
     return render(
         "bundle.html",
         manifest=manifest,
@@ -62,7 +61,7 @@ def bundle_page(manifest: Manifest, material: Material) -> str:
         module_remarks=list(module_remarks(regions, manifest)),
         operators=operators,
         profiled=list(profiled),
-        operators_chart=_operators_chart(operators, list(profiled), unit),
+        operators_chart=_operators_chart(operators, list(profiled), manifest.task.timed_unit),
         python=snippets.python_lines(manifest, material.folder),
         cpp=snippets.cpp_lines(best, material.folder),
         format_shape=format_shape,

@@ -22,7 +22,7 @@ _BEYOND_A_TIE = 1.15
 def _gain(manifest: Manifest) -> str:
     winner = winning_trial(manifest)
     speed, recipe = f"{winner.speedup:.2f}x as fast as the source here", winner.recipe
-    if manifest.is_language_model:
+    if winner.first_token_milliseconds:
         speed += f" ({_pace(winner)}; the source has {_pace(manifest.trials[0])})"
     match manifest.search.objective:
         case "throughput":
@@ -40,9 +40,7 @@ def _pace(trial: TrialRecord) -> str:
 
 
 def scores_phrase(drop: Drop, manifest: Manifest) -> str:
-    if manifest.is_language_model:
-        return f"perplexity {1 / drop.source:.2f} to {1 / drop.candidate:.2f}"
-    return f"{drop.score} {drop.source:.4f} to {drop.candidate:.4f}"
+    return manifest.task.scores_phrase(drop.score, drop.source, drop.candidate)
 
 
 def stop_sentence(manifest: Manifest) -> str | None:

@@ -4,10 +4,7 @@ from onnxsmith.bundle.manifest import Manifest, Variant
 
 
 def python_lines(manifest: Manifest, folder: str) -> list[str]:
-    feed = ", ".join(f"{spec.name!r}: ..." for spec in manifest.signature.inputs)
-    use = f"outputs = session.run(None, {{{feed}}})"
-    if manifest.is_language_model:
-        use = 'text = session.generate("Hello!").read()'
+    use = manifest.task.python_use(manifest.signature)
     return ["import onnxsmith", f"session = onnxsmith.load({folder!r})", use]
 
 

@@ -40,6 +40,7 @@ class Task(Struct, frozen=True, tag_field="kind"):
     # Why another model of this task cannot answer in this one's place, if that is so.
     not_interchangeable: ClassVar[str | None] = None
     call_note: ClassVar[str] = ""  # what its pipeline's `timed_call` does, if not run the graph
+    timed_unit: ClassVar[str] = "call"  # what a time in its bundle is for
     distance_name: ClassVar[str] = "the relative error of the worst output"
 
     # Recognising a model
@@ -239,6 +240,18 @@ class Task(Struct, frozen=True, tag_field="kind"):
     def lines(self, answer: dict[str, Any]) -> list[str]:
         """For the terminal."""
         return [glimpse(name, value) for name, value in answer.get("outputs", answer).items()]
+
+    def scores_phrase(self, score: str, source: float, candidate: float) -> str:
+        return f"{score} {source:.4f} to {candidate:.4f}"
+
+    def python_use(self, signature: Signature) -> str:
+        """A line of code that calls a loaded `session`."""
+        feed = ", ".join(f"{spec.name!r}: ..." for spec in signature.inputs)
+        return f"outputs = session.run(None, {{{feed}}})"
+
+    def command_to_try(self, bundle: str) -> list[str] | None:
+        """The words after `onnxsmith`, if a command needs no input from the user."""
+        return None
 
     def draw(self, image: Any, prediction: Outputs) -> None:
         """Mark an answer on a Pillow image."""

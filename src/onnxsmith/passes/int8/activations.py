@@ -7,6 +7,7 @@ import numpy as np
 from onnxsmith.data.samples import Samples
 from onnxsmith.model.signature import Array
 from onnxsmith.passes.int8.regions import Region, Tensor
+from onnxsmith.passes.int8.threads import numpy_threads
 from onnxsmith.passes.tracing import Snapshot
 
 _ROWS_FOR_MOMENTS = 512  # extremes need every row; averages do not
@@ -34,6 +35,7 @@ class _Tally:
     waiting: list[Array] = field(default_factory=list)  # one large product is quicker than many
     origin: Array | None = None  # taken off first, or a large mean would drown the rest
 
+    @np.errstate(all="ignore")
     def count(self, tensor: Array, channel_axis: int) -> None:
         if not tensor.size:
             return
@@ -75,9 +77,9 @@ def measure_activations(
 ) -> dict[Tensor, Activations]:
     """A tensor that is always empty, or ever not finite, is left out."""
     tallies = {tensor: _Tally() for region in regions for tensor in region.rounded_tensors}
-    for arrays in source.tensors({tensor.name for tensor in tallies}, calibration.feeds()):
-        with np.errstate(all="ignore"):
-            for tensor, tally in tallies.items():
-                tally.count(arrays[tensor.name], tensor.channel_axis)
-        del arrays
+    with numpy_threads() as threads:
+        for arrays in source.tensors({tensor.name for tensor in tallies}, calibration.feeds()):
+            found = [(arrays[tensor.name], tensor.channel_axis) for tensor in tallies]
+            list(threads.map(_Tally.count, tallies.values(), *zip(*found, strict=True)))
+            del arrays, found
     return {tensor: found for tensor, tally in tallies.items() if (found := tally.result())}

@@ -17,6 +17,7 @@ from onnxsmith.passes.int8.activations import Activations, measure_activations
 from onnxsmith.passes.int8.parameters import QuantizationParameters, choose_parameters
 from onnxsmith.passes.int8.regions import Region, Tensor, find_regions
 from onnxsmith.passes.int8.rounding import round_together
+from onnxsmith.passes.int8.threads import numpy_threads
 from onnxsmith.passes.layers import Layer
 from onnxsmith.passes.naming import KeptFloat
 
@@ -55,11 +56,10 @@ def make_plan(
 ) -> Plan:
     regions = find_regions(editor := Editor(model, calibration), kept)
     seen = measure_activations(editor.unedited, regions, calibration) if regions else {}
-    return {
-        region.name: _plan_region(region, seen, symmetric)
-        for region in regions
-        if all(tensor in seen for tensor in region.rounded_tensors)
-    }
+    usable = [each for each in regions if all(tensor in seen for tensor in each.rounded_tensors)]
+    with numpy_threads() as threads:
+        plans = threads.map(lambda region: _plan_region(region, seen, symmetric), usable)
+        return {region.name: plan for region, plan in zip(usable, plans, strict=True)}
 
 
 def write_plan(

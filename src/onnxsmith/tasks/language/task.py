@@ -39,6 +39,7 @@ class LanguageModel(Task, frozen=True, tag="language"):
     generates = True
     keeps_state = True  # the key-value cache
     call_note = f"; each call generates {TIMED_TOKENS} tokens"
+    timed_unit = "token"
     distance_name = "the mean divergence between the two's next tokens, in nats"
 
     @classmethod
@@ -77,6 +78,15 @@ class LanguageModel(Task, frozen=True, tag="language"):
 
     def lines(self, answer: dict[str, Any]) -> list[str]:
         return str(answer["text"]).splitlines()
+
+    def scores_phrase(self, score: str, source: float, candidate: float) -> str:
+        return f"perplexity {1 / source:.2f} to {1 / candidate:.2f}"
+
+    def python_use(self, signature: Signature) -> str:
+        return 'text = session.generate("Hello!").read()'
+
+    def command_to_try(self, bundle: str) -> list[str]:
+        return ["generate", bundle, "Hello!"]
 
     def label_free_score(self) -> Score:
         return Perplexity()
