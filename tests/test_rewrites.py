@@ -348,6 +348,6 @@ def test_a_scale_goes_back_through_a_relu_and_a_shift_into_the_next_layer(tmp_pa
     editor = Editor(edited := ir.from_proto(model), toys.samples_of([feed]))
     fold_affine_steps(editor)  # with an editor that has traced no shape yet
     editor.finish()
-    assert [node.op_type for node in edited.graph] == ["Conv", "Relu", "Conv"]
+    assert [node.op_type for node in edited.graph] == ["Conv", "Relu", "Conv", "Identity"]
     expected, actual = toys.reference(model, feed), toys.reference(ir.to_proto(edited), feed)
     assert answer_error(expected, actual) < 1e-5

@@ -284,7 +284,7 @@ def test_after_a_stop_the_best_so_far_is_checked_and_shipped(
     options = {"engines": "openvino", "precisions": ["fp32", "int8"]}
     bundle = optimize(toys.classifier(), ragged(toys.classifier_data()), **options)
     manifest = read_manifest(bundle.path)
-    assert (manifest.search.stopped_by, manifest.variants[0].drop.samples) == (stop, 45)
+    assert (manifest.search.stopped_by, manifest.variants[0].drop.samples) == (stop, 69)  # rows
     assert onnxsmith.load(bundle, strict=True).info.engine == "openvino"
 
 

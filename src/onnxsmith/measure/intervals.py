@@ -152,7 +152,7 @@ def _fit_resampled(evidence: Resampled, alpha: float, relative: bool) -> Fit:
     random = np.random.default_rng(0)
     deadline = time.monotonic() + _RESAMPLING_SECONDS
     drops = []
-    for attempt in range(_MAX_RESAMPLES):
+    for attempt in range(_MIN_RESAMPLES if evidence.is_rough else _MAX_RESAMPLES):
         if attempt >= _MIN_RESAMPLES and time.monotonic() > deadline:
             break
         with suppress(InputError):  # a resample can lack what a metric needs, such as two classes

@@ -275,9 +275,12 @@ def operands_behind(value: ir.Value) -> list[ir.Value]:
 
 
 def nodes_between(start: ir.Value, end: ir.Value) -> set[ir.Node]:
-    """Those that carry the values of `start`, and not just its shape, to `end`."""
-    before = reachable([end], lambda value: () if value is start else operands_behind(value))
-    makers = {node for value in before - {start} if (node := value.producer())}
+    """Those that `end` needs, and that are computed from the values of `start`."""
+
+    def made_by(*values: ir.Value | None) -> set[ir.Node]:
+        return {node for each in values if each and each is not start and (node := each.producer())}
+
+    makers = reachable(made_by(end), lambda node: made_by(*node.inputs))
 
     def readers(*values: ir.Value) -> set[ir.Node]:
         return {node for value in values for node in data_readers(value) if node in makers}

@@ -72,7 +72,8 @@ class AccuracyChecks:
         run = self.on_held_out = self._source_on_held_out()
         score = job.task.settle_score(job.score, run.predictions, self.held_out, progress)
         self.evaluator = replace(self.evaluator, score=score)
-        own = self.evaluator.drop(run, run, self.held_out)  # shows whether a user's metric works
+        # This also shows whether a user's metric works.
+        own = self.evaluator.drop(run, run, self.held_out, rough=True)
         self._source_score = abs(own.source)
         progress.say(
             f"Score: {own.score}; the source has {own.source:.4g} on the {len(self.held_out):,} "
@@ -137,7 +138,8 @@ class AccuracyChecks:
             trial = replace(trial, expected_drop=lost, excess=excess)
         if len(samples) >= min(len(self.ranking), score.fewest_samples):
             with suppress(InputError):  # a metric may need more samples than these
-                trial = replace(trial, calibration_drop=evaluator.drop(expected, run, samples))
+                hint = evaluator.drop(expected, run, samples, rough=True)
+                trial = replace(trial, calibration_drop=hint)
         if (drop := trial.calibration_drop) and any(p.low > budget.amount for p in drop.parts):
             reason = f"already on the calibration samples{_blamed(drop, ', in ')}"
             return trial.rejected("over budget", reason)

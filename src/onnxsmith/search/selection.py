@@ -63,10 +63,10 @@ class Selection:
         """Checking one that is no closer to the source than a failed one only tries its luck."""
         failed = [self._history[each] for each in self.finalists]
         failed = [each for each in failed if each.outcome in TOO_LOSSY]
-        like = next((each for each in failed if not _is_closer(trial, each)), None)
+        alike = [each for each in failed if not _is_closer(trial, each)]
         is_last = len(self.finalists) == MAX_FINALISTS - 1
-        if like and not _has_second_chance(trial, failed):
-            reason = f"no closer to the source than {like.recipe}, which was {like.outcome}"
+        if alike and not _has_second_chance(trial, alike):
+            reason = f"no closer to the source than {alike[0].recipe}, which was {alike[0].outcome}"
         elif is_last and any(each.recipe.precision == trial.recipe.precision for each in failed):
             reason = "the last finalist's place is kept for a higher precision"
         else:
@@ -184,12 +184,12 @@ class Selection:
             )
 
 
-def _has_second_chance(trial: Trial, failed: list[Trial]) -> bool:
+def _has_second_chance(trial: Trial, alike: list[Trial]) -> bool:
     """Noisy labels can fail a good finalist. One that is expected to lose little may follow."""
-    drop = failed[0].drop
+    drop = alike[0].drop
     may_be_chance = drop is not None and drop.verdict == "over budget" and drop.worst.low <= 0
     is_safe = trial.expected_drop is not None and trial.excess <= _SAFE
-    return len(failed) == 1 and may_be_chance and is_safe
+    return len(alike) == 1 and may_be_chance and is_safe
 
 
 def _is_closer(trial: Trial, other: Trial) -> bool:

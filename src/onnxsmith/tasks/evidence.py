@@ -43,6 +43,7 @@ class Resampled:
 
     count: int
     scores: Callable[[Array], tuple[float, float]]
+    is_rough: bool = False  # a few resamples will do
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,12 @@ class Activations:
     variance: Array
     nonzero: Array  # the share of values that are; a zero is stored exactly
     rows: float  # pixels or tokens in a call
-    covariance: Array | None  # between channels, unless they are too many
+    covariance: Array | None  # between channels that a layer mixes, unless they are too many
 
 
 @dataclass
 class _Tally:
+    needs_covariance: bool
     lows: list[Array] = field(default_factory=list)
     highs: list[Array] = field(default_factory=list)
     moments: list[Array] = field(default_factory=list)
@@ -46,7 +47,7 @@ class _Tally:
         self.highs.append(channels.max(axis=1))
         self.moments.append(np.array([each.mean(axis=1) for each in (some, some**2, some != 0)]))
         self.rows.append(rows)
-        if len(channels) <= _MOST_CHANNELS_FOR_COVARIANCE:
+        if self.needs_covariance and len(channels) <= _MOST_CHANNELS_FOR_COVARIANCE:
             if self.origin is None:
                 self.origin = some.mean(axis=1)
             self.waiting.append((some.T - self.origin) * (rows / some.shape[1]) ** 0.5)
@@ -76,7 +77,8 @@ def measure_activations(
     source: Snapshot, regions: list[Region], calibration: Samples
 ) -> dict[Tensor, Activations]:
     """A tensor that is always empty, or ever not finite, is left out."""
-    tallies = {tensor: _Tally() for region in regions for tensor in region.rounded_tensors}
+    mixed = {r.tensor(r.input) for r in regions if any(layer.groups == 1 for layer in r.layers)}
+    tallies = {each: _Tally(each in mixed) for region in regions for each in region.rounded_tensors}
     with numpy_threads() as threads:
         for arrays in source.tensors({tensor.name for tensor in tallies}, calibration.feeds()):
             found = [(arrays[tensor.name], tensor.channel_axis) for tensor in tallies]

@@ -7,7 +7,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from onnxsmith.engines.recipe import Recipe
-from onnxsmith.search.history import Proposal
+from onnxsmith.search.history import CLOSE, Proposal
+from onnxsmith.search.regions import is_mixable
 from onnxsmith.search.selection import WORTH_A_FALLBACK
 from onnxsmith.search.state import SearchState
 from onnxsmith.search.steps.base import Step
@@ -44,7 +45,12 @@ class AnyShape(Step):
     """A winner for one shape needs this as its fallback. If it is as fast, it wins alone."""
 
     def propose(self, state: SearchState) -> Iterator[Proposal]:
-        if (best := state.history.best.recipe).shapes:
+        history, best = state.history, state.history.best.recipe
+        own = (each for each in history if each.recipe.place == best.place and each.recipe.shapes)
+        pairs = ((each, history.trial_of(Proposal(each.recipe, is_dynamic=True))) for each in own)
+        # An engine that needs its shapes is not asked again until the winner is known.
+        is_hopeless = any(free and free.speed < CLOSE * fixed.speed for fixed, free in pairs)
+        if best.shapes and not is_hopeless:
             yield Proposal(best, is_dynamic=True)
 
 
@@ -67,7 +73,11 @@ def uncalibrated(state: SearchState) -> list[Recipe]:
 
 
 def last_resort(state: SearchState) -> list[Recipe]:
-    if state.history.best.recipe.precision == "int8" and state.job.settings.objective != "memory":
+    """For where our own INT8 is slow or fails. If it only loses too much, a mix mends that."""
+    best = state.history.best
+    calibrated = (each for each in state.history if is_mixable(each.recipe))
+    is_fast = best.recipe.precision == "int8" or any(each.merit > best.merit for each in calibrated)
+    if is_fast and state.job.settings.objective != "memory":
         return []
     return [each for each in state.space.last_resort if may_win(state, each)]
 

@@ -27,7 +27,7 @@ class Tune(Step):
 
     def propose(self, state: SearchState) -> Iterator[Proposal]:
         for start in (each.recipe for each in self.choose(state)):
-            alike = [each for each in state.history if _kind(each.recipe) == _kind(start)]
+            alike = [each for each in state.history if _is_affected_alike(each.recipe, start)]
             useless = {each.change for each in alike if not each.pays}
             for name, change in _changes(state, start):
                 if name in useless or (changed := change(start)) == start:
@@ -60,8 +60,13 @@ def _float_stand_in(state: SearchState, recipe: Recipe, change: str) -> Recipe |
 
 
 def _kind(recipe: Recipe) -> object:
-    """Recipes that a change is taken to affect alike."""
     return recipe.place, recipe.precision, recipe.needs_kernels
+
+
+def _is_affected_alike(tried: Recipe, recipe: Recipe) -> bool:
+    """By a change. An engine's float precisions share their kernels' structure."""
+    are_float = {tried.precision, recipe.precision} <= {"fp32", "bf16", "fp16"}
+    return _kind(tried) == _kind(recipe) or (are_float and tried.place == recipe.place)
 
 
 def _changes(state: SearchState, recipe: Recipe) -> Iterator[Change]:

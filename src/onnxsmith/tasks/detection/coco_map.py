@@ -1,6 +1,7 @@
 """COCO mAP against a user's boxes. pycocotools does the matching."""
 
 import io
+import threading
 from collections import defaultdict
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from onnxsmith.data.annotations import Annotation
 from onnxsmith.data.samples import Samples
 from onnxsmith.model.signature import Array
 from onnxsmith.progress import Progress
-from onnxsmith.tasks.detection.average_precision import Matches, mean_average_precision
+from onnxsmith.tasks.detection.average_precision import Curves, Matches
 from onnxsmith.tasks.detection.boxes import CLASS, CORNERS, SCORE
 from onnxsmith.tasks.detection.category_ids import choose_numbering, labelled_images
 from onnxsmith.tasks.evidence import Resampled
@@ -22,6 +23,7 @@ from onnxsmith.tasks.scores import LabelledScore, Score
 
 _IMAGES_AT_ONCE = 50  # the evaluator keeps a Python object for each box
 _MAX_DETECTIONS = 100
+_SILENCING = threading.Lock()  # two threads would restore each other's stdout
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class MeanAveragePrecision(LabelledScore):
     category_of: dict[int, int]  # by the model's class
     class_names: tuple[str, ...] = ()
     name: str = "mAP"
-    _source: dict[Predictions, list[Matches]] = field(default_factory=dict, compare=False)
+    _source: dict[Predictions, Curves] = field(default_factory=dict, compare=False)
 
     margin = 0.05  # a small detector that works can be under 0.15
     drop_per_forecast = 0.5  # the median for small drops, in the table of docs/detection.md
@@ -45,19 +47,17 @@ class MeanAveragePrecision(LabelledScore):
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
         if source not in self._source:
-            self._source[source] = self._matches(source, samples)
+            self._source[source] = self._curves(source, samples)
         expected = self._source[source]
-        actual = expected if candidate == source else self._matches(candidate, samples)
+        actual = expected if candidate == source else self._curves(candidate, samples)
 
         def scores(indices: Array) -> tuple[float, float]:
             weights = np.bincount(indices, minlength=len(samples))
-            return mean_average_precision(expected, weights), mean_average_precision(
-                actual, weights
-            )
+            return expected.mean_average_precision(weights), actual.mean_average_precision(weights)
 
         return Resampled(len(samples), scores)
 
-    def _matches(self, predictions: Predictions, samples: Samples) -> list[Matches]:
+    def _curves(self, predictions: Predictions, samples: Samples) -> Curves:
         parts = defaultdict(list)
         images = enumerate(labelled_images(predictions, samples))
         while chunk := list(islice(images, _IMAGES_AT_ONCE)):
@@ -72,7 +72,7 @@ class MeanAveragePrecision(LabelledScore):
             # What comes after the last hit changes no precision that counts.
             order = order[: np.flatnonzero(hits[:, order].any(axis=0)).max(initial=-1) + 1]
             classes.append(Matches(image_of[order], hits[:, order], misses[:, order], objects))
-        return classes
+        return Curves(classes)
 
     def _evaluate(self, chunk: list[tuple[int, tuple[Array, Annotation]]]) -> list[Any]:
         from pycocotools.cocoeval import COCOeval
@@ -87,7 +87,7 @@ class MeanAveragePrecision(LabelledScore):
                 if (category := self.category_of.get(int(box[CLASS]))) is not None:
                     detections.append(_record(image, box[CORNERS], category, score=box[SCORE]))
         images = [image for image, _ in chunk]
-        with redirect_stdout(io.StringIO()):
+        with _SILENCING, redirect_stdout(io.StringIO()):
             evaluator = COCOeval(_coco(truths, images), _coco(detections, images), "bbox")
             evaluator.params.catIds = sorted({r["category_id"] for r in truths + detections})
             evaluator.params.areaRng = [[-np.inf, np.inf]]
