@@ -1,5 +1,6 @@
 """The pass `int8-kernels`, and the graph on which the search measures each block's sensitivity."""
 
+from collections import ChainMap
 from functools import partial
 
 import numpy as np
@@ -22,6 +23,7 @@ from onnxsmith.passes.fusion.stacks import join_blocks, read_shapes_from_input
 from onnxsmith.passes.fusion.writing import Writer, connect
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.rewrites.formulas import restore_formulas
+from onnxsmith.passes.threads import numpy_threads
 
 _FEWEST_OUTPUTS = 16  # of a lone layer: a narrower one is a head, which is cheap and sensitive
 
@@ -72,11 +74,15 @@ def _prepared(
     units = [unit for block in blocks for unit in _units(block, context.kept)]
     names = {linears[0].input.name or "" for linears, _ in units}
     rows = sample_rows(editor.unedited, names, context.calibration) if units else {}
-    schemes: dict[Linear, Scheme] = {}
-    for linears, group in units:
+
+    def chosen(unit: tuple[list[Linear], int]) -> dict[Linear, Scheme]:
+        linears, group = unit
         weights = np.concatenate([each.weights for each in linears])
         scheme = choose_scheme(weights, rows[linears[0].input.name or ""], group)
-        schemes |= dict.fromkeys(linears, scheme)
+        return dict.fromkeys(linears, scheme)
+
+    with numpy_threads() as threads:
+        schemes = dict(ChainMap(*threads.map(chosen, units)))
     return editor, blocks, schemes
 
 

@@ -53,22 +53,32 @@ def choose_scheme(weights: Array, rows: Array, group: int) -> Scheme:
     reaches = np.abs(rows - mean).max(axis=0)
     # Only outliers shrink. A channel that was quiet on the samples may not be so on other input.
     excess = np.maximum(reaches / (np.median(reaches) or np.inf), 1)
-    schemes = [plain, *(Scheme(mean, excess**-strength, group) for strength in _STRENGTHS)]
-    errors = [_squared_error(weights, rows, scheme) for scheme in schemes]
-    best = schemes[int(np.argmin(errors))]
+    gains = np.einsum("ij,ij->j", weights, weights)
+    multipliers = {strength: excess**-strength for strength in _STRENGTHS}
+    noises = {
+        strength: float(np.square(_weight_scales(weights / each), dtype=float).sum())
+        for strength, each in multipliers.items()
+    }
+    options = [(plain, noises[0])]
+    options += [(Scheme(mean, multipliers[each], group), noises[each]) for each in _STRENGTHS]
+    errors = [_squared_error(rows, gains, *option) for option in options]
+    best, noise = options[int(np.argmin(errors))]
     fine = Scheme(best.mean, best.multiplier, FINEST_GROUP)
-    return fine if _squared_error(weights, rows, fine) < _WORTH_FINER_GROUPS * min(errors) else best
+    is_worth_it = _squared_error(rows, gains, fine, noise) < _WORTH_FINER_GROUPS * min(errors)
+    return fine if is_worth_it else best
 
 
-def _squared_error(weights: Array, rows: Array, scheme: Scheme) -> float:
-    """Up to a factor, with each rounding error taken to be independent noise."""
-    weights, rows = weights / scheme.multiplier, (rows - scheme.mean) * scheme.multiplier
+def _squared_error(rows: Array, gains: Array, scheme: Scheme, weight_noise: float) -> float:
+    """Up to a factor, with each rounding error taken to be independent noise.
+
+    `gains` are the sums of each input's squared weights, and `weight_noise` that of their scales.
+    """
+    rows = (rows - scheme.mean) * scheme.multiplier
     starts = np.arange(0, rows.shape[1], scheme.group)
     highs, lows = (each.reduceat(rows, starts, axis=1) for each in (np.maximum, np.minimum))
     row_scales = (np.maximum(highs, 0) - np.minimum(lows, 0)).astype(float) / _LEVELS
-    gains = np.add.reduceat(np.einsum("ij,ij->j", weights, weights), starts)
-    of_weights = np.square(_weight_scales(weights), dtype=float).sum()
-    return float((row_scales**2 @ gains).sum() + of_weights * np.square(rows, dtype=float).sum())
+    of_rows = (row_scales**2 @ np.add.reduceat(gains / scheme.multiplier**2, starts)).sum()
+    return float(of_rows + weight_noise * np.square(rows, dtype=float).sum())
 
 
 def _weight_scales(weights: Array) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from onnxsmith.data.samples import Samples
 from onnxsmith.model.signature import Array
 from onnxsmith.passes.int8.regions import Region, Tensor
-from onnxsmith.passes.int8.threads import numpy_threads
+from onnxsmith.passes.threads import numpy_threads
 from onnxsmith.passes.tracing import Snapshot
 
 _ROWS_FOR_MOMENTS = 512  # extremes need every row; averages do not

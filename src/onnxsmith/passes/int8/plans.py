@@ -17,9 +17,9 @@ from onnxsmith.passes.int8.activations import Activations, measure_activations
 from onnxsmith.passes.int8.parameters import QuantizationParameters, choose_parameters
 from onnxsmith.passes.int8.regions import Region, Tensor, find_regions
 from onnxsmith.passes.int8.rounding import round_together
-from onnxsmith.passes.int8.threads import numpy_threads
 from onnxsmith.passes.layers import Layer
 from onnxsmith.passes.naming import KeptFloat
+from onnxsmith.passes.threads import numpy_threads
 
 _EIGHT_BITS, _SEVEN_BITS = 127, 63
 _SMALL_VALUE = 100  # two products of such a value and any weights fit into 16 bits

@@ -4,8 +4,9 @@ from onnxsmith.engines.recipe import Recipe
 from onnxsmith.search.state import SearchState
 
 _FAR_AHEAD = 2  # times the source; short of that, everything is tried
-# Half the bits give at most twice the speed. At equal bits, only the kernels differ.
-_BY_KERNELS = 1.4
+# Half the bits give at most twice the speed. At equal bits only the kernels differ, and in INT8
+# only how a product's input is quantized.
+_BY_KERNELS, _BY_CALIBRATION = 1.4, 1.25
 _BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "int8": 8}
 
 
@@ -27,6 +28,6 @@ def may_win(state: SearchState, recipe: Recipe) -> bool:
 
 def _most_gain(precision: str, over: str) -> float:
     """INT8 can be far slower than float, and so sets it no bound."""
-    if over == "int8" and precision != "int8":
-        return float("inf")
+    if over == "int8":
+        return _BY_CALIBRATION if precision == "int8" else float("inf")
     return max(_BITS.get(over, 32) / _BITS.get(precision, 8), _BY_KERNELS)
