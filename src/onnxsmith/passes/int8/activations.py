@@ -81,7 +81,7 @@ def measure_activations(
     tallies = {each: _Tally(each in mixed) for region in regions for each in region.rounded_tensors}
     with numpy_threads() as threads:
         for arrays in source.tensors({tensor.name for tensor in tallies}, calibration.feeds()):
-            found = [(arrays[tensor.name], tensor.channel_axis) for tensor in tallies]
-            list(threads.map(_Tally.count, tallies.values(), *zip(*found, strict=True)))
-            del arrays, found
+            values = [(arrays[tensor.name], tensor.channel_axis) for tensor in tallies]
+            list(threads.map(_Tally.count, tallies.values(), *zip(*values, strict=True)))
+            del arrays, values
     return {tensor: found for tensor, tally in tallies.items() if (found := tally.result())}
