@@ -139,21 +139,35 @@ def test_a_padded_batch_stays_on_the_kernels(kernel_bundle):
 
 
 FORKING = """
-import os, signal, sys
+import os, signal, sys, threading, time
 import numpy as np, onnxsmith
 session = onnxsmith.load(sys.argv[1], threads=2, strict=True)
 feed = dict.fromkeys(["input_ids", "attention_mask"], np.ones((32, 9), np.int64))
 [before] = session.run(None, feed)
-if os.fork():
-    sys.exit(os.wait()[1] != 0)
-signal.alarm(60)
-print(np.array_equal(before, session.run(None, feed)[0]))
+
+def child_fails(delay):
+    session.run(None, feed)
+    time.sleep(delay)
+    if os.fork():
+        return os.wait()[1] != 0
+    signal.alarm(30)
+    os._exit(not np.array_equal(before, session.run(None, feed)[0]))
+
+def call_for_ever():
+    while True:
+        session.run(None, feed)
+
+# Around the moment at which the engine's threads go to sleep, and then beside another caller.
+print(any(map(child_fails, np.linspace(0, 0.0006, 100))))
+threading.Thread(target=call_for_ever, daemon=True).start()
+print(any(map(child_fails, [0] * 3)), flush=True)
+os._exit(0)
 """
 
 
 def test_a_forked_child_gets_the_same_answer(kernel_bundle):
     command = [sys.executable, "-c", FORKING, kernel_bundle]
-    assert subprocess.check_output(command, text=True, timeout=120) == "True\n"
+    assert subprocess.check_output(command, text=True, timeout=120).split() == ["False"] * 2
 
 
 def test_the_server_joins_texts_of_any_lengths(kernel_bundle, monkeypatch):

@@ -1,15 +1,14 @@
 """A loaded bundle: each call goes to the first variant that works and has it in its domain."""
 
-import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
-from weakref import WeakSet
 
 from msgspec.structs import replace as replace_fields
 
 from onnxsmith.bundle.feeds import FeedChecker
+from onnxsmith.bundle.forks import keep_across_forks
 from onnxsmith.bundle.inference_session import InferenceSessionMethods
 from onnxsmith.bundle.stages import FallbackChain, Stage, faults_of
 from onnxsmith.cache.artifacts import CacheUse, Opened
@@ -48,7 +47,7 @@ class Session(InferenceSessionMethods):
         self._failure: Exception | None = None
         self._compiler: threading.Thread | None = None
         self._stages: list[Stage] = []
-        _sessions.add(self)
+        keep_across_forks(self)
         if background and not chain.is_compiled():
             interim = chain.interim()
             self._switch([interim], "The source model answers until the compilation is done.")
@@ -194,6 +193,15 @@ class Session(InferenceSessionMethods):
                 cpu_share=cpu_share(opened[0].runner),
             )
 
+    def before_fork(self) -> None:
+        if self._compiler and self._compiler is not threading.current_thread():
+            self._compiler.join()
+
+    def after_fork_in_child(self, was_busy: bool) -> None:
+        self._lock = threading.Lock()
+        for stage in {*self._chain.stages, *self._stages}:
+            stage.after_fork_in_child(was_busy)
+
     def _in_background(self, work: Callable[[], None]) -> None:
         def run() -> None:
             try:
@@ -277,23 +285,3 @@ def _outside_profile(best: Stage, feed: Feed) -> InputError:
         f"{best.recipe}: {misfit}. Give a wider --shape, or load it without `strict` to run such "
         "calls on the next variant."
     )
-
-
-def _before_fork() -> None:
-    """An engine that is compiling holds locks, which nobody would free in the child."""
-    for session in list(_sessions):
-        if session._compiler and session._compiler is not threading.current_thread():
-            session._compiler.join()
-
-
-def _after_fork_in_child() -> None:
-    for session in list(_sessions):
-        session._lock = threading.Lock()
-        for stage in {*session._chain.stages, *session._stages}:
-            stage.after_fork_in_child()
-
-
-# Sessions keep working in a forked child, as under `gunicorn --preload`.
-_sessions: WeakSet[Session] = WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

@@ -52,11 +52,11 @@ class Stage:
         has_domain = not self.domain_at_load or self.domain_at_load.known(self.loader)
         return bool(has_domain) and self.loader.reserve()
 
-    def after_fork_in_child(self) -> None:
+    def after_fork_in_child(self, was_busy: bool) -> None:
         """The child has none of the engines' threads.
 
-        What was loaded still runs on the caller's own thread, unless it hands calls to others.
-        Freeing it would wait for those threads for ever.
+        What was loaded still runs on the caller's own thread, unless it hands calls to others,
+        or a busy thread may have held one of its locks. Freeing it would wait for ever.
         """
         self.lock = threading.Lock()  # another thread may have held it
         if self.opened:
@@ -64,7 +64,9 @@ class Stage:
         if self.recipe.device != "cpu":
             self.opened = None
             self.fault = "an accelerator does not survive a fork; load the session in each process"
-        elif self.recipe.streams > 1 and not self.recipe.capabilities.streams_survive_fork:
+        elif was_busy or (
+            self.recipe.streams > 1 and not self.recipe.capabilities.streams_survive_fork
+        ):
             self.opened = None  # the next call loads it again
 
 
