@@ -83,7 +83,7 @@ def test_the_search_reaches_the_local_verdicts_though_workers_are_killed(
         killing.result()
     assert verdicts(spread) == verdicts(local) and spread.precision == "int8"
     assert any("Using 2 of the cluster's 2 nodes" in line for line in transcript.said)
-    assert all(any(node.cache.glob("search/file-*")) for node in nodes)
+    assert all(any(node.cache.glob("search/*/content")) for node in nodes)
     assert "Not measured for the" not in spread.report.read_text()
     onnxsmith.load(spread, strict=True)
 
