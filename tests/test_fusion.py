@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from onnxsmith.kernels import library
+from onnxsmith.passes.base import RefusedError
 from onnxsmith.passes.fusion import entry, writing
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.tracing import open_session
@@ -227,7 +228,8 @@ def test_a_pinned_layer_stays_in_float_inside_its_node(tmp_path):
     clean = onnx.load(applied(tmp_path, model, "clean"))
     path = applied(tmp_path, clean, KERNELS, feeds=feeds, kept=KeptFloat(("logits",)))
     assert precisions(path) == [True, False]
-    assert applied(tmp_path, clean, KERNELS, feeds=feeds, kept=KeptFloat(("*",))) is None
+    with pytest.raises(RefusedError, match="no layer"):
+        applied(tmp_path, clean, KERNELS, feeds=feeds, kept=KeptFloat(("*",)))
 
 
 def test_a_value_that_is_not_finite_spoils_only_its_own_row(tmp_path):

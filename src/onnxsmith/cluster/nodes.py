@@ -90,7 +90,7 @@ def _describe() -> tuple[str, Host]:
 _task = ray.remote(max_retries=_RETRIES)(_run)
 
 
-def choose_nodes(progress: Progress) -> Nodes:
+def choose_nodes(progress: Progress, use_cache: bool) -> Nodes:
     """Those like this one, or if it has no CPU to offer, the commonest kind.
 
     Speeds from two kinds could not be compared, and INT8 rounds differently on each.
@@ -116,7 +116,8 @@ def choose_nodes(progress: Progress) -> Nodes:
     if not kinds:
         raise ClusterError("The cluster has no node with a CPU and this version of onnxsmith.")
     alike = max(kinds.values(), key=_preference)
-    chosen = Nodes(alike[0].host, alike[0].resources, [each.ids[0] for each in alike])
+    ids = [each.ids[0] for each in alike]
+    chosen = Nodes(alike[0].host, alike[0].resources, ids, Sender(use_cache))
     progress.say(
         f"Using {len(alike)} of the cluster's {len(nodes)} nodes: {chosen.host.cpu}, "
         f"{chosen.host.cores} cores. The figures hold for that hardware."

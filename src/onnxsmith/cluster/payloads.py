@@ -36,6 +36,7 @@ class Payload:
     folders: frozenset[str]
     files: dict[str, str]  # each one's digest, by its absolute path
     chunks: dict[str, list[Any]]  # by digest: references into Ray's object store
+    use_cache: bool  # the node's
 
 
 class _Pickler(pickle.Pickler):
@@ -99,7 +100,8 @@ def _pieces(path: Path) -> Iterator[bytes]:
 
 
 class Sender:
-    def __init__(self) -> None:
+    def __init__(self, use_cache: bool = True) -> None:
+        self._use_cache = use_cache
         self._samples: dict[str, list[Any]] = {}  # which task after task needs, so they stay put
         self._lock = threading.Lock()
 
@@ -119,7 +121,7 @@ class Sender:
                     if scratch and not path.is_relative_to(scratch):
                         self._samples[digest] = chunks[digest]
         folders = frozenset(str(path if path.is_dir() else path.parent) for path in wholes)
-        return Payload(pickled, folders, files, chunks)
+        return Payload(pickled, folders, files, chunks, self._use_cache)
 
 
 def _whole(path: Path, scratch: Path | None) -> Path:
@@ -145,11 +147,11 @@ class Return:
 
 class Mirror:
     def __init__(self, root: Path, payload: Payload) -> None:
-        self._root = root
+        self._root, self._store = root, ContentStore() if payload.use_cache else None
         for name in payload.folders:
             self._place(name).mkdir(parents=True, exist_ok=True)
         for name, digest in payload.files.items():
-            _fetch(digest, payload.chunks[digest], self._place(name))
+            _fetch(digest, payload.chunks[digest], self._place(name), self._store)
         self._as_sent = {path: path.stat().st_mtime_ns for path in _files_in(root)}
         self.value = _Unpickler(payload.pickled, root).load()
 
@@ -161,7 +163,8 @@ class Mirror:
         for path in _files_in(self._root):
             if path.stat().st_mtime_ns != self._as_sent.get(path):
                 files[f"/{path.relative_to(self._root)}"] = list(_pieces(path))
-                ContentStore().put(path, file_digest(path))  # the next task is likely to need it
+                if self._store:  # the next task is likely to need it
+                    self._store.put(path, file_digest(path))
         return Return(_dumps(value, self._root)[0], files)
 
     def _place(self, name: str) -> Path:
@@ -180,11 +183,12 @@ def node_folder() -> Iterator[Path]:
     ContentStore().evict()
 
 
-def _fetch(digest: str, chunks: list[Any], target: Path) -> None:
-    if (store := ContentStore()).fetch(digest, target):
+def _fetch(digest: str, chunks: list[Any], target: Path, store: ContentStore | None) -> None:
+    if store and store.fetch(digest, target):
         return
     with target.open("wb") as file:
         file.writelines(map(ray.get, chunks))
     if file_digest(target) != digest:
         raise OnnxsmithError(f"{target.name} has changed while it was being sent")
-    store.put(target, digest)
+    if store:
+        store.put(target, digest)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO, Any, Concatenate, Generic, ParamSpec, TypeVar
@@ -55,9 +56,9 @@ class Worker(Generic[Held]):
         function: Callable[Arguments, Result],
         /,
         *arguments: Arguments.args,
-        **_: Arguments.kwargs,
+        **keywords: Arguments.kwargs,
     ) -> Result:
-        result: Result = self.request(seconds, "call", function, arguments)
+        result: Result = self.request(seconds, "call", _bound(function, keywords), arguments)
         return result
 
     def hold(
@@ -66,10 +67,10 @@ class Worker(Generic[Held]):
         make: Callable[Arguments, Held],
         /,
         *arguments: Arguments.args,
-        **_: Arguments.kwargs,
+        **keywords: Arguments.kwargs,
     ) -> None:
         """Make an object that stays in the worker, for `ask`."""
-        self.request(seconds, "hold", make, arguments)
+        self.request(seconds, "hold", _bound(make, keywords), arguments)
 
     def ask(
         self,
@@ -77,9 +78,9 @@ class Worker(Generic[Held]):
         method: Callable[Concatenate[Held, Arguments], Result],
         /,
         *arguments: Arguments.args,
-        **_: Arguments.kwargs,
+        **keywords: Arguments.kwargs,
     ) -> Result:
-        result: Result = self.request(seconds, "ask", method, arguments)
+        result: Result = self.request(seconds, "ask", _bound(method, keywords), arguments)
         return result
 
     def close(self) -> None:
@@ -91,7 +92,7 @@ class Worker(Generic[Held]):
                 pipe.close()
 
     def request(self, seconds: float, action: str, *call: Any) -> Any:
-        """What the three above have in common."""
+        """Send one request, and wait for its result."""
         self._clock.check()
         replies: SimpleQueue[tuple[str, Any] | None] = SimpleQueue()
         # In a thread, since a worker that hangs blocks the writer as well as the reader.
@@ -140,6 +141,10 @@ class Worker(Generic[Held]):
         last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
         is_telling = last_line and not self.was_killed
         return describe_exit(status) + (f": {one_line(last_line, 160)}" if is_telling else "")
+
+
+def _bound(function: Callable[..., Any], keywords: dict[str, Any]) -> Callable[..., Any]:
+    return partial(function, **keywords) if keywords else function
 
 
 def _start(

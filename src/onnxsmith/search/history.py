@@ -49,7 +49,7 @@ class Trial:
     change: str = ""
     gain: float | None = None  # in merit over its parent, measured side by side
 
-    calibration_samples: int = 0  # that the next five come from
+    calibration_samples: int = 0  # on which the figures below were measured
     distance: float | None = None
     forecast: float | None = None
     expected_drop: float | None = None

@@ -81,21 +81,21 @@ class Regions:
             KeptFloat(self.job.settings.keep_float),
         )
         samples = self.checks.ranking if recipe.is_decoder else self.checks.calibration
-        means = (self.job.reader, samples, share * executor.clock.limit)
+        arguments = (self.job.reader, samples, share * executor.clock.limit)
         saved = 1000 * self.checks.seconds_per_call * _share_saved(whole, trials)
 
         def measure() -> list[RegionResult]:
             if recipe.is_decoder:
                 return _by_weights(
-                    executor.call(measure_layers, graph, recipe, kept, *means), saved
+                    executor.call(measure_layers, graph, recipe, kept, *arguments), saved
                 )
             if recipe.needs_kernels:
-                return _by_weights(executor.call(measure_blocks, graph, kept, *means), saved)
+                return _by_weights(executor.call(measure_blocks, graph, kept, *arguments), saved)
             path, scope = (
                 self.builds.plan(recipe.passes),
                 STATIC_QUANTIZERS[recipe.passes[-1]].scope,
             )
-            found = executor.call(measure_sensitivities, graph, path, kept, scope, *means)
+            found = executor.call(measure_sensitivities, graph, path, kept, scope, *arguments)
             plan, timed = read_plan(path), self._timed_savings(whole) if share == _MIX_SHARE else {}
             work = sum(each.multiplications for each in plan.values())
             return [
@@ -124,9 +124,9 @@ class Regions:
         executor.progress.working_on("Measuring what each region saves in INT8")
         affordable = round(_PROFILE_SECONDS / self.checks.seconds_per_call)
         runs = max(_FEWEST_RUNS, min(_MOST_RUNS, affordable))
-        means = (recipe, self.builds.plan(recipe.passes), self.checks.ranking, runs)
+        arguments = (recipe, self.builds.plan(recipe.passes), self.checks.ranking, runs)
         graphs = (self.builds.get(recipe.passes[:-1]).graph, whole.build.graph)
-        full, low = (executor.call(measure_seconds, graph, *means) for graph in graphs)
+        full, low = (executor.call(measure_seconds, graph, *arguments) for graph in graphs)
         return {name: 1000 * (full[name] - low[name]) for name in low}
 
 

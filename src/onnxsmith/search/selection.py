@@ -112,8 +112,10 @@ class Selection:
         return best.recipe, fastest
 
     def _verify(self, trial: Trial) -> bool:
-        self.finalists.append(trial.recipe)
-        if not self._checked(trial).is_verified:
+        trial = self._checked(trial)
+        if trial.recipe not in self.finalists:  # Ctrl-C may bring it here a second time
+            self.finalists.append(trial.recipe)
+        if not trial.is_verified:
             return False
         with self._executor.clock.suspended():
             self._executor.clock.begin("timing")

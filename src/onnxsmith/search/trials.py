@@ -35,7 +35,7 @@ class Trials:
         self._processes = {self.history.source.recipe: self._job.source.process}
         self.speeds = Speeds(state, self.process, cache)
         self._source_failures = 0
-        self._weigh(self.history.source.recipe)
+        self._measure_memory(self.history.source.recipe)
 
     def process(self, trial: Trial) -> ModelProcess:
         if trial.recipe not in self._processes:
@@ -120,7 +120,7 @@ class Trials:
                 self.speeds.compare(untimed)
         for recipe, proposal in screened.items():
             with self.running():
-                self._weigh(recipe)
+                self._measure_memory(recipe)
             self._conclude(history[recipe], proposal)
 
     def _screen(self, proposal: Proposal) -> list[Trial]:
@@ -179,7 +179,7 @@ class Trials:
             self._executor.progress.say(f"Tried {trial.recipe}: {said}")
 
     def _repeats_a_failure(self, trial: Trial) -> bool:
-        """Recipes that share a pass fail alike, and one row says so for all."""
+        """A pass that fails does so for every recipe that uses it. Only the first is listed."""
         unbuilt = (each for each in self.history if each.build is None and each.is_offered)
         return trial.build is None and any(each.reason == trial.reason for each in unbuilt)
 
@@ -193,7 +193,7 @@ class Trials:
                 reason = f"it computes integers in 32 bits, too few for the samples' {spec.name!r}"
                 raise ModelError(reason, recipe)
 
-    def _weigh(self, recipe: Recipe) -> None:
+    def _measure_memory(self, recipe: Recipe) -> None:
         trial = self.history[recipe]
         if self._job.settings.objective == "memory" and trial.outcome != "failed":
             weigh = partial(self.process(trial).peak_memory, self.state.checks.ranking)

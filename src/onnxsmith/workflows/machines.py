@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def nodes_at(address: str | None) -> Iterator["Nodes | None"]:
+def nodes_at(address: str | None, use_cache: bool = True) -> Iterator["Nodes | None"]:
     if address is None:
         yield None
         return
@@ -21,4 +21,4 @@ def nodes_at(address: str | None) -> Iterator["Nodes | None"]:
     with connected(address, progress.warn):
         from onnxsmith.cluster.nodes import choose_nodes
 
-        yield choose_nodes(progress)
+        yield choose_nodes(progress, use_cache)

@@ -90,7 +90,7 @@ def optimize(
     exporting = options.exporting
     if data is None and (options.metric or require_proof):
         raise InputError("A metric or a proof needs samples. Give --data.")
-    with nodes_at(ray) as nodes, open_executor(clock, current_progress()) as executor:
+    with nodes_at(ray, use_cache) as nodes, open_executor(clock, current_progress()) as executor:
         path = data_path(data, executor)
         if output is not None:
             check_destination(Path(output).expanduser())  # before any download

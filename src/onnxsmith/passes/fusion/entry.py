@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxsmith.kernels.library import FAMILY
-from onnxsmith.passes.base import Context, Pass
+from onnxsmith.passes.base import NO_LAYER, Context, Pass, RefusedError
 from onnxsmith.passes.editing import Editor
 from onnxsmith.passes.fusion.finding import Block, find_blocks
 from onnxsmith.passes.fusion.padding import find_skipping
@@ -38,13 +38,15 @@ class FuseBlocks(Pass):
             for stack in join_blocks(editor, blocks)
             if any(_is_quantized(block, schemes) for block in stack)
         ]
+        if not stacks:
+            raise RefusedError(NO_LAYER)
         skippings = [find_skipping(editor, stack, self.context.calibration) for stack in stacks]
         for stack in stacks:
             read_shapes_from_input(editor, stack)
         nodes = list(map(Writer(editor, schemes).add_node, stacks, skippings))
         for stack, node, skipping in zip(stacks, nodes, skippings, strict=True):
             connect(editor, stack, node, skipping)
-        return editor.finish() if stacks else ir.passes.PassResult(model, modified=False)
+        return editor.finish()
 
 
 def make_switchable(model: ir.Model, context: Context) -> tuple[str, dict[tuple[str, ...], int]]:
