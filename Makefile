@@ -13,8 +13,11 @@ C_FILES := $(wildcard src/onnxsmith/kernels/native/*) $(wildcard tests/*.c bench
 KERNELS := build/kernels-built
 # The tests start thousands of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
+TWO_AT_ONCE := --numprocesses 2 --dist worksteal
+# Or NumPy's and PyTorch's threads spin on the other test's core. The engines ignore it.
+ONE_THREAD := OMP_NUM_THREADS=1
 
-.PHONY: demo test test-full gpu-check lint bench bench-avx2 bench-kernels bench-holdout bench-costs bench-start bench-serve bench-differences bench-recommend bench-language bench-label-free backend-cases stubs constraints
+.PHONY: demo test full-tools test-full gpu-check lint bench bench-avx2 bench-kernels bench-holdout bench-costs bench-start bench-serve bench-differences bench-recommend bench-language bench-label-free backend-cases stubs constraints
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -23,7 +26,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 $(TORCH_VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(TORCH_VENV)
-	$(TORCH_BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(ALL_EXTRAS)]'
+	$(TORCH_BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[$(ALL_EXTRAS)]'
 	touch $@
 
 # Installing builds them too, but an editable install does not notice a change in C.
@@ -36,7 +39,7 @@ demo: $(VENV)/installed
 	$(BIN)/onnxsmith run build/demo.bundle "The kettle has just boiled."
 
 test: $(KERNELS)
-	$(BIN)/pytest -m "not full" --numprocesses 2 --dist worksteal
+	$(ONE_THREAD) $(BIN)/pytest -m "not full" $(TWO_AT_ONCE)
 
 # The C++ headers that the engines' wheels lack. Without micromamba, the tests that need them skip.
 $(HEADERS):
@@ -53,8 +56,10 @@ $(PROMETHEUS):
 	-mkdir -p build && cd build && apt-get download prometheus && dpkg --extract prometheus_*.deb prometheus
 	rm -f build/prometheus_*.deb
 
-test-full: $(KERNELS) $(TORCH_VENV)/installed $(HEADERS) $(VULKAN) $(PROMETHEUS)
-	$(TORCH_BIN)/pytest -m "full and not alone" --numprocesses 2 --dist worksteal
+full-tools: $(TORCH_VENV)/installed $(HEADERS) $(VULKAN) $(PROMETHEUS)
+
+test-full: $(KERNELS) full-tools
+	$(ONE_THREAD) $(TORCH_BIN)/pytest -m "full and not alone" $(TWO_AT_ONCE)
 	$(TORCH_BIN)/pytest -m alone
 
 # With the Python that has your GPU's packages. It installs and downloads nothing.

@@ -2,14 +2,17 @@ import os
 import shutil
 import signal
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+import warm_workers
 
 import onnxsmith  # first: it switches the engines' telemetry off
 from onnxsmith.cli.main import main
 from onnxsmith.evaluation.loaded_model import Timing
 from onnxsmith.evaluation.timer import Timer
+from onnxsmith.execution.executor import Executor
 from onnxsmith.progress import Progress, reporting_to
 from onnxsmith.search.regions import Regions
 from onnxsmith.workflows.reporting import report_of
@@ -50,6 +53,27 @@ def empty_cache(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("ONNXSMITH_CACHE", str(tmp_path_factory.mktemp("cache")))
     for name in ("ONNXSMITH_ZOO_MANIFEST", "ONNXSMITH_ZOO_MIRROR"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def fork_servers(tmp_path_factory):
+    with closing(warm_workers.Servers(tmp_path_factory.mktemp("forks"))) as servers:
+        yield servers
+
+
+@pytest.fixture(autouse=True)
+def warm(request, monkeypatch, fork_servers):
+    """A job in the test's own process forks its workers from a server that outlives it."""
+    modules = warm_workers.PYTORCH if request.node.get_closest_marker("exports") else ()
+
+    def start_warm(executor, *arguments):
+        start(executor, *arguments)
+        if not executor.nodes:
+            executor._fork_server = fork_servers.get(modules)
+
+    if not request.node.get_closest_marker("cold"):
+        start = Executor.__init__
+        monkeypatch.setattr(Executor, "__init__", start_warm)
 
 
 @pytest.fixture(autouse=True)

@@ -81,7 +81,7 @@ def test_the_runtime_install_loads_compiles_runs_and_serves(tmp_path, monkeypatc
         return (done.stdout + done.stderr).decode()
 
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "environment"], check=True)
-    run("pip", "install", "--constraint", ROOT / "constraints.txt", "--requirement", RUNTIME)
+    run("pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", "-r", RUNTIME)
     run("pip", "install", "--no-deps", ROOT)
     assert not {"nncf", "scipy", "onnxscript", "pycocotools"} & set(run("pip", "list").split())
     model = toys.save(toys.classifier(), tmp_path / "model.onnx")

@@ -82,13 +82,14 @@ def test_every_link_leads_somewhere():
 
 
 def follow(page, folder, then=""):
-    """On free ports, with brief searches, and waiting for a server as a reader would."""
+    """On free ports, with brief searches and timings, waiting for a server as a reader would."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     changes = {
         r"^(onnxsmith serve.*?)( &)?$": rf"\1 --port {port} --grpc-port 0 &",
         r"^(onnxsmith optimize.*)$": r"\1 --time-limit 30s",
+        r"^(onnxsmith bench)": r"\1 --starts 2 --duration 0.1s",
         r"^(onnxsmith bench.*--baseline.*)$": r"\1 || [ $? = 1 ]",  # a busy machine is slower
         r"^curl (?=localhost)": "curl --fail --retry 90 --retry-all-errors --retry-delay 1 ",
         "localhost:8000": f"localhost:{port}",

@@ -16,7 +16,7 @@ from onnxsmith.tasks.language.passages import read_passages
 from conftest import fix_speeds
 from serving import STORED
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.exports]
 torch = pytest.importorskip("torch", reason="`make test-full` installs the llm extra")
 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Config  # noqa: E402
@@ -105,7 +105,6 @@ def test_the_smallest_wins_and_pins_stay_float(tmp_path, cli):
     assert "kettle" not in (tmp_path / "small/report.html").read_text()
 
 
-@pytest.mark.alone
 def test_smollm_in_float_writes_what_transformers_does(shared, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text((shared / "data/wikitext/test.txt").read_text()[:3000])

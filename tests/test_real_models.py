@@ -25,7 +25,6 @@ pytestmark = pytest.mark.full
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.alone
 def test_minilm_on_scored_pairs(shared, tmp_path, transcript):
     data = shared / "data/stsb/dev.tsv"
     bundle = onnxsmith.optimize("hf:Xenova/all-MiniLM-L6-v2", data, output=tmp_path / "minilm")
@@ -61,7 +60,6 @@ def test_fused_attention_heeds_a_mask_wherever_its_zeros_are(tmp_path):
     np.testing.assert_allclose(toys.reference(path, feed), toys.reference(source, feed), atol=1e-4)
 
 
-@pytest.mark.alone
 def test_a_detector_by_its_outputs_is_never_ruined(shared, tmp_path, transcript):
     feeds = []
     for path in sorted((shared / "data/coco").rglob("*.jpg"))[:40]:
@@ -70,9 +68,7 @@ def test_a_detector_by_its_outputs_is_never_ruined(shared, tmp_path, transcript)
             sizes = np.array([image.size])
         feeds.append({"images": pixels.transpose(2, 0, 1)[None], "orig_target_sizes": sizes})
     model = shared / "models/deimv2_femto.onnx"
-    bundle = onnxsmith.optimize(
-        model, feeds, output=tmp_path / "detector", task="outputs", time_limit="4m"
-    )
+    bundle = onnxsmith.optimize(model, feeds, output=tmp_path / "detector", task="outputs")
     trials = read_manifest(bundle.path).trials
     int8 = [trial for trial in trials if trial.recipe.precision == "int8"]
     assert int8
@@ -81,7 +77,6 @@ def test_a_detector_by_its_outputs_is_never_ruined(shared, tmp_path, transcript)
     np.testing.assert_allclose(scores, toys.reference(model, feeds[0])[2], atol=0.01)
 
 
-@pytest.mark.alone
 def test_weights_over_2_gb(tmp_path, transcript, speeds):
     rows, width = 560_000, 1024
     (folder := tmp_path / "model").mkdir()
@@ -139,7 +134,15 @@ def test_the_installed_package_runs_the_job_outside_the_checkout(tmp_path, form)
     run(sys.executable, "-m", "venv", "environment")
     scripts = tmp_path / "environment" / "bin"
     further = ["--no-deps"] * (form == "git")  # they are the wheel's, and take minutes
-    run(scripts / "pip", "install", *further, "--constraint", ROOT / "constraints.txt", requirement)
+    run(
+        scripts / "pip",
+        "install",
+        "--no-compile",
+        *further,
+        "--constraint",
+        ROOT / "constraints.txt",
+        requirement,
+    )
     shutil.rmtree(project)
     assert "torch" not in run(scripts / "pip", "freeze")
     assert list((tmp_path / "environment").rglob("onnxsmith/py.typed"))

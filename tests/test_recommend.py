@@ -183,6 +183,7 @@ def test_names_are_short_but_apart():
         (["m.onnx", "--data=d.npz"], "has no labels"),
     ],
 )
+@pytest.mark.cold
 def test_mistakes(cli, tmp_path, flags, message):
     toys.save(toys.classifier(), tmp_path / "m.onnx")
     np.savez(tmp_path / "d.npz", x=toys.normal(20, toys.FEATURES))

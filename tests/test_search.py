@@ -220,6 +220,7 @@ def test_scores_beside_boxes_survive(optimize, speeds):
 
 
 @pytest.mark.usefixtures("uncalibrated_only")
+@pytest.mark.cold
 def test_a_crash_and_a_hang_are_rejected_trials(optimize, speeds, monkeypatch):
     monkeypatch.setattr(Executor, "timeout_for", lambda *_: 6)
     speeds.update({PER_TENSOR: 5, DYNAMIC: 4, WEIGHTS: 2})
@@ -286,6 +287,18 @@ def test_after_a_stop_the_best_so_far_is_checked_and_shipped(
     manifest = read_manifest(bundle.path)
     assert (manifest.search.stopped_by, manifest.variants[0].drop.samples) == (stop, 69)  # rows
     assert onnxsmith.load(bundle, strict=True).info.engine == "openvino"
+
+
+def test_a_check_that_is_interrupted_and_repeated_is_one_finalist(optimize, speeds, transcript):
+    def interrupt_once(activity):
+        if activity.startswith("Checking"):
+            transcript.on_activity = lambda _: None
+            raise KeyboardInterrupt
+
+    speeds["openvino fp32 1x64"], transcript.on_activity = 2, interrupt_once
+    bundle = optimize(toys.classifier(), toys.classifier_data(), precisions="fp32")
+    search = read_manifest(bundle.path).search
+    assert (bundle.engine, search.stopped_by, search.finalists) == ("openvino", "interrupt", 1)
 
 
 def test_an_early_stop_leaves_an_earlier_bundle(optimize, int8_bundle, transcript, tmp_path):

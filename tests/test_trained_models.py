@@ -35,6 +35,7 @@ def some_of(data, count, folder):
     return path
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(
     ("name", "data", "count", "least"),
     [

@@ -21,6 +21,8 @@ from onnxsmith.measure.budget import Budget
 from onnxsmith.progress import Progress
 from onnxsmith.search.source import WORKERS_NEED
 
+pytestmark = pytest.mark.cold
+
 
 @pytest.fixture(params=["fresh", "forked"])
 def executor(request):
@@ -45,6 +47,7 @@ def test_it_keeps_an_object_and_outlives_errors_and_printing(executor):
     with pytest.raises(InputError, match="needs a number and a unit"):
         worker.call(60, Budget.parse, "1")
     assert worker.ask(60, operator.getitem, 1) == "b"
+    assert worker.ask(60, sorted, reverse=True) == ["c", "b", "a"]
 
 
 @pytest.mark.parametrize(

@@ -327,6 +327,7 @@ def test_mistakes(cli, flags, message):
 
 
 @pytest.mark.full
+@pytest.mark.exports
 def test_a_catalogue_model_from_the_hub_is_as_listed(cli, tmp_path):
     from onnxsmith.data.image_preprocessing import ImageOptions
     from onnxsmith.data.preprocessing import choose_preprocessing

@@ -24,7 +24,7 @@ import toys
 from clusters import ADDRESS, two_nodes
 from serving import STORED, WHY, constant_load, registry_of, scaler, serving, until
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.cold]
 TASK, REPLICA = "ray::_on_a_node", "ray::ServeReplica"
 
 
@@ -83,7 +83,7 @@ def test_the_search_reaches_the_local_verdicts_though_workers_are_killed(
         killing.result()
     assert verdicts(spread) == verdicts(local) and spread.precision == "int8"
     assert any("Using 2 of the cluster's 2 nodes" in line for line in transcript.said)
-    assert all(any(node.cache.glob("search/*/content")) for node in nodes)
+    assert not any(any(node.cache.glob("search/*/content")) for node in nodes)  # use_cache
     assert "Not measured for the" not in spread.report.read_text()
     onnxsmith.load(spread, strict=True)
 
@@ -100,6 +100,7 @@ def test_recommend_scores_texts_and_times_bundles_there(nodes, tmp_path):
     arguments = {"data": data, "metric": metric, "output": tmp_path / "out"}
     found = onnxsmith.recommend(*bundles, **arguments, ray=ADDRESS)
     assert found["pick"] and not found["left_out"]
+    assert any(any(node.cache.glob("search/*/content")) for node in nodes)
 
 
 def test_tritonclient_is_answered_through_a_promotion_a_bad_canary_and_a_lost_replica(
