@@ -186,6 +186,7 @@ def node_folder() -> Iterator[Path]:
 def _fetch(digest: str, chunks: list[Any], target: Path, store: ContentStore | None) -> None:
     if store and store.fetch(digest, target):
         return
+    target.parent.mkdir(parents=True, exist_ok=True)
     with target.open("wb") as file:
         file.writelines(map(ray.get, chunks))
     if file_digest(target) != digest:
