@@ -6,7 +6,6 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-import warm_workers
 
 import onnxsmith  # first: it switches the engines' telemetry off
 from onnxsmith.cli.main import main
@@ -19,6 +18,7 @@ from onnxsmith.workflows.reporting import report_of
 
 import toy_transformers
 import toys
+import warm_workers
 
 ROOT = Path(__file__).parent.parent
 
