@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -31,6 +32,16 @@ class Transcript(Progress):
         super().__init__()
         self.said = []
         self.on_activity = lambda activity: None
+
+    def press_ctrl_c_at(self, word):
+        """Once, though several threads may report the word: a second press ends a job at once."""
+        pressed = threading.Lock()
+
+        def press(activity):
+            if word in activity and pressed.acquire(blocking=False):
+                signal.raise_signal(signal.SIGINT)
+
+        self.on_activity = press
 
     def working_on(self, activity):
         self.on_activity(activity)

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import signal
 from types import SimpleNamespace
 
 import numpy as np
@@ -282,15 +281,12 @@ def test_ctrl_c_or_a_short_time_limit_still_ends_in_a_pick(tmp_path, transcript)
         "output": tmp_path / "out",
         "engines": "onnxruntime",
     }
-    transcript.on_activity = lambda doing: (
-        "Building" in doing and signal.raise_signal(signal.SIGINT)
-    )
+    transcript.press_ctrl_c_at("Building")
     result = onnxsmith.recommend(*models, **options)
     [other] = result["left_out"]
     assert {result["pick"], other["name"]} == {"a/m.onnx", "b/m.onnx"}
     assert "interrupted" in other["reason"]
 
-    transcript.on_activity = lambda doing: None
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr("onnxsmith.workflows.contest._LEAST_SEARCH_SECONDS", 0.1)
         result = onnxsmith.recommend(*models, time_limit=1, **options)

@@ -290,12 +290,8 @@ def test_after_a_stop_the_best_so_far_is_checked_and_shipped(
 
 
 def test_a_check_that_is_interrupted_and_repeated_is_one_finalist(optimize, speeds, transcript):
-    def interrupt_once(activity):
-        if activity.startswith("Checking"):
-            transcript.on_activity = lambda _: None
-            raise KeyboardInterrupt
-
-    speeds["openvino fp32 1x64"], transcript.on_activity = 2, interrupt_once
+    speeds["openvino fp32 1x64"] = 2
+    transcript.press_ctrl_c_at("Checking")
     bundle = optimize(toys.classifier(), toys.classifier_data(), precisions="fp32")
     search = read_manifest(bundle.path).search
     assert (bundle.engine, search.stopped_by, search.finalists) == ("openvino", "interrupt", 1)
@@ -305,9 +301,7 @@ def test_an_early_stop_leaves_an_earlier_bundle(optimize, int8_bundle, transcrip
     shutil.copytree(int8_bundle, tmp_path / "out")
     with pytest.raises(onnxsmith.OnnxsmithError, match="stays as it was"):
         optimize(toys.classifier(), toys.classifier_data(), engines="onnxruntime", time_limit=0.1)
-    transcript.on_activity = lambda doing: (
-        "Building" in doing and signal.raise_signal(signal.SIGINT)
-    )
+    transcript.press_ctrl_c_at("Building")
     with pytest.raises(KeyboardInterrupt):
         optimize(toys.classifier(), toys.classifier_data(), engines="onnxruntime")
     assert onnxsmith.load(tmp_path / "out", strict=True).info.precision == "int8"
