@@ -24,7 +24,7 @@ def check_export(model: TorchModel, path: Path) -> Exported:
     try:
         signature = get_engine(ONNX_RUNTIME).read_signature(path)
         runner = load_runner(path, Recipe(ONNX_RUNTIME, "fp32"), signature)
-    except Exception as error:  # the engine raises its own types
+    except OnnxsmithError as error:
         raise OnnxsmithError(f"its export does not load: {one_line(error)}") from error
     checks = [_check(model, runner, signature, feed) for feed in _trial_feeds(model)]
     warnings, limits = [], []
@@ -53,7 +53,7 @@ def _check(model: TorchModel, runner: Runner, signature: Signature, feed: Feed) 
     where = f"at the shapes {', '.join(map(format_shape, shapes.values()))}"
     try:
         actual = runner(None, feed)
-    except Exception as error:  # the engine raises its own types
+    except OnnxsmithError as error:
         raise OnnxsmithError(f"{where}, its export fails: {one_line(error)}") from error
     if [spec.name for spec in signature.outputs] == ["labels", "boxes", "scores"]:
         actual = _in_the_same_order(expected, actual)

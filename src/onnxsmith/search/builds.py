@@ -56,18 +56,19 @@ class Builds:
         executor: Executor,
         cache: SearchCache,
     ) -> None:
+        self._source = source
         self._calibration = calibration
         self._pins = pins
         self._executor = executor
         self._cache = cache
-        self._made: dict[tuple[Passes, Passes], Build | str | None] = {((), ()): source}
         self._once = Once()
 
     def get(self, passes: Passes, float_layers: Passes = ()) -> Build:
         """Raises `WorkerError`, again without a second try, for passes that failed."""
-        if (key := (passes, float_layers)) not in self._made:
-            self._made[key] = self._once(key, partial(self._try, passes, float_layers))
-        if isinstance(made := self._made[key], str):
+        if not passes:
+            return self._source
+        made = self._once((passes, float_layers), partial(self._try, passes, float_layers))
+        if isinstance(made, str):
             raise WorkerError(made)
         if made is None:
             raise NothingToChangeError(f"{passes[-1]} finds nothing to change")

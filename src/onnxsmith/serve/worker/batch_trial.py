@@ -9,6 +9,7 @@ from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.engines.batches import join_feeds, rows_of
 from onnxsmith.engines.buckets import Padding, padded
 from onnxsmith.engines.recipe import Recipe
+from onnxsmith.errors import OnnxsmithError
 from onnxsmith.evaluation.batch_check import INDEPENDENT, row_errors, unlike
 from onnxsmith.evaluation.padding_check import harmless_padding
 from onnxsmith.measure.timing import least_seconds, seconds_of
@@ -130,7 +131,7 @@ class BatchTrial:
             if not _NEARLY_FREE * padding.length(shapes) < length <= most:
                 continue
             longer = padded(self.feed, padding.at_length(shapes, length))
-            with suppress(Exception):  # the engine's own types: it does not take that length
+            with suppress(OnnxsmithError):  # it does not take that length
                 times = least_seconds(self._run, [longer, self.feed], _TIMED_SECONDS)
                 if times[0] < _NEARLY_FREE * times[1]:
                     return length

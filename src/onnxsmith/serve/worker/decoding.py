@@ -65,5 +65,5 @@ class Decoding:
             return Piece(step(reply), reply.prompt_tokens, len(reply.tokens), reply.finish_reason)
         except InputError as error:
             return error
-        except Exception as error:  # the engine raises its own types
+        except Exception as error:  # one reply's failure must not end the others
             return OnnxsmithError(one_line(error))
