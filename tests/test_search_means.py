@@ -73,6 +73,18 @@ def test_a_mix_wins_and_a_second_budget_reuses_the_measurements(optimize, speeds
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(("mixed", "is_tried"), [(3, False), (0.6, True)])
+def test_a_slow_engine_gets_more_trials_only_if_the_mix_disappoints(
+    optimize, speeds, mixed, is_tried
+):
+    speeds["openvino int8-static 4x32"] = 4
+    speeds.update({f"openvino int8-static 4x32 float={count}": mixed for count in range(1, 6)})
+    trials = optimize(toys.fragile_chain(), ROWS, max_drop="12%", precisions="int8").trials
+    assert any(each.recipe.float_layers for each in trials)
+    assert any("int8-dynamic-per-tensor" in each.recipe.passes for each in trials) == is_tried
+
+
+@pytest.mark.full
 def test_a_pin_is_kept_and_one_that_matches_nothing_is_refused(optimize, speeds):
     speeds["openvino int8-static 4x32"] = 4
     manifest = optimize(
@@ -140,6 +152,27 @@ def test_a_noisy_timing_does_not_decide_a_step(
     )
     assert noisy_timings
     assert str(manifest.variants[0].recipe) == (step if is_kept else base)
+
+
+@pytest.mark.full
+def test_a_misjudged_winner_leaves_no_error_in_those_timed_beside_it(optimize, speeds, monkeypatch):
+    winner, other = "onnxruntime fp32 1x64", "onnxruntime fp32 1x64 threads=1"
+    pretend_two_cores(monkeypatch)
+    speeds.update({winner: 4, other: 1.2})
+    steady = Timer.measure
+
+    def measure(timer, processes, length, speedup=1):
+        times = steady(timer, processes, length)
+        if length == BRIEF and str(processes[0].recipe).endswith("(source)"):
+            times[0] = [Timing(2 * each.seconds) for each in times[0]]
+        return times
+
+    monkeypatch.setattr(Timer, "measure", measure)
+    manifest = optimize(
+        toys.classifier(), toys.classifier_data(40), engines="onnxruntime", precisions="fp32"
+    )
+    found = {str(each.recipe): each.speedup for each in manifest.trials}
+    assert (found[winner], found[other]) == pytest.approx((4, 1.2))
 
 
 @pytest.mark.full

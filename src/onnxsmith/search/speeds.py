@@ -10,7 +10,7 @@ from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.loaded_model import Timing
 from onnxsmith.evaluation.model_process import ModelProcess
 from onnxsmith.evaluation.timer import BRIEF, THOROUGH, TIE_BREAK, Length, Timer
-from onnxsmith.measure.timing import Ratio, speed_ratio
+from onnxsmith.measure.timing import SLOW_CALL_SECONDS, Ratio, speed_ratio
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.history import WORTH_KEEPING, History, Trial
 from onnxsmith.search.state import SearchState
@@ -34,6 +34,7 @@ class Speeds:
         self._wants_speed = state.job.settings.wants_speed
         self._timer = Timer(state.checks.ranking, state.checks.seconds_per_call)
         self._source_times = [Timing(state.checks.seconds_per_call)]  # until it has been timed
+        self._rivals: dict[Recipe, Recipe] = {}  # beside which each was timed last
 
     @property
     def source_time(self) -> Timing:
@@ -47,7 +48,9 @@ class Speeds:
         own: Times = defaultdict(list)
         theirs: Times = defaultdict(list)
         unsettled = list(rivals)
-        for length in (BRIEF, THOROUGH, TIE_BREAK):
+        # A tie-break among slow calls takes most of a minute, to decide a few percent.
+        is_slow = self._timer.seconds_per_call / history.best.speed > SLOW_CALL_SECONDS
+        for length in (BRIEF, THOROUGH) if is_slow else (BRIEF, THOROUGH, TIE_BREAK):
             recipes = [*(rivals[each] for each in unsettled), *unsettled]
             times = self.measure(recipes, length, is_cached=True)
             for recipe in unsettled:
@@ -65,6 +68,7 @@ class Speeds:
             trial = _beside(history[recipe], own[recipe], history[rival], theirs[recipe])
             gain = ratio(own[recipe], theirs[recipe]).value if parents[recipe] else None
             history.record(replace(trial, gain=gain))
+        self._rivals |= rivals
 
     def measure(self, recipes: Sequence[Recipe], length: Length, is_cached: bool = False) -> Times:
         trials = [self._history[recipe] for recipe in dict.fromkeys(recipes)]
@@ -84,16 +88,19 @@ class Speeds:
         history = self._history
         for recipe in times.keys() - {rival, history.source.recipe}:
             history.record(_beside(history[recipe], times[recipe], history[rival], times[rival]))
+            self._rivals[recipe] = rival
 
     def against_the_source(self, recipe: Recipe) -> Trial:
         """The timings that chose a winner flatter it, so its figure comes from a new one."""
         history, source, before = self._history, self._history.source, self._history[recipe].speed
         self.update(self.measure([source.recipe, recipe], THOROUGH), source.recipe)
         correction = history[recipe].speed / before
-        # Those that are nearer to it than to the source were timed beside it, and share its error.
+        # Its error is shared by those nearer to it than to the source, and all timed beside them.
+        sharing = {recipe}
         for trial in history:
             is_near = abs(math.log(trial.speed / before or 1e-9)) < abs(math.log(trial.speed or 1))
-            if is_near and trial.recipe != recipe:
+            if trial.recipe != recipe and (is_near or self._rivals.get(trial.recipe) in sharing):
+                sharing.add(trial.recipe)
                 history.record(replace(trial, speedup=trial.speed * correction))
         return history[recipe]
 
@@ -110,8 +117,10 @@ class Speeds:
 
 
 def _is_in_doubt(gain: Ratio, length: Length) -> bool:
+    if length != BRIEF:  # one that is no faster by now can gain little
+        return gain.value > 1 and gain.may_be(WORTH_KEEPING)
     is_near = abs(math.log(gain.value / WORTH_KEEPING)) < math.log(_BRIEF_DOUBT)
-    return gain.may_be(WORTH_KEEPING) or (length == BRIEF and is_near)
+    return is_near or gain.may_be(WORTH_KEEPING)
 
 
 def _beside(trial: Trial, own: list[Timing], rival: Trial, theirs: list[Timing]) -> Trial:

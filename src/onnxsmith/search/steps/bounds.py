@@ -1,6 +1,7 @@
 """Whether a recipe can still win, going by what others have done on the same engine."""
 
 from onnxsmith.engines.recipe import Recipe
+from onnxsmith.search.history import Trial
 from onnxsmith.search.state import SearchState
 
 _FAR_AHEAD = 2  # times the source; short of that, everything is tried
@@ -10,12 +11,14 @@ _BY_KERNELS, _BY_CALIBRATION = 1.4, 1.25
 _BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "int8": 8}
 
 
-def is_far_ahead(state: SearchState) -> bool:
-    return state.job.settings.wants_speed and state.history.best.speed >= _FAR_AHEAD
+def is_far_ahead(state: SearchState, leader: Trial) -> bool:
+    return state.job.settings.wants_speed and leader.speed >= _FAR_AHEAD
 
 
-def may_win(state: SearchState, recipe: Recipe) -> bool:
-    if not is_far_ahead(state) or recipe.needs_kernels or recipe.is_decoder:
+def may_win(state: SearchState, recipe: Recipe, leader: Trial | None = None) -> bool:
+    """Against the best so far, unless another leader is given."""
+    leader = leader or state.history.best
+    if not is_far_ahead(state, leader) or recipe.needs_kernels or recipe.is_decoder:
         return True
     fastest: dict[str, float] = {}
     for trial in state.history:
@@ -23,7 +26,7 @@ def may_win(state: SearchState, recipe: Recipe) -> bool:
         if own.place == recipe.place and trial.speedup and not own.needs_kernels:
             fastest[own.precision] = max(trial.speedup, fastest.get(own.precision, 0))
     bounds = (speed * _most_gain(recipe.precision, known) for known, speed in fastest.items())
-    return min(bounds, default=float("inf")) > state.history.best.speed
+    return min(bounds, default=float("inf")) > leader.speed
 
 
 def _most_gain(precision: str, over: str) -> float:

@@ -14,6 +14,7 @@ from onnxsmith.search.state import SearchState
 from onnxsmith.search.steps.base import Step
 from onnxsmith.search.steps.bounds import is_far_ahead, may_win
 from onnxsmith.search.steps.graphs import graph_for
+from onnxsmith.search.steps.mixing import starts_of_mixes
 
 _BY_BUCKETS = 1.5  # the most that compiling for each length gains
 
@@ -68,6 +69,12 @@ def calibrated(state: SearchState) -> list[Recipe]:
     return [each for each in state.space.calibrated if may_win(state, each)]
 
 
+def uncalibrated_before_a_mix(state: SearchState) -> list[Recipe]:
+    """Those that may make a mix needless. The others wait to see how fast it turns out."""
+    leader = max((state.history.best, *starts_of_mixes(state)), key=lambda each: each.speed)
+    return [each for each in state.space.uncalibrated if may_win(state, each, leader)]
+
+
 def uncalibrated(state: SearchState) -> list[Recipe]:
     return [each for each in state.space.uncalibrated if may_win(state, each)]
 
@@ -105,7 +112,8 @@ def _proposal(state: SearchState, recipe: Recipe) -> Proposal:
     """Buckets take long to compile, so a float recipe far behind first runs without them."""
     usual, history = Proposal(_completed(state, recipe)), state.history
     has_buckets = "buckets" in state.space.kernels_on(recipe.place)
-    if recipe.passes or not has_buckets or state.job.split.shared_shapes or not is_far_ahead(state):
+    is_behind = not recipe.passes and is_far_ahead(state, history.best)
+    if not is_behind or not has_buckets or state.job.split.shared_shapes:
         return usual
     rough = history.trial_of(dynamic := Proposal(usual.recipe, is_dynamic=True))
     has_a_chance = rough and _BY_BUCKETS * rough.speed > history.best.speed

@@ -54,7 +54,7 @@ def _float_stand_in(state: SearchState, recipe: Recipe, change: str) -> Recipe |
     is_costly = any(PASSES[name].follows_plan for name in recipe.passes)
     if not is_costly or change not in TRADES or TRADES[change].keeps_plan:
         return None
-    timed = (each.recipe for each in state.history if each.speedup and not each.outcome)
+    timed = (each.recipe for each in state.history if each.speedup and each.pays)
     graph = (recipe.place, recipe.passes[:-1])
     return next((each for each in timed if (each.place, each.passes) == graph), None)
 
