@@ -13,6 +13,7 @@ from onnxsmith.cli.main import main
 from onnxsmith.evaluation.loaded_model import Timing
 from onnxsmith.evaluation.timer import Timer
 from onnxsmith.execution.executor import Executor
+from onnxsmith.host import this_host
 from onnxsmith.progress import Progress, reporting_to
 from onnxsmith.search.regions import Regions
 from onnxsmith.workflows.reporting import report_of
@@ -102,6 +103,19 @@ def brief_bundles(request, monkeypatch):
     )
     if not is_wanted:
         monkeypatch.setattr(Regions, "survey", lambda *_: ())
+
+
+@pytest.fixture
+def one_core(worker_id):
+    """For long computing beside another test: an engine's threads spin while one of them waits."""
+    if worker_id == "master" or not (cores := warm_workers.cores()):
+        yield
+        return
+    os.sched_setaffinity(0, [cores[int(worker_id.removeprefix("gw")) % len(cores)]])
+    this_host.cache_clear()
+    yield
+    os.sched_setaffinity(0, cores)
+    this_host.cache_clear()
 
 
 @pytest.fixture

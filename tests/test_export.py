@@ -15,7 +15,11 @@ import toys
 
 torch = pytest.importorskip("torch", reason="`make test-full` installs the torch extra")
 transformers = pytest.importorskip("transformers")
-pytestmark = [pytest.mark.full, pytest.mark.exports, pytest.mark.usefixtures("transcript")]
+pytestmark = [
+    pytest.mark.full,
+    pytest.mark.exports,
+    pytest.mark.usefixtures("transcript", "one_core"),
+]
 
 
 class Tagger(torch.nn.Module):

@@ -18,8 +18,13 @@ TESTS = Path(__file__).parent
 # By file: its package, its class, the start of its table, and its line there.
 EXTENSIONS = {
     "peaks": ("tasks", "Peak", "_IN_ORDER: tuple[type[Task], ...] = (", "Peak,"),
-    "relu_as_max": ("passes", "ReluAsMax", "PASSES: dict[str, Pass] = {", '"max": ReluAsMax(),'),
-    "try_max": ("search/steps", "TryMax", "STEPS: tuple[Step, ...] = (", "TryMax(),"),
+    "relu_as_max": ("passes", "ReluAsMax", "TRADES: dict[str, Pass] = {", '"max": ReluAsMax(),'),
+    "more_threads": (
+        "search/steps",
+        "MoreThreads",
+        "STEPS: tuple[Step, ...] = (",
+        "MoreThreads(),",
+    ),
     "reference_engine": (
         "engines",
         None,
@@ -31,7 +36,8 @@ WITH_FIXED_SPEEDS = """
 import sys, types, conftest, pytest
 
 def get(recipe, default):
-    return (4 if " max" in recipe else 2) if recipe.startswith("reference") else default
+    gains = (" max" in recipe) + ("threads=37" in recipe)
+    return 2 + gains if recipe.startswith("reference") else default
 
 conftest.fix_speeds(pytest.MonkeyPatch(), types.SimpleNamespace(get=get))
 sys.exit(conftest.main(sys.argv[1:]))
@@ -72,6 +78,7 @@ def test_a_task_a_pass_a_step_and_an_engine_go_through_optimize_run_and_serve(tm
     manifest = json.loads((tmp_path / "toy.bundle/manifest.json").read_text())
     winner = manifest["variants"][0]
     assert winner["recipe"]["engine"] == "reference" and winner["drop"]["verdict"] == "proven"
+    assert winner["recipe"]["threads"] == 37
     assert toys.operators(tmp_path / "toy.bundle" / winner["graph"])["Max"]
 
     expected = pytest.approx(toys.reference(toys.classifier(), {"x": rows[:1]})[0].max(), rel=1e-4)

@@ -22,7 +22,12 @@ from onnxsmith.pytorch.library_settings import of_timm
 
 import toys
 
-pytestmark = [pytest.mark.full, pytest.mark.exports, pytest.mark.filterwarnings("ignore")]
+pytestmark = [
+    pytest.mark.full,
+    pytest.mark.exports,
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("one_core"),
+]
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 

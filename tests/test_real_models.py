@@ -60,6 +60,7 @@ def test_fused_attention_heeds_a_mask_wherever_its_zeros_are(tmp_path):
     np.testing.assert_allclose(toys.reference(path, feed), toys.reference(source, feed), atol=1e-4)
 
 
+@pytest.mark.usefixtures("one_core")
 def test_a_detector_by_its_outputs_is_never_ruined(shared, tmp_path, transcript):
     feeds = []
     for path in sorted((shared / "data/coco").rglob("*.jpg"))[:40]:
@@ -77,6 +78,7 @@ def test_a_detector_by_its_outputs_is_never_ruined(shared, tmp_path, transcript)
     np.testing.assert_allclose(scores, toys.reference(model, feeds[0])[2], atol=0.01)
 
 
+@pytest.mark.usefixtures("one_core")
 def test_weights_over_2_gb(tmp_path, transcript, speeds):
     rows, width = 560_000, 1024
     (folder := tmp_path / "model").mkdir()

@@ -32,7 +32,7 @@ from onnxsmith.workflows.preparation import prepare_job
 import real_fp16
 import toys
 
-pytestmark = [pytest.mark.full, pytest.mark.usefixtures("transcript")]
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("transcript", "one_core")]
 pytest.importorskip("tensorrt_rtx", reason="`make test-full` installs it")
 from onnxsmith.engines.nvidia import building  # noqa: E402
 

@@ -16,7 +16,7 @@ import onnxsmith
 
 import toys
 
-pytestmark = [pytest.mark.full, pytest.mark.usefixtures("transcript")]
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("transcript", "one_core")]
 ROOT = Path(__file__).parent.parent
 
 

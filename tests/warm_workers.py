@@ -1,6 +1,6 @@
 """One fork server for many tests' jobs, which would each spend seconds on the same imports.
 
-The server imports this module too. Its children take on the current test's folder and settings.
+The server imports this module too. Its children take on the test's folder, settings and cores.
 """
 
 import os
@@ -17,6 +17,11 @@ _STATE, _PER_TEST = "WARM_WORKERS_STATE", ("ONNXSMITH_", "PYTEST_")
 _MOST_SERVERS = 3
 
 
+def cores():
+    """Those that this process may run on; none where the system does not say."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+
 def _settings():
     return {name: value for name, value in os.environ.items() if name.startswith(_PER_TEST)}
 
@@ -28,7 +33,7 @@ class _SharedServer(ForkServer):
         del os.environ[_STATE]
 
     def fork(self, folder, log):
-        write_whole(self._state, pickle.dumps((Path.cwd(), _settings())))
+        write_whole(self._state, pickle.dumps((Path.cwd(), _settings(), cores())))
         return super().fork(folder, log)
 
     def close(self):
@@ -54,8 +59,10 @@ class Servers:
 
 
 def _follow_the_test(state):
-    folder, settings = pickle.loads(state.read_bytes())
+    folder, settings, allowed = pickle.loads(state.read_bytes())
     os.chdir(folder)
+    if allowed:
+        os.sched_setaffinity(0, allowed)
     for name in _settings():
         del os.environ[name]
     os.environ.update(settings)

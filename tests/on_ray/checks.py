@@ -9,6 +9,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import openai
@@ -79,8 +80,10 @@ def test_the_search_reaches_the_local_verdicts_though_workers_are_killed(
     transcript.on_activity = lambda activity: activity.startswith("Trying") and is_trying.set()
     with ThreadPoolExecutor() as aside:
         killing = aside.submit(kill_one_of_each)
+        working = [aside.submit(until, partial(node.processes, TASK)) for node in nodes]
         spread = onnxsmith.optimize(model, data, output=tmp_path / "ray", ray=ADDRESS, **options)
         killing.result()
+        assert all(each.result() for each in working)
     assert verdicts(spread) == verdicts(local) and spread.precision == "int8"
     assert any("Using 2 of the cluster's 2 nodes" in line for line in transcript.said)
     assert not any(any(node.cache.glob("search/*/content")) for node in nodes)  # use_cache
