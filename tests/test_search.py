@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shlex
 import shutil
 import signal
 import threading
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
+from onnxsmith.cli.main import main
 from onnxsmith.cli.results import show_result
 from onnxsmith.data.samples import Samples
 from onnxsmith.execution.clock import Clock
@@ -200,8 +202,15 @@ def test_the_terminal_shows_a_few_candidates_unless_it_is_verbose(kernel_bundle,
 
     few, lines = rows(verbose=False)
     assert len(few) == 5 and sum("winner" in row or "fallback" in row for row in few) == 3
-    assert f"{len(names) - 5} more were tried; --verbose and the report list them." in lines
+    assert f"--verbose and the report list {len(names) - 5} more." in lines
     assert len(rows(verbose=True)[0]) == len(names)
+
+
+def test_the_terminal_ends_with_a_command_that_runs(int8_bundle, capsys):
+    show_result(int8_bundle.path)
+    program, *words = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert program == "onnxsmith"
+    assert main([*words, "--starts", "2", "--duration", "0.1s"]) == 0
 
 
 def test_scores_beside_boxes_survive(optimize, speeds):

@@ -24,12 +24,15 @@ def show_result(path: Path, verbose: bool = False) -> None:
     show()
     if (path / REPORT_NAME).exists():
         show(f"The evidence is in {path / REPORT_NAME}.")
-    if words := read_manifest(path).task.command_to_try(str(path)):
-        show(f"Wrote {path}. Try it with:")
-        show(f"    onnxsmith {shlex.join(words)}", "bold")
-        return
-    show(f"Wrote {path}. Load it with:")
-    show(f"    import onnxsmith; session = onnxsmith.load({str(path)!r})", "bold")
+    show(f"Wrote {path}. In Python, open it with onnxsmith.load({str(path)!r}). Try it with:")
+    show(f"    onnxsmith {shlex.join(_next_command(read_manifest(path), str(path)))}", "bold")
+
+
+def _next_command(manifest: Manifest, bundle: str) -> list[str]:
+    """One that works as it is pasted, and so needs no file of the user's."""
+    takes_text = manifest.preprocessing and manifest.preprocessing.takes_text
+    usual = ["run", bundle, "Hello there."] if takes_text else ["bench", bundle]
+    return manifest.task.command_to_try(bundle) or usual
 
 
 def show_findings(path: Path, verbose: bool = False) -> None:
@@ -50,7 +53,7 @@ def show_findings(path: Path, verbose: bool = False) -> None:
     if any(trial.tuning_drop and not trial.drop for trial in trials):
         show("~ on the calibration samples only: a hint, not evidence", "dim")
     if hidden := len(manifest.trials) - len(trials):
-        show(f"{hidden} more were tried; --verbose and the report list them.", "dim")
+        show(f"--verbose and the report list {hidden} more.", "dim")
     if manifest.regions and verbose:
         show()
         _show_modules(manifest)
@@ -62,10 +65,14 @@ def show_findings(path: Path, verbose: bool = False) -> None:
 
 
 def _that_matter(best_first: list[TrialRecord], manifest: Manifest) -> list[TrialRecord]:
-    """What the bundle holds, the best that lost too much, and the best of the others."""
+    """What the bundle holds, the best that lost too much, and the best of each other kind."""
     rejected = fastest_rejected(manifest)
     kept = [t for t in best_first if t.outcome in ("winner", "fallback") or t is rejected]
+    kinds: dict[tuple[str, str], TrialRecord] = {}
+    for trial in (*kept, *best_first):
+        kinds.setdefault((trial.recipe.place, trial.recipe.precision), trial)
     others = [trial for trial in best_first if trial not in kept]
+    others.sort(key=lambda trial: trial not in kinds.values())
     shown = kept + others[: max(0, _FEW - len(kept))]
     return [trial for trial in best_first if trial in shown]
 

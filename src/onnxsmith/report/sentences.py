@@ -65,7 +65,7 @@ def conclusions(manifest: Manifest) -> Iterator[str]:
     if drop := winner.drop:
         remarks = "".join(f"; {name} {value:.4f}" for name, value in drop.remarks.items())
         yield (
-            f"Drop: {budget.format(drop.value)} of a {budget} budget "
+            f"Drop: {budget.format(drop.value)}, where the budget is {budget} "
             f"({scores_phrase(drop, manifest)}{remarks})."
         )
         yield (
@@ -74,7 +74,7 @@ def conclusions(manifest: Manifest) -> Iterator[str]:
             f"(the interval allows for {search.max_finalists})."
         )
         for part in drop.also:
-            yield f"Also within the budget, {part.score}: drop {budget.format(part.value)}."
+            yield f"Also within the budget: {budget.format(part.value)} ({part.score})."
 
 
 def remarks(manifest: Manifest) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The trials' speeds. Each is timed beside the best so far, and not beside the slow source."""
+"""The trials' speeds. Each is timed beside its parent or the best so far, not the slow source."""
 
 import math
 import statistics

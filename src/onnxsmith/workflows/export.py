@@ -106,6 +106,7 @@ def as_onnx(found: Any, options: ExportOptions, executor: Executor) -> ModelFile
     """What `find_model` found, exported if it has to be."""
     if isinstance(found, ModelFiles):
         return found
+    executor.clock.begin("exporting")
     graph = executor.new_folder() / GRAPH_NAME
     _export(found, options, graph, executor)
     origin = found.origin if isinstance(found, Checkpoint) else model_name(found)

@@ -79,7 +79,8 @@ def _sound_graph(state: SearchState) -> Passes:
     source = state.job.source
     if source.model.is_decoder or not state.space.engines:
         return ()
-    for passes in (("clean", "rewritten"), ("clean",))[not source.traits.weights :]:
+    rewritten: list[Passes] = [("clean", "rewritten")] if source.traits.weights else []
+    for passes in (*rewritten, ("clean",)):
         trial = state.history.trial_of(_like_the_source(state, passes))
         has_failed = trial and trial.outcome in ("failed", "over budget") and not trial.drop
         was_passed_over = not trial and state.history.has_tried(_like_the_source(state, passes))

@@ -61,8 +61,10 @@ def likeliest(state: SearchState) -> list[Recipe]:
 
 def one_for_each_engine(state: SearchState) -> list[Recipe]:
     """Quick to build, and from its speed follows what else on that engine has a chance."""
-    standard = [each for each in state.space.uncalibrated if not each.needs_kernels]
-    return list({recipe.place: recipe for recipe in reversed(standard)}.values())[::-1]
+    first: dict[str, Recipe] = {}
+    for recipe in (each for each in state.space.uncalibrated if not each.needs_kernels):
+        first.setdefault(recipe.place, recipe)
+    return list(first.values())
 
 
 def calibrated(state: SearchState) -> list[Recipe]:
