@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -37,8 +38,8 @@ def test_images_from_optimize_to_run(cli, tmp_path, speeds):
     assert "Winner: onnxruntime fp32, 2.00x" in out
     assert "top-1 1.0000 to 1.0000" in out
     assert "your samples" not in out and "Other calls run on the source model" in out
-    exec(out.splitlines()[-1].strip(), loaded := {})
-    assert loaded["session"].info.precision == "fp32"
+    loading = re.search(r"onnxsmith\.load\(.*?\)", out)[0]
+    assert eval(loading, {"onnxsmith": onnxsmith}).info.precision == "fp32"
 
     shutil.rmtree(tmp_path / "colours")
     shutil.copy("photos/[bold]blue/0.png", "\x1b[31m.png")
