@@ -80,7 +80,8 @@ std::vector<Tensor> run(const path& graph, const json& variant, const json& port
     ov::Tensor tensor(is_float ? ov::element::f32 : ov::element::i64, {shape.begin(), shape.end()}, bytes.data());
     request.set_tensor(ports["inputs"][at]["name"].get<std::string>(), tensor);
   }
-  request.infer();
+  request.start_async();  // on one thread, infer() swallows errors
+  request.wait();
   std::vector<Tensor> outputs;
   for (size_t at = 0; at < ports["outputs"].size(); ++at) {
     auto tensor = request.get_output_tensor(at);

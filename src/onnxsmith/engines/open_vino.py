@@ -1,8 +1,9 @@
 """OpenVINO, on the CPU or on an Intel GPU or NPU."""
 
 import os
+import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -67,7 +68,7 @@ class OpenVino(Engine):
         return _settings(recipe)
 
     def load(self, graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
-        return [_Requests(each, signature) for each in _compile_each(graph, recipe, signature)]
+        return [_Requests(each, signature) for each in _compilers(graph, recipe, signature)]
 
     def compile(
         self,
@@ -78,7 +79,8 @@ class OpenVino(Engine):
         timings: Path | None = None,
     ) -> list[str]:
         strings = []
-        for number, compiled in enumerate(_compile_each(graph, recipe, signature)):
+        for number, compile_model in enumerate(_compilers(graph, recipe, signature)):
+            compiled = compile_model()
             (folder / f"{number}.blob").write_bytes(compiled.export_model().getbuffer())
             if "RUNTIME_REQUIREMENTS" in compiled.get_property("SUPPORTED_PROPERTIES"):
                 # Its own check of them, COMPATIBILITY_CHECK, cannot be called from Python.
@@ -91,8 +93,9 @@ class OpenVino(Engine):
             blob = ov.tensor_from_file(folder / f"{number}.blob")  # mapped, not read
             # A blob forgets its settings, the precision among them.
             options = _options(recipe) | _kernel_limit(recipe, signature)
-            compiled = _core().import_model(blob, _own_name(recipe.device), options)
-            runners.append(_Requests(compiled, signature, blob))
+            # This also keeps the blob, from which an imported model reads its weights.
+            imported = partial(_core().import_model, blob, _own_name(recipe.device), options)
+            runners.append(_Requests(imported, signature))
         return runners
 
     def platform(self, recipe: Recipe) -> dict[str, str]:
@@ -181,14 +184,14 @@ def _input_names(model: Any, wanted: set[str]) -> list[str]:
     return [min(spec.get_names() & wanted) for spec in model.inputs]
 
 
-def _compile_each(graph: Path, recipe: Recipe, signature: Signature) -> Iterator[Any]:
+def _compilers(graph: Path, recipe: Recipe, signature: Signature) -> list[Callable[[], Any]]:
     require_numbers(signature)
     if _uses_bf16(recipe) and "BF16" not in _native_precisions(recipe.device):
         raise EngineError("this CPU has no BF16 instructions")
     model = _core().read_model(graph)
     inputs = _input_names(model, {spec.name for spec in signature.inputs})
     limit = _kernel_limit(recipe, signature)
-    return (_compiled(model, recipe, inputs, shapes, **limit) for shapes in recipe.compiled_shapes)
+    return [partial(_compiled, model, recipe, inputs, s, **limit) for s in recipe.compiled_shapes]
 
 
 def _options(recipe: Recipe) -> dict[str, str]:
@@ -216,25 +219,48 @@ def _compiled(
 class _Requests:
     """An infer request serves one caller at a time, so each concurrent caller gets its own."""
 
-    def __init__(self, compiled: Any, signature: Signature, blob: Any = None) -> None:
-        self._compiled = compiled
-        self._blob = blob  # an imported model reads its weights from there
+    def __init__(self, compile_model: Callable[[], Any], signature: Signature) -> None:
+        self._compile = compile_model
+        self._compiled = compiled = compile_model()
         self._inputs = _input_names(compiled, {spec.name for spec in signature.inputs})
         self._positions = {spec.name: at for at, spec in enumerate(signature.outputs)}
         self._all = range(len(signature.outputs))  # a graph may list one output twice
         self._idle = deque([compiled.create_infer_request()])
+        self._is_dynamic = any(spec.partial_shape.is_dynamic for spec in compiled.inputs)
+        self._is_spoilt, self._renewing = False, threading.Lock()
+        # On one thread, `infer` swallows errors and leaves the previous call's outputs in place.
+        is_on_cpu = _THREADS in compiled.get_property("SUPPORTED_PROPERTIES")
+        self._hides_errors = is_on_cpu and compiled.get_property(_THREADS) == 1
 
     @engine_errors
     def __call__(self, names: Sequence[str] | None, feed: Feed, /) -> Outputs:
+        if self._is_spoilt:
+            self._renew()
+        idle = self._idle
         try:
-            request = self._idle.pop()
+            request = idle.pop()
         except IndexError:
             request = self._compiled.create_infer_request()
         # Inputs are copied in, since it may write to memory that it shares with the caller.
         # Handing it tensors also skips conversions that cost more than a small model does.
         tensors = {index: ov.Tensor(feed[name]) for index, name in enumerate(self._inputs)}
-        request.infer(tensors, share_outputs=True)
+        try:
+            if self._hides_errors:
+                request.start_async(tensors)
+                request.wait()
+            else:
+                request.infer(tensors, share_outputs=True)
+        except RuntimeError:
+            self._is_spoilt = self._is_dynamic
+            raise
         positions = [self._positions[name] for name in names] if names else self._all
         outputs = [request.get_output_tensor(position).data.copy() for position in positions]
-        self._idle.append(request)  # not after a failure, which can leave it in a bad state
+        idle.append(request)  # not after a failure, which can leave it in a bad state
         return outputs
+
+    def _renew(self) -> None:
+        """A failed call leaves its shapes in the compiled model, and good calls then fail too."""
+        with self._renewing:
+            if self._is_spoilt:
+                self._compiled = self._compile()
+                self._idle, self._is_spoilt = deque(), False
