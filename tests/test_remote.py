@@ -104,7 +104,7 @@ def test_compile_fills_the_cache_for_every_shape(int8_bundle, cli, monkeypatch):
     assert cli("compile", int8_bundle.path).out.count(": compiled") == 2
     again = json.loads(cli("compile", int8_bundle.path, "--json").out)
     assert [artifact["cache"] for artifact in again["artifacts"]] == ["hit", "hit"]
-    monkeypatch.delattr(open_vino, "_compile_each")
+    monkeypatch.delattr(open_vino, "_compilers")
     assert loaded(int8_bundle).cache == "hit"
 
 
@@ -136,7 +136,7 @@ def test_the_metadata_is_small_and_says_what_it_is_for(int8_bundle, fleet, cli, 
 
 @pytest.mark.parametrize("kind", ["folder", "URL"])
 def test_a_suitable_artifact_is_fetched_once(int8_bundle, fleet, server, kind, monkeypatch):
-    monkeypatch.delattr(open_vino, "_compile_each")
+    monkeypatch.delattr(open_vino, "_compilers")
     place = fleet if kind == "folder" else server.url
     info = loaded(int8_bundle, remote=place)
     assert (info.cache, info.cache_reason) == ("hit", f"downloaded from {place}")

@@ -172,15 +172,15 @@ def test_what_is_compiled_already_needs_no_background(int8_bundle):
 
 
 def test_a_failure_in_the_background(int8_bundle, monkeypatch):
-    monkeypatch.delattr(open_vino, "_compile_each")
+    monkeypatch.delattr(open_vino, "_compilers")
     with pytest.warns(OnnxsmithWarning, match="Using onnxruntime fp32"):
         session = onnxsmith.load(int8_bundle, background=True)
         assert session.wait()
     assert (session.info.state, answers_in(session)) == ("ready", "fp32")
-    assert "_compile_each" in session.info.fallback
+    assert "_compilers" in session.info.fallback
     session = onnxsmith.load(int8_bundle, background=True, strict=True)
     for attempt in (session.wait, lambda: answers_in(session)):
-        with pytest.raises(BundleError, match="_compile_each"):
+        with pytest.raises(BundleError, match="_compilers"):
             attempt()
     assert session.info.state == "failed"
 
@@ -217,7 +217,7 @@ def test_a_damaged_cache_makes_no_call_and_no_background_load_wait(int8_bundle, 
 
 
 def test_a_background_thread_that_dies_is_no_success(int8_bundle, monkeypatch):
-    monkeypatch.delattr(open_vino, "_compile_each")
+    monkeypatch.delattr(open_vino, "_compilers")
     session = onnxsmith.load(int8_bundle, background=True)
     with pytest.raises(OnnxsmithWarning):  # which this file makes an error
         session.wait()
