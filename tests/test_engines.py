@@ -167,7 +167,7 @@ def test_a_file_that_is_no_model_raises_no_type_of_the_engines_own(engine, place
 @pytest.mark.parametrize("threads", [None, 1])
 def test_a_failed_call_says_so_and_leaves_it_usable(load, threads):
     runner = load(toys.baked_in_batch([1, 8]), threads=threads)
-    runner(None, {"x": np.ones((1, 8), np.float32)})
-    with pytest.raises(EngineError, match=r"(?i)shape"):
-        runner(None, {"x": np.ones((2, 8), np.float32)})
-    assert runner(None, {"x": np.ones((1, 8), np.float32)})[0].shape == (1, 8)
+    for _ in ("as the first call", "after a good one"):
+        with pytest.raises(EngineError, match=r"(?i)shape"):
+            runner(None, {"x": np.ones((2, 8), np.float32)})
+        assert runner(None, {"x": np.ones((1, 8), np.float32)})[0].shape == (1, 8)
