@@ -62,9 +62,11 @@ def transcript():
 
 @pytest.fixture(autouse=True)
 def empty_cache(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("ONNXSMITH_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("ONNXSMITH_CACHE", str(cache := tmp_path_factory.mktemp("cache")))
     for name in ("ONNXSMITH_ZOO_MANIFEST", "ONNXSMITH_ZOO_MIRROR"):
         monkeypatch.delenv(name, raising=False)
+    yield
+    shutil.rmtree(cache, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -79,7 +79,7 @@ def test_a_detector_by_its_outputs_is_never_ruined(shared, tmp_path, transcript)
 
 
 @pytest.mark.usefixtures("one_core")
-def test_weights_over_2_gb(tmp_path, transcript, speeds):
+def test_weights_over_2_gb(tmp_path, transcript, speeds, monkeypatch):
     rows, width = 560_000, 1024
     (folder := tmp_path / "model").mkdir()
     table = np.memmap(folder / "weights of any name", np.float32, "w+", shape=(rows, width))
@@ -101,9 +101,10 @@ def test_weights_over_2_gb(tmp_path, transcript, speeds):
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     expected = table[ids[:1]] @ weights
     speeds["onnxruntime int8-dynamic 1x1"] = 2
-    bundle = onnxsmith.optimize(
-        folder, {"ids": ids}, output=tmp_path / "out", max_drop="5%", engines="onnxruntime"
-    )
+    # Each further candidate is another copy on the disk.
+    monkeypatch.setattr("onnxsmith.search.space._UNCALIBRATED_INT8", ("int8-dynamic",))
+    options = {"max_drop": "5%", "engines": "onnxruntime", "precisions": "int8"}
+    bundle = onnxsmith.optimize(folder, {"ids": ids}, output=tmp_path / "out", **options)
     del table
     shutil.rmtree(folder)
     trials = read_manifest(bundle.path).trials

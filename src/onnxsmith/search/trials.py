@@ -23,6 +23,7 @@ from onnxsmith.search.state import SearchState
 
 _SOURCE_RESTARTS = 2
 _MOST_TOGETHER = 3  # trials that are loaded and timed at once, for each slot
+_LARGE_MODEL_BYTES = 1_000_000_000  # a compiled copy for each trial would fill the disk
 _AIM_OF_MERGES = 0.75  # of the budget: the held-out samples will not agree with the forecast
 
 
@@ -85,6 +86,10 @@ class Trials:
         kept = {self.history.source.recipe, *sparing}
         for recipe in self._processes.keys() - kept:
             self._processes[recipe].unload()
+        if self._job.source.build.size > _LARGE_MODEL_BYTES:
+            for trial in self.history:
+                if trial.recipe in self._processes.keys() - kept and not trial.loadable:
+                    self._processes[trial.recipe].discard()
 
     @contextmanager
     def running(self) -> Iterator[None]:
