@@ -4,11 +4,12 @@ BIN := $(VENV)/bin
 # With the heavy extras. The first stays without them, as most installs are.
 TORCH_VENV := .venv-torch
 TORCH_BIN := $(TORCH_VENV)/bin
-ALL_EXTRAS := dev,libraries,serve,torch,llm,ray,tensorrt-rtx,webgpu
+ALL_EXTRAS := dev,libraries,serve,torch,llm,ray,tensorrt-rtx,video,webgpu
 HEADERS := build/headers
 VULKAN := build/vulkan
 PROMETHEUS := build/prometheus
 MLSERVER := build/mlserver
+ENCODERS := build/encoders
 C_FILES := $(wildcard src/onnxsmith/kernels/native/*) $(wildcard tests/*.c benchmarks/*.c)
 KERNELS := build/kernels-built
 # The tests start thousands of processes, and each would compile the source anew.
@@ -17,11 +18,11 @@ TWO_AT_ONCE := --numprocesses 2 --dist worksteal
 # Or NumPy's and PyTorch's threads spin on the other test's core. The engines ignore it.
 ONE_THREAD := OMP_NUM_THREADS=1
 
-.PHONY: demo test full-tools test-full gpu-check lint bench bench-avx2 bench-kernels bench-holdout bench-costs bench-start bench-serve bench-differences bench-recommend bench-language bench-label-free backend-cases stubs constraints
+.PHONY: demo test full-tools test-full gpu-check lint bench bench-avx2 bench-kernels bench-holdout bench-costs bench-start bench-serve bench-encode bench-differences bench-recommend bench-language bench-label-free backend-cases stubs constraints
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,serve]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,serve,video]'
 	touch $@
 
 $(TORCH_VENV)/installed: pyproject.toml constraints.txt
@@ -104,6 +105,16 @@ $(MLSERVER)/installed: constraints.txt
 
 bench-serve: $(TORCH_VENV)/installed $(MLSERVER)/installed
 	$(TORCH_BIN)/python benchmarks/serving.py
+
+# Apart, since these back ends need an older transformers.
+$(ENCODERS)/installed: constraints.txt
+	$(PYTHON) -m venv $(ENCODERS)
+	$(ENCODERS)/bin/pip install --quiet 'sentence-transformers[onnx,openvino]' datasets fastembed \
+		$$(grep -E '^(onnxruntime|openvino|openvino-telemetry|torch)==' constraints.txt)
+	touch $@
+
+bench-encode: $(KERNELS) $(TORCH_VENV)/installed $(ENCODERS)/installed
+	$(TORCH_BIN)/python benchmarks/encoding.py
 
 bench-differences: $(VENV)/installed
 	$(BIN)/python benchmarks/differences.py

@@ -60,7 +60,16 @@ def test_the_openai_client_gets_the_same_reply_whole_and_streamed(server):
     assert chunks[-1].choices[0].finish_reason == "length" and usage.usage == whole.usage
     [stopped] = chat(server, **options, stop=" ").choices
     assert stopped.message.content == choice.message.content.partition(" ")[0]
-    assert [model.id for model in client_of(server).models.list()] == ["language"]
+    assert [model.id for model in client_of(server).models.list()] == ["language", "text"]
+
+
+def test_a_top_p_of_0_is_greedy_and_an_assistant_may_have_said_nothing(server):
+    def reply(said, **options):
+        messages = [{"role": "assistant", "content": said}, {"role": "user", "content": "Hello"}]
+        create = client_of(server).chat.completions.create
+        return create(model="language", messages=messages, max_tokens=8, **options).choices[0]
+
+    assert reply(None, top_p=0, temperature=1.5) == reply("", temperature=0)
 
 
 def test_tritons_routes_continue_a_text(server):

@@ -174,7 +174,7 @@ def test_the_server_joins_texts_of_any_lengths(kernel_bundle, monkeypatch):
     def seconds(_run, feed):  # in place of the stopwatch: only real tokens cost time
         return 1e-6 * feed["attention_mask"].sum()
 
-    for module in ("measure.timing", "serve.worker.batch_trial"):
+    for module in ("measure.timing", "bundle.batch_trial"):
         monkeypatch.setattr(f"onnxsmith.{module}.seconds_of", seconds)
     batching = Running(kernel_bundle, read_manifest(kernel_bundle), None, 32).description.batching
     assert str(batching) == "batches of up to 32 rows, of any lengths up to 512 tokens"

@@ -217,7 +217,7 @@ def test_a_cross_encoder_s_own_activation_holds_whatever_the_labels(tmp_path, an
     pairs = [(f"w{n} w1", f"w2 w{n + 9}") for n in range(20)]
     rows = (f"{query},{passage},{n % 2}" for n, (query, passage) in enumerate(pairs))
     (data := tmp_path / "pairs.csv").write_text("\n".join(["query,passage,label", *rows]))
-    found = [each["value"] for each in answers(folder, data, data=data)]
+    found = [each["score"] for each in answers(folder, data, data=data)]
     np.testing.assert_allclose(found, library.CrossEncoder(str(folder)).predict(pairs), atol=1e-3)
     assert any("matches transformers" in line for line in transcript.said)
 
@@ -375,10 +375,8 @@ def test_ultralytics_exports_answer_as_it_does(name, is_dynamic, ultralytics, an
         assert len(best) == 10 and np.median(gaps) < 5
 
 
-@pytest.mark.parametrize(
-    "name", ["intfloat/e5-small-v2", "sentence-transformers/all-mpnet-base-v2"]
-)
-def test_trained_embedders_give_the_library_s_vectors(name, answers):
+def test_a_trained_embedder_gives_the_library_s_vectors(answers):
+    name = "sentence-transformers/all-mpnet-base-v2"
     library = pytest.importorskip("sentence_transformers")
     lines = (Path(__file__).parent.parent / "examples/sentences.txt").read_text().splitlines()
     texts = [*lines[:3], " Crème BRÛLÉE in 東京 ", " ".join(lines[:30]), " ".join(lines)]

@@ -130,8 +130,9 @@ def test_its_command_and_its_code_work(images_bundle, monkeypatch):
         "output": "it's.bundle",
     }
     monkeypatch.chdir(images_bundle.path.parent)
-    exec(code(page, "python").replace("...", "x"), found := {"x": toys.normal(1, 3, 16, 16)})
-    assert found["outputs"][0].shape == (1, 3)
+    frame = np.zeros((16, 16, 3), np.uint8)
+    exec(code(page, "python").replace("'image.jpg'", "x"), found := {"x": frame})
+    assert len(found["answer"]["classes"]) == 3
 
 
 def test_the_registry_keeps_the_report(images_bundle, tmp_path):

@@ -13,7 +13,7 @@ from PIL import Image
 from onnxsmith import InputError
 from onnxsmith.data.delimited import RowRules
 from onnxsmith.data.features import feature_rows
-from onnxsmith.data.images import without_masks
+from onnxsmith.data.images import masks_among
 from onnxsmith.data.tables import read_rows
 from onnxsmith.model.signature import Signature, TensorSpec
 
@@ -190,4 +190,4 @@ def test_masks_beside_images_are_no_samples(tmp_path, other, is_flat, is_left_ou
     ):
         path.parent.mkdir(exist_ok=True)
         Image.fromarray(pixels).save(path)
-    assert without_masks(tmp_path, paths) == paths[: 2 - is_left_out]
+    assert masks_among(tmp_path, paths) == set(paths[2 - is_left_out :])

@@ -19,9 +19,9 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
+from onnxsmith.bundle.batching import Batching
 from onnxsmith.bundle.loading import usual_chain
 from onnxsmith.serve.scheduler import Scheduler
-from onnxsmith.serve.worker.batching import Batching
 from onnxsmith.serve.worker.running import Done, Running
 from onnxsmith.serve.worker.sessions import Sessions
 
@@ -176,7 +176,10 @@ def test_only_more_requests_than_can_run_count_as_load():
         scheduler, calls = Scheduler(9, print), []
         process = SimpleNamespace(send=lambda call, _: calls.append(call))
         concurrency = SimpleNamespace(
-            batching=Batching(), concurrency=1, busy_concurrency=3, seconds=0
+            for_feed=lambda _: SimpleNamespace(batching=Batching()),
+            concurrency=1,
+            busy_concurrency=3,
+            seconds=0,
         )
         scheduler.attach(process, concurrency)
         jobs = [scheduler.run({}, time.monotonic() + 0.05, True) for _ in range(count)]
@@ -199,7 +202,10 @@ def test_load_outlasts_a_short_queue_but_not_a_pause(monkeypatch):
             loop.call_soon(on_reply, Done([[]], [False], 0, 0, 1, None))
 
         concurrency = SimpleNamespace(
-            batching=Batching(), concurrency=1, busy_concurrency=2, seconds=0
+            for_feed=lambda _: SimpleNamespace(batching=Batching()),
+            concurrency=1,
+            busy_concurrency=2,
+            seconds=0,
         )
         scheduler.attach(SimpleNamespace(send=answer), concurrency)
         for clock.now, count in waves:

@@ -51,7 +51,7 @@ def test_plain_text_has_one_sample_a_line(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", "text,label\ngood, really,1\nbad,0\n", "line 2: has 3 columns"),
-        ("a.csv", "text,label\n,1\n", "line 2: the text or file name is empty"),
+        ("a.csv", "text,label\n,1\n", "line 2: its input is empty"),
         ("a.csv", "text,colour,mood\na,b,c\n", "cannot tell what the columns"),
         ("a.txt", "café".encode("latin-1"), "Save it as UTF-8"),
         ("a.txt", "café".encode("utf-16"), "UTF-8"),

@@ -8,6 +8,7 @@ from scipy import stats
 
 from onnxsmith.bundle.answering import ANSWER_ENCODER
 from onnxsmith.cli.flags import TASK_HELP
+from onnxsmith.data.inputs import Prepared
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
 from onnxsmith.measure.budget import Budget
@@ -18,15 +19,20 @@ from onnxsmith.tasks.catalogue import TASKS, AnyTask, choose_task
 from onnxsmith.tasks.class_labels import match_labels
 from onnxsmith.tasks.classification.scores import SourceProbability, Top1
 from onnxsmith.tasks.classification.task import Classification
-from onnxsmith.tasks.clues import Clues
+from onnxsmith.tasks.clues import Clues, TaskFlags
 from onnxsmith.tasks.detection.task import Detection
 from onnxsmith.tasks.embedding.scores import Spearman
 from onnxsmith.tasks.embedding.task import Embedding
+from onnxsmith.tasks.image_to_image import ImageToImage
 from onnxsmith.tasks.language.task import LanguageModel
 from onnxsmith.tasks.multi_label import MultiLabel
 from onnxsmith.tasks.outputs import AnyOutputs
+from onnxsmith.tasks.question_answering.task import QuestionAnswering
 from onnxsmith.tasks.regression import Regression
 from onnxsmith.tasks.relative_error import answer_error
+from onnxsmith.tasks.reranking import Reranking
+from onnxsmith.tasks.segmentation.task import Segmentation
+from onnxsmith.tasks.token_classification.task import TokenClassification
 from onnxsmith.tasks.user_metric import UserMetric, load_metric
 
 import toys
@@ -75,7 +81,7 @@ def test_a_vocabularys_logits_are_not_pooled_unasked(tmp_path):
     )
     with pytest.raises(InputError, match="without its head"):
         choose_task(Clues(*subject), "embedding")
-    assert choose_task(Clues(*subject, "max"), "embedding") == Embedding(0, "max")
+    assert choose_task(Clues(*subject, TaskFlags("max")), "embedding") == Embedding(0, "max")
 
 
 @pytest.mark.parametrize(
@@ -144,6 +150,17 @@ EXAMPLES = {
     "regression": (Regression(0), numbers(1, 1)),
     "embedding": (Embedding(0, "mean"), numbers(1, 4, 8)),
     "detection": (Detection("listed", (0, 1, 2), "x", "shares"), boxes),
+    "reranking": (Reranking(0, has_sigmoid=True), numbers(1, 1)),
+    "token-classification": (
+        TokenClassification(0, ("O", "B-X", "I-X"), "first"),
+        numbers(1, 6, 3),
+    ),
+    "question-answering": (
+        QuestionAnswering((0, 1)),
+        lambda seed: [*numbers(1, 6)(seed), *numbers(1, 6)(seed + 1000)],
+    ),
+    "segmentation": (Segmentation(0, "NCHW", 3, logits=True), numbers(1, 3, 4, 4)),
+    "image-to-image": (ImageToImage(0, "NCHW"), numbers(1, 3, 4, 4)),
     "language": (LanguageModel(64, None, {}), numbers(1, 6, 40)),
     "outputs": (AnyOutputs(), numbers(1, 5)),
 }
@@ -186,7 +203,8 @@ def test_a_tasks_measures_are_zero_for_equal_answers_and_grow_for_others(name):
 def test_a_tasks_answer_is_json_and_has_lines_for_the_terminal(name):
     task, outputs = EXAMPLES[name]
     ports = tuple(TensorSpec(f"y{n}", "tensor(float)", []) for n in range(len(outputs(0))))
-    prediction = [np.array(["Hello"])] if task.generates else task.read(FEED, outputs(0))
+    prediction = task.postprocess([task.read(FEED, outputs(0))], Prepared([FEED]), None)
+    prediction = [np.array(["Hello"])] if task.generates else prediction
     answer = task.answer(prediction, signature := Signature((), ports))
     assert json.loads(ANSWER_ENCODER.encode(answer)).keys() == answer.keys()
     assert task.lines(answer) and task.describe(signature).startswith(name)

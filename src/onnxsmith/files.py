@@ -4,6 +4,7 @@ import os
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import count
 from pathlib import Path, PureWindowsPath
 
 PARTIAL_SUFFIX = ".partial"
@@ -61,3 +62,9 @@ def without_folders(message: str, folders: Iterable[Path]) -> str:
         if folder.is_absolute() and folder.name:
             message = message.replace(str(folder), "...")
     return message
+
+
+def unused_path(folder: Path, stem: str, suffix: str) -> Path:
+    """With a number after the stem, if that name is taken."""
+    paths = (folder / f"{stem}{f'-{n}' * (n > 1)}{suffix}" for n in count(1))
+    return next(path for path in paths if not path.exists())

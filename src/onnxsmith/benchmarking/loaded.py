@@ -4,7 +4,7 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -52,7 +52,9 @@ class Loaded:
         self._seconds = time.perf_counter() - started
         self.session.wait()
         if feeds:
-            work = partial(self.session.pipeline.timed_call, self.session.graphs)
+            work: Callable[[Feed], object] = partial(self.session.run, None)
+            if not self.session.is_plain:  # whose settings are no part of this
+                work = partial(self.session.pipeline.timed_call, self.session.graphs)
             self._call = partial(seconds_of, work)
             self.hold(feeds)
 

@@ -3,9 +3,10 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace as replace_fields
 from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from msgspec.structs import replace
 
@@ -16,7 +17,13 @@ from onnxsmith.cache.artifacts import ArtifactLoader, Caching, Policy
 from onnxsmith.cache.location import compiled_folder, size_limit
 from onnxsmith.cache.remote import Remote
 from onnxsmith.cache.store import Store
+from onnxsmith.data.user_functions import UserFunctions
 from onnxsmith.errors import InputError, OnnxsmithWarning
+from onnxsmith.model.locate import ModelFiles
+from onnxsmith.model.signature import Runner, Signature
+
+if TYPE_CHECKING:
+    from onnxsmith.tasks.pipeline import Pipeline
 
 
 def load(
@@ -32,6 +39,8 @@ def load(
     precision: str | None = None,
     shapes: str | Iterable[str] = (),
     engine_options: Mapping[str, str | int] | None = None,
+    preprocess: str | Callable[..., Any] | None = None,
+    postprocess: str | Callable[..., Any] | None = None,
 ) -> Session:
     """Load a bundle, or an .onnx file, compiled once and from then on taken from the cache.
 
@@ -39,7 +48,8 @@ def load(
     a warning; under `strict` it is an error. `threads` overrides the bundle's thread count.
     With `background`, the source model answers until the compilation is done. `remote` is a URL or
     a folder that `compile` has filled. With the `policy` "supported", an artifact that would be
-    better recompiled is used meanwhile. The last four are for an .onnx file.
+    better recompiled is used meanwhile. `engine`, `precision`, `shapes` and `engine_options` are
+    for an .onnx file. `preprocess` and `postprocess` are your own, if it was optimized with them.
     """
     if policy not in get_args(Policy):
         raise InputError(f"Unknown policy {policy!r}. Choose from {', '.join(get_args(Policy))}.")
@@ -48,7 +58,8 @@ def load(
     store = Store(compiled_folder(), size_limit()) if use_cache else None
     caching = Caching(store, partial(warn, path), policy, Remote(remote) if remote else None)
     load_options = LoadOptions.parse(engine, precision, shapes, engine_options)
-    return Session(fallback_chain(path, caching, strict, threads, load_options), background)
+    chain = fallback_chain(path, caching, strict, threads, load_options)
+    return Session(chain, background, UserFunctions.given(preprocess, postprocess))
 
 
 def warn(path: str | os.PathLike[str], message: str) -> None:
@@ -56,11 +67,17 @@ def warn(path: str | os.PathLike[str], message: str) -> None:
 
 
 def usual_chain(
-    path: Path, warn: Callable[[str], None], threads: int | None = None, streams: int | None = None
+    path: Path,
+    warn: Callable[[str], None],
+    threads: int | None = None,
+    streams: int | None = None,
+    of_text_tower: bool = False,
 ) -> FallbackChain:
     """As `load` has it by default. `streams` shares the cores out among so many calls."""
     caching = Caching(Store(compiled_folder(), size_limit()), warn)
     chain = fallback_chain(path, caching, False, threads, LoadOptions())
+    if of_text_tower and chain.text_tower:
+        chain = chain.text_tower()
     for stage in chain.stages if streams else ():
         stage.recipe = replace(stage.recipe, streams=streams, threads=None)
         stage.loader = ArtifactLoader(stage.loader.source, stage.recipe, caching)
@@ -79,7 +96,18 @@ def fallback_chain(
     path = Path(given).expanduser()
     if path.is_file():
         signature, stages = plain_stages(path, caching, threads, load_options)
-        return FallbackChain(str(path), signature, stages, strict, caching.warn)
+        pipeline = partial(_plain_pipeline, path.absolute(), signature)
+        chain = FallbackChain(str(path), signature, stages, strict, caching.warn, pipeline)
+        if other := ModelFiles("", "", path.absolute()).text_tower:
+            own = replace_fields(load_options, ranges=())
+            chain.text_tower = partial(fallback_chain, other, caching, strict, threads, own)
+        return chain
     from onnxsmith.bundle.variants import bundle_chain  # slow to import for a plain file
 
     return bundle_chain(path, caching, strict, threads, load_options)
+
+
+def _plain_pipeline(path: Path, signature: Signature, runner: Runner) -> "Pipeline":
+    from onnxsmith.bundle.plain_pipeline import plain_pipeline  # `run` need not wait for this
+
+    return plain_pipeline(path, signature, runner)

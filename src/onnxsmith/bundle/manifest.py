@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct, field
 
+from onnxsmith.data.user_functions import UserFunction
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import BundleError
 from onnxsmith.evaluation.domain import Domain
@@ -107,6 +108,7 @@ class Search(Struct, frozen=True):
     stopped_by: Stop | None
     warnings: tuple[str, ...]
     tuning_digests: str = ""  # with spaces between; they tell which samples it has seen
+    around_milliseconds: float | None = None  # to prepare a raw input, and to read its answer
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -122,6 +124,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     regions: tuple[RegionResult, ...]  # empty unless INT8 throughout lost too much
     variants: tuple[Variant, ...]  # best first; the last is the source model
     files: dict[str, FileRecord]
+    text_tower: "Manifest | None" = None  # of a model such as CLIP; its files are among these too
 
     @property
     def has_winner(self) -> bool:
@@ -129,7 +132,15 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return any(trial.outcome == "winner" for trial in self.trials)
 
     def encode(self) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+        return msgspec.json.format(msgspec.json.encode(self, enc_hook=_function_name)) + b"\n"
+
+
+def _function_name(function: UserFunction) -> tuple[str, str]:
+    return function.flag, function.name
+
+
+def _named_function(kind: type, written: object) -> UserFunction:
+    return UserFunction(*msgspec.convert(written, tuple[Literal["preprocess", "postprocess"], str]))
 
 
 class _Header(Struct):
@@ -160,7 +171,7 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder}: has bundle format {version}, and this onnxsmith reads up to "
                 f"{FORMAT_VERSION}. Upgrade onnxsmith."
             )
-        manifest = msgspec.json.decode(text, type=Manifest)
+        manifest = msgspec.json.decode(text, type=Manifest, dec_hook=_named_function)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise BundleError(f"{path}: is damaged ({error}). Copy the bundle again.") from error
     if fault := _fault(manifest):
@@ -182,6 +193,11 @@ def _fault(manifest: Manifest) -> str | None:
             return f"{name!r} lies outside the bundle's parts"
     used = [name for variant in manifest.variants for name in (variant.graph, *variant.files)]
     used += [variant.probes.file for variant in manifest.variants if variant.probes]
+    if tower := manifest.text_tower:
+        if not tower.files.items() <= manifest.files.items():
+            return "a file of its text tower has no checksum"
+        if fault := _fault(tower):
+            return fault
     steps = manifest.preprocessing
     used += steps.files.values() if steps else ()
     if missing := manifest.task.missing_from(steps):

@@ -1,24 +1,30 @@
 """A loaded bundle: each call goes to the first variant that works and has it in its domain."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from msgspec.structs import replace as replace_fields
 
 from onnxsmith.bundle.feeds import FeedChecker
 from onnxsmith.bundle.forks import keep_across_forks
 from onnxsmith.bundle.inference_session import InferenceSessionMethods
+from onnxsmith.bundle.predicting import PredictionMethods
 from onnxsmith.bundle.stages import FallbackChain, Stage, faults_of
 from onnxsmith.cache.artifacts import CacheUse, Opened
+from onnxsmith.data.user_functions import NO_FUNCTIONS, UserFunctions
 from onnxsmith.engines.base import DeviceError, InvalidFeedError, cpu_share
 from onnxsmith.errors import BundleError, InputError, OnnxsmithError, one_line
-from onnxsmith.model.signature import Feed
+from onnxsmith.model.signature import Feed, Runner
 from onnxsmith.tasks.language.replies import Reply
 
 if TYPE_CHECKING:
-    from onnxsmith.tasks.pipeline import Graphs, Pipeline
+    from onnxsmith.data.samples import Sample
+    from onnxsmith.tasks.pipeline import Graphs, Pipeline, Result
+
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -33,14 +39,18 @@ class SessionInfo:
     cpu_share: float | None = None  # of the nodes, which an execution provider leaves to the CPU
 
 
-class Session(InferenceSessionMethods):
+class Session(InferenceSessionMethods, PredictionMethods):
     """Stands in for `onnxruntime.InferenceSession`, and is safe under threads.
 
     Get one from `onnxsmith.load`.
     """
 
-    def __init__(self, chain: FallbackChain, background: bool) -> None:
-        self._chain = chain
+    def __init__(
+        self, chain: FallbackChain, background: bool, functions: UserFunctions = NO_FUNCTIONS
+    ) -> None:
+        self._chain, self._functions = chain, functions
+        # These are made when they are first needed. Two threads may both make one, and one is kept.
+        self._made: dict[str, Any] = {}
         self._checker = FeedChecker(chain.signature)
         self._lock = threading.Lock()
         self._announced: set[str] = set()
@@ -157,14 +167,56 @@ class Session(InferenceSessionMethods):
 
     @property
     def pipeline(self) -> "Pipeline":
-        return self._chain.pipeline()
+        def make() -> "Pipeline":
+            own = self._chain.make_pipeline(self.run)
+            if not any(self._functions):
+                return own
+            task, steps = self._functions.put_into(own.task), self._functions.put_into(own.steps)
+            if task is own.task and steps is own.steps:
+                raise InputError(f"{self._chain.name}: was not optimized with a function of yours.")
+            return task.pipeline(steps)
+
+        return self._once("pipeline", make)
+
+    @property
+    def text_tower(self) -> "Session | None":
+        """Of a model such as CLIP, whose own session takes the images."""
+        if (chain := self._chain.text_tower) is None:
+            return None
+        return self._once("text tower", lambda: Session(chain(), background=False))
+
+    def results(
+        self,
+        pipeline: "Pipeline",
+        samples: Iterable["Sample"],
+        keeps_outputs: bool = False,
+        runner: Runner | None = None,
+    ) -> Iterator["Result"]:
+        """Through a form of its own pipeline. A `runner` stands in for `run`, as to time it."""
+        from onnxsmith.bundle.batch_runner import BatchRunner
+
+        batches = self._once("batches", lambda: BatchRunner(self._chain, pipeline))
+        run_all = partial(batches.run_all, runner or self.run)
+        return pipeline.results(self.graphs, run_all, samples, keeps_outputs)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is of an .onnx file, and not of a bundle."""
+        return self._chain.is_plain
+
+    def answer(self, result: "Result") -> dict[str, Any]:
+        return self.pipeline.task.answer(result.prediction, self._chain.signature)
+
+    def _once(self, name: str, make: Callable[[], Made]) -> Made:
+        made: Made = self._made.get(name) or self._made.setdefault(name, make())
+        return made
 
     @property
     def graphs(self) -> "Graphs":
         """For its pipeline. Where they keep state between calls, one variant does them all."""
         from onnxsmith.tasks.pipeline import MAIN
 
-        if not self.pipeline.task.keeps_state:
+        if not self._chain.keeps_state:
             return {MAIN: self.run}
         for stage in self._stages:
             if opened := stage.opened or self._open(stage):

@@ -13,7 +13,7 @@ from onnxsmith.cache.judging import CheckFailedError
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import BundleError, one_line
 from onnxsmith.evaluation.guard import Guard
-from onnxsmith.model.signature import Feed, Signature
+from onnxsmith.model.signature import Feed, Runner, Signature
 
 if TYPE_CHECKING:
     from onnxsmith.tasks.pipeline import Pipeline
@@ -70,12 +70,6 @@ class Stage:
             self.opened = None  # the next call loads it again
 
 
-def _raw_pipeline() -> "Pipeline":
-    from onnxsmith.tasks.outputs import AnyOutputs  # a plain file's start would wait for this
-
-    return AnyOutputs().pipeline(None)
-
-
 @dataclass
 class FallbackChain:
     name: str
@@ -83,7 +77,13 @@ class FallbackChain:
     stages: list[Stage]
     strict: bool
     warn: Callable[[str], None]
-    pipeline: Callable[[], "Pipeline"] = _raw_pipeline  # made on first use: it reads files
+    # Given what runs the model. It reads files, so it is made on first use.
+    make_pipeline: Callable[[Runner], "Pipeline"]
+    is_plain: bool = True  # a file, and no bundle
+    keeps_state: bool = False  # as its task says
+    probes: Callable[[], list[Feed]] = list  # inputs that it is known to take
+    tolerance: float = 1e-3  # the relative error within which the best variant agrees with itself
+    text_tower: "Callable[[], FallbackChain] | None" = None  # of a model such as CLIP
     _check_failed: bool = False
 
     def start(self, defer: bool = True) -> tuple[list[Stage], str | None]:

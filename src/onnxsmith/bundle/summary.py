@@ -52,7 +52,7 @@ class Bundle:
     def summary(self) -> dict[str, Any]:
         """Plain data: the document that `onnxsmith optimize --json` prints."""
         manifest = self._manifest
-        rejected = fastest_rejected(manifest)
+        rejected, tower = fastest_rejected(manifest), manifest.text_tower
         summary = {
             "bundle": str(self.path),
             "report": self.report and str(self.report),
@@ -70,6 +70,13 @@ class Bundle:
             "search": manifest.search,
             "trials": manifest.trials,
             "regions": manifest.regions,
+            "text_tower": tower
+            and {
+                "recipe": tower.variants[0].recipe,
+                "speedup": tower.variants[0].speedup,
+                "drop": tower.variants[0].drop,
+                "verdict": verdict_sentence(tower),
+            },
         }
         return as_document(summary)
 

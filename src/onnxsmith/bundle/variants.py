@@ -11,7 +11,7 @@ from onnxsmith.bundle.checksums import file_record
 from onnxsmith.bundle.domains import DomainAtLoad
 from onnxsmith.bundle.manifest import Manifest, Variant, read_manifest
 from onnxsmith.bundle.plain_models import LoadOptions
-from onnxsmith.bundle.probes import probe_feeds, replay_probes
+from onnxsmith.bundle.probes import LEAST_TOLERANCE, probe_feeds, replay_probes
 from onnxsmith.bundle.stages import FallbackChain, Stage
 from onnxsmith.cache.artifacts import ArtifactLoader, Caching
 from onnxsmith.cache.digests import digest
@@ -31,19 +31,36 @@ def bundle_chain(
         raise InputError(
             f"{path}: a bundle has its own engine, precision and shapes. Give them to `optimize`."
         )
-    stages = _stages(path.resolve(), manifest, caching, threads)
-    if not stages[0].measured_here and len(stages) > 1:
+    chain = _chain(str(path), path.resolve(), manifest, caching, strict, threads)
+    if not chain.stages[0].measured_here and len(chain.stages) > 1:
         best = manifest.variants[0]
         made_on = best.hardware or f"{best.host.cpu}: {' '.join(best.host.features)}"
         caching.warn(
             f"was made on other hardware ({made_on}), so its "
             "speed and drop count as not measured here. Run `onnxsmith optimize` here."
         )
-    task, folder = manifest.task, path.resolve()
-    pipeline = cache(lambda: task.pipeline(bundled_preprocessing(folder, manifest)))
-    if task.missing_from(None):  # it is of no use without its preprocessing, so fail now
+    return chain
+
+
+def _chain(
+    name: str, folder: Path, manifest: Manifest, caching: Caching, strict: bool, threads: int | None
+) -> FallbackChain:
+    pipeline = cache(lambda: manifest.task.pipeline(bundled_preprocessing(folder, manifest)))
+    if manifest.task.missing_from(None):  # it is of no use without its preprocessing, so fail now
         pipeline()
-    return FallbackChain(str(path), manifest.signature, stages, strict, caching.warn, pipeline)
+    stages, probes = _stages(folder, manifest, caching, threads), manifest.variants[0].probes
+    tower = manifest.text_tower
+    return FallbackChain(
+        *(name, manifest.signature, stages, strict, caching.warn),
+        make_pipeline=lambda _: pipeline(),
+        is_plain=False,
+        keeps_state=manifest.task.keeps_state,
+        probes=partial(probe_feeds, folder, manifest),
+        tolerance=probes.tolerances[0] if probes else LEAST_TOLERANCE,
+        text_tower=partial(_chain, name, folder, tower, caching, strict, threads)
+        if tower
+        else None,
+    )
 
 
 def _stages(folder: Path, manifest: Manifest, caching: Caching, threads: int | None) -> list[Stage]:

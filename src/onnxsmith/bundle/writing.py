@@ -16,7 +16,14 @@ from pathlib import Path
 from filelock import FileLock
 
 from onnxsmith.bundle.checksums import file_record
-from onnxsmith.bundle.manifest import MANIFEST_NAME, REPORT_NAME, FileRecord, Manifest, holds_bundle
+from onnxsmith.bundle.manifest import (
+    MANIFEST_NAME,
+    REPORT_NAME,
+    FileRecord,
+    Manifest,
+    holds_bundle,
+    read_manifest,
+)
 from onnxsmith.disks import disk_full_error, says_disk_is_full
 from onnxsmith.errors import InputError
 from onnxsmith.files import sync_file
@@ -77,6 +84,15 @@ class Staging:
                 sync_file(shutil.copyfile(files[name], target))
                 self.files[f"{part}/{name}"] = record
         return part
+
+    def add_bundle(self, folder: Path) -> Manifest:
+        """Copy all its parts in, under their own names."""
+        manifest = read_manifest(folder)
+        for name in manifest.files.keys() - self.files.keys():
+            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            sync_file(shutil.copyfile(folder / name, self._folder / name))
+        self.files |= manifest.files
+        return manifest
 
     def commit(self, manifest: Manifest, report: str | None = None) -> None:
         written = {MANIFEST_NAME: manifest.encode()}

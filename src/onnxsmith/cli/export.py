@@ -39,6 +39,7 @@ def execute(arguments: Namespace) -> None:
     options["axes"] = dict(arguments.axes)
     source, output = options.pop("source"), options.pop("output")
     with live_progress():
+        from onnxsmith.model.locate import text_tower_beside
         from onnxsmith.pytorch.records import ExportOptions
         from onnxsmith.workflows.export import export_file
 
@@ -46,4 +47,5 @@ def execute(arguments: Namespace) -> None:
     if arguments.json:
         show_json({"model": str(output), **asdict(exported)})
     else:
-        show(f"Wrote {output}.")
+        tower = text_tower_beside(output)
+        show(f"Wrote {output}{f', and its text tower {tower}' * tower.exists()}.")

@@ -9,7 +9,10 @@ from functools import partial
 from typing import Any
 
 # Not from the table of tasks, whose imports would slow every command's start.
-TASK_HELP = "classification, multi-label, regression, detection, embedding, language or outputs"
+TASK_HELP = (
+    "classification, multi-label, regression, embedding, reranking, token-classification, "
+    "question-answering, detection, segmentation, image-to-image, language or outputs"
+)
 
 
 def given_options(arguments: Namespace) -> dict[str, Any]:
@@ -54,13 +57,15 @@ def add_engine_options(group: _ArgumentGroup) -> None:
 
 def add_data_flags(parser: ArgumentParser, task_help: str = TASK_HELP) -> None:
     add = optional(parser.add_argument_group("samples and scoring"))
-    add("--data", metavar="PATH", help=".npz, images, COCO JSON, or TXT, CSV, TSV or JSONL")
+    add("--data", metavar="PATH", help="a file or a folder of texts, images, video or arrays")
     add("--task", metavar="NAME", help=task_help)
     add(
         "--pooling",
         metavar="NAME",
         help="of an embedding's tokens: mean, cls, last, max, mean-sqrt or weighted-mean",
     )
+    add("--aggregation", metavar="NAME", help="of a tagger's tokens into words: first or simple")
+    add("--output-form", metavar="NAME", help="a detector's, such as yolo, yolox or nanodet")
     add("--metric", metavar="FILE.py:FUNCTION", help="f(outputs, labels); higher is better")
     add(
         "--ignore-output",
@@ -76,11 +81,31 @@ def add_data_flags(parser: ArgumentParser, task_help: str = TASK_HELP) -> None:
 def add_preprocessing_flags(parser: ArgumentParser) -> None:
     add = optional(parser.add_argument_group("preprocessing"))
     add("--image-size", type=int, metavar="N", help="the side of the square that the model takes")
-    add("--resize", metavar="HOW", help="stretch, crop or letterbox")
+    add("--resize", metavar="HOW", help="stretch, crop, letterbox or none")
     add("--mean", type=_numbers, metavar="R,G,B", help="subtracted from each channel")
     add("--std", type=_numbers, metavar="R,G,B", help="then divides each channel")
     add("--bgr", action="store_true", help="the model takes blue first, as from OpenCV")
     add("--tokenizer", metavar="PATH", help="a tokenizer.json, or its folder")
+    add("--query-prompt", metavar="TEXT", help="goes before an embedding model's queries")
+    add("--passage-prompt", metavar="TEXT", help="goes before its passages")
+    add_column_flags(parser)
+    add_function_flags(parser)
+
+
+def add_column_flags(parser: ArgumentParser) -> None:
+    add = partial(optional(parser.add_argument_group("a table's columns")), metavar="NAME")
+    add(
+        "--text-column", dest="text_columns", action="append", help="or file names; twice for pairs"
+    )
+    add("--query-column", help="whose passages are in the --text-column")
+    add("--label-column")
+    add("--id-column")
+
+
+def add_function_flags(parser: ArgumentParser) -> None:
+    add = partial(optional(parser.add_argument_group("your own code")), metavar="FILE.py:FUNCTION")
+    add("--preprocess", help="from a Pillow image to the model's inputs")
+    add("--postprocess", help="from a detector's outputs to rows of corners, score and class")
 
 
 def add_pytorch_flags(parser: ArgumentParser) -> None:

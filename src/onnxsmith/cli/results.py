@@ -31,7 +31,7 @@ def show_result(path: Path, verbose: bool = False) -> None:
 def _next_command(manifest: Manifest, bundle: str) -> list[str]:
     """One that works as it is pasted, and so needs no file of the user's."""
     takes_text = manifest.preprocessing and manifest.preprocessing.takes_text
-    usual = ["run", bundle, "Hello there."] if takes_text else ["bench", bundle]
+    usual = ["run", bundle, *manifest.task.example_texts()] if takes_text else ["bench", bundle]
     return manifest.task.command_to_try(bundle) or usual
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnxsmith.cli.flags import add_ray_flag, given_options, name_and_value
+from onnxsmith.cli.flags import add_function_flags, add_ray_flag, given_options, name_and_value
 from onnxsmith.cli.terminal import plain, prints_aside, show, show_json
 
 
@@ -47,6 +47,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     several.add_argument(
         "--replicas", type=int, default=SUPPRESS, metavar="N", help="of each version (default: 1)"
     )
+
+    add_function_flags(parser)
 
     add = group("limits")
     add("--max-batch", type=int, metavar="ROWS", help="default: 32; 1 joins no requests")

@@ -9,23 +9,25 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from onnxsmith.data.delimited import opened_text
 from onnxsmith.data.image_files import upright_size
 from onnxsmith.data.images import ImageFinder, ImageSample
 from onnxsmith.data.inputs import Preprocessing
+from onnxsmith.data.labels import TaskLabel
+from onnxsmith.data.records import json_text
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Array
 
-MAX_COCO_BYTES = 1_000_000_000
 _SAME_SHAPE = 0.03  # of the ratio of width to height
 
 
 @dataclass(frozen=True)
-class Annotation:
+class Annotation(TaskLabel):
     corners: Array  # x1, y1, x2, y2, as shares of the image's width and height
     categories: Array
     crowd: Array
     category_names: dict[int, str]  # of the whole set, and shared by its images
+
+    holds, task = "boxes", "detection"
 
 
 class _Image(Struct):
@@ -87,12 +89,8 @@ def coco_images(path: Path, steps: Preprocessing) -> Iterator[ImageSample]:
 
 
 def _read_coco(path: Path) -> _Coco:
-    if path.stat().st_size > MAX_COCO_BYTES:
-        raise InputError(f"{path}: is over 1 GB. Give a part of it; a few thousand images do.")
-    with opened_text(path) as file:
-        text = file.read()
     try:
-        return msgspec.json.decode(text, type=_Coco, strict=False)
+        return msgspec.json.decode(json_text(path), type=_Coco, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(
             f"{path}: is not a COCO file ({one_line(error, 160)}). It needs `images` with "

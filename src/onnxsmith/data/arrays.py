@@ -1,4 +1,4 @@
-"""Samples from NumPy archives: one `.npz` of many samples, or a folder of whole feeds."""
+"""Samples from NumPy's files: one `.npz` or `.npy` of many samples, or a folder of feeds."""
 
 import shutil
 import tempfile
@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +18,19 @@ from onnxsmith.model.signature import Array, Feed, Signature, TensorSpec, format
 
 LABELS_KEY = "labels"
 MAX_FEED_BYTES = 2**31
+_UNNAMED = "arr_0"  # as after np.savez(path, x)
 
 
 @dataclass(frozen=True)
 class FeedFile(FileSample):
-    """An `.npz` that is one whole feed."""
+    """A file that is one whole feed."""
 
     signature: Signature
     label: Any
 
     def feeds(self) -> list[Feed]:
         with opened_feed(self.path) as archive:
-            keys = _keys_for_inputs(archive.files, self.signature, self.path)
+            keys = _keys_for_inputs(list(archive), self.signature, self.path)
             return [
                 {
                     spec.name: fit_to_spec(archive[keys[spec.name]], spec, self.name)
@@ -69,14 +70,19 @@ class ArrayRows:
 
 def feed_file(path: Path, signature: Signature) -> FeedFile:
     with opened_feed(path) as archive:
-        label = archive[LABELS_KEY] if _has_labels(archive.files, signature) else None
+        label = archive[LABELS_KEY] if _has_labels(list(archive), signature) else None
     return FeedFile(path, signature, label)
 
 
 @contextmanager
 def opened_feed(path: Path) -> Iterator[Any]:
-    """An `.npz` that may be read into memory."""
+    """An `.npz` or an `.npy` that may be read into memory."""
     with _reading(path):
+        if is_npy(path):
+            if path.stat().st_size > MAX_FEED_BYTES:
+                raise InputError(f"{path}: is over 2 GB, the limit for one feed. Split it.")
+            yield {_UNNAMED: np.array(np.lib.format.open_memmap(path, "r"))}
+            return
         with zipfile.ZipFile(path) as members:
             if sum(member.file_size for member in members.infolist()) > MAX_FEED_BYTES:
                 raise InputError(f"{path}: unpacks to over 2 GB, the limit for one feed. Split it.")
@@ -84,11 +90,47 @@ def opened_feed(path: Path) -> Iterator[Any]:
             yield archive
 
 
+def is_npy(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
+
+
+def npy_samples(path: Path, files: list[Path], signature: Signature) -> Iterator[Sample]:
+    """A file for each input, by its name; or else files for the only input."""
+    named, names = {file.stem: file for file in files}, [spec.name for spec in signature.inputs]
+    if path.is_dir() and set(names) <= named.keys():
+        kept = {key: named[key] for key in (*names, LABELS_KEY) if key in named}
+        return _rows(path, kept, signature)
+    if len(names) > 1:
+        raise InputError(
+            f"{path}: an .npy holds one array, but the model takes {signature.describe_inputs()}. "
+            "Give an .npz, or a folder with an .npy named after each input."
+        )
+    with _reading(files[0]):
+        rank = np.lib.format.open_memmap(files[0], "r").ndim
+    if path.is_dir() or rank == len(signature.inputs[0].shape) - 1:  # one sample, with no batch
+        return (FeedFile(file, signature, None) for file in files)
+    return _rows(path, {names[0]: path}, signature)
+
+
+def row_names(sample: Sample) -> list[str]:
+    """Of an archive's rows, where a fixed batch makes one feed of several. Else empty."""
+    whole = sample.whole if isinstance(sample, SomeRows) else sample
+    if not isinstance(whole, ArrayRows) or whole.count == 1:
+        return []
+    count = len(sample.rows) if isinstance(sample, SomeRows) else whole.count
+    return [replace(whole, start=whole.start + row, count=1).name for row in range(count)]
+
+
 def archive_rows(path: Path, signature: Signature, scratch: Path) -> Iterator[Sample]:
     """The samples along the first axis. Arrays are unpacked to disk, never into memory."""
     with _reading(path):
         files = _unpack(path, signature, Path(tempfile.mkdtemp(dir=scratch)))
-        mapped = {key: np.load(file, mmap_mode="r") for key, file in files.items()}
+    return _rows(path, files, signature)
+
+
+def _rows(path: Path, files: dict[str, Path], signature: Signature) -> Iterator[Sample]:
+    with _reading(path):
+        mapped = {key: np.lib.format.open_memmap(file, "r") for key, file in files.items()}
     lengths = {key: len(array) for key, array in mapped.items() if array.ndim > 0}
     if len(set(lengths.values())) != 1:
         found = ", ".join(f"{key!r} is {format_shape(a.shape)}" for key, a in mapped.items())
@@ -150,8 +192,8 @@ def _has_labels(keys: Collection[str], signature: Signature) -> bool:
 
 def _keys_for_inputs(keys: Collection[str], signature: Signature, path: Path) -> dict[str, str]:
     names = [spec.name for spec in signature.inputs]
-    if len(names) == 1 and set(keys) - {LABELS_KEY} == {"arr_0"}:  # np.savez(path, x)
-        return {names[0]: "arr_0"}
+    if len(names) == 1 and set(keys) - {LABELS_KEY} == {_UNNAMED}:
+        return {names[0]: _UNNAMED}
     if missing := [name for name in names if name not in keys]:
         raise InputError(
             f"{path}: has no array named {missing[0]!r}; it holds {sorted(keys)}. "
@@ -198,7 +240,8 @@ def _reading(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:
+        kind = ".npy" if is_npy(path) else ".npz"
         raise InputError(
-            f"{path}: is not a readable .npz of plain arrays ({one_line(error, 160)}). Save it "
-            "with numpy.savez; for samples of different shapes, use a folder with one .npz each."
+            f"{path}: is not a readable {kind} of plain arrays ({one_line(error, 160)}). Save it "
+            f"with NumPy; for samples of different shapes, use a folder with one {kind} each."
         ) from error

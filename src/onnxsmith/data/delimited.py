@@ -1,17 +1,18 @@
-"""Split CSV and TSV files, as people save them, into fields."""
+"""Split tables, as people save them, into fields."""
 
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
+from onnxsmith.data.typed_tables import TYPED_SUFFIXES, numbered_cells
 from onnxsmith.errors import InputError
 from onnxsmith.progress import current_progress
 
@@ -26,8 +27,35 @@ _TSV_FIELD = r'(?:"(?:[^"\t]|"")*+"|[^"\t\n]*+)'
 _QUOTED_TSV = re.compile(rf"{_TSV_FIELD}(?:[\t\n]{_TSV_FIELD})*+")
 
 RowId = str | int | None  # as the table has it; None without such a column
-_ID_NAMES = ("id", "idx", "index", "unnamed0", "")  # the last two are pandas' index
+_ID_NAMES = ("id", "idx", "index", "indexlevel0", "unnamed0", "")  # the last three are pandas'
 _KEY = re.compile(r"(?i:[_ -]id|^uuid|^guid)$|[a-z]I[dD]$")
+
+
+@dataclass(frozen=True)
+class ColumnNames:
+    """Those that the user has given."""
+
+    texts: tuple[str, ...] = ()  # also of file names
+    query: str | None = None
+    label: str | None = None
+    id: str | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.texts) > 2 or (self.query and len(self.texts) != 1):
+            raise InputError(
+                "Give --text-column once, twice for a pair, or once beside --query-column."
+            )
+
+    @property
+    def all(self) -> list[str]:
+        return [name for name in (*self.texts, self.query, self.label, self.id) if name]
+
+
+def column_names(flags: Mapping[str, Any]) -> ColumnNames:
+    """From the keyword arguments that the flags become."""
+    texts = flags.get("text_columns") or ()
+    others = (flags.get(f"{role}_column") for role in ("query", "label", "id"))
+    return ColumnNames((texts,) if isinstance(texts, str) else tuple(texts), *others)
 
 
 @dataclass(frozen=True)
@@ -36,6 +64,7 @@ class RowRules:
 
     every_row: bool = False  # blank ones too, and no guess at whether the first is a header
     header: bool | None = None  # whether there is one; None: tell from the table
+    columns: ColumnNames = ColumnNames()
 
 
 SAMPLING = RowRules()
@@ -48,7 +77,8 @@ class Line(NamedTuple):
 
     @property
     def where(self) -> str:
-        return f"{self.path}, line {self.number}"
+        unit = "row" if self.path.suffix.lower() in TYPED_SUFFIXES else "line"
+        return f"{self.path}, {unit} {self.number}"
 
     @property
     def is_blank(self) -> bool:
@@ -92,13 +122,18 @@ def read_lines(
     path: Path, known_names: Callable[[list[str]], int] = lambda _: 0
 ) -> tuple[list[Line], Iterator[Line]]:
     """The first few that are not blank, and all. `known_names` counts a header's likely fields."""
+    if path.suffix.lower() in TYPED_SUFFIXES:
+        return _first_and_all(lambda: (Line(path, *each) for each in numbered_cells(path)))
     head = io.StringIO()
     for line in takewhile(lambda _: head.tell() < _LOOKAHEAD_CHARACTERS, text_lines(path)):
         head.write(line)
     delimiter = _delimiter(head.getvalue(), path, known_names)
     quoted = delimiter != "\t" or _QUOTED_TSV.fullmatch(head.getvalue()) is not None
-    first = (line for line in _split(path, delimiter, quoted) if not line.is_blank)
-    return list(islice(first, LOOKED_AT)), _split(path, delimiter, quoted)
+    return _first_and_all(partial(_split, path, delimiter, quoted))
+
+
+def _first_and_all(lines: Callable[[], Iterator[Line]]) -> tuple[list[Line], Iterator[Line]]:
+    return list(islice((line for line in lines() if not line.is_blank), LOOKED_AT)), lines()
 
 
 def data_lines(lines: Iterable[Line], after: int, columns: int, rules: RowRules) -> Iterator[Line]:
@@ -120,6 +155,19 @@ def data_lines(lines: Iterable[Line], after: int, columns: int, rules: RowRules)
             f"{line.path}: ends in {len(dropped):,} rows of empty cells, from line {dropped[0]}. "
             "They are taken for a spreadsheet's leftovers, and get no answer."
         )
+
+
+def column_named(name: str | None, header: Sequence[str], path: Path) -> int | None:
+    """As it is written, or else without regard to case and punctuation."""
+    if name is None:
+        return None
+    for spelled in (str.strip, plain_name):
+        found = [at for at, own in enumerate(header) if spelled(own) == spelled(name)]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise InputError(f"{path}: has {len(found)} columns named {name!r}. Rename one.")
+    raise InputError(f"{path}: has no column {name!r}. Its columns are {list(header)[:30]}.")
 
 
 def id_columns(header: Sequence[str]) -> list[int]:

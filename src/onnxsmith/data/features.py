@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile
 from pathlib import Path
 
@@ -10,10 +10,12 @@ import numpy as np
 
 from onnxsmith.data.arrays import fit_to_spec
 from onnxsmith.data.delimited import (
+    ColumnNames,
     Line,
     RowId,
     RowRules,
     as_number,
+    column_named,
     data_lines,
     id_columns,
     is_number,
@@ -21,6 +23,7 @@ from onnxsmith.data.delimited import (
     plain_name,
     read_lines,
 )
+from onnxsmith.data.typed_tables import PARQUET
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Signature, TensorSpec
 
@@ -66,6 +69,8 @@ def takes_features(signature: Signature) -> bool:
 
 
 def feature_rows(path: Path, signature: Signature, rules: RowRules) -> Iterator[FeatureRow]:
+    if rules.columns.all or path.suffix.lower() == PARQUET:
+        rules = replace(rules, header=True)
     head, lines = read_lines(path)
     if not head:
         raise InputError(f"{path}: holds no samples. Put one on each line.")
@@ -78,14 +83,15 @@ def feature_rows(path: Path, signature: Signature, rules: RowRules) -> Iterator[
     has_header = _has_header(first, signature, rules) if rules.header is None else rules.header
     header = first[0].filled if has_header else []
     count = len(header) or widest
-    columns, label = _columns(header, count, signature, path)
+    columns, label = _columns(header, count, signature, path, rules.columns)
     used = [at for own in columns.values() for at in own]
     rows = first[has_header:]
     cells = [row.fields[at] for row in rows for at in used if at < len(row.fields)]
     decimal_comma = _has_decimal_commas(cells)
-    own_id = next((at for at in id_columns(header) + key_columns(header) if at not in used), None)
+    ids = (column_named(rules.columns.id, header, path), *id_columns(header), *key_columns(header))
+    own_id = next((at for at in ids if at is not None and at not in used), None)
     above = head[: len(head) - len(rows)]
-    for line in data_lines(lines, above[-1].number if above else 0, count, rules):
+    for line in data_lines(lines, above[-1].number if above else -1, count, rules):
         fields = [field.strip() for field in line.fields]
         if not len(line.filled) <= count <= len(fields):
             raise InputError(
@@ -142,17 +148,19 @@ def _has_decimal_commas(cells: list[str]) -> bool:
 
 
 def _columns(
-    header: list[str], count: int, signature: Signature, path: Path
+    header: list[str], count: int, signature: Signature, path: Path, given: ColumnNames
 ) -> tuple[dict[str, list[int]], int | None]:
     """Each input's columns, and the label's."""
     specs, known = signature.inputs, list(map(plain_name, header))
     wanted = [plain_name(spec.name) for spec in specs]
     label = next((known.index(n) for n in _LABEL_NAMES if n in known and n not in wanted), None)
+    label = column_named(given.label, header, path) if given.label else label
+    left_out = (label, column_named(given.id, header, path), *id_columns(header))
     widths = [spec.fixed_size(1) if len(spec.shape) == 2 else 1 for spec in specs]
     if set(wanted) <= set(known) and set(widths) <= {1, None}:
         return {p.name: [known.index(name)] for p, name in zip(specs, wanted, strict=True)}, label
     if len(specs) == 1:
-        features = [i for i in range(count) if i != label and i not in id_columns(header)]
+        features = [i for i in range(count) if i not in left_out]
         if widths[0] != len(features):
             keyless = [i for i in features if i not in key_columns(header)]
             features = keyless if widths[0] in (None, len(keyless)) else features

@@ -1,36 +1,44 @@
 """Open an image as a person would see it."""
 
-import warnings
+import io
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, Union
 
 import numpy as np
 
 from onnxsmith.errors import InputError, one_line
 
-ImageSource = Path | BinaryIO
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+ImageSource = Union[Path, BinaryIO, "Image"]
 _FLAT = 0.8
+_TRIAL_SIZES = ((413, 290), (150, 207))
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "AVIF")
 _EXIF_ORIENTATION, _ON_ITS_SIDE = 0x0112, (5, 6, 7, 8)
 
 
-def read_image(path: ImageSource, mode: str) -> Any:
+def read_image(path: ImageSource, mode: str | None) -> Any:
+    """It may be the very Pillow image that was given, so copy it before you change it."""
     from PIL import Image, ImageOps
 
     with _opened(path) as image:
         # A camera's second picture in a JPEG is a preview or a depth map.
-        if (frames := getattr(image, "n_frames", 1)) > 1 and image.format != "MPO":
+        frames = 1 if image is path else getattr(image, "n_frames", 1)
+        if frames > 1 and image.format != "MPO":
             raise InputError(
                 f"{path}: has {frames:,} frames, and one answer would stand for only the first. "
                 "Save each frame as an image."
             )
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith("I;16"):  # Pillow's conversion would clip it to white
+        image.load()
+        is_upright = image.getexif().get(_EXIF_ORIENTATION, 1) == 1
+        upright = image if is_upright else ImageOps.exif_transpose(image)
+        if mode and upright.mode.startswith("I;16"):  # Pillow's conversion would clip it to white
             upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-        return upright.convert(mode)
+        return upright if mode in (None, upright.mode) else upright.convert(mode)
 
 
 def is_flat(path: Path) -> bool:
@@ -50,22 +58,47 @@ def upright_size(path: ImageSource) -> tuple[int, int]:
         return (height, width) if is_turned and image.format != "TIFF" else (width, height)
 
 
+def trial_images(mode: str = "RGB") -> list[io.BytesIO]:
+    """One wide and one tall, with colours and with detail that shows any shift."""
+    from PIL import Image
+
+    images = []
+    for width, height in _TRIAL_SIZES:
+        shape = (height // 9, width // 9, 3)
+        coarse = np.random.default_rng(width).integers(0, 256, shape, np.uint8)
+        image = Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+        image.convert(mode).save(file := io.BytesIO(), "PNG")
+        images.append(file)
+    return images
+
+
 @contextmanager
 def _opened(path: ImageSource) -> Iterator[Any]:
     from PIL import Image
 
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
+    with reading_image(path), ExitStack() as stack:
+        image: Any = path
+        if not isinstance(path, Image.Image):
+            image = stack.enter_context(Image.open(path, formats=formats))
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
+
+
+@contextmanager
+def reading_image(name: object) -> Iterator[None]:
+    """Turns Pillow's errors into ones that name the image."""
+    from PIL import Image
+
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
+        yield
     except InputError:
         raise
     except Image.DecompressionBombError as error:
-        raise InputError(f"{path}: has over {MAX_PIXELS:,} pixels. Scale it down.") from error
+        raise InputError(f"{name}: has over {MAX_PIXELS:,} pixels. Scale it down.") from error
     except (OSError, ValueError, SyntaxError) as error:
-        advice = " Replace or remove it." if isinstance(path, Path) else ""
+        advice = " Replace or remove it." if isinstance(name, Path) else ""
         cause = one_line(error, 120)
-        raise InputError(f"{path}: is not a readable image ({cause}).{advice}") from error
+        raise InputError(f"{name}: is not a readable image ({cause}).{advice}") from error

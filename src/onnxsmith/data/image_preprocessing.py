@@ -9,13 +9,13 @@ import numpy as np
 
 from onnxsmith.data.image_files import ImageSource, read_image
 from onnxsmith.data.image_settings import CONFIG_NAME, ImageSettings, Resize, image_settings
-from onnxsmith.data.inputs import Preprocessing
+from onnxsmith.data.inputs import Prepared, Preprocessing
 from onnxsmith.errors import InputError, UnimplementedError
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Array, Feed, Shapes, Signature, TensorSpec, shapes_of
 
-RESIZES: tuple[Resize, ...] = ("stretch", "crop", "letterbox")  # that users can choose
-_LETTERBOX_GREY = 114
+RESIZES: tuple[Resize, ...] = ("stretch", "crop", "letterbox", "none")  # that users can choose
+_NOMINAL_SIDE = 256  # of images that keep their own size, where one must be made up
 _MOST_ELONGATION = 16  # where the library sets no limit, a thin image could fill the memory
 
 _Pair = tuple[int, int]  # across, and down
@@ -53,6 +53,8 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
     multiple: int = 1  # "fit" rounds the sides down to it; "letterbox" pads only up to it
     rounds_crop: bool = False  # half a pixel goes to the even offset, as in torchvision
     crops_first: bool = False
+    fill: int = 114  # the grey around a letterboxed image
+    pads_end: bool = False  # that image lies in the top left corner, as YOLOX has it
 
     noun = "images"
     takes_images = True
@@ -63,6 +65,8 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
         if self.resize == "fit":
             limit = f", the longer to at most {self.longest_side}" * bool(self.longest_side)
             geometry = f"shorter side to {self.height}{limit}"
+        elif self.resize == "none":
+            geometry = "at its own size"
         elif self.multiple > 1:
             geometry = f"letterbox within {size}, to multiples of {self.multiple}"
         elif isinstance(self.resize_to, int):
@@ -78,6 +82,10 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
     def feed(self, path: ImageSource) -> Feed:
         return self.feed_of(self.decode(path))
 
+    def prepare(self, *raw: Any) -> Prepared:
+        _, size = decoded = self.decode(*raw)
+        return Prepared([self.feed_of(decoded)], size=tuple(size.tolist()))
+
     def decode(self, raw: ImageSource) -> list[Array]:
         """The resized 8-bit pixels in the model's layout, and the upright image's size."""
         image = read_image(raw, "L" if self.colour == "L" else "RGB")
@@ -89,7 +97,9 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
         return [pixels, np.array(image.size)]
 
     @property
-    def most_decoded_bytes(self) -> int:
+    def most_decoded_bytes(self) -> int | None:
+        if self.resize == "none":
+            return None
         width = self._longest_fitted if self.resize == "fit" else self.width
         return self.height * width * len(self.mean)
 
@@ -97,12 +107,14 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
         pixels, size = decoded
         batch = np.empty((self.batch, *pixels.shape), np.float32)
         batch[:] = pixels
-        batch *= np.float32(self.scale)
+        if self.scale != 1:
+            batch *= np.float32(self.scale)
         # A plane at a time: NumPy is several times slower along an axis as short as the channels'.
         planes = np.moveaxis(batch, 1 if self.layout == "NCHW" else 3, 0)
         for plane, mean, std in zip(planes, self.mean, self.std, strict=True):
-            plane -= np.float32(mean)
-            plane /= np.float32(std)
+            if (mean, std) != (0, 1):
+                plane -= np.float32(mean)
+                plane /= np.float32(std)
         feed = {self.input: batch.astype(self.dtype, copy=False)}
         if sizes := self.sizes_input:
             feed[sizes.name] = np.array([size.tolist()] * self.batch, sizes.dtype)
@@ -125,7 +137,8 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
     def blank_feed(self) -> Feed:
         from PIL import Image
 
-        Image.new("RGB", (8, 8)).save(image := io.BytesIO(), "JPEG")
+        side = _NOMINAL_SIDE if self.resize == "none" else 8
+        Image.new("RGB", (side, side)).save(image := io.BytesIO(), "JPEG")
         return self.feed(image)
 
     def to_original(self, corners: Array, upright_size: tuple[int, int]) -> Array:
@@ -136,11 +149,15 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
     def _placement(self, upright_size: _Pair) -> tuple[_Pair, _Pair, _Pair]:
         """The input picture's size, the scaled image's, and where its top left corner lies."""
         (width, height), picture = upright_size, (self.width, self.height)
+        if self.resize == "none":
+            return upright_size, upright_size, (0, 0)
         if self.resize in ("stretch", "fit"):
             picture = self._fitted(upright_size) if self.resize == "fit" else picture
             return picture, picture, (0, 0)
         if self.resize == "letterbox":
             ratio = min(self.width / width, self.height / height)
+            if self.pads_end:
+                return picture, (max(1, int(width * ratio)), max(1, int(height * ratio))), (0, 0)
             size = (max(1, round(width * ratio)), max(1, round(height * ratio)))
             across, down = (whole - part for whole, part in zip(picture, size, strict=True))
             if self.multiple > 1:
@@ -182,7 +199,7 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
         part = self._scaled(image, tuple(end - start), tuple(box.ravel()))
         if part.size == picture:
             return part
-        fill = _LETTERBOX_GREY if self.resize == "letterbox" else 0
+        fill = self.fill if self.resize == "letterbox" else 0
         canvas = Image.new(image.mode, picture, (fill,) * len(image.mode))
         canvas.paste(part, tuple(start))
         return canvas
@@ -190,6 +207,8 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
     def _scaled(self, image: Any, size: tuple[int, ...], box: Any = None) -> Any:
         from PIL import Image
 
+        if size == image.size and box in (None, (0, 0, *size)):
+            return image
         if self.filter == "linear":  # as OpenCV has it: nothing is smoothed before it is shrunk
             box = box or (0, 0, *image.size)
             return image.transform(size, Image.Transform.EXTENT, box, Image.Resampling.BILINEAR)
@@ -224,9 +243,14 @@ def _layout(spec: TensorSpec) -> Literal["NCHW", "NHWC"] | None:
 
 
 def image_preprocessing(
-    spec: TensorSpec, signature: Signature, model: ModelFiles, options: ImageOptions
+    spec: TensorSpec,
+    signature: Signature,
+    model: ModelFiles,
+    options: ImageOptions,
+    usual: ImageSettings | None = None,
 ) -> ImagePreprocessing:
-    own = image_settings(model) or ImageSettings()
+    """The flags go before the model's own settings, and those before the `usual` of its kind."""
+    own = image_settings(model) or usual or ImageSettings()
     if own.unimplemented and not options.resize:
         raise UnimplementedError(
             f"{model.origin}: prepares images with {own.unimplemented}, which onnxsmith does not "
@@ -237,7 +261,6 @@ def image_preprocessing(
     channel_axis, *side_axes = (1, 2, 3) if layout == "NCHW" else (3, 1, 2)
     channels = spec.fixed_size(channel_axis) or 3
     own = _with_sides(own, spec, [spec.fixed_size(axis) for axis in side_axes], options)
-    assert own.height and own.width
     is_float = spec.kind == "f"
     mean = _per_channel("mean", options.mean or (own.mean if is_float else 0), channels)
     std = _per_channel("std", options.std or (own.std if is_float else 1), channels)
@@ -245,6 +268,9 @@ def image_preprocessing(
         raise InputError(f"--mean and --std need a float input and a std above 0; it is {spec}.")
     # A mean or std such as 123.7 or 58.4 is meant for pixels in 0..255.
     in_byte_units = max(*mean, *std) > 2
+    if usual and (options.mean or options.std) and not image_settings(model):
+        own = replace(own, scale=ImageSettings.scale)
+    assert own.height and own.width
     return ImagePreprocessing(
         input=spec.name,
         dtype=str(spec.dtype),
@@ -265,6 +291,8 @@ def image_preprocessing(
         multiple=own.multiple,
         rounds_crop=own.rounds_crop,
         crops_first=own.crops_first,
+        fill=own.fill,
+        pads_end=own.pads_end,
     )
 
 
@@ -276,11 +304,17 @@ def _with_sides(
         raise InputError(
             f"--image-size {options.size} does not fit the input {spec}. Leave it out."
         )
+    if options.resize == "none":
+        if any(fixed) or options.size:
+            raise InputError(
+                f"--resize none needs an input of any size, and no --image-size: {spec}."
+            )
+        own = replace(own, height=_NOMINAL_SIDE, width=_NOMINAL_SIDE)
     height, width = (fixed[0] or options.size or own.height, fixed[1] or options.size or own.width)
     if not height or not width:
         raise InputError(
             f"The input {spec} takes images of any size, and no {CONFIG_NAME} names one. "
-            "Give --image-size."
+            "Give --image-size, or --resize none."
         )
     resize = options.resize or own.resize
     if any(fixed) or options.size or options.resize:  # then every image gets that one size

@@ -14,7 +14,7 @@ from onnxsmith.model.locate import ULTRALYTICS_NAME, ModelFiles
 CONFIG_NAME, PROCESSOR_NAME = "preprocessor_config.json", "processor_config.json"
 TYPE_KEYS = ("image_processor_type", "feature_extractor_type")
 # "fit" keeps the proportions, and so gives each image a size of its own.
-Resize = Literal["stretch", "crop", "letterbox", "fit"]
+Resize = Literal["stretch", "crop", "letterbox", "fit", "none"]
 Numbers = float | tuple[float, ...]
 
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # Pillow's numbering
@@ -95,6 +95,8 @@ class ImageSettings:
     multiple: int = 1
     rounds_crop: bool = False
     crops_first: bool = False
+    fill: int = 114
+    pads_end: bool = False
     filter: str = "bilinear"
     scale: float = 1 / 255
     mean: Numbers = 0

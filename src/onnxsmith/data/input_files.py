@@ -1,5 +1,6 @@
 """Samples that are files of raw input, such as images. A search decodes each only once."""
 
+import io
 import shutil
 import tempfile
 import uuid
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxsmith.data.delimited import RowId
-from onnxsmith.data.inputs import Preprocessing
+from onnxsmith.data.inputs import Prepared, Preprocessing
 from onnxsmith.data.samples import FileSample, Samples
 from onnxsmith.model.packing import pack, unpack
 from onnxsmith.model.signature import Array, Feed
@@ -26,6 +27,19 @@ class InputFile(FileSample):
     # Where it is kept once decoded. As a `Path` it would take that whole folder to a cluster's
     # nodes; they find no such folder, and decode the file itself.
     kept_at: str | None = field(default=None, compare=False)
+    group: str | None = None
+    shown_as: str | None = None  # for a file that was made from a part of the user's
+
+    @property
+    def name(self) -> str:
+        return self.shown_as or str(self.path)
+
+    @property
+    def raw(self) -> Any:
+        return self.path
+
+    def prepare(self) -> Prepared:
+        return self.preprocessing.prepare(self.path)
 
     def feeds(self) -> list[Feed]:
         if self.kept_at is None:
@@ -35,6 +49,37 @@ class InputFile(FileSample):
         except (OSError, ValueError):
             _keep(Path(self.kept_at), decoded := self.preprocessing.decode(self.path))
         return [self.preprocessing.feed_of(decoded)]
+
+
+@dataclass(frozen=True)
+class RawInput:
+    """One that is in memory: a stream of a file's bytes, or a Pillow image."""
+
+    name: str
+    raw: Any
+    preprocessing: Preprocessing
+    id: RowId = None
+
+    @property
+    def label(self) -> None:
+        return None
+
+    def prepare(self) -> Prepared:
+        return self.preprocessing.prepare(self.raw)
+
+    def feeds(self) -> list[Feed]:
+        return self.prepare().feeds
+
+
+class Upload(io.BytesIO):
+    """A file's bytes, which messages call by a name."""
+
+    def __init__(self, content: bytes, name: str) -> None:
+        super().__init__(content)
+        self._name = name
+
+    def __repr__(self) -> str:
+        return self._name
 
 
 def decoded_once(samples: Samples, scratch: Path) -> Samples:

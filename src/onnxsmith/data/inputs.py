@@ -1,12 +1,22 @@
 """What every kind of raw input provides: how an image, a text or another file becomes a feed."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from msgspec import Struct
 
 from onnxsmith.errors import InputError
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Array, Feed, Shapes, Signature
+
+
+class Prepared(NamedTuple):
+    """One raw input's feeds, with what it takes to give the answer in that input's terms."""
+
+    feeds: list[Feed]  # several for a long text that is read in windows
+    texts: tuple[str, ...] = ()
+    encodings: Sequence[Any] = ()  # the tokenizer's, of each feed
+    size: tuple[int, int] | None = None  # of the upright image: its width and height
 
 
 class Preprocessing(Struct, frozen=True, tag_field="kind"):
@@ -33,6 +43,10 @@ class Preprocessing(Struct, frozen=True, tag_field="kind"):
     def feed(self, *raw: Any, **_: Any) -> Feed:
         """Of one or two texts, or of a file as a path or a binary stream."""
         raise NotImplementedError
+
+    def prepare(self, *raw: Any) -> Prepared:
+        """As `feed`, for all of a long text."""
+        return Prepared([self.feed(*raw)])
 
     def decode(self, raw: Any) -> list[Array]:
         """The slow half of `feed`, for a kind with `most_decoded_bytes`. A search keeps it."""
@@ -79,8 +93,13 @@ class Preprocessing(Struct, frozen=True, tag_field="kind"):
         """From shares of the model's input to shares of the raw input."""
         return corners
 
-    def with_prompt(self, name: str) -> Self:
-        raise InputError("The model takes no text. Leave out --prompt-name.")
+    def with_prompt(self, name: str | None, text: str | None = None) -> Self:
+        """One of the model's own by its name, or else that text."""
+        raise InputError("The model takes no text, and so no prompt.")
+
+    def for_retrieval(self) -> tuple[Self, Self]:
+        """For queries and for passages."""
+        return self, self
 
     @property
     def prompt_tokens(self) -> int:

@@ -7,7 +7,7 @@ from onnxsmith.data.image_preprocessing import (
     image_input,
     image_preprocessing,
 )
-from onnxsmith.data.image_settings import image_settings
+from onnxsmith.data.image_settings import ImageSettings, image_settings
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.text_preprocessing import (
     find_tokenizer,
@@ -27,6 +27,7 @@ def choose_preprocessing(
     tokenizer: Path | None,
     *,
     data_needs_it: bool,
+    usual: ImageSettings | None = None,
 ) -> Preprocessing | None:
     """None where nothing says how. Defaults stand in only if the data is images."""
     flagged = image != ImageOptions()
@@ -39,7 +40,7 @@ def choose_preprocessing(
         )
     if spec and (flagged or data_needs_it or image_settings(model)):
         try:
-            return image_preprocessing(spec, signature, model, image)
+            return image_preprocessing(spec, signature, model, image, usual)
         except UnimplementedError as error:
             if flagged or data_needs_it:
                 raise

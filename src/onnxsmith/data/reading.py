@@ -1,6 +1,8 @@
 """Open whatever the user gave as data."""
 
+import heapq
 import random
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
@@ -10,75 +12,101 @@ import numpy as np
 
 from onnxsmith.data import arrays, images
 from onnxsmith.data.annotations import coco_images
-from onnxsmith.data.delimited import SAMPLING, RowRules
+from onnxsmith.data.beir import qrels_of
+from onnxsmith.data.columns import Row
+from onnxsmith.data.delimited import SAMPLING, RowRules, opened_text
 from onnxsmith.data.features import FeatureRow, feature_rows, takes_features
 from onnxsmith.data.image_preprocessing import image_input
 from onnxsmith.data.input_files import InputFile
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.recorded_runs import RecordedRun, recorded_runs
-from onnxsmith.data.samples import MAX_SAMPLES, Sample, Samples
-from onnxsmith.data.tables import TABLE_SUFFIXES, Row, read_rows
+from onnxsmith.data.samples import MAX_SAMPLES, Sample, Samples, group_lot, group_of
+from onnxsmith.data.tables import TABLE_SUFFIXES, read_rows
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, text_inputs
 from onnxsmith.data.texts import Text
+from onnxsmith.data.typed_tables import TYPED_SUFFIXES
+from onnxsmith.data.ultralytics_data import YAML_SUFFIXES, listed_images, listed_names
+from onnxsmith.data.video import every_frame, is_video, sampled_frames
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Signature
 
 InMemory = Mapping[str, Any] | Iterable[Mapping[str, Any]]
-_FORMS = (
-    "an .npz, a folder of images (with any YOLO labels) or of .npz files, COCO JSON, "
-    "or TXT, CSV, TSV or JSONL"
-)
+_IMAGE_FORMS = "images or a folder of them, a table of their names, COCO JSON, data.yaml or a video"
+_TEXT_FORMS = "TXT, CSV, TSV, xlsx, JSONL, JSON, Parquet, CoNLL or a BEIR folder"
+_COCO_KEY, _JSON_START = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*\{'), 100_000
+_ARRAY_FORMS = "an .npz or .npy, a folder of those, or a table of features"
 
 
 def is_data_name(name: str | Path) -> bool:
     path = Path(name)
-    return (
-        _is_npz(path) or images.is_image(path) or path.suffix.lower() in (*TABLE_SUFFIXES, ".json")
-    )
+    is_listed = path.suffix.lower() in (*TABLE_SUFFIXES, *YAML_SUFFIXES)
+    return is_listed or _is_arrays(path) or images.is_image(path) or is_video(path)
 
 
-def data_files(path: Path, suffixes: Collection[str] = ()) -> list[Path]:
-    """The file itself, or a folder's images, feeds, recorded runs or files with these suffixes."""
-    if suffixes:
+def data_files(
+    path: Path, steps: Preprocessing | None = None, own: Collection[str] = ()
+) -> list[Path]:
+    """The file itself, or a folder's files of one kind.
+
+    Args:
+        path: What the user gave.
+        steps: The model's, if they are known, so that an error names the forms that suit it.
+        own: The suffixes of further kinds of input, beside those of `steps`.
+    """
+    if suffixes := (*own, *(steps.suffixes if steps else ())):
         among = [path] if path.is_file() else images.visible_files(path)
-        if own := [file for file in among if file.suffix.lower() in suffixes]:
-            return own
+        if found := [file for file in among if file.suffix.lower() in suffixes]:
+            return found
     if path.is_file():
         if not is_data_name(path):
-            raise InputError(f"{path}: is not a kind of data that can be read. Give {_FORMS}.")
+            raise InputError(f"{path}: is not a kind of data that can be read. {_advice(steps)}")
         return [path]
     if not path.is_dir():
-        raise InputError(f"{path}: no such file or folder. Give {_FORMS}.")
+        raise InputError(f"{path}: no such file or folder. Check its name.")
     if runs := recorded_runs(path):
         return runs
+    if qrels := qrels_of(path):
+        return [qrels]
     files = list(images.visible_files(path))
-    feeds, pictures = list(filter(_is_npz, files)), list(filter(images.is_image, files))
+    kinds = (_is_npz, images.is_image, arrays.is_npy, is_video)
+    feeds, pictures, *others = (list(filter(kind, files)) for kind in kinds)
     if feeds and pictures:
         raise InputError(f"{path}: holds both images and .npz files. Give a folder of one kind.")
-    if not feeds and not pictures:
-        raise InputError(f"{path}: holds no images and no .npz files. Give {_FORMS}.")
-    return feeds or pictures
+    if not (found := next(filter(None, (feeds, pictures, *others)), [])):
+        raise InputError(f"{path}: is no folder of samples. {_advice(steps)}")
+    return found
+
+
+def _advice(steps: Preprocessing | None) -> str:
+    if steps is None:
+        return "Give a table, or a file or folder of the model's inputs; docs/inputs.md lists them."
+    return f"Give {_TEXT_FORMS if steps.takes_text else _IMAGE_FORMS}; or {_ARRAY_FORMS}."
 
 
 def needs_preprocessing(path: Path) -> bool:
     first = data_files(path)[0]
-    return first.is_file() and not _is_npz(first)
+    return first.is_file() and not _is_arrays(first)
 
 
-def holds_images(path: Path) -> bool:
-    """Itself, or as a table of their names."""
+def holds_images(path: Path, rules: RowRules = SAMPLING) -> bool:
+    """Itself, or as a list of their names."""
     first = data_files(path)[0]
-    if first.suffix.lower() not in TABLE_SUFFIXES:
-        return images.is_image(first) or first.suffix.lower() == ".json"
-    row = next(read_rows(first), None)
+    if first.suffix.lower() not in TABLE_SUFFIXES or is_coco(first):
+        return first.is_file() and not _is_arrays(first)
+    row = next(read_rows(first, rules), None)
     return row is not None and _names_an_image(row)
 
 
 def open_samples(
-    path: Path, signature: Signature, steps: Preprocessing | None, scratch: Path, seed: int
+    path: Path,
+    signature: Signature,
+    steps: Preprocessing | None,
+    scratch: Path,
+    seed: int,
+    rules: RowRules = SAMPLING,
 ) -> Samples:
-    kind, stream = stream_samples(path, signature, steps, scratch)
-    items, available = _reservoir(stream, random.Random(seed))
+    kind, stream = stream_samples(path, signature, steps, scratch, rules)
+    items, available = _reservoir(stream, seed)
     unlabelled = [sample for sample in items if sample.label is None]
     if 0 < len(unlabelled) < len(items):
         raise InputError(
@@ -91,6 +119,7 @@ def open_samples(
         repeats=steps.batch if steps and kind != "arrays" else 1,
         labels_from_folders=kind == "images" and path.is_dir(),
         available=available,
+        class_names=listed_names(path) if path.suffix.lower() in YAML_SUFFIXES else {},
     )
 
 
@@ -102,22 +131,43 @@ def stream_samples(
     rules: RowRules = SAMPLING,
 ) -> tuple[str, Iterator[Sample]]:
     """The kind of the samples, and all of them in the order of the file."""
-    files = data_files(path, steps.suffixes if steps else ())
-    if steps and files[0].suffix.lower() in steps.suffixes:
+    first, *_ = files = data_files(path, steps)
+    if steps and first.suffix.lower() in steps.suffixes:
         return steps.noun, (InputFile(file, None, steps) for file in files)
-    if files[0].is_dir():
+    if first.is_dir():
         return "arrays", (RecordedRun(folder, signature) for folder in files)
-    if _is_npz(files[0]):
+    if arrays.is_npy(first):
+        return "arrays", arrays.npy_samples(path, files, signature)
+    if _is_npz(first):
         if path.is_dir():
             return "arrays", (arrays.feed_file(file, signature) for file in files)
         return "arrays", arrays.archive_rows(path, signature, scratch)
-    if images.is_image(files[0]) or files[0].suffix.lower() == ".json":
-        if not steps or not steps.takes_images:
-            raise _misfit(path, "images", signature)
-        if not images.is_image(files[0]):
-            return "images", coco_images(path, steps)
-        kept = images.without_masks(path, files) if path.is_dir() else files
-        return "images", images.folder_images(path, kept, steps)
+    if first.suffix.lower() in TABLE_SUFFIXES and not is_coco(first, steps):
+        return _table_samples(first, signature, steps, scratch, rules)
+    if not steps or not steps.takes_images:
+        raise _misfit(path, "images", signature, steps)
+    return "images", _image_samples(path, files, steps, scratch, rules)
+
+
+def _image_samples(
+    path: Path, files: list[Path], steps: Preprocessing, scratch: Path, rules: RowRules
+) -> Iterator[Sample]:
+    if is_video(files[0]):
+        if rules.every_row:
+            return (frame for video in files for frame in every_frame(video, steps))
+        return sampled_frames(files, steps, scratch)
+    if path.is_dir():
+        return images.paired_images(path, files, steps, rules)
+    if path.suffix.lower() in YAML_SUFFIXES:
+        return (images.ImageSample(each, None, steps) for each in listed_images(path))
+    if images.is_image(path):
+        return iter([images.ImageSample(path, None, steps)])
+    return coco_images(path, steps)
+
+
+def _table_samples(
+    path: Path, signature: Signature, steps: Preprocessing | None, scratch: Path, rules: RowRules
+) -> tuple[str, Iterator[Sample]]:
     if steps is None and takes_features(signature) and not _takes_tokens(signature):
         [spec, *others] = signature.inputs
         if spec.kind == "O" and not others and (spec.shape[1:] or [1])[0] in (1, None):
@@ -126,19 +176,29 @@ def stream_samples(
                 for r in read_rows(path, rules)
             )
             return "table rows", whole  # the model has its own tokenizer
-        if path.suffix.lower() in (".csv", ".tsv"):
+        if path.suffix.lower() in (".csv", ".tsv", *TYPED_SUFFIXES):
             return "table rows", feature_rows(path, signature, rules)
-    rows = read_rows(path, rules)
-    if (first := next(rows, None)) is None:
+    rest = read_rows(path, rules)
+    if (first := next(rest, None)) is None:
         raise InputError(f"{path}: holds no samples. Put one on each line.")
+    rows = chain([first], rest)
     if steps and steps.takes_images:
-        return "images", images.table_images(path, chain([first], rows), steps, rules)
+        return "images", images.table_images(path, rows, steps, rules, scratch)
     if not steps or not steps.takes_text or _names_an_image(first):
-        raise _misfit(path, "images" if _names_an_image(first) else "text", signature)
-    texts = (
-        Text(row.where, row.values, row.label, steps, id=row.id) for row in chain([first], rows)
-    )
+        raise _misfit(path, "images" if _names_an_image(first) else "text", signature, steps)
+    texts = (Text(r.where, r.values, r.label, steps, id=r.id, group=r.group) for r in rows)
     return "text pairs" if len(first.values) == 2 else "texts", texts
+
+
+def is_coco(path: Path, steps: Preprocessing | None = None) -> bool:
+    """Rather than a list of records, or SQuAD."""
+    if path.suffix.lower() != ".json":
+        return False
+    with opened_text(path) as file:
+        start = file.read(_JSON_START).lstrip()
+    if steps and steps.takes_images:
+        return not start.startswith("[")
+    return start.startswith("{") and _COCO_KEY.search(start) is not None
 
 
 def spool(data: InMemory, scratch: Path) -> Path:
@@ -173,7 +233,9 @@ def _takes_tokens(signature: Signature) -> bool:
     )
 
 
-def _misfit(path: Path, kind: str, signature: Signature) -> InputError:
+def _misfit(path: Path, kind: str, signature: Signature, steps: Preprocessing | None) -> InputError:
+    if steps and steps.takes_text:
+        return InputError(f"{path}: holds no text, and the model takes text. Give {_TEXT_FORMS}.")
     if kind == "text" and text_inputs(signature):
         return InputError(
             f"{path}: is text, but the model came without a {TOKENIZER_NAME}. "
@@ -181,8 +243,8 @@ def _misfit(path: Path, kind: str, signature: Signature) -> InputError:
         )
     if kind == "images" and image_input(signature):
         return InputError(
-            f"{path}: this bundle has no preprocessing for images. "
-            "Give an .npz, or optimize again with images or the image flags."
+            f"{path}: the model has no preprocessing for images. "
+            "Give an .npz, or optimize it with images or the image flags."
         )
     return InputError(
         f"{path}: holds {kind}, but the model takes {signature.describe_inputs()}. "
@@ -198,13 +260,20 @@ def _is_npz(path: Path) -> bool:
     return path.suffix.lower() == ".npz"
 
 
-def _reservoir(stream: Iterator[Sample], chance: random.Random) -> tuple[list[Sample], int]:
-    """A uniform choice of at most MAX_SAMPLES from a stream of any length, and that length."""
-    kept: list[Sample] = []
-    count = 0
+def _is_arrays(path: Path) -> bool:
+    return _is_npz(path) or arrays.is_npy(path)
+
+
+def _reservoir(stream: Iterator[Sample], seed: int) -> tuple[list[Sample], int]:
+    """A random choice of at most MAX_SAMPLES from a stream of any length, and that length.
+
+    The samples of a group draw one lot, so that a query keeps its passages.
+    """
+    chance, count = random.Random(seed), 0
+    kept: list[tuple[float, int, Sample]] = []
     for count, sample in enumerate(stream, 1):
-        if len(kept) < MAX_SAMPLES:
-            kept.append(sample)
-        elif (slot := chance.randrange(count)) < MAX_SAMPLES:
-            kept[slot] = sample
-    return kept, count
+        group = group_of(sample)
+        lot = chance.random() if group is None else group_lot(group, seed)
+        keep = heapq.heappush if len(kept) < MAX_SAMPLES else heapq.heappushpop
+        keep(kept, (lot, count, sample))
+    return [sample for *_, sample in sorted(kept, key=lambda entry: entry[1])], count

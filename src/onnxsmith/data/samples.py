@@ -1,14 +1,15 @@
 """Samples: read from disk one at a time, whenever they are asked for."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
 
 import numpy as np
 
 from onnxsmith.data.delimited import RowId
+from onnxsmith.data.inputs import Prepared
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Feed
 
@@ -29,7 +30,24 @@ class Sample(Protocol):
         """As the user gave it; None without labels."""
 
     def feeds(self) -> list[Feed]:
-        """One feed, or one for each text of a pair."""
+        """One feed; or one for each text of a pair, or for each window of a long text."""
+
+
+def prepare(sample: Sample) -> Prepared:
+    """A sample of raw input knows more than its feeds."""
+    own = getattr(sample, "prepare", None)
+    return own() if own else Prepared(sample.feeds())
+
+
+def group_of(sample: Sample) -> str | None:
+    """Samples of one group, such as a query's passages, stay on one side of the split."""
+    return getattr(sample, "group", None)
+
+
+def group_lot(group: str, seed: int) -> float:
+    """From 0 to 1, at random, but the same wherever the group is met."""
+    digest = hashlib.sha256(f"{seed}:{group}".encode(errors="replace")).digest()
+    return int.from_bytes(digest[:6]) / 2**48
 
 
 @dataclass(frozen=True)
@@ -97,6 +115,7 @@ class Samples:
     # Folder names may be classes or may mean nothing, so labels from them can be dropped.
     labels_from_folders: bool = False
     available: int | None = None  # how many the user has, where that is more than is held here
+    class_names: Mapping[int, str] = field(default_factory=dict)  # that the data lists
 
     def __len__(self) -> int:
         return len(self.items)

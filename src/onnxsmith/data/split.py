@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Set
 from dataclasses import dataclass, field
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,15 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from onnxsmith.data.input_files import decoded_once
-from onnxsmith.data.samples import MIN_SAMPLES, Sample, Samples, SomeRows, feed_digest
+from onnxsmith.data.samples import (
+    MIN_SAMPLES,
+    Sample,
+    Samples,
+    SomeRows,
+    feed_digest,
+    group_lot,
+    group_of,
+)
 from onnxsmith.data.statistics import Statistics, add_feed
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Shapes
@@ -22,6 +31,7 @@ from onnxsmith.progress import Progress
 _TUNING_SHARE = 0.25
 _MIN_CALIBRATION, _MAX_CALIBRATION = 4, 100
 _ALWAYS_READ = 1000
+_FEWEST_GROUPS, _CALIBRATION_GROUPS = 4, 10
 
 _Identity = tuple[bytes, ...]  # the digests of a sample's feeds
 
@@ -68,16 +78,17 @@ def split_samples(
     marks = {key: (distinct[key].name, _brief(key), _brief((salt, *key))) for key in order}
     order.sort(key=lambda key: tune_on.isdisjoint(marks[key]))
     wanted = min(_MAX_CALIBRATION, max(_MIN_CALIBRATION, round(len(order) * _TUNING_SHARE)))
-    calibration: set[_Identity] = set()
-    for group in _groups_sharing_a_feed(order):
-        if len(calibration) + len(group) <= wanted:
-            calibration.update(group)
-    if len(calibration) < max(_MIN_CALIBRATION, wanted // 2):
-        progress.warn(
-            "The pairs share so many texts that some texts are on both sides of the split; "
-            "no pair is. The measured drop may be a little optimistic."
-        )
-        calibration = set(order[:wanted])
+    groups = _named_groups(order, distinct, seed)
+    groups.sort(key=lambda group: tune_on.isdisjoint(marks[group[0]]))
+    if len(groups) >= _FEWEST_GROUPS:
+        calibration, order = _by_whole_groups(groups, wanted)
+    else:
+        calibration = _by_shared_feeds(order, wanted, progress)
+        if groups:
+            progress.warn(
+                f"The samples have only {len(groups)} queries or contexts, so each is on both "
+                "sides of the split. The measured drop may be optimistic."
+            )
     order.sort(key=lambda key: key not in calibration)
     counted = _without_repeated_rows(
         [distinct[key] for key in order], [rows[key] for key in order], progress
@@ -91,6 +102,49 @@ def split_samples(
     digest = hashlib.sha256(b"%d:" % len(calibration) + b"".join(map(b"".join, order))).hexdigest()
     plain, salted = (tuple(sorted(marks[key][kind] for key in calibration)) for kind in (1, 2))
     return Split(tuning, samples.select(held_out), shapes, digest, plain, salted, statistics)
+
+
+def _named_groups(
+    order: list[_Identity], distinct: dict[_Identity, Sample], seed: int
+) -> list[list[_Identity]]:
+    """Such as each query's pairs. Empty if the samples have none."""
+    groups = defaultdict(list)
+    for key in order:
+        if (group := group_of(distinct[key])) is None:
+            return []
+        groups[group].append(key)
+    # By lot: in the order of their first samples, the large groups would lead.
+    return [groups[name] for name in sorted(groups, key=lambda name: group_lot(name, seed))]
+
+
+def _by_whole_groups(
+    groups: list[list[_Identity]], wanted: int
+) -> tuple[set[_Identity], list[_Identity]]:
+    """The calibration set, and the order of all that are used. A group's samples stay adjacent.
+
+    Large groups give calibration only a part each, and their other samples go unused.
+    """
+    most = max(1, round(len(groups) * _TUNING_SHARE))
+    enough = int(np.searchsorted(np.cumsum(list(map(len, groups))), wanted)) + 1
+    count = min(most, max(enough, _CALIBRATION_GROUPS))
+    in_turn = (key for keys in zip_longest(*groups[:count]) for key in keys if key)
+    calibration = set(islice(in_turn, wanted))
+    used = [key for group in groups[:count] for key in group if key in calibration]
+    return calibration, [*used, *chain(*groups[count:])]
+
+
+def _by_shared_feeds(order: list[_Identity], wanted: int, progress: Progress) -> set[_Identity]:
+    calibration: set[_Identity] = set()
+    for group in _groups_sharing_a_feed(order):
+        if len(calibration) + len(group) <= wanted:
+            calibration.update(group)
+    if len(calibration) >= max(_MIN_CALIBRATION, wanted // 2):
+        return calibration
+    progress.warn(
+        "The pairs share so many texts that some texts are on both sides of the split; "
+        "no pair is. The measured drop may be a little optimistic."
+    )
+    return set(order[:wanted])
 
 
 def _brief(key: _Identity) -> str:
@@ -138,7 +192,9 @@ def _survey(
     rows: dict[_Identity, Array] = {}
     shapes: Counter[tuple[tuple[str, tuple[int, ...]], ...]] = Counter()
     read = 0
-    for sample in random.Random(seed).sample(samples.items, len(samples)):
+    shuffled = random.Random(seed).sample(samples.items, len(samples))
+    # So that the time limit leaves out whole groups.
+    for sample in sorted(shuffled, key=lambda each: group_lot(group_of(each) or "", seed)):
         if read >= _ALWAYS_READ and time.monotonic() > deadline:
             break
         feeds = sample.feeds()

@@ -1,5 +1,6 @@
 """From text to a model's inputs."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, Self, TypeGuard
@@ -9,7 +10,8 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from onnxsmith.data.inputs import Preprocessing
+from onnxsmith.data.inputs import Prepared, Preprocessing
+from onnxsmith.data.windows import Window, cut_into_windows
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Feed, Shapes, Signature
@@ -20,6 +22,8 @@ Side = Literal["left", "right"]
 _DEFAULT_MAX_TOKENS = 512
 _POSITIONS_FROM_2 = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
 _NO_LIMIT = 100_000  # transformers writes 1e30 where it knows no limit
+# The names of the prompts for retrieval. As in sentence-transformers, every model has the first.
+QUERY_PROMPTS, PASSAGE_PROMPTS = ("query",), ("document", "passage", "corpus")
 _ROLES = {
     "ids": ("input_ids", "input_word_ids", "token_ids", "ids", "tokens"),
     "attention_mask": ("attention_mask", "input_mask", "padding_mask", "mask"),
@@ -47,6 +51,7 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
     strip_accents: bool | None = None
     truncation_side: Side = "right"
     padding_side: Side = "right"
+    overlap: int | None = None  # the tokens that windows of a long text share; None: it is cut
 
     noun = "text"
     takes_text = True
@@ -78,6 +83,7 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
 
     def describe(self) -> str:
         length = "padded or cut to" if self.pad_to_max else "unpadded, at most"
+        length = length if self.overlap is None else "in windows of"
         names = ", ".join(spec.name for spec in self.inputs)
         further = {
             f", after the prompt {self.prompt!r}": self.prompt,
@@ -89,11 +95,37 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
             f"{Path(self.tokenizer).name}, {length} {self.max_tokens} tokens{words}, into {names}"
         )
 
-    def with_prompt(self, name: str) -> Self:
-        if name not in self.prompts:
+    def with_prompt(self, name: str | None, text: str | None = None) -> Self:
+        if name is None or text is not None:
+            return replace(self, prompt=text or "")
+        if name not in (*self.prompts, QUERY_PROMPTS[0], PASSAGE_PROMPTS[0]):
             known = f"Choose from {', '.join(self.prompts)}" if self.prompts else "It has none"
             raise InputError(f"The model has no prompt named {name!r}. {known}.")
-        return replace(self, prompt=self.prompts[name])
+        return replace(self, prompt=self.prompts.get(name, ""))
+
+    def for_retrieval(self) -> tuple[Self, Self]:
+        query, passage = (
+            next(filter(None, map(self.prompts.get, names)), "")
+            for names in (QUERY_PROMPTS, PASSAGE_PROMPTS)
+        )
+        return replace(self, prompt=query), replace(self, prompt=passage)
+
+    def with_retrieval_prompts(self, query: str | None, passage: str | None) -> Self:
+        given = {"query": query, "document": passage, "passage": passage}
+        return replace(
+            self, prompts=self.prompts | {k: v for k, v in given.items() if v is not None}
+        )
+
+    def in_windows(self, overlap: int, most_tokens: int | None = None) -> Self:
+        tokens = (
+            self.max_tokens if self.pad_to_max else min(self.max_tokens, most_tokens or _NO_LIMIT)
+        )
+        overlap = min(overlap, (tokens - self._tokenizer.num_special_tokens_to_add(True)) // 2)
+        return replace(self, max_tokens=tokens, overlap=overlap, truncation_side="right")
+
+    @property
+    def marks_subwords(self) -> bool:
+        return bool(getattr(self._tokenizer.model, "continuing_subword_prefix", None))
 
     @property
     def prompt_tokens(self) -> int:
@@ -106,18 +138,68 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
 
     @property
     def _tokenizer(self) -> Any:
+        """It cuts no text that is to be read in windows."""
         sides = (self.truncation_side, self.padding_side if self.pad_to_max else None)
-        casing = (self.lowercase, self.strip_accents)
-        return _tokenizer(self.tokenizer, self.max_tokens, self.pad_id, *sides, *casing)
+        casing, is_cut = (self.lowercase, self.strip_accents), self.overlap is None
+        return _tokenizer(self.tokenizer, self.max_tokens, is_cut, self.pad_id, *sides, *casing)
 
     def feed(self, *texts: str) -> Feed:
         """One text, or two that the model reads together."""
-        encoding = self._tokenizer.encode(self.prompt + texts[0], *texts[1:])
+        return self.prepare(*texts).feeds[0]
+
+    def prepare(self, *texts: str) -> Prepared:
+        if self.overlap is None:
+            encodings = [self._tokenizer.encode(self.prompt + texts[0], *texts[1:])]
+        else:
+            encodings = self._windows(texts, self.overlap)
+        return Prepared(list(map(self._feed_of, encodings)), texts, encodings)
+
+    def prepare_all(self, inputs: Sequence[tuple[str, ...]]) -> list[Prepared]:
+        """On all the cores, and without the tokens' offsets, which only windows need."""
+        assert self.overlap is None
+        given = [(self.prompt + a, *b) if b else self.prompt + a for a, *b in inputs]
+        encoded = zip(inputs, self._tokenizer.encode_batch_fast(given), strict=True)
+        return [Prepared([self._feed_of(each)], texts, [each]) for texts, each in encoded]
+
+    def are_own_ids(self, ids: Sequence[int]) -> bool:
+        """Whether they begin and end with the special tokens that it puts around a text."""
+        encoding = self._tokenizer.encode("a")
+        own = [
+            each for each, real in zip(encoding.ids, encoding.attention_mask, strict=True) if real
+        ]
+        count = self._tokenizer.num_special_tokens_to_add(False)
+        start = encoding.special_tokens_mask[encoding.attention_mask.index(1) :].index(0)
+        before, after = own[:start], own[len(own) - (count - start) :]
+        is_framed = list(ids[:start]) == before and list(ids[len(ids) - len(after) :]) == after
+        return 0 < count < len(ids) and is_framed and max(ids) < self._tokenizer.get_vocab_size()
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(ids))
+
+    def prepare_ids(self, ids: Sequence[int]) -> Prepared:
+        """Of a text that a client has tokenized. If it is too long, its last token stays."""
+        ids = [*ids[: self.max_tokens - 1], ids[-1]] if len(ids) > self.max_tokens else list(ids)
+        encoding = Window(ids, [0] * len(ids), [1] * len(ids), [], [], [])
+        if self.pad_to_max:
+            encoding = encoding.padded(self.max_tokens, self.pad_id, self.padding_side == "left")
+        return Prepared([self._feed_of(encoding)], (), [encoding])
+
+    def _feed_of(self, encoding: Any) -> Feed:
         feed = {}
         for spec in self.inputs:
-            row = range(len(encoding)) if spec.role == "positions" else getattr(encoding, spec.role)
+            role = "ids" if spec.role == "positions" else spec.role
+            row = getattr(encoding, role)
+            row = range(len(row)) if spec.role == "positions" else row
             feed[spec.name] = np.array([row] * self.batch, spec.dtype)
         return feed
+
+    def _windows(self, texts: tuple[str, ...], overlap: int) -> list[Window]:
+        whole = self._tokenizer.encode(*texts)
+        windows = cut_into_windows(whole, len(texts) - 1, self.max_tokens, overlap)
+        if self.pad_to_max:
+            at_start = self.padding_side == "left"
+            return [each.padded(self.max_tokens, self.pad_id, at_start) for each in windows]
+        return windows
 
 
 def _read_tokenizer(path: str | Path) -> Any:
@@ -145,6 +227,7 @@ def whole_tokenizer(path: Path) -> Any:
 def _tokenizer(
     path: str,
     max_tokens: int,
+    is_cut: bool,
     pad_id: int,
     truncation_side: Side,
     padding_side: Side | None,
@@ -159,10 +242,12 @@ def _tokenizer(
         own.strip_accents = own.strip_accents if strip_accents is None else strip_accents
     elif lowercase:
         tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [own])])
-    tokenizer.enable_truncation(max_tokens, direction=truncation_side)
+    tokenizer.no_truncation()
+    if is_cut:
+        tokenizer.enable_truncation(max_tokens, direction=truncation_side)
     # Padding saved in the file is a leftover of training, and would multiply the work.
     tokenizer.no_padding()
-    if padding_side:
+    if padding_side and is_cut:
         tokenizer.enable_padding(padding_side, length=max_tokens, pad_id=pad_id)
     return tokenizer
 

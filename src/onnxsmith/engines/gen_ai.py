@@ -74,12 +74,12 @@ class _Decoder:
 
     def _search(self, sampling: Sampling) -> dict[str, object]:
         temperature, top_k, seed = sampling.temperature, sampling.top_k, sampling.seed
-        is_greedy = temperature is not None and temperature < _COLDEST
+        is_greedy = (temperature is not None and temperature < _COLDEST) or sampling.top_p == 0
         asks_for_chance = (temperature, sampling.top_p, top_k) != (None, None, None)
         options = {
             "do_sample": False if is_greedy else asks_for_chance or None,
             "temperature": 1.0 if is_greedy else temperature,
-            "top_p": sampling.top_p,
+            "top_p": sampling.top_p or None,
             "top_k": top_k and min(top_k, self._config.vocab_size),
             "repetition_penalty": sampling.repetition_penalty,
             "random_seed": seed and seed % 2**31,

@@ -93,7 +93,7 @@ class Answerer:
                         forms.add((number, str(output.dtype), output.ndim))
                         if output.dtype.kind == "f" and not np.isfinite(output).all():
                             not_finite.add((place, number))
-                    read = (feed, outputs, samples.items[place], samples.repeats)
+                    read = (feed, outputs, samples.items[place], samples.repeats, at)
                     kept[place, at] = [self._predict(task, *read) for task in tasks]
             for place in places:
                 by_feed = (kept[place, at] for at in range(len(feeds[place])))
@@ -123,10 +123,10 @@ class Answerer:
         return list(map(self._answer, feeds, samples))
 
     def _predict(
-        self, task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int
+        self, task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int, place: int
     ) -> Outputs:
         with np.errstate(all="ignore"):
-            prediction = read_answer(task, feed, outputs, sample, repeats)
+            prediction = read_answer(task, feed, outputs, sample, repeats, place)
         if not task.keeps_raw_outputs and not all(np.isfinite(a).all() for a in prediction):
             raise NoAnswerError(f"it returns NaN or infinity for {sample.name}")
         return prediction

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
 from onnxsmith.data.samples import Samples
 from onnxsmith.evaluation.answers import Run
 from onnxsmith.measure.budget import Budget
@@ -43,4 +45,5 @@ class Evaluator:
         evidence = self.score.evidence(expected.predictions, actual.predictions, samples)
         if rough and isinstance(evidence, Resampled):
             evidence = replace(evidence, is_rough=True)
-        return measure_drop(self.score.name, evidence, self.budget, finalists, others)
+        drop = measure_drop(self.score.name, evidence, self.budget, finalists, others)
+        return structs.replace(drop, unit=self.score.unit_on(samples))

@@ -26,6 +26,7 @@ class Drop(Struct, frozen=True):
     remarks: dict[str, float] = {}
     # Of what the score does not see, such as further outputs. The verdict is the worst of all.
     also: tuple["Drop", ...] = ()
+    unit: str = "samples"  # what `samples` and `more_samples` count, such as queries
 
     @property
     def parts(self) -> tuple["Drop", ...]:
@@ -48,7 +49,7 @@ class Drop(Struct, frozen=True):
         high = max(part.high for part in self.parts)
         remedy = "it lies too near the budget for more samples to tell"
         if self.more_samples:
-            remedy = f"about {self.more_samples:,} more samples would tell"
+            remedy = f"about {self.more_samples:,} more {self.unit} would tell"
         return (
             "measured within budget, not proven: "
             f"the true drop may be up to {budget.format(high)}, and {remedy}"

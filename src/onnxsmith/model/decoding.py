@@ -12,7 +12,7 @@ class Sampling(Struct, frozen=True, forbid_unknown_fields=True):
     """None stands for the model's own setting."""
 
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None  # 0 is greedy
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None  # 0 is greedy too
     top_k: Annotated[int, Meta(ge=0)] | None = None  # 0 is no limit
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     seed: int | None = None

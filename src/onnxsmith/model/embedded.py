@@ -9,9 +9,16 @@ from pathlib import Path
 import onnx
 
 from onnxsmith.model.graph_files import read_structure
-from onnxsmith.model.locate import MODULES_NAME, SIDECARS, ULTRALYTICS_NAME, ModelFiles
+from onnxsmith.model.locate import (
+    MODULES_NAME,
+    OLD_YOLO_HEAD,
+    SIDECARS,
+    ULTRALYTICS_NAME,
+    ModelFiles,
+)
 
 KEY_PREFIX = "onnxsmith/"  # and then the name that the file would have
+_OLD_YOLO_SIDE = 640
 _NO_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
@@ -26,8 +33,12 @@ def with_embedded_settings(model: ModelFiles, folder: Path) -> ModelFiles:
     }
     if "imgsz" in metadata and "task" in metadata:
         files[ULTRALYTICS_NAME] = json.dumps(_literals(metadata))
+    elif {"stride", "names"} <= metadata.keys() and _has_rows_of_boxes(skeleton.graph):
+        old = {"imgsz": _OLD_YOLO_SIDE, **_literals(metadata), "head": OLD_YOLO_HEAD}
+        files[ULTRALYTICS_NAME] = json.dumps(old)
     with suppress(KeyError, *_NO_LITERAL):
-        names = dict(ast.literal_eval(metadata["names"]))  # as Ultralytics writes its classes
+        names = ast.literal_eval(metadata["names"])  # as Ultralytics writes its classes
+        names = dict(enumerate(names) if isinstance(names, list) else names)
         files.setdefault("config.json", json.dumps({"id2label": names}))
     if labels := _class_labels(skeleton.graph):
         files.setdefault("config.json", json.dumps({"id2label": dict(enumerate(labels))}))
@@ -43,6 +54,11 @@ def _literals(metadata: dict[str, str]) -> dict[str, object]:
         with suppress(KeyError, *_NO_LITERAL):
             found[key] = json.loads(json.dumps(ast.literal_eval(metadata[key])))
     return found
+
+
+def _has_rows_of_boxes(graph: onnx.GraphProto) -> bool:
+    """YOLOv5's classifiers have the metadata of its detectors."""
+    return any(len(each.type.tensor_type.shape.dim) == 3 for each in graph.output[:1])
 
 
 def _class_labels(graph: onnx.GraphProto) -> list[str]:

@@ -26,7 +26,11 @@ SIDECARS = (
 MODULE_FILES = ("[0-9]*_*/config.json", "[0-9]*_*/model.safetensors")
 # Settings that only come from inside an ONNX file.
 MODULES_NAME = "sentence_modules.json"  # those modules, as `export` writes them
-ULTRALYTICS_NAME = "ultralytics.json"
+ULTRALYTICS_NAME, OLD_YOLO_HEAD = "ultralytics.json", "YOLOv5"
+_TOWERS = (
+    "vision_model.onnx",
+    "text_model.onnx",
+)  # as Hugging Face's ONNX copies of CLIP have them
 _USUAL_NAMES = ("model.onnx", "onnx/model.onnx")
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 _TORCH_SUFFIXES = (".pt2", ".pt", ".pth", ".ckpt", ".bin")
@@ -53,6 +57,13 @@ class ModelFiles:
         return settings
 
     @property
+    def text_tower(self) -> Path | None:
+        """The other graph of a model such as CLIP, of which this one takes the images."""
+        is_copy = self.graph.name == _TOWERS[0]
+        path = self.graph.with_name(_TOWERS[1]) if is_copy else text_tower_beside(self.graph)
+        return path if path.is_file() else None
+
+    @property
     def is_decoder(self) -> bool:
         return self.graph.with_name(CONFIG_NAME).is_file()
 
@@ -74,6 +85,11 @@ class Checkpoint:
     def require_safe_weights(self, allow_pickle: bool) -> None:
         if not any(self.path.glob("*.safetensors")) and not allow_pickle:
             raise _pickled_weights(self.origin)
+
+
+def text_tower_beside(graph: Path) -> Path:
+    """Where `export` writes it."""
+    return graph.with_name(f"{graph.stem}.text.onnx")
 
 
 def read_json(path: Path) -> Any:
@@ -104,6 +120,10 @@ def locate_model(
         return Checkpoint(path.stem, path.name, path)
     if path.suffix.lower() == ".safetensors":
         raise InputError(f"{path}: holds only weights. Give its folder, with the config.json.")
+    return onnx_file(path)
+
+
+def onnx_file(path: Path) -> ModelFiles:
     folder = path.absolute().parent
     # Hugging Face repositories keep their graphs in onnx/, below the settings.
     folders = (folder, folder.parent) if folder.name == "onnx" else (folder,)
@@ -161,7 +181,8 @@ def _wanted_files(
         settings = (f for f in files if f.endswith(_LOADER_SUFFIXES) and "onnx/" not in f)
         return [*weights, *settings, *MODULE_FILES]
     graph = _choose_graph([file for file in files if file.endswith(".onnx")], where)
-    return [graph, *SIDECARS, *MODULE_FILES, *(f"onnx/{name}" for name in SIDECARS)]
+    others = [graph.replace(*_TOWERS)] if graph.endswith(_TOWERS[0]) else []
+    return [graph, *others, *SIDECARS, *MODULE_FILES, *(f"onnx/{name}" for name in SIDECARS)]
 
 
 def _pickled_weights(where: str) -> InputError:
@@ -172,6 +193,12 @@ def _pickled_weights(where: str) -> InputError:
 
 
 def _choose_graph(graphs: list[str], where: str) -> str:
+    for name in (_TOWERS[0], f"onnx/{_TOWERS[0]}"):
+        if name in graphs and name.replace(*_TOWERS) in graphs:
+            return name
+    graphs = [
+        name for name in graphs if name.replace(".text.onnx", ".onnx") not in set(graphs) - {name}
+    ]
     for name in _USUAL_NAMES:
         if name in graphs:
             return name

@@ -26,6 +26,7 @@ class Context:
     calibration: Samples = NO_SAMPLES
     kept: KeptFloat = _NONE_KEPT
     plan: Path | None = None  # an earlier calibration, for a pass that `follows_plan`
+    widens: bool = False  # the source is stored in FP16, and the clean-up takes it back to float32
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from onnxscript import optimizer, rewriter, version_converter
 from onnxscript.rewriter.rules import common as rules
 
 from onnxsmith.passes.base import Pass
+from onnxsmith.passes.fp16.widening import widen
 from onnxsmith.passes.naming import name_layers
 
 # Per-channel quantization needs 13; from 17 on, engines can fuse a layer normalisation.
@@ -19,6 +20,9 @@ _ROUNDS = 3  # a rewrite can make more to fold, and the other way round
 
 class Clean(Pass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
+        if self.context.widens:
+            ir_passes.InlinePass()(model)
+            widen(model)
         clean_model(model)
         return ir.passes.PassResult(model, modified=True)
 

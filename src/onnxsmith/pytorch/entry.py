@@ -1,9 +1,10 @@
 """The way in to the rest of this package, which needs the `torch` extra."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxsmith.model.locate import Checkpoint
+from onnxsmith.model.locate import Checkpoint, text_tower_beside
 from onnxsmith.pytorch.extras import require_extra
 from onnxsmith.pytorch.records import Exported, ExportOptions
 
@@ -38,8 +39,17 @@ def export_decoder(source: Checkpoint, options: ExportOptions, target: Path) -> 
 
 
 def export_to(source: Any, options: ExportOptions, target: Path) -> Exported:
-    """`target` must be alone in its folder."""
+    """`target` must be alone in its folder. A text tower is written beside it."""
     model = open_torch_model(source, options)
     from onnxsmith.pytorch.exporting import export_checked
+    from onnxsmith.pytorch.towers import has_towers
 
-    return export_checked(model, target)
+    exported = export_checked(model, target)
+    if not has_towers(model.module.model):
+        return exported
+    del model
+    tower = open_torch_model(source, replace(options, as_text_tower=True, axes=None))
+    text = export_checked(tower, text_tower_beside(target))
+    return Exported(
+        exported.checks + text.checks, exported.warnings + text.warnings, exported.library
+    )

@@ -117,5 +117,5 @@ def _read_example(path: Path) -> Any:
     if not path.is_file():
         raise InputError(f"{path}: no such file. Give --example an .npz of the model's inputs.")
     with opened_feed(path) as archive:
-        arrays = {name: archive[name] for name in archive.files if name != LABELS_KEY}
+        arrays = {name: archive[name] for name in archive if name != LABELS_KEY}
     return tuple(arrays.values()) if "arr_0" in arrays else arrays

@@ -17,6 +17,7 @@ from onnxsmith.pytorch.extras import require_extra
 from onnxsmith.pytorch.library_settings import of_timm, of_transformers
 from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.pytorch.torch_model import Axes, Flat, TorchModel, usual_axes
+from onnxsmith.pytorch.towers import embed, has_towers
 from onnxsmith.tasks.embedding.sentence_modules import has_modules
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -128,20 +129,29 @@ def _timm_model(model: Any, name: str, example: Feed | None, options: ExportOpti
 def _transformer(
     model: Any, folder: Path | None, name: str, example: Feed | None, options: ExportOptions
 ) -> TorchModel:
-    library = of_transformers(model, folder, name, options.trust_remote_code)
+    config, main_input = model.config, model.main_input_name
+    if is_tower := has_towers(model):
+        is_text = options.as_text_tower
+        config = config.text_config if is_text else config.vision_config
+        main_input, example = "input_ids" if is_text else "pixel_values", None
+    library = of_transformers(config, main_input, folder, name, options.trust_remote_code)
     images = of_processor(json.loads(library.files.get(CONFIG_NAME, "{}")), name)
     # The library then gives each image a size of its own.
     has_free_sides = images.resize == "fit" and not (
         images.unimplemented or options.image_size or example
     )
-    config, takes = model.config, inspect.signature(model.forward).parameters
+    takes = inspect.signature(model.forward).parameters
     axes: Axes | None = None
-    if example is None and model.main_input_name == "pixel_values":
+    if example is None and main_input == "pixel_values":
         sides = options.image_size or _configured_sides(images, config, name)
         if has_free_sides:  # unequal, or the tracer takes them for one
             sides, axes = np.add(sides, (0, 64)), {"pixel_values": {0: "batch", **_SIDES}}
         example = {"pixel_values": _pictures(getattr(config, "num_channels", 3), sides)}
-    elif example is None and model.main_input_name == "input_ids" and not config.is_encoder_decoder:
+    elif (
+        example is None
+        and main_input == "input_ids"
+        and not getattr(config, "is_encoder_decoder", False)
+    ):
         has_types = "token_type_ids" in takes and getattr(config, "type_vocab_size", 0) > 1
         ids = np.random.default_rng(0).integers(
             5, min(config.vocab_size, 1000), (2, _EXAMPLE_TOKENS)
@@ -149,7 +159,10 @@ def _transformer(
         padded = np.arange(_EXAMPLE_TOKENS) < np.array([[_EXAMPLE_TOKENS], [_EXAMPLE_TOKENS - 3]])
         arrays = (ids, padded.astype(np.int64), np.zeros_like(ids))
         example = dict(zip(_TOKEN_INPUTS[: 2 + has_types], arrays, strict=False))
-    elif example is None and model.main_input_name == "input_values":
+        if config.model_type.startswith("siglip"):  # it reads the last place of a padded text
+            example = {"input_ids": np.resize(ids, (2, config.max_position_embeddings))}
+            axes = {"input_ids": {0: "batch"}}
+    elif example is None and main_input == "input_values":
         example = {
             "input_values": np.random.default_rng(0).normal(size=(2, _EXAMPLE_AUDIO)).astype("f")
         }
@@ -157,7 +170,7 @@ def _transformer(
     elif example is None:
         raise InputError(
             f"{name}: its inputs cannot be guessed. Give --example with an .npz that holds an "
-            f"array for each, such as {model.main_input_name}."
+            f"array for each, such as {main_input}."
         )
     if type(model).__name__.endswith("ForObjectDetection"):
         example = detector_example(example["pixel_values"])
@@ -173,7 +186,7 @@ def _transformer(
                 return {only: outputs[only]}
         return {key: value for key, value in outputs.items() if isinstance(value, torch.Tensor)}
 
-    module = Flat(model, call, list(example))
+    module = Flat(model, embed if is_tower else call, list(example))
     return TorchModel(name, module, example, axes or usual_axes(example), library)
 
 

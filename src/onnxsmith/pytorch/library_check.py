@@ -8,19 +8,18 @@ import numpy as np
 import torch
 from PIL import Image
 
+from onnxsmith.data.image_files import trial_images
 from onnxsmith.data.image_preprocessing import ImageOptions, ImagePreprocessing
 from onnxsmith.data.preprocessing import choose_preprocessing
-from onnxsmith.data.samples import Samples
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.model.locate import MODULES_NAME
 from onnxsmith.model.signature import Array, Feed, Outputs, Runner, Signature, shapes_of
-from onnxsmith.pytorch.library_settings import Library, as_model_files, trial_images
+from onnxsmith.pytorch.library_settings import Library, as_model_files
 from onnxsmith.pytorch.torch_model import TorchModel
 from onnxsmith.tasks.base import Task
-from onnxsmith.tasks.catalogue import choose_task
+from onnxsmith.tasks.catalogue import task_by_settings
 from onnxsmith.tasks.classification.task import Classification
-from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.detection.boxes import SCORE
 from onnxsmith.tasks.detection.task import Detection
 from onnxsmith.tasks.embedding.task import Embedding
@@ -52,10 +51,7 @@ def check_with_library(model: TorchModel, runner: Runner, signature: Signature) 
         else:
             return None
         answers = [runner(None, feed) for feed in feeds]
-        task = choose_task(
-            Clues(files, signature, Samples("", (_Unlabelled(),), ""), answers), None
-        )
-        task = task.after(steps)
+        task = task_by_settings(files, signature, steps, runner)
         if (theirs := _library_answers(model, library, task, raw)) is None:
             return None
     name, expected = theirs
@@ -68,13 +64,6 @@ def check_with_library(model: TorchModel, runner: Runner, signature: Signature) 
                 "onnxsmith does not know."
             )
     return name
-
-
-class _Unlabelled:
-    name, label = "", None
-
-    def feeds(self) -> list[Feed]:
-        return []
 
 
 def _checked_texts(steps: TextPreprocessing, library: Library) -> list[str]:
@@ -125,7 +114,8 @@ def _library_answers(
             return "transformers", [_box_scores(net, processor, image) for image in raw]
         elif isinstance(task, Embedding) and not is_text:
             name = model.signature().outputs[task.output].name
-            vectors = [net(**processor(image, return_tensors="pt"))[name] for image in raw]
+            inputs = (dict(processor(image, return_tensors="pt")) for image in raw)
+            vectors = [model.module.call(net, each)[name] for each in inputs]
             return "transformers", [(v[:, 0] if task.pooling else v).numpy() for v in vectors]
     except Exception as error:  # the libraries raise many types
         library.warnings.append(

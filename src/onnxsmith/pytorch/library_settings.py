@@ -4,7 +4,6 @@ Those know the defaults that old files leave out. Each preprocessing is then tri
 library's, and one that gives other inputs is left out or marked, so that nothing runs on it.
 """
 
-import io
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ import msgspec
 import numpy as np
 from PIL import Image
 
+from onnxsmith.data.image_files import trial_images
 from onnxsmith.data.image_preprocessing import ImageOptions, image_preprocessing
 from onnxsmith.data.image_settings import CONFIG_NAME, PROCESSOR_NAME, TYPE_KEYS, of_processor
 from onnxsmith.data.text_preprocessing import SENTENCE_CONFIG_NAME, TOKENIZER_NAME
@@ -37,7 +37,6 @@ _CONFIG_KEYS = (
 )
 _TOKENIZER_KEYS = ("model_max_length", "truncation_side", "padding_side")
 _PILLOW_FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}
-_TRIAL_SIZES = ((413, 290), (150, 207))
 _MOST_PIXEL_ERROR = 0.02  # relative; filters round differently, and a shift of one pixel is more
 
 
@@ -81,10 +80,12 @@ def of_timm(model: Any, sides: tuple[int, int]) -> Library:
     return library
 
 
-def of_transformers(model: Any, folder: Path | None, name: str, trust_remote_code: bool) -> Library:
+def of_transformers(
+    own_config: Any, main_input: str, folder: Path | None, name: str, trust_remote_code: bool
+) -> Library:
     import transformers
 
-    config = model.config.to_dict()
+    config = own_config.to_dict()
     kept = {key: config[key] for key in _CONFIG_KEYS if key in config}
     library = Library({"config.json": json.dumps(kept)}, [], None, folder, trust_remote_code)
     if folder is None:
@@ -99,7 +100,7 @@ def of_transformers(model: Any, folder: Path | None, name: str, trust_remote_cod
     has_tokenizer = any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
     trust = {"trust_remote_code": trust_remote_code}
     try:
-        if has_processor and model.main_input_name == "pixel_values":
+        if has_processor and main_input == "pixel_values":
             processor = transformers.AutoImageProcessor.from_pretrained(folder, **trust)
 
             def prepare(image: Any) -> Array:
@@ -111,7 +112,7 @@ def of_transformers(model: Any, folder: Path | None, name: str, trust_remote_cod
             )
             what = f"the processor {type(processor).__name__}"
             _add_images(library, settings, processor, prepare, what, channels)
-        elif has_tokenizer and model.main_input_name == "input_ids":
+        elif has_tokenizer and main_input == "input_ids":
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
             library.files[TOKENIZER_NAME] = tokenizer.backend_tokenizer.to_str()
             settings = {key: getattr(tokenizer, key) for key in _TOKENIZER_KEYS}
@@ -124,19 +125,6 @@ def of_transformers(model: Any, folder: Path | None, name: str, trust_remote_cod
         if has_processor:
             library.files[CONFIG_NAME] = json.dumps({"unimplemented": "an unreadable processor"})
     return library
-
-
-def trial_images(mode: str = "RGB") -> list[io.BytesIO]:
-    """One wide and one tall, with colours and with detail that shows any shift."""
-    images = []
-    for width, height in _TRIAL_SIZES:
-        coarse = np.random.default_rng(width).integers(
-            0, 256, (height // 9, width // 9, 3), np.uint8
-        )
-        image = Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
-        image.convert(mode).save(file := io.BytesIO(), "PNG")
-        images.append(file)
-    return images
 
 
 @contextmanager

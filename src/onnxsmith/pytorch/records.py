@@ -16,6 +16,7 @@ class ExportOptions:
     axes: Mapping[str, Mapping[int, str]] | None = None  # the free ones, by input
     as_decoder: bool = False
     as_encoder: bool = False  # without a language-modelling head, for its vectors
+    as_text_tower: bool = False  # of a model such as CLIP, which otherwise gives its image tower
     example_is_borrowed: bool = False  # from the other model of a comparison
 
 

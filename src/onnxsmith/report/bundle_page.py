@@ -9,7 +9,7 @@ from onnxsmith.engines.base import Kernel
 from onnxsmith.model.layer_weights import LayerWeights
 from onnxsmith.model.signature import format_shape
 from onnxsmith.report import charts, sentences, snippets
-from onnxsmith.report.changes import Changes
+from onnxsmith.report.changes import Changes, image_url
 from onnxsmith.report.modules import module_remarks, modules_of
 from onnxsmith.report.operators import Family, families
 from onnxsmith.report.pages import render
@@ -65,6 +65,7 @@ def bundle_page(manifest: Manifest, material: Material) -> str:
         python=snippets.python_lines(manifest, material.folder),
         cpp=snippets.cpp_lines(best, material.folder),
         format_shape=format_shape,
+        image_url=image_url,
         colour_of=_colour_of,
     )
 

@@ -4,11 +4,11 @@ import base64
 import heapq
 import io
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
-from onnxsmith.data.annotations import Annotation
 from onnxsmith.data.image_files import read_image
 from onnxsmith.data.images import ImageSample
+from onnxsmith.data.labels import TaskLabel
 from onnxsmith.data.samples import Sample, Samples
 from onnxsmith.model.signature import Signature
 from onnxsmith.tasks.base import Task
@@ -75,21 +75,21 @@ class Changes:
             difference.name_of(sample := difference.sample),
             distance,
             self.task.show_input(difference),
-            _image_url(sample.path) if isinstance(sample, ImageSample) else None,
+            image_url(read_image(sample.path, "RGB")) if isinstance(sample, ImageSample) else None,
             self._label(sample),
             *self.task.show_answers(difference),
         )
 
     def _label(self, sample: Sample) -> str | None:
-        if sample.label is None or isinstance(sample.label, Annotation):
-            return None
+        if sample.label is None or isinstance(sample.label, TaskLabel):
+            return shortened(str(sample.label or "")) or None
         labels = label_keys(sample.label)[:SHOWN_VALUES]
         return shortened(", ".join(self.task.label_name(label, self.score) for label in labels))
 
 
-def _image_url(path: Path) -> str:
+def image_url(picture: Any) -> str:
     """Small, and encoded anew, so that nothing of the file but its picture is passed on."""
-    image = read_image(path, "RGB")
+    image = picture.copy()
     image.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
     image.info.clear()
     image.save(encoded := io.BytesIO(), "JPEG", quality=80)

@@ -11,6 +11,7 @@ from onnxsmith.bundle.summary import (
     fastest_rejected,
     gain,
     holds_samples,
+    verdict_sentence,
     winning_trial,
 )
 from onnxsmith.measure.verdict import Drop
@@ -62,6 +63,7 @@ def conclusions(manifest: Manifest) -> Iterator[str]:
         yield f"Winner: {winner.recipe}. No candidate was both {better} and within budget."
     else:
         yield f"Winner: {winner.recipe}, {_gain(manifest)}."
+    yield from _whole_way(manifest)
     if drop := winner.drop:
         remarks = "".join(f"; {name} {value:.4f}" for name, value in drop.remarks.items())
         yield (
@@ -70,16 +72,38 @@ def conclusions(manifest: Manifest) -> Iterator[str]:
         )
         yield (
             f"95% interval: {budget.format(drop.low)} to {budget.format(drop.high)}, on "
-            f"{drop.samples:,} held-out samples; finalists checked: {search.finalists} "
+            f"{drop.samples:,} held-out {drop.unit}; finalists checked: {search.finalists} "
             f"(the interval allows for {search.max_finalists})."
         )
         for part in drop.also:
             yield f"Also within the budget: {budget.format(part.value)} ({part.score})."
 
 
+def _whole_way(manifest: Manifest) -> Iterator[str]:
+    around = manifest.search.around_milliseconds
+    own, source = winning_trial(manifest).milliseconds, manifest.trials[0].milliseconds
+    if around and own and source:
+        whole, model, others = map(format_figure, (own + around, own, around))
+        yield (
+            f"From raw input to answer: {whole} ms, {(source + around) / (own + around):.2f}x the "
+            f"source. The model takes {model} ms of that, and the work around it {others}."
+        )
+
+
+def _text_tower(tower: Manifest) -> str:
+    winner, drop = winning_trial(tower), tower.variants[0].drop
+    lost = f" It loses {drop.phrase(tower.search.budget)}." if drop else ""
+    return (
+        f"The text tower runs as {winner.recipe}, {winner.speedup or 1:.2f}x its source: "
+        f"{verdict_sentence(tower)}.{lost} All else here is of the image tower."
+    )
+
+
 def remarks(manifest: Manifest) -> Iterator[str]:
     search, winner = manifest.search, manifest.variants[0]
     wants_speed = search.objective in ("latency", "throughput")
+    if manifest.text_tower:
+        yield _text_tower(manifest.text_tower)
     lower = [t for t in manifest.trials if t.recipe.precision == "int8" and t.speedup]
     if (
         search.objective == "latency"
@@ -178,7 +202,7 @@ def _reason(trial: TrialRecord, manifest: Manifest) -> str:
         case "fallback":
             return "It stays in the bundle, for the calls that the winner does not take."
         case "over budget" if drop:
-            where = "held-out samples" if trial.drop else "calibration samples already"
+            where = f"held-out {drop.unit}" if trial.drop else f"calibration {drop.unit} already"
             return (
                 f"It lost {drop.phrase(budget)} on the {drop.samples:,} {where}; "
                 f"the budget is {budget}."

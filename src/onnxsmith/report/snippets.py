@@ -4,7 +4,7 @@ from onnxsmith.bundle.manifest import Manifest, Variant
 
 
 def python_lines(manifest: Manifest, folder: str) -> list[str]:
-    use = manifest.task.python_use(manifest.signature)
+    use = manifest.task.python_use(manifest.signature, manifest.preprocessing)
     return ["import onnxsmith", f"session = onnxsmith.load({folder!r})", use]
 
 

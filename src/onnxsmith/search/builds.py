@@ -55,7 +55,9 @@ class Builds:
         pins: Passes,
         executor: Executor,
         cache: SearchCache,
+        widens: bool = False,
     ) -> None:
+        self._widens = widens
         self._source = source
         self._calibration = calibration
         self._pins = pins
@@ -110,10 +112,10 @@ class Builds:
         def build() -> bool:
             plan = self.plan(passes) if PASSES[passes[-1]].follows_plan else None
             self._executor.progress.working_on(f"Building {', '.join(names)}")
-            context = Context(self._calibration, kept, plan)
+            context = Context(self._calibration, kept, plan, self._widens)
             return self._executor.call(apply_passes, names, earlier.graph, target, context)
 
-        key = ("build", earlier.digest, passes, len(self._calibration), kept)
+        key = ("build", earlier.digest, passes, len(self._calibration), kept, self._widens)
         try:
             has_changed = self._cache.remember(key, build, folder=target.parent)
         except (WorkerError, InputError) as error:

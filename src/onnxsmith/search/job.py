@@ -1,6 +1,7 @@
 """What a search is asked to do."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from onnxsmith.bundle.manifest import Objective
 from onnxsmith.data.inputs import Preprocessing
@@ -45,6 +46,7 @@ class Job:
     score: Score | None  # None without data: the split then holds generated inputs
     split: Split
     extras: tuple[Extra, ...] = ()
+    text_tower: Path | None = None  # a bundle of it, which becomes a part of this one
 
     @property
     def has_data(self) -> bool:

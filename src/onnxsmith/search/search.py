@@ -107,7 +107,9 @@ def _prepare(job: Job, space: SearchSpace, source: Trial, cache: SearchCache) ->
             "--shape asks for a batch, but the model does not answer each row of a batch as it "
             "does alone. Give batches as samples."
         )
-    builds = Builds(job.source.build, checks.calibration, job.settings.keep_float, executor, cache)
+    builds = Builds(
+        job.source.build, checks.calibration, job.settings.keep_float, executor, cache, space.widens
+    )
     history = History(source, job.settings.objective)
     state = SearchState(job, space, history, checks, builds, Regions(job, checks, builds, cache))
     slots = executor.slots(job.source.build.size)

@@ -16,6 +16,7 @@ from onnxsmith.search.accuracy import MAX_FINALISTS
 from onnxsmith.search.domains import declaring_its_domain, domains_of
 from onnxsmith.search.history import Trial
 from onnxsmith.search.job import Job
+from onnxsmith.search.raw_time import milliseconds_around
 from onnxsmith.search.search import Findings
 
 
@@ -27,6 +28,8 @@ def write_bundle(
     digests = job.split.tuning_digests if settings.keep_samples else job.split.salted_digests
     domains = list(zip(shipped, domains_of(shipped, job, findings), strict=True))
     executor.clock.begin("writing")
+    timing = None if findings.stopped_by == "interrupt" else findings.source_time
+    around = milliseconds_around(job, timing.seconds) if timing and timing.seconds else None
     executor.progress.working_on("Writing the bundle")
     with staging(destination) as stage:
         variants = tuple(_variant(*each, domains, job, stage) for each in domains)
@@ -53,11 +56,13 @@ def write_bundle(
                 stopped_by=findings.stopped_by,
                 warnings=tuple(without_paths(text, job) for text in executor.progress.warnings),
                 tuning_digests=" ".join(digests),
+                around_milliseconds=around,
             ),
             trials=tuple(_record(each, shipped, findings, job) for each in findings.trials),
             regions=findings.regions,
             variants=variants,
             files=stage.files,
+            text_tower=stage.add_bundle(job.text_tower) if job.text_tower else None,
         )
         stage.commit(manifest, report(manifest))
 

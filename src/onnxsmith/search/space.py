@@ -34,6 +34,7 @@ class SearchSpace:
     last_resort: list[Recipe] = field(default_factory=list)  # for when no INT8 recipe leads
     engines: list[EngineStatus] = field(default_factory=list)
     may_lose: bool = False  # there is data by which to judge what is lost
+    widens: bool = False  # the source is FP16, and every graph that is made of it starts in FP32
 
     def offers(self, recipe: Recipe) -> bool:
         """Whether the user allows its engine and its precision."""
@@ -96,6 +97,10 @@ def search_space(
             "with the option zipmap=False."
         )
         return SearchSpace()
+    # Without data nothing may change, and float32 rounds otherwise than FP16 does.
+    if widens := has_data and own == "fp16":
+        executor.progress.say("The model is stored in FP16. The candidates start from it in FP32.")
+        own = "fp32"
     may_lower = has_data and own == "fp32"
     if own != "fp32":
         executor.progress.say(f"The model is already in {own}, so no other precision is tried.")
@@ -125,7 +130,7 @@ def search_space(
     rounds = _in_chosen_precisions(
         [uncalibrated, calibrated, last_resort], settings.precisions, has_data, executor
     )
-    return SearchSpace(rounds[0], rounds[1], rounds[2], engines, may_lower)
+    return SearchSpace(rounds[0], rounds[1], rounds[2], engines, may_lower, widens)
 
 
 def _for_a_decoder(source: Source, settings: Settings, executor: Executor) -> SearchSpace:

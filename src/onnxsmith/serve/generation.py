@@ -28,7 +28,9 @@ class Generation(InferenceRequest):
     def __init__(self, prompt: object, options: dict[str, Any]) -> None:
         self.prompt, self.options = prompt, options  # of `Session.generate`
         self.listener: Callable[[Version, str], Awaitable[None]] | None = None
-        self.is_repeatable = options.get("temperature") == 0 or options.get("top_k") == 1
+        self.is_repeatable = (
+            0 in (options.get("temperature"), options.get("top_p")) or options.get("top_k") == 1
+        )
 
     def check(self, version: Version) -> None:
         if not version.generates:

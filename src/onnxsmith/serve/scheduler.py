@@ -6,12 +6,14 @@ batch is whatever has come in while it had none.
 
 import asyncio
 import time
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NamedTuple
 
+from onnxsmith.bundle.batching import Batching
 from onnxsmith.engines.batches import rows_of
 from onnxsmith.model.signature import Feed, Outputs
 from onnxsmith.serve.failures import (
@@ -21,7 +23,6 @@ from onnxsmith.serve.failures import (
     OverloadedError,
     UnavailableError,
 )
-from onnxsmith.serve.worker.batching import Batching
 from onnxsmith.serve.worker.process import Backend
 from onnxsmith.serve.worker.running import Description, Done
 
@@ -59,6 +60,10 @@ class Work:
     tokens: int = 0
     queue_seconds: float = 0
     compute_seconds: float = 0
+    input_seconds: float = 0  # to prepare images and texts
+    output_seconds: float = 0  # to read their answers
+    calls: Counter[int] = field(default_factory=Counter)  # by their rows
+    call_seconds: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
 
 
 class Scheduler:
@@ -72,7 +77,8 @@ class Scheduler:
         self._waiting: dict[_Job, None] = {}  # in order, and quick to leave
         self._running: dict[tuple[_Job, ...], float] = {}  # and since when
         self._process: Backend | None = None
-        self._batching, self._concurrency, self._busy_concurrency = Batching(), 1, 1
+        self._description: Description | None = None
+        self._concurrency = self._busy_concurrency = 1
 
     @property
     def waiting(self) -> int:
@@ -106,7 +112,7 @@ class Scheduler:
     async def run(self, feed: Feed, deadline: float, can_wait: bool) -> Run:
         self.admit(deadline, can_wait)
         loop = asyncio.get_running_loop()
-        job = _Job(feed, self._batching.kind(feed), deadline, can_wait, loop.create_future())
+        job = _Job(feed, self._batching(feed).kind(feed), deadline, can_wait, loop.create_future())
         timer = loop.call_later(deadline - job.queued, _expire, job)
         self._waiting[job] = None
         self._dispatch()
@@ -145,14 +151,14 @@ class Scheduler:
         return asyncio.Semaphore(self._concurrency)
 
     def attach(self, process: Backend, description: Description) -> None:
-        self._process, self._batching, self._given_up = process, description.batching, ""
+        self._process, self._description, self._given_up = process, description, ""
         self._concurrency, self._busy_concurrency = (
             description.concurrency,
             description.busy_concurrency,
         )
         self.call_seconds = self._job_seconds = description.seconds
         for job in self._waiting:
-            job.kind = self._batching.kind(job.feed)
+            job.kind = self._batching(job.feed).kind(job.feed)
         self._dispatch()
 
     def detach(self, cause: str) -> None:
@@ -172,6 +178,9 @@ class Scheduler:
         self._given_up = cause
         for job in self._waiting:
             job.fail(UnavailableError(cause))
+
+    def _batching(self, feed: Feed) -> Batching:
+        return self._description.for_feed(feed).batching if self._description else Batching()
 
     def _dispatch(self) -> None:
         now = time.monotonic()
@@ -193,7 +202,7 @@ class Scheduler:
             self._process.send(call, partial(self._finish, batch))
 
     def _take_batch(self, first: _Job) -> tuple[_Job, ...]:
-        batch, room = [first], self._batching.max_rows - rows_of(first.feed)
+        batch, room = [first], self._batching(first.feed).max_rows - rows_of(first.feed)
         for job in self._waiting if first.kind is not None and not first.saw_a_crash else ():
             if job is not first and job.kind == first.kind and (rows := rows_of(job.feed)) <= room:
                 batch.append(job)
@@ -210,6 +219,10 @@ class Scheduler:
         self._job_seconds += _SMOOTHING * (done.seconds / len(batch) - self._job_seconds)
         work = self.work
         work.executions += done.executions
+        rows = [rows_of(job.feed) for job in batch]
+        for size in [sum(rows)] if done.executions == 1 else rows:
+            work.calls[size] += 1
+            work.call_seconds[size] += done.seconds / done.executions
         for job, answer, has_nan in zip(batch, done.answers, done.have_nan, strict=True):
             if isinstance(answer, NoAnswerError):
                 job.fail(answer)

@@ -84,6 +84,15 @@ class Service:
     def config(self, name: str, pinned: str) -> Document:
         return documents.model_config(name, self.description(name, pinned).signature)
 
+    def listing(self) -> Document:
+        """As OpenAI has it."""
+        return {"object": "list", "data": list(map(self.listed, sorted(self.endpoints)))}
+
+    def listed(self, name: str) -> Document:
+        live = self.endpoint(name).live
+        task = live.description.task.name() if live.has_started else None
+        return {"id": name, "object": "model", "created": 0, "owned_by": "onnxsmith", "task": task}
+
     def index(self) -> list[Document]:
         states = {"loading": "LOADING", "failed": "UNAVAILABLE"}
         return [
@@ -104,19 +113,38 @@ class Service:
 
 
 def _statistics(version: Version) -> Document:
+    """Every field that Triton has, since its tools read them all. There is no cache of answers."""
     work = version.scheduler.work
     durations = {
-        "success": version.answer_seconds,
+        "success": version.answer_seconds + work.output_seconds,
         "queue": work.queue_seconds,
+        "compute_input": work.input_seconds,
         "compute_infer": work.compute_seconds,
+        "compute_output": work.output_seconds,
     }
     return {
         "name": version.model,
         "version": str(version.number),
+        "last_inference": int(1000 * version.last_answer),
         "inference_count": work.rows,
         "execution_count": work.executions,
         "inference_stats": {
-            "fail": {"count": version.failures.total(), "ns": 0},
-            **{k: {"count": version.answered, "ns": int(s * 1e9)} for k, s in durations.items()},
+            **{name: _duration(version.answered, seconds) for name, seconds in durations.items()},
+            "fail": _duration(version.failures.total(), 0),
+            "cache_hit": _duration(0, 0),
+            "cache_miss": _duration(0, 0),
         },
+        "batch_stats": [
+            {
+                "batch_size": size,
+                "compute_input": _duration(count, 0),
+                "compute_infer": _duration(count, work.call_seconds[size]),
+                "compute_output": _duration(count, 0),
+            }
+            for size, count in sorted(work.calls.items())
+        ],
     }
+
+
+def _duration(count: int, seconds: float) -> Document:
+    return {"count": count, "ns": int(seconds * 1e9)}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from onnxsmith.data.user_functions import NO_FUNCTIONS, UserFunctions
 from onnxsmith.serve.worker.process import Spawn
 
 
@@ -33,6 +34,7 @@ class Settings:
     spawn: Spawn | None = None  # for replicas, in place of a process here
     standby: int = 1
     fallbacks: dict[str, str] = field(default_factory=dict)
+    functions: UserFunctions = NO_FUNCTIONS
     replay: float = 0.01  # the share of requests
     thresholds: Thresholds = Thresholds()
     webhook: str | None = field(default=None, repr=False)

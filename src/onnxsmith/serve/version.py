@@ -6,6 +6,7 @@ import math
 import time
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +14,7 @@ from onnxsmith.bundle.feeds import FeedChecker
 from onnxsmith.bundle.session import SessionInfo
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.errors import one_line
+from onnxsmith.model.signature import Feed
 from onnxsmith.serve.failures import NoAnswerError, UnavailableError
 from onnxsmith.serve.replay import Replay
 from onnxsmith.serve.rollout.figures import Record
@@ -29,8 +31,7 @@ _log = logging.getLogger("onnxsmith.serve")
 
 
 class Version:
-    description: Description  # these three, once it `has_started`
-    checker: FeedChecker
+    description: Description  # these two, once it `has_started`
     info: SessionInfo
 
     def __init__(
@@ -50,6 +51,8 @@ class Version:
         self._spawn: Spawn = settings.spawn or (lambda *_: Process.spawn())
         self.process: Backend | None = None
         self._order = (path, digest, settings.streams, settings.max_batch)
+        self._functions = settings.functions
+        self.last_answer = 0.0  # seconds since 1970
         self.hang_seconds = max(_SHORTEST_HANG, 2 * settings.timeout)
         self._supervisor = asyncio.create_task(self._supervise())
 
@@ -69,12 +72,15 @@ class Version:
     def memory(self) -> int:
         return sum(each.memory for each in (self.process, self.replay.process) if each)
 
+    def check_feed(self, feed: Feed) -> None:
+        self._checkers[id(self.description.for_feed(feed))].check(None, feed)
+
     def require_running(self) -> None:
         if not self.can_answer:
             raise UnavailableError("it is loading" if self.state == "loading" else "it cannot load")
 
     def note_answer(self, seconds: float, runs: list[Run], has_nan: bool) -> None:
-        self.answered += 1
+        self.answered, self.last_answer = self.answered + 1, time.time()
         self.answer_seconds += seconds
         self.record.total.add_answer(seconds, has_nan)
         if self.description.has_source:
@@ -122,7 +128,11 @@ class Version:
         try:
             async with asyncio.timeout(_LONGEST_START):
                 description: Description = await process.start(open_service, self._order)
-            await asyncio.to_thread(_warm_preprocessing, description.preprocessing)
+            task = self._functions.put_into(description.task)
+            steps = self._functions.put_into(description.preprocessing)
+            description = replace(description, task=task, preprocessing=steps)
+            for tower in filter(None, (description, description.text_tower)):
+                await asyncio.to_thread(_warm_preprocessing, tower.preprocessing)
             self.load_seconds = time.monotonic() - began
             self._welcome(process, description)
             cause = await process.end()
@@ -140,7 +150,8 @@ class Version:
 
     def _welcome(self, process: Backend, description: Description) -> None:
         self.description, self.info = description, description.info
-        self.checker = FeedChecker(description.signature)
+        towers = filter(None, (description, description.text_tower))
+        self._checkers = {id(each): FeedChecker(each.signature) for each in towers}
         self.state, self.problem, self.has_started = "ready", "", True
         self.scheduler.attach(process, description)
         self._warn(description.warnings)

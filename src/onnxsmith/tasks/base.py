@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from msgspec import Struct
 
-from onnxsmith.data.annotations import Annotation
-from onnxsmith.data.image_files import ImageSource
-from onnxsmith.data.inputs import Preprocessing
+from onnxsmith.data.image_settings import ImageSettings
+from onnxsmith.data.inputs import Prepared, Preprocessing
+from onnxsmith.data.labels import TaskLabel
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.texts import texts_of
 from onnxsmith.errors import InputError
@@ -32,6 +32,10 @@ class Task(Struct, frozen=True, tag_field="kind"):
 
     own_input: ClassVar[type[Preprocessing] | None] = None  # for other input than images and text
     joins_pairs: ClassVar[bool] = True  # the two texts of a pair go into one feed
+    pair_parts: ClassVar[str | None] = None  # what the two are, if it takes nothing but pairs
+    takes_pairs: ClassVar[bool] = True
+    gives_vectors: ClassVar[bool] = False  # a prediction is a table of them, for `encode`
+    ranks_pairs: ClassVar[bool] = False  # a prediction is a pair's logit, for `rank`
     keeps_raw_outputs: ClassVar[bool] = False  # so a NaN may be a right answer
     generates: ClassVar[bool] = False  # it answers token by token
     # Its graphs keep state between calls, so one variant answers them all, with no guard.
@@ -40,6 +44,7 @@ class Task(Struct, frozen=True, tag_field="kind"):
     # Why another model of this task cannot answer in this one's place, if that is so.
     not_interchangeable: ClassVar[str | None] = None
     call_note: ClassVar[str] = ""  # what its pipeline's `timed_call` does, if not run the graph
+    drawn_suffix: ClassVar[str | None] = None  # of the files of what it draws, if it does
     timed_unit: ClassVar[str] = "call"  # what a time in its bundle is for
     distance_name: ClassVar[str] = "the relative error of the worst output"
 
@@ -62,9 +67,21 @@ class Task(Struct, frozen=True, tag_field="kind"):
     def describe(self, signature: Signature) -> str:
         return self.name()
 
-    def usual_preprocessing(self, steps: Preprocessing) -> Preprocessing:
-        """Where neither the user nor the model's files say how to prepare an input."""
+    def usual_image_settings(self) -> ImageSettings | None:
+        """For where neither the user nor the model's files say how to prepare an image."""
+        return None
+
+    def adapted(self, steps: Preprocessing) -> Preprocessing:
+        """The preprocessing as it needs it, such as in windows."""
         return steps
+
+    def objection_to_texts(self, count: int) -> str | None:
+        """Why it does not answer so many texts as one input, if that is so."""
+        if count == 1 and self.pair_parts:
+            return f"is one text, and the model takes pairs of {self.pair_parts}."
+        if count == 2 and not self.takes_pairs:
+            return "is a pair, but the model reads each text alone, and takes no pairs."
+        return None
 
     def after(self, steps: Preprocessing | None) -> Self:
         """For inputs that are prepared in this way."""
@@ -98,15 +115,15 @@ class Task(Struct, frozen=True, tag_field="kind"):
         """The part of one answer that scoring needs, with a row for each row of the feed."""
         return outputs
 
+    def at_least(self, min_score: float) -> Self:
+        """One that reads only what has such a score, as a user wants to see it."""
+        return self
+
     def postprocess(
-        self,
-        prediction: Outputs,
-        min_score: float,
-        steps: Preprocessing | None,
-        raw: ImageSource | None,
+        self, readings: Prediction, prepared: Prepared, steps: Preprocessing | None
     ) -> Outputs:
-        """A prediction in the terms of the raw input, without what a user would not want to see."""
-        return prediction
+        """From what was read of each feed, a prediction in the terms of the raw input."""
+        return readings[0]
 
     def answer(self, prediction: Outputs, signature: Signature) -> dict[str, Any]:
         """One prediction, as the fields of `run --json`."""
@@ -121,8 +138,13 @@ class Task(Struct, frozen=True, tag_field="kind"):
 
     # Scoring
 
-    def with_labels(self, samples: Samples) -> Samples:
-        """With any labels that lie beside the data, in files that only this task reads."""
+    def arranged(self, samples: Samples, progress: Progress) -> Samples:
+        """As it scores them: in groups, or with the labels in files that only it reads."""
+        if other := getattr(samples.items[0], "counterpart", None):
+            progress.warn(
+                f"{samples.origin}: its {other.holds} are left out, since the model's task is not "
+                f"{other.task}."
+            )
         return samples
 
     def label_free_score(self) -> Score:
@@ -135,10 +157,10 @@ class Task(Struct, frozen=True, tag_field="kind"):
     def choose_score(self, samples: Samples, progress: Progress) -> Score:
         if samples.labels is None:
             return self.label_free_score()
-        if isinstance(samples.items[0].label, Annotation):
+        if isinstance(label := samples.items[0].label, TaskLabel) and label.task != self.name():
             raise InputError(
-                f"{samples.origin}: holds boxes, but the model's task is not detection. "
-                "Give --task detection to see what it lacks, or give the images' folder."
+                f"{samples.origin}: holds {label.holds}, but the model's task is not {label.task}. "
+                f"Give --task {label.task} to see what it lacks, or give data without them."
             )
         score = self.labelled_score(samples, progress)
         if score is None and not samples.labels_from_folders:
@@ -196,6 +218,10 @@ class Task(Struct, frozen=True, tag_field="kind"):
             return 0
         return float(np.clip(np.nan_to_num(1 - self.distance([[first]], [[second]])), 0, 1))
 
+    def answer_likeness(self, first: Outputs, second: Outputs) -> float:
+        """The same after `postprocess`, which does not depend on each model's own tokens."""
+        return self.likeness(first, second)
+
     @property
     def reorders_outputs(self) -> bool:
         """Whether rounding changes the order of the outputs' rows, which then must be matched."""
@@ -244,8 +270,16 @@ class Task(Struct, frozen=True, tag_field="kind"):
     def scores_phrase(self, score: str, source: float, candidate: float) -> str:
         return f"{score} {source:.4f} to {candidate:.4f}"
 
-    def python_use(self, signature: Signature) -> str:
+    def example_texts(self) -> tuple[str, ...]:
+        """One input of a text model."""
+        return ("Hello there.",)
+
+    def python_use(self, signature: Signature, steps: Preprocessing | None) -> str:
         """A line of code that calls a loaded `session`."""
+        if steps:
+            texts = self.example_texts()
+            example = texts if len(texts) > 1 else texts[0]
+            return f"answer = session.predict({example if steps.takes_text else 'image.jpg'!r})"
         feed = ", ".join(f"{spec.name!r}: ..." for spec in signature.inputs)
         return f"outputs = session.run(None, {{{feed}}})"
 
@@ -253,13 +287,9 @@ class Task(Struct, frozen=True, tag_field="kind"):
         """The words after `onnxsmith`, if a command needs no input from the user."""
         return None
 
-    def draw(self, image: Any, prediction: Outputs) -> None:
-        """Mark an answer on a Pillow image."""
+    def draw(self, image: Any, prediction: Outputs) -> Any:
+        """A new Pillow image that shows the answer to this one."""
         raise NotImplementedError
-
-    @property
-    def can_draw(self) -> bool:
-        return type(self).draw is not Task.draw
 
     def label_name(self, label: str, score: Score | None) -> str:
         return label

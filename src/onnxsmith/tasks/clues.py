@@ -1,13 +1,16 @@
 """What a model's outputs, its settings and the user's data say about its task."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.samples import Samples
+from onnxsmith.data.user_functions import UserFunction
 from onnxsmith.errors import InputError
 from onnxsmith.model.locate import ModelFiles
-from onnxsmith.model.signature import Array, Outputs, Signature, format_shape
+from onnxsmith.model.signature import Array, Feed, Outputs, Signature, format_shape
 from onnxsmith.tasks.embedding.sentence_modules import Pooling
 from onnxsmith.tasks.rows import as_tensor
 
@@ -16,12 +19,37 @@ CLASS_OUTPUTS = ("logits", "logit", "probabilities", "probs", "prob", "softmax")
 
 
 @dataclass(frozen=True)
+class TaskFlags:
+    """The user's choices. Each belongs to one task, and so selects it."""
+
+    pooling: Pooling | None = None
+    aggregation: str | None = None
+    output_form: str | None = None
+    postprocess: UserFunction | None = None
+
+
+@dataclass(frozen=True)
 class Clues:
     model: ModelFiles
     signature: Signature
     samples: Samples
     answers: list[Outputs]  # the source's, on a few samples
-    pooling: Pooling | None = None  # the user's choice
+    flags: TaskFlags = TaskFlags()
+    steps: Preprocessing | None = None
+
+    @property
+    def takes_text(self) -> bool:
+        return bool(self.steps and self.steps.takes_text)
+
+    @property
+    def mask_input(self) -> str | None:
+        masks = (spec.name for spec in self.signature.inputs if "mask" in spec.name.lower())
+        return next(masks, None)
+
+    @cached_property
+    def first_feed(self) -> Feed:
+        """That of the first answer."""
+        return self.samples.items[0].feeds()[0]
 
     def floats(self) -> dict[int, Array]:
         """The float tensors by position, each from the first answer in which it has values."""

@@ -1,5 +1,6 @@
 """What the tasks share to show an answer, in the terminal and in the report."""
 
+import colorsys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from onnxsmith.tasks.relative_error import as_array
 SHOWN_LINES, SHOWN_VALUES = 3, 12
 LONGEST_TEXT = 300
 _GLIMPSED_VALUES = 6
+_GOLDEN_TURN = 0.618  # steps round the colour wheel, so that neighbouring classes differ
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Shown:
 
     lines: list[tuple[str, str]]  # what, and how much
     boxes: list[Box] = field(default_factory=list)
+    picture: Any = None  # a Pillow image
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,9 @@ class Difference:
     def name_of(self, sample: Sample) -> str:
         """From the data's own folder on, since a bundle is made to be passed on."""
         folder = Path(self.samples.origin).parent
-        if isinstance(sample, FileSample) and not sample.path.is_relative_to(folder):
-            return sample.path.name
+        is_a_file = isinstance(sample, FileSample) and sample.name == str(sample.path)
+        if is_a_file and not Path(sample.name).is_relative_to(folder):
+            return Path(sample.name).name
         return sample.name.removeprefix(str(folder / "_")[:-1])
 
 
@@ -86,6 +90,11 @@ def _moved(name: str, first: Array, second: Array) -> Sequence[tuple[str, str]]:
         (where, f"{array[at]:.6g}" if is_float else shortened(str(array[at])))
         for array in (first, second)
     ]
+
+
+def class_colour(index: int) -> tuple[int, ...]:
+    shades = colorsys.hsv_to_rgb(index * _GOLDEN_TURN % 1, 0.65, 1)
+    return tuple(round(255 * shade) for shade in shades)
 
 
 def shortened(text: str) -> str:

@@ -18,8 +18,8 @@ from onnxsmith.tasks.classification.task import ClassScores
 from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.evidence import Losses, Resampled
 from onnxsmith.tasks.predictions import Prediction, Predictions
-from onnxsmith.tasks.rows import class_rows, paired_rows
-from onnxsmith.tasks.scores import LabelledScore, Score
+from onnxsmith.tasks.rows import class_rows, paired_rows, sigmoid
+from onnxsmith.tasks.scores import LabelledScore, Score, resampled_f1
 
 _THRESHOLD = 0.5
 _NO_LABEL = ("", "none")
@@ -34,7 +34,7 @@ class MultiLabel(ClassScores, frozen=True, tag="multi-label"):
 
     def read(self, feed: Feed, outputs: Outputs) -> Outputs:
         rows = class_rows(outputs[self.output]).astype(np.float64)
-        return [(np.exp(-np.logaddexp(0, -rows)) if self.logits else rows).astype(np.float32)]
+        return [(sigmoid(rows) if self.logits else rows).astype(np.float32)]
 
     def distance(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         """The share of the probability that moved."""
@@ -89,14 +89,7 @@ class F1(LabelledScore):
     name: str = "F1"  # over all classes at once
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
-        counts = np.array([self._counts(side, samples) for side in (source, candidate)])
-
-        def scores(indices: Array) -> tuple[float, float]:
-            hits, sizes = counts[:, indices].sum(axis=1).T
-            first, second = (2 * hits / sizes.clip(1)).tolist()
-            return first, second
-
-        return Resampled(len(samples), scores)
+        return resampled_f1(np.array([self._counts(side, samples) for side in (source, candidate)]))
 
     def _counts(self, predictions: Predictions, samples: Samples) -> list[tuple[int, int]]:
         """For each sample the right labels, and those given and those true together."""

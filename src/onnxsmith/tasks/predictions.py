@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from onnxsmith.model.packing import pack, unpack
-from onnxsmith.model.signature import Outputs
+from onnxsmith.model.signature import Array, Outputs
 
 Prediction = list[Outputs]  # one sample: what was kept of each of its feeds' outputs
 _LENGTH_BYTES = 8
@@ -48,6 +48,14 @@ class Predictions:
 
     def head(self, count: int) -> Self:
         return replace(self, count=min(count, self.count))
+
+
+def paired_parts(
+    source: Iterable[Prediction], candidate: Iterable[Prediction]
+) -> Iterator[tuple[Array, Array]]:
+    """For a task that keeps an array for each row of a feed: both models' of each row."""
+    for expected, actual in paired_outputs(source, candidate):
+        yield from zip(expected, actual, strict=True)
 
 
 def paired_outputs(

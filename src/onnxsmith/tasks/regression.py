@@ -7,21 +7,14 @@ import numpy as np
 
 from onnxsmith.data.delimited import as_number, is_number
 from onnxsmith.data.samples import Sample, Samples
-from onnxsmith.data.text_preprocessing import SENTENCE_CONFIG_NAME
-from onnxsmith.errors import InputError, UnimplementedError
+from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
 from onnxsmith.progress import Progress
 from onnxsmith.tasks.base import OneOutputTask
 from onnxsmith.tasks.classification.recognition import (
-    all_rows,
-    class_outputs,
     is_problem,
-    looks_like_classifier,
 )
 from onnxsmith.tasks.clues import CLASS_OUTPUTS, Clues
-from onnxsmith.tasks.embedding.recognition import (
-    looks_like_embedding,
-)
 from onnxsmith.tasks.evidence import Resampled
 from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.scores import LabelledScore, Score
@@ -30,10 +23,7 @@ from onnxsmith.tasks.scores import LabelledScore, Score
 class Regression(OneOutputTask, frozen=True, tag="regression"):
     @classmethod
     def recognises(cls, clues: Clues) -> bool:
-        if is_problem(clues, "regression"):
-            return True
-        is_embedding = clues.pooling or looks_like_embedding(clues)
-        return not is_embedding and looks_like_classifier(clues) and _is_raw_score(clues)
+        return is_problem(clues, "regression")
 
     @classmethod
     def from_clues(cls, clues: Clues) -> Self:
@@ -94,24 +84,3 @@ def _pearson(truth: Array, values: Array) -> float:
     a, b = (each - each.mean(axis=0, dtype=float) for each in (truth, values))
     spread = np.linalg.norm(a, axis=0) * np.linalg.norm(b, axis=0)
     return float(np.mean((a * b).sum(axis=0) / np.where(spread > 0, spread, 1)))
-
-
-def _is_raw_score(clues: Clues) -> bool:
-    """A cross-encoder of sentence-transformers says whether its one logit gets a sigmoid."""
-    config = clues.model.settings("config.json")
-    nested = config.get("sentence_transformers")
-    activation = (
-        clues.model.settings(SENTENCE_CONFIG_NAME).get("activation_fn")
-        or (nested.get("activation_fn") if isinstance(nested, dict) else None)
-        or config.get("sbert_ce_default_activation_function")
-        or "Sigmoid"
-    )
-    [index] = class_outputs(clues)
-    if all_rows(clues, index).shape[1] > 1 or str(activation).endswith("Sigmoid"):
-        return False
-    if not str(activation).endswith("Identity"):
-        raise UnimplementedError(
-            f"{clues.model.origin}: has the activation_fn {activation}, which onnxsmith does not "
-            "implement. --task regression gives the score before it."
-        )
-    return True

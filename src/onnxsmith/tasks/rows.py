@@ -60,3 +60,12 @@ def class_rows(answer: Any) -> Array:
 
 def have_one_shape(first: Outputs, second: Outputs) -> bool:
     return [each.shape for each in first] == [each.shape for each in second]
+
+
+def softmax(logits: Array, axis: int = -1) -> Array:
+    odds = np.exp(logits - logits.max(axis=axis, keepdims=True, initial=-np.inf))
+    return np.asarray(odds / odds.sum(axis=axis, keepdims=True))
+
+
+def sigmoid(logits: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from onnxsmith.data.samples import Samples
+from onnxsmith.model.signature import Array
 from onnxsmith.progress import Progress
 from onnxsmith.tasks.evidence import Evidence, Resampled, WorstError
 from onnxsmith.tasks.predictions import Predictions
@@ -33,6 +34,10 @@ class Score:
         """How it matches the model's classes with the data's."""
         return None
 
+    def unit_on(self, samples: Samples) -> str:
+        """What its evidence has one entry for."""
+        return "samples"
+
     def fitted(self, source: Predictions, samples: Samples, progress: Progress) -> "Score":
         """With whatever it can only learn from the source's answers."""
         return self
@@ -54,6 +59,24 @@ class LabelledScore(Score):
         evidence = self.evidence(source, source, samples)
         value, _ = evidence.scores(np.arange(evidence.count))
         return None if value >= self.margin else value
+
+
+def resampled_f1(counts: Array) -> Resampled:
+    """For both models and each sample: the right answers, and the given and the true together."""
+
+    def scores(indices: Array) -> tuple[float, float]:
+        hits, sizes = counts[:, indices].sum(axis=1).T
+        first, second = (2 * hits / sizes.clip(1)).tolist()
+        return first, second
+
+    return Resampled(counts.shape[1], scores)
+
+
+def resampled_mean(source: Array, candidate: Array) -> Resampled:
+    """Of a score that each sample has."""
+    return Resampled(
+        len(source), lambda at: (float(source[at].mean()), float(candidate[at].mean()))
+    )
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,15 @@
 """A score that the user wrote: `f(outputs, labels) -> float`, higher is better."""
 
-import importlib.util
 import math
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxsmith.data.delimited import as_number, is_number
 from onnxsmith.data.samples import Samples
+from onnxsmith.data.user_functions import load_function
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.evidence import Resampled
@@ -93,24 +91,4 @@ def _typed(labels: list[Any] | None) -> list[Any] | None:
 
 
 def load_metric(reference: str) -> Metric:
-    file, _, name = reference.rpartition(":")
-    path = Path(file).expanduser()
-    spec = importlib.util.spec_from_file_location("_onnxsmith_metric", path)
-    if spec is None or spec.loader is None or not name.isidentifier():
-        raise InputError(f"--metric {reference}: write it as FILE.py:FUNCTION.")
-    if not path.is_file():
-        raise InputError(f"{path}: no such file. Give --metric as FILE.py:FUNCTION.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, folder := str(path.absolute().parent))  # as for a script: for its imports
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:  # the user's code may raise anything
-        raise InputError(
-            f"{path}: cannot be imported ({type(error).__name__}: {one_line(error)}). Correct it."
-        ) from error
-    finally:
-        sys.path.remove(folder)
-    function: Metric | None = getattr(module, name, None)
-    if not callable(function):
-        raise InputError(f"{path}: defines no function {name!r}. Check the name.")
-    return function
+    return load_function(reference, "--metric")

@@ -29,6 +29,7 @@ def command_line(command: str, models: Iterable[str], flags: Flags) -> str:
 def search_flags(settings: Settings, options: DataOptions) -> Flags:
     image, metric, exporting = options.image, options.metric, options.exporting
     code, example = getattr(metric, "__code__", None), exporting.example_inputs
+    columns = options.rules.columns
     engine_options = asdict(settings.engine_options)
     if size := engine_options["workspace"]:
         engine_options["workspace"] = f"{size}B"
@@ -43,7 +44,13 @@ def search_flags(settings: Settings, options: DataOptions) -> Flags:
         "threads": settings.threads,
         "engine-option": [f"{n}={v}" for n, v in engine_options.items() if v is not None],
         "task": options.task,
-        "pooling": options.pooling,
+        "pooling": options.flags.pooling,
+        "aggregation": options.flags.aggregation,
+        "output-form": options.flags.output_form,
+        **{flag: own and own.name for flag, own in options.functions._asdict().items()},
+        **dict(zip(("query-prompt", "passage-prompt"), options.prompts, strict=True)),
+        "text-column": list(columns.texts),
+        **{f"{role}-column": getattr(columns, role) for role in ("query", "label", "id")},
         "metric": metric
         and f"{Path(code.co_filename).name if code else 'FILE.py'}:"
         + getattr(metric, "__name__", "FUNCTION"),

@@ -60,12 +60,12 @@ class ComparedModel(Answerer):
             raise NoAnswerError(f"{self.name} fails on {sample.name}: {one_line(error)}") from error
 
     def _predict(
-        self, task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int
+        self, task: Task, feed: Feed, outputs: Outputs, sample: Sample, repeats: int, place: int
     ) -> Outputs:
         """Unlike a search, a comparison goes on after a NaN, in order to report it."""
         try:
             with np.errstate(all="ignore"):
-                return read_answer(task, feed, outputs, sample, repeats)
+                return read_answer(task, feed, outputs, sample, repeats, place)
         except (ValueError, IndexError) as error:
             message = f"{self.name} answers {sample.name} in another form: {error}"
             raise NoAnswerError(message) from error

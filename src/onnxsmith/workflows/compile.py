@@ -49,10 +49,15 @@ def compile(
     load_options = LoadOptions.parse(engine, precision, shapes, engine_options)
     strict = strict or load_options != LoadOptions()  # a fallback is not what was asked for
     chain = fallback_chain(model, caching, strict, threads, load_options)
+    tower = chain.text_tower() if chain.text_tower else None
     if target:
-        artifacts = _for_target(chain.stages, target.strip().lower().replace("_", ""), fleet)
+        every = [*chain.stages, *(tower.stages if tower else ())]
+        artifacts = _for_target(every, target.strip().lower().replace("_", ""), fleet)
         return {"cache": None, "artifacts": artifacts, "fallback": None}
     stages, fallback = chain.start(defer=False)
+    if tower:
+        more, own_fallback = tower.start(defer=False)
+        stages, fallback = stages + more, fallback or own_fallback
     if stages[0].recipe.is_decoder:
         current_progress().say("A language model has nothing to compile. It loads and answers.")
         stages = []

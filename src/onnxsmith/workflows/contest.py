@@ -49,7 +49,7 @@ class Contest:
 
     def from_the_zoo(self, tasks: Sequence[ZooTask]) -> list[str]:
         if len(tasks) > 1:  # "classification"
-            is_image = holds_images(self._terms.data)
+            is_image = holds_images(self._terms.data, self._terms.options.rules)
             tasks = [task for task in tasks if task.startswith("image") == is_image]
         has_torch = importlib.util.find_spec("torch") is not None
         self._listed = self._zoo.offered_for(tasks, has_torch)

@@ -12,6 +12,7 @@ from onnxsmith.model.decoders import TEMPLATE_NAME, TOKENS, read_decoder_config
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.search.job import Job, Settings
 from onnxsmith.search.source import Source
+from onnxsmith.tasks.clues import TaskFlags
 from onnxsmith.tasks.language.task import LanguageModel
 from onnxsmith.workflows.options import DataOptions
 
@@ -31,7 +32,8 @@ def check_for_language(data: Path | None, settings: Settings, options: DataOptio
         "--objective throughput": settings.objective == "throughput",
         "--shape": settings.shapes,
         "--metric": options.metric,
-        "--pooling": options.pooling,
+        "the flags of other tasks": options.flags != TaskFlags() or any(options.functions),
+        "the prompts and the columns": any(options.prompts) or options.rules.columns.all,
         "--ignore-output": options.ignored_outputs,
         "--reembed": options.reembed,
         "--tokenizer": options.tokenizer,

@@ -45,6 +45,7 @@ from onnxsmith.workflows.options import (
 )
 from onnxsmith.workflows.preparation import job_without_samples, prepare_job
 from onnxsmith.workflows.reporting import report_of
+from onnxsmith.workflows.towers import with_text_tower
 
 
 def optimize(
@@ -140,11 +141,11 @@ def make_bundle(
     settings: Settings,
     options: DataOptions,
     destination: Path,
-    command: str,
+    command: str | None,
     executor: Executor,
     replaces: bool = False,
 ) -> tuple[Job, Findings]:
-    """`command` is what the report gives to reproduce it.
+    """`command` is what the report gives to reproduce it. Without one, there is no report.
 
     Unless it `replaces`, an earlier bundle outlives a search that is stopped with nothing found.
     """
@@ -152,6 +153,10 @@ def make_bundle(
         executor.timings = timings_folder()
     if model.is_decoder:
         check_for_language(data, settings, options)
+    tower = None
+    if model.text_tower:
+        executor.clock.begin("on the text tower")
+        tower, data, options = with_text_tower(model, data, settings, options, executor, _part)
     executor.clock.begin("reading")
     source = open_source(model, settings.threads, executor)
     check_ranges(settings.shapes, source.signature)
@@ -173,6 +178,8 @@ def make_bundle(
 
     def report(manifest: Manifest) -> str | None:
         nonlocal findings
+        if command is None:
+            return None
         try:
             return report_of(job, findings, destination, command, manifest)
         except KeyboardInterrupt:
@@ -180,9 +187,22 @@ def make_bundle(
             executor.progress.warn("Interrupted: the bundle is written without its report.")
             return None
 
-    write_bundle(job, findings, destination, report)
+    write_bundle(replace(job, text_tower=tower), findings, destination, report)
     executor.progress.say(_time_sentence(executor.clock))
     return job, findings
+
+
+def _part(
+    model: ModelFiles,
+    data: Path | None,
+    settings: Settings,
+    options: DataOptions,
+    destination: Path,
+    executor: Executor,
+) -> None:
+    _, findings = make_bundle(model, data, settings, options, destination, None, executor)
+    if findings.stopped_by == "interrupt":
+        raise KeyboardInterrupt
 
 
 def _time_sentence(clock: Clock) -> str:

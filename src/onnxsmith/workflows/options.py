@@ -4,25 +4,36 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar, Unpack, cast
+from typing import Any, TypedDict, TypeVar, Unpack, cast, get_args
 
 import numpy as np
 
+from onnxsmith.data.delimited import RowRules, column_names
 from onnxsmith.data.image_preprocessing import RESIZES, ImageOptions
 from onnxsmith.data.reading import InMemory, data_files, spool
+from onnxsmith.data.user_functions import Function, UserFunctions
 from onnxsmith.engines.catalogue import parse_place
 from onnxsmith.errors import InputError
 from onnxsmith.execution.executor import Executor
 from onnxsmith.pytorch.records import ExportOptions
 from onnxsmith.tasks.catalogue import TASKS
-from onnxsmith.tasks.embedding.sentence_modules import Pooling
+from onnxsmith.tasks.clues import TaskFlags
+from onnxsmith.tasks.detection.decoding import OUTPUT_FORMS
 from onnxsmith.tasks.embedding.task import POOLINGS, Embedding
+from onnxsmith.tasks.scores import Score
+from onnxsmith.tasks.token_classification.entities import Aggregation
 from onnxsmith.tasks.user_metric import Metric, load_metric
 
 PathLike = str | os.PathLike[str]
 Numbers = float | Sequence[float]
 Choice = TypeVar("Choice", bound=str)
 _MAX_IMAGE_SIZE, _MAX_THREADS = 8192, 1024
+_TASK_OF_FLAG = {
+    "pooling": "embedding",
+    "aggregation": "token-classification",
+    "output_form": "detection",
+    "postprocess": "detection",
+}
 
 
 class ModelFlags(TypedDict, total=False):
@@ -34,6 +45,14 @@ class ModelFlags(TypedDict, total=False):
     std: Numbers | None
     bgr: bool
     tokenizer: PathLike | None
+    query_prompt: str | None
+    passage_prompt: str | None
+    text_columns: str | Sequence[str]
+    query_column: str | None
+    label_column: str | None
+    id_column: str | None
+    preprocess: str | Function | None
+    postprocess: str | Function | None
     trust_remote_code: bool
     allow_pickle: bool
 
@@ -42,6 +61,8 @@ class ScoringFlags(ModelFlags, total=False):
     """With those that say how its answers are scored."""
 
     pooling: str | None
+    aggregation: str | None
+    output_form: str | None
     metric: str | Metric | None
     ignore_outputs: str | Iterable[str]
     reembed: bool
@@ -52,22 +73,32 @@ class DataOptions:
     """Those arguments, checked."""
 
     task: str | None
-    pooling: Pooling | None
+    flags: TaskFlags
     metric: Metric | None
     image: ImageOptions
     tokenizer: Path | None
     ignored_outputs: tuple[str, ...]
     reembed: bool
     exporting: ExportOptions
+    prompts: tuple[str | None, str | None]  # of queries, and of passages
+    rules: RowRules
+    functions: UserFunctions
+    score: Score | None = None  # in place of the task's own
 
 
 def data_options(
     task: str | None = None, example_inputs: Any = None, **flags: Unpack[ScoringFlags]
 ) -> DataOptions:
     check_keywords(flags, ScoringFlags)
-    task, pooling = _chosen(TASKS, "task", task), _chosen(POOLINGS, "pooling", flags.get("pooling"))
-    if pooling and task not in (None, Embedding.name()):
-        raise InputError("--pooling is for the task embedding. Leave out one of the two.")
+    functions = UserFunctions.given(flags.get("preprocess"), flags.get("postprocess"))
+    own = TaskFlags(
+        _chosen(POOLINGS, "pooling", flags.get("pooling")),
+        _chosen(get_args(Aggregation), "aggregation", flags.get("aggregation")),
+        _chosen(OUTPUT_FORMS, "output form", flags.get("output_form")),
+        functions.postprocess,
+    )
+    task = _chosen(TASKS, "task", task)
+    _check_task_flags(own, task)
     metric, tokenizer = flags.get("metric"), flags.get("tokenizer")
     image = ImageOptions(
         size=image_side(flags.get("image_size")),
@@ -78,7 +109,7 @@ def data_options(
     )
     return DataOptions(
         task=task,
-        pooling=pooling,
+        flags=own,
         metric=load_metric(metric) if isinstance(metric, str) else metric,
         image=image,
         tokenizer=None if tokenizer is None else Path(tokenizer).expanduser(),
@@ -89,9 +120,25 @@ def data_options(
             image.size,
             flags.get("trust_remote_code", False),
             flags.get("allow_pickle", False),
-            as_encoder=task == Embedding.name() or pooling is not None,
+            as_encoder=task == Embedding.name() or own.pooling is not None,
         ),
+        prompts=(flags.get("query_prompt"), flags.get("passage_prompt")),
+        rules=RowRules(columns=column_names(flags)),
+        functions=functions,
     )
+
+
+def _check_task_flags(flags: TaskFlags, task: str | None) -> None:
+    given = [name for name in _TASK_OF_FLAG if getattr(flags, name)]
+    for name in given:
+        if len(given) > 1 or task not in (None, _TASK_OF_FLAG[name]):
+            others = (
+                " and --".join(each.replace("_", "-") for each in given if each != name) or "task"
+            )
+            raise InputError(
+                f"--{name.replace('_', '-')} is for the task {_TASK_OF_FLAG[name]}, and does not "
+                f"go with that --{others}. Leave out one of the two."
+            )
 
 
 def check_keywords(given: Iterable[str], known: type[ModelFlags]) -> None:
@@ -107,7 +154,7 @@ def data_path(data: PathLike | InMemory | None, executor: Executor) -> Path | No
         data = spool(data, executor.new_folder())
     path = Path(data).expanduser()
     own = [each for task in TASKS.values() if task.own_input for each in task.own_input.suffixes]
-    data_files(path, own)  # a wrong path is refused before the model is read
+    data_files(path, own=own)  # a wrong path is refused before the model is read
     return path
 
 

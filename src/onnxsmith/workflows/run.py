@@ -1,67 +1,97 @@
-"""`run`: images, text or arrays through a bundle's own preprocessing, to answers."""
+"""`run`: files and texts through a model's own pipeline, to answers."""
 
 import os
+import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from onnxsmith.bundle.session import Session
-from onnxsmith.data.arrays import ArrayRows
 from onnxsmith.data.delimited import RowId, RowRules
-from onnxsmith.data.images import ImageSample
-from onnxsmith.data.reading import data_files, is_data_name, stream_samples
-from onnxsmith.data.samples import Sample, SomeRows, counted_rows
+from onnxsmith.data.reading import (
+    data_files,
+    holds_images,
+    is_data_name,
+    needs_preprocessing,
+    stream_samples,
+)
+from onnxsmith.data.samples import Sample
 from onnxsmith.data.tables import TABLE_SUFFIXES
-from onnxsmith.data.texts import Text, joined
-from onnxsmith.errors import BundleError, InputError
-from onnxsmith.model.signature import Outputs, Signature
+from onnxsmith.data.texts import Text, texts_of
+from onnxsmith.errors import InputError
+from onnxsmith.model.signature import Feed, Outputs, Signature
 from onnxsmith.progress import Prefixed, current_progress, reporting_to
 from onnxsmith.scratch import scratch_folder
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.display import shortened
+from onnxsmith.tasks.outputs import AnyOutputs
+from onnxsmith.tasks.pipeline import Pipeline, Result
 
 
 @dataclass(frozen=True)
 class Answer:
-    input: str  # the text itself, or where the image or the arrays are
-    id: RowId
-    is_text: bool = False
-    outputs: Outputs = field(default_factory=list)
-    prediction: Outputs = field(default_factory=list)  # in the task's terms
-    image: Path | None = None
-    error: str | None = None  # why it has no outputs
+    result: Result
+    task: Task
+    signature: Signature
+
+    @property
+    def input(self) -> str:
+        """The text itself, or where the image or the arrays are."""
+        return " | ".join(texts_of(self.result.sample)) if self.is_text else self.result.name
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.result.sample, Text)
+
+    @property
+    def id(self) -> RowId:
+        return getattr(self.result.sample, "id", None)
+
+    @property
+    def error(self) -> str | None:
+        return str(self.result.error) if self.result.error else None
+
+
+@dataclass
+class Timing:
+    """Without the time that it takes to show or to write the answers."""
+
+    answers: int = 0
+    seconds: float = 0  # from raw input to answer
+    model_seconds: float = 0
+
+    def document(self) -> dict[str, Any]:
+        each = 1000 / max(self.answers, 1)
+        return {
+            "milliseconds": each * self.seconds,
+            "model_milliseconds": each * self.model_seconds,
+        }
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    min_score: float
+    prompt_name: str | None
+    rules: RowRules
+    keeps_outputs: bool
 
 
 class Running:
-    """A loaded bundle, or a plain ONNX file, with what it takes to feed and to read it."""
+    def __init__(self, session: Session, inputs: Sequence[str], options: RunOptions) -> None:
+        """An input is a file or a folder; for a text model, anything else is a text."""
+        self.session, self._inputs, self._options = session, inputs, options
+        self.failures, self.timing = 0, Timing()
+        # With tensors in, a plain file gives tensors out, whatever its settings say.
+        is_raw = not session.is_plain or any(map(_is_raw, inputs))
+        self._own = self._pipeline(session.pipeline if is_raw else AnyOutputs().pipeline(None))
+        self.task = self._own.task
 
-    def __init__(
-        self, session: Session, min_score: float, prompt_name: str | None, header: bool | None
-    ) -> None:
-        if not 0 <= min_score <= 1:
-            raise InputError(
-                f"--min-score is {min_score:g}. Give a share from 0 to 1, such as 0.4."
-            )
-        self.session, self._min_score = session, min_score
-        self.signature = Signature(tuple(session.get_inputs()), tuple(session.get_outputs()))
-        self.task, self._steps = session.pipeline.task, session.pipeline.steps
-        self._rules = RowRules(every_row=True, header=header)
-        self.failures = 0
-        if prompt_name is not None:
-            if not self._steps:
-                raise InputError("The model takes no text. Leave out --prompt-name.")
-            self._steps = self._steps.with_prompt(prompt_name)
-            self.task = self.task.after(self._steps)
-        self._pipeline = self.task.pipeline(self._steps)
-
-    def answers(self, inputs: Sequence[str]) -> Iterator[Answer]:
-        """One for each row, in order; one that fails has an `error`, unless they all do.
-
-        An input is a file or a folder; for a text model, anything else is a text.
-        """
+    def answers(self) -> Iterator[Answer]:
+        """One for each row, in order; one that fails has an `error`, unless they all do."""
         held_back: list[Answer] | None = []  # until one succeeds
-        for answer in self._every_answer(inputs):
+        for answer in self._every_answer():
             if answer.error and held_back is not None:
                 held_back.append(answer)
                 continue
@@ -74,79 +104,98 @@ class Running:
         if held_back:
             raise InputError(held_back[0].error)
 
-    def _every_answer(self, inputs: Sequence[str]) -> Iterator[Answer]:
+    def _pipeline(self, own: Pipeline) -> Pipeline:
+        pipeline = own.with_options(self._options.min_score, self._options.prompt_name)
+        if pipeline.steps:
+            pipeline.steps.warm_up()
+        return pipeline
+
+    def _every_answer(self) -> Iterator[Answer]:
         with scratch_folder() as scratch:
-            for given in inputs:
-                self._check(given, scratch)
-            for given in inputs:
-                kind, samples = self._samples(given, scratch)
-                repeats = self._steps.batch if self._steps and kind != "arrays" else 1
-                for sample in samples:
-                    yield from self._answers_to(sample, repeats)
+            if self.task.pair_parts and len(self._inputs) > 1 and all(map(_is_text, self._inputs)):
+                first, *others = self._inputs
+                pairs = [_text((first, other), self._own) for other in others]
+                yield from self._answers_to(pairs, self.session, self._own)
+                return
+            sides = [(given, *self._side_for(given)) for given in self._inputs]
+            for given, session, pipeline in sides:
+                self._check(given, session, pipeline, scratch)
+            for given, session, pipeline in sides:
+                samples = self._samples(given, session, pipeline, scratch)
+                yield from self._answers_to(samples, session, pipeline)
 
-    def _check(self, given: str, scratch: Path) -> None:
+    def _side_for(self, given: str) -> tuple[Session, Pipeline]:
+        if self._own.steps and self.session.text_tower and _is_raw(given):
+            is_text = _is_text(given) or not holds_images(Path(given), self._options.rules)
+            if is_text and (tower := self.session.text_tower):
+                return tower, self._pipeline(tower.pipeline)
+        return self.session, self._own
+
+    def _check(self, given: str, session: Session, pipeline: Pipeline, scratch: Path) -> None:
         """A wrong path or a broken table is refused before any work is done that it would waste."""
-        is_text, own = self._is_text(given), self._steps.suffixes if self._steps else ()
-        if is_text or data_files(Path(given), own)[0].suffix.lower() in TABLE_SUFFIXES:
+        is_text = _takes_text(pipeline) and _is_text(given)
+        if is_text or data_files(Path(given), pipeline.steps)[0].suffix.lower() in TABLE_SUFFIXES:
             with reporting_to(Prefixed(current_progress(), given, is_quiet=True)):
-                deque(self._samples(given, scratch)[1], maxlen=0)
+                deque(self._samples(given, session, pipeline, scratch), maxlen=0)
 
-    def _is_text(self, given: str) -> bool:
-        # Not Path.exists, which raises for a text longer than a file name can be.
-        if not (self._steps and self._steps.takes_text) or os.path.exists(given):  # noqa: PTH110
-            return False
-        is_like_a_path = is_data_name(given) or ("/" in given and " " not in given)
-        return not is_like_a_path
+    def _samples(
+        self, given: str, session: Session, pipeline: Pipeline, scratch: Path
+    ) -> Iterator[Sample]:
+        if _takes_text(pipeline) and _is_text(given):
+            yield _text((given,), pipeline)
+            return
+        terms = (_signature(session), pipeline.steps, scratch, self._options.rules)
+        task, has_prompt = pipeline.task, self._options.prompt_name is not None
+        for sample in stream_samples(Path(given), *terms)[1]:
+            if not isinstance(sample, Text):
+                yield sample
+            elif task.joins_pairs or has_prompt:
+                yield from sample.parts(task.joins_pairs)
+            else:
+                yield from sample.with_retrieval_prompts().parts(joins_pairs=False)
 
-    def _samples(self, given: str, scratch: Path) -> tuple[str, Iterator[Sample]]:
-        if not self._is_text(given):
-            return stream_samples(Path(given), self.signature, self._steps, scratch, self._rules)
-        assert self._steps is not None
-        if given != given.encode(errors="replace").decode():
-            raise InputError(f"The text {given!r} is not UTF-8. Give a text or a file.")
-        return "texts", iter([Text(repr(given), (given,), None, self._steps)])
+    def _answers_to(
+        self, samples: Iterable[Sample], session: Session, pipeline: Pipeline
+    ) -> Iterator[Answer]:
+        timing, signature = self.timing, _signature(session)
 
-    def _answers_to(self, sample: Sample, repeats: int) -> Iterator[Answer]:
-        parts = [sample]
-        if isinstance(sample, Text):  # an embedding model reads each text of a pair alone
-            alone = [replace(sample, texts=(text,)) for text in sample.texts]
-            parts = [joined(sample)] if self.task.joins_pairs else [*alone]
-        for part in parts:
-            name = " | ".join(part.texts) if isinstance(part, Text) else part.name
-            empty = Answer(name, getattr(part, "id", None), isinstance(part, Text))
-            try:
-                yield from self._answer(part, repeats, empty)
-            except BundleError:
-                raise
-            except InputError as error:
-                for row in _rows_of(part) or [name]:
-                    yield replace(empty, input=row, error=str(error))
+        def timed(names: Sequence[str] | None, feed: Feed, /) -> Outputs:
+            before = time.perf_counter()
+            outputs = session.run(names, feed)
+            timing.model_seconds += time.perf_counter() - before
+            return outputs
 
-    def _answer(self, sample: Sample, repeats: int, empty: Answer) -> list[Answer]:
-        feed, outputs = self._pipeline.run(self.session.graphs, sample)
-        parts = [(empty.input, sample)]
-        size = len(next(iter(feed.values()))) if (rows := _rows_of(sample)) else 0
-        if rows and all(np.shape(output)[:1] == (size,) for output in outputs):
-            parts = [(name, SomeRows(sample, size, (row,))) for row, name in enumerate(rows)]
-        image, answers = sample.path if isinstance(sample, ImageSample) else None, []
-        for name, part in parts:
-            try:
-                terms = (part, repeats, self._min_score, image)
-                prediction = self._pipeline.postprocess(feed, outputs, *terms)
-            except InputError as error:
-                answers.append(replace(empty, input=name, error=str(error)))
-                continue
-            own = counted_rows(outputs, part, repeats)
-            answers.append(
-                replace(empty, input=name, outputs=own, prediction=prediction, image=image)
-            )
-        return answers
+        since = time.perf_counter()
+        for result in session.results(pipeline, samples, self._options.keeps_outputs, timed):
+            timing.answers += 1
+            timing.seconds += time.perf_counter() - since
+            if pipeline.task.keeps_state:  # its graphs are not run through `timed`
+                timing.model_seconds = timing.seconds
+            yield Answer(result, pipeline.task, signature)
+            since = time.perf_counter()
 
 
-def _rows_of(sample: Sample) -> list[str]:
-    """The names of an archive's rows, where a fixed batch makes one feed of several."""
-    whole = sample.whole if isinstance(sample, SomeRows) else sample
-    if not isinstance(whole, ArrayRows) or whole.count == 1:
-        return []
-    count = len(sample.rows) if isinstance(sample, SomeRows) else whole.count
-    return [replace(whole, start=whole.start + row, count=1).name for row in range(count)]
+def _signature(session: Session) -> Signature:
+    return Signature(tuple(session.get_inputs()), tuple(session.get_outputs()))
+
+
+def _takes_text(pipeline: Pipeline) -> bool:
+    return bool(pipeline.steps and pipeline.steps.takes_text)
+
+
+def _is_text(given: str) -> bool:
+    # Not Path.exists, which raises for a text longer than a file name can be.
+    is_like_a_path = is_data_name(given) or ("/" in given and " " not in given)
+    return not is_like_a_path and not os.path.exists(given)  # noqa: PTH110
+
+
+def _is_raw(given: str) -> bool:
+    return _is_text(given) or needs_preprocessing(Path(given))
+
+
+def _text(texts: tuple[str, ...], pipeline: Pipeline) -> Text:
+    for text in texts:
+        if text != text.encode(errors="replace").decode():
+            raise InputError(f"The text {text!r} is not UTF-8. Give a text or a file.")
+    assert pipeline.steps is not None
+    return Text(repr(shortened(texts[-1])), texts, None, pipeline.steps, joined=True)

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.cluster.connection import connected
+from onnxsmith.data.user_functions import UserFunctions
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.files import as_typed
 from onnxsmith.places import is_loopback
@@ -99,6 +100,8 @@ def _settings(
     fallbacks: Sequence[tuple[str, str]] = (),
     alerts: Sequence[tuple[str, str]] = (),
     webhook: str | None = None,
+    preprocess: str | None = None,
+    postprocess: str | None = None,
     **fields: Any,
 ) -> Settings:
     for name, (least, most) in _RANGES.items():
@@ -118,6 +121,7 @@ def _settings(
     settings = Settings(
         token=_token(token_file),
         fallbacks=dict(fallbacks),
+        functions=UserFunctions.given(preprocess, postprocess),
         thresholds=_thresholds(alerts),
         webhook=_webhook(webhook or os.environ.get("ONNXSMITH_WEBHOOK")),
         **fields,

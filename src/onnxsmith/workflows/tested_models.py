@@ -128,10 +128,14 @@ def _feeds(model: Subject, inputs: Inputs, executor: Executor) -> tuple[list[Fee
     signature, path, manifest = model.signature, model.model.graph, model.manifest
     executor.progress.working_on("Reading the samples")
     steps = (
-        model.preprocessing if manifest else find_preprocessing(model, inputs.data, inputs.options)
+        inputs.options.functions.put_into(model.preprocessing)
+        if manifest
+        else find_preprocessing(model, inputs.data, inputs.options)
     )
     if inputs.data:
-        samples = open_samples(inputs.data, signature, steps, executor.new_folder(), 0)
+        samples = open_samples(
+            inputs.data, signature, steps, executor.new_folder(), 0, inputs.options.rules
+        )
         is_cross_encoder = model.task.joins_pairs if model.task else model.model.class_names()
         return timing_feeds(join_pairs(samples) if is_cross_encoder else samples)
     probes = probe_feeds(path, manifest) if manifest else []

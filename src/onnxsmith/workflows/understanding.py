@@ -1,19 +1,23 @@
 """Work out from a model and its data the preprocessing, the samples, the task and the score."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.manifest import Manifest, read_manifest
 from onnxsmith.data.generated import generated_samples
-from onnxsmith.data.image_settings import image_settings
+from onnxsmith.data.image_preprocessing import ImageOptions
+from onnxsmith.data.image_settings import ImageSettings
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.preprocessing import choose_preprocessing
 from onnxsmith.data.reading import needs_preprocessing, open_samples
 from onnxsmith.data.samples import Samples
+from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.data.texts import join_pairs
+from onnxsmith.data.user_preprocessing import UserPreprocessing
+from onnxsmith.errors import InputError
 from onnxsmith.execution.executor import Executor
 from onnxsmith.model.graph_files import weight_files
 from onnxsmith.model.locate import ModelFiles
@@ -21,7 +25,7 @@ from onnxsmith.model.signature import Outputs, Signature
 from onnxsmith.progress import Progress
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.catalogue import TASKS, choose_task
-from onnxsmith.tasks.clues import Clues
+from onnxsmith.tasks.clues import Clues, TaskFlags
 from onnxsmith.tasks.coverage import Extra, extras_for, unread_outputs
 from onnxsmith.tasks.scores import Score
 from onnxsmith.tasks.user_metric import UserMetric
@@ -82,16 +86,24 @@ def understand(
             return generated_samples(signature, _GENERATED_SAMPLES, None, subject.table_sizes)
         progress.working_on("Reading the samples")
         own = subject.task.read_samples(data, steps, progress) if subject.task else None
-        return own or open_samples(data, signature, steps, executor.new_folder(), seed)
+        return own or open_samples(
+            data, signature, steps, executor.new_folder(), seed, options.rules
+        )
 
-    steps = subject.preprocessing or find_preprocessing(subject, data, options)
-    samples = read_samples(steps)
-    task = subject.task
-    if task is None or options.task or options.pooling:
-        task = _task(subject, samples, options, progress)
-    is_open = steps and not subject.preprocessing and not options.image.resize
-    usual = task.usual_preprocessing(steps) if steps and is_open else steps
-    if usual != steps and not image_settings(subject.model):
+    steps = options.functions.put_into(subject.preprocessing) or find_preprocessing(
+        subject, data, options
+    )
+    if options.prompts != (None, None):
+        if not isinstance(steps, TextPreprocessing):
+            raise InputError("The model takes no text. Leave out the prompts.")
+        steps = steps.with_retrieval_prompts(*options.prompts)
+    samples, task = read_samples(steps), options.functions.put_into(subject.task)
+    if task is None or options.task or replace(options.flags, postprocess=None) != TaskFlags():
+        task = _task(subject, steps, samples, options, progress)
+    usual = steps
+    if steps and not subject.preprocessing and (settings := task.usual_image_settings()):
+        usual = find_preprocessing(subject, data, options, settings)
+    if (usual := usual and task.adapted(usual)) != steps:
         samples = read_samples(steps := usual)
     task = task.after(steps)
     if steps:
@@ -102,32 +114,44 @@ def understand(
         return Understanding(steps, samples, task, None)
     if samples.kind == "text pairs" and task.joins_pairs:
         samples = join_pairs(samples)
+    if objection := task.objection_to_texts(1 if samples.kind == "texts" else 0):
+        raise InputError(f"{samples.items[0].name}: {objection} Give a table with both.")
     if options.metric:
         names = tuple(spec.name for spec in signature.outputs)
         return Understanding(steps, samples, task, UserMetric(options.metric, names))
-    samples = task.with_labels(samples)
-    score = task.choose_score(samples, progress)
+    samples = task.arranged(samples, progress)
+    score = options.score or task.choose_score(samples, progress)
     if extras := _extras(subject, task, score, samples, options):
         progress.say(f"The budget also covers {', '.join(extra.subject for extra in extras)}.")
     return Understanding(steps, samples, task, score, extras)
 
 
-def _task(subject: Subject, samples: Samples, options: DataOptions, progress: Progress) -> Task:
+def _task(
+    subject: Subject,
+    steps: Preprocessing | None,
+    samples: Samples,
+    options: DataOptions,
+    progress: Progress,
+) -> Task:
     progress.working_on("Loading the source model")
     answers = subject.first_answers(samples)
-    clues = Clues(subject.model, subject.signature, samples, answers, options.pooling)
+    clues = Clues(subject.model, subject.signature, samples, answers, options.flags, steps)
     return choose_task(clues, options.task)
 
 
 def find_preprocessing(
-    subject: Subject, data: Path | None, options: DataOptions
+    subject: Subject, data: Path | None, options: DataOptions, usual: ImageSettings | None = None
 ) -> Preprocessing | None:
     model, signature = subject.model, subject.signature
+    if function := options.functions.preprocess:
+        if options.image != ImageOptions():
+            raise InputError("--preprocess takes the place of the image flags. Leave those out.")
+        return UserPreprocessing(function, signature)
     if options.task and (own := TASKS[options.task].own_input):
         return own.for_model(model, signature)
-    needs_it = data is not None and needs_preprocessing(data)
+    needs_it = bool(usual) or (data is not None and needs_preprocessing(data))
     flags = (options.image, options.tokenizer)
-    return choose_preprocessing(model, signature, *flags, data_needs_it=needs_it)
+    return choose_preprocessing(model, signature, *flags, data_needs_it=needs_it, usual=usual)
 
 
 def _extras(

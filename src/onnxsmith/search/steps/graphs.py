@@ -90,12 +90,19 @@ def _sound_graph(state: SearchState) -> Passes:
 
 
 def _like_the_source(state: SearchState, passes: Passes) -> Proposal:
-    return Proposal(replace(state.history.source.recipe, passes=passes), is_dynamic=True)
+    recipe = replace(state.history.source.recipe, passes=passes, precision=_float_precision(state))
+    return Proposal(recipe, is_dynamic=True)
+
+
+def _float_precision(state: SearchState) -> str:
+    return "fp32" if state.space.widens else state.history.source.recipe.precision
 
 
 def _without_and_with_gathers(state: SearchState, place: str) -> tuple[Proposal, Proposal] | None:
     job, source = state.job, state.history.source.recipe
-    recipe: Recipe = plain_recipe(place, source.precision, job.settings, (), job.source.executor)
+    recipe: Recipe = plain_recipe(
+        place, _float_precision(state), job.settings, (), job.source.executor
+    )
     if recipe.device == "cpu" or not job.source.traits.samples_grids or not _sound_graph(state):
         return None
     plain = replace(recipe, passes=("clean",), batch=source.batch)

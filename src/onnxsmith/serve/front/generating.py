@@ -10,19 +10,8 @@ from onnxsmith.serve.protocol.documents import Document
 from onnxsmith.serve.protocol.generation import read_chat, read_generate
 from onnxsmith.serve.protocol.inference import Origin
 from onnxsmith.serve.routing import Route
-from onnxsmith.serve.service import Service
 from onnxsmith.serve.version import Version
 from onnxsmith.serve.worker.decoding import Piece
-
-
-def models(service: Service) -> Document:
-    names = (name for name, endpoint in service.endpoints.items() if endpoint.live.generates)
-    return {"object": "list", "data": [model(service, name) for name in sorted(names)]}
-
-
-def model(service: Service, name: str) -> Document:
-    named = {"id": service.endpoint(name).name, "object": "model"}
-    return {**named, "created": 0, "owned_by": "onnxsmith"}
 
 
 async def generate(request: Request, name: str, pinned: str, streams: str) -> Response:

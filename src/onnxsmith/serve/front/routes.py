@@ -15,12 +15,12 @@ from onnxsmith.serve.failures import (
     WrongMethodError,
     quoted,
 )
-from onnxsmith.serve.front import generating
+from onnxsmith.serve.front import generating, retrieving
 from onnxsmith.serve.front.access import Claim, refuse_loading, require_local_name, require_token
 from onnxsmith.serve.front.exchange import Message, Receive, Request, Response, Send, naming
 from onnxsmith.serve.protocol import documents, predictions, rest
 from onnxsmith.serve.protocol.generation import openai_error
-from onnxsmith.serve.requests import RawRequest
+from onnxsmith.serve.raw_request import RawRequest
 from onnxsmith.serve.routing import Route
 from onnxsmith.serve.service import Service
 from onnxsmith.serve.settings import Settings
@@ -67,7 +67,8 @@ def _handle(method: str, path: str, request: Request) -> Awaitable[Response]:
             return handler(request, *match.groups(""))
     raise NotFoundError(
         f"There is no route {quoted(path)}. A model takes POST /v1/models/NAME:predict and "
-        f"/v2/models/NAME/infer, a language model {_CHAT}, and /v1/status lists the models."
+        f"/v2/models/NAME/infer; some take /v1/embeddings, /v1/rerank or {_CHAT}. GET "
+        "/v1/models lists them."
     )
 
 
@@ -97,13 +98,12 @@ async def _infer(request: Request, name: str, pinned: str) -> Response:
 
 async def _predict(request: Request, name: str, pinned: str) -> Response:
     route = Route(request.service, name, pinned)
-    min_score, body = predictions.read_min_score(request.query), await request.body()
-    steps = request.service.description(name, pinned).preprocessing
+    parameters, body = predictions.read_parameters(request.query), await request.body()
     content_type = request.headers.get(b"content-type", b"").lower()
-    image, texts = predictions.read_prediction(
-        body, content_type, bool(steps and steps.takes_text), request.max_body
-    )
-    raw = RawRequest(image, texts, min_score)
+    model = request.service.description(name, pinned).for_input(content_type.startswith(b"text/"))
+    takes_text = bool(model.preprocessing and model.preprocessing.takes_text)
+    image, texts = predictions.read_prediction(body, content_type, takes_text, request.max_body)
+    raw = RawRequest(texts if image is None else [image], *parameters)
     version, runs, origin = await route.ask(raw, request.routing_key, request.timeout)
     answers = await raw.answers(version, runs)
     return Response.of({**origin.fields(), "answers": answers}, headers=naming(origin))
@@ -158,8 +158,10 @@ _ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", r"/v1/models/([^/]+):feedback", _feedback),
     ("POST", f"/v2{_MODEL}/generate(_stream)?", generating.generate),
     ("POST", _CHAT, generating.chat),
-    ("GET", "/v1/models", _document(generating.models)),
-    ("GET", "/v1/models/([^/:]+)", _document(generating.model)),
+    ("POST", "/v1/embeddings", retrieving.embeddings),
+    ("POST", "/v[12]/rerank", retrieving.rerank),
+    ("GET", "/v1/models", _document(Service.listing)),
+    ("GET", "/v1/models/([^/:]+)", _document(Service.listed)),
     ("GET", "/v2/health/live", _document(lambda _: {"live": True})),
     ("GET", "/v2/health/ready", _ready),
     ("GET", "/v2", _document(lambda _: documents.SERVER_METADATA)),

@@ -56,10 +56,15 @@ class _Part(Struct):
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part]
+    content: str | list[_Part] | None = None
+
+    def __post_init__(self) -> None:
+        if self.content is None and self.role != "assistant":  # whose turn may have had no text
+            raise ValueError("only an assistant's message may lack its content")
 
     def plain(self) -> dict[str, str]:
-        parts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
+        content = self.content or ""
+        parts = [content] if isinstance(content, str) else [part.text for part in content]
         return {"role": self.role.replace("developer", "system"), "content": "\n".join(parts)}
 
 

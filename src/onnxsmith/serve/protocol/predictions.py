@@ -3,17 +3,18 @@
 import base64
 import codecs
 import math
+from collections.abc import Sequence
 from typing import Annotated
 from urllib.parse import parse_qsl
 
 from msgspec import Meta, Struct
 
+from onnxsmith.bundle.predicting import USUAL_MIN_SCORE
 from onnxsmith.serve.failures import RequestError, TooLargeError, quoted
 from onnxsmith.serve.protocol.rest import read_json
 
 _MOST_TEXTS, _LONGEST_TEXT = 256, 100_000  # characters
 _MOST_TEXT_BYTES = 2_000_000
-_USUAL_MIN_SCORE = 0.4
 _PREDICTION_FORM = """Send {"text": "..."}, {"texts": ["...", "..."]} or {"image": "BASE64"}."""
 _FEEDBACK_FORM = """Send {"version": 2, "outcome": true}, or an outcome from 0 to 1."""
 _Text = str | tuple[str, str]
@@ -45,20 +46,25 @@ def read_prediction(
     if not takes_text:
         return body, []
     try:
-        return None, _checked([body.decode("utf-8-sig")])
+        return None, checked_texts([body.decode("utf-8-sig")])
     except UnicodeDecodeError as error:
         raise RequestError("The body is not UTF-8, and this model takes text.") from error
 
 
-def read_min_score(query: bytes) -> float:
-    score = _USUAL_MIN_SCORE
-    for name, written in parse_qsl(query.decode("latin-1"), keep_blank_values=True):
-        if name != "min_score":
-            raise RequestError(f"Unknown parameter {quoted(name)}. There is only min_score.")
-        score = as_number(written)
+def read_parameters(query: bytes) -> tuple[float, str | None]:
+    """The least score, and the name of a prompt."""
+    given = dict(parse_qsl(query.decode("latin-1"), keep_blank_values=True))
+    score, prompt_name = (
+        as_number(given.pop("min_score", USUAL_MIN_SCORE)),
+        given.pop("prompt_name", None),
+    )
+    if given:
+        raise RequestError(
+            f"Unknown parameter {quoted(min(given))}. Give min_score or prompt_name."
+        )
     if not 0 <= score <= 1:
         raise RequestError("Give min_score as a share from 0 to 1, such as 0.4.")
-    return score
+    return score, prompt_name
 
 
 def read_feedback(body: bytes, max_body: int) -> tuple[str, float]:
@@ -66,7 +72,7 @@ def read_feedback(body: bytes, max_body: int) -> tuple[str, float]:
     return str(feedback.version), float(feedback.outcome)
 
 
-def as_number(written: str | bytes) -> float:
+def as_number(written: str | bytes | float) -> float:
     """NaN, which lies within no limits, for anything else."""
     try:
         return float(written)
@@ -82,17 +88,17 @@ def _from_json(request: _Prediction) -> tuple[bytes | None, list[tuple[str, ...]
             raise RequestError('"text" is one text. Give "texts" several, or a pair as [[A, B]].')
         if request.texts == []:
             raise RequestError('"texts" is an empty list.')
-        return None, _checked(request.texts or [request.text or ""])
+        return None, checked_texts(request.texts or [request.text or ""])
     try:
         return base64.b64decode(request.image.rpartition("base64,")[2]), []
     except ValueError as error:
         raise RequestError('"image" is not base64.') from error
 
 
-def _checked(given: list[_Text]) -> list[tuple[str, ...]]:
+def checked_texts(given: Sequence[_Text], most: int = _MOST_TEXTS) -> list[tuple[str, ...]]:
     texts = [(each,) if isinstance(each, str) else each for each in given]
-    if len(texts) > _MOST_TEXTS or any(len(t) > _LONGEST_TEXT for each in texts for t in each):
-        raise TooLargeError(f"Send up to {_MOST_TEXTS} texts of {_LONGEST_TEXT:,} characters.")
+    if len(texts) > most or any(len(t) > _LONGEST_TEXT for each in texts for t in each):
+        raise TooLargeError(f"Send up to {most:,} texts of {_LONGEST_TEXT:,} characters.")
     for number, each in enumerate(texts, 1):
         if not all(text.strip() and "\0" not in text for text in each):
             raise RequestError(f"Text {number} of {len(texts)} is empty, or is not UTF-8.")

@@ -101,6 +101,8 @@ class Trial:
         if task.keeps_raw_outputs or type(self.rival.description.task) is not type(task):
             task = AnyOutputs()
             sides = [run.outputs for run in runs], list(map(self._in_live_order, own))
+        elif (likeness := request.likeness((self.live, runs), (self.rival, own))) is not None:
+            return likeness
         else:
             sides = (
                 request.predictions(self.live, runs),

@@ -4,11 +4,11 @@ import time
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from onnxsmith.bundle.batching import Batching
 from onnxsmith.bundle.loading import usual_chain
 from onnxsmith.bundle.session import Session
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
 from onnxsmith.model.signature import Signature, TensorSpec
-from onnxsmith.serve.worker.batching import Batching
 from onnxsmith.serve.worker.running import Description
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.language.replies import FinishReason, Reply, step

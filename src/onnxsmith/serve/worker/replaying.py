@@ -61,7 +61,7 @@ class Replaying:
         except Exception:  # the source may refuse, or the task not read, what a client has sent
             return None
         if not self._task.keeps_raw_outputs:  # which minds NaNs itself
-            if not all(part.ndim == 2 and np.isfinite(part).all() for part in expected):
+            if not all(np.isfinite(part).all() for part in expected):
                 return None
             actual = list(map(np.nan_to_num, actual))
         window = self._window

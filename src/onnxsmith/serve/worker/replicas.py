@@ -149,7 +149,7 @@ class Replicas:
 
     async def start(self, make: Callable[..., object], order: tuple[Any, ...]) -> Description:
         """Once every replica is warm. The order begins with the bundle's path."""
-        self._handle, steps = await _in_turn(self._deploy, make, order)
+        self._handle, manifest = await _in_turn(self._deploy, make, order)
         while (state := await _in_turn(self._state)) in ("NOT_STARTED", "DEPLOYING"):
             await asyncio.sleep(_POLL_SECONDS)
         if state != "RUNNING":
@@ -161,9 +161,17 @@ class Replicas:
             self._fleet.replicas * (each + (not one.task.generates))
             for each in (one.concurrency, one.busy_concurrency)
         )
-        steps = one.preprocessing and steps  # with this machine's path to the tokenizer
+        # With this machine's paths to the tokenizers. A plain file's lie on the replica.
+        steps, tower_steps = (
+            own and bundled_preprocessing(order[0], own)
+            for own in (manifest, manifest and manifest.text_tower)
+        )
         return replace(
-            one, concurrency=concurrency, busy_concurrency=busy_concurrency, preprocessing=steps
+            one,
+            concurrency=concurrency,
+            busy_concurrency=busy_concurrency,
+            preprocessing=one.preprocessing and steps,
+            text_tower=one.text_tower and replace(one.text_tower, preprocessing=tower_steps),
         )
 
     def send(self, arguments: tuple[Any, ...], on_reply: Callable[[Any], None]) -> None:
@@ -245,7 +253,7 @@ class Replicas:
         application = deployment.bind(fleet.name, self._name, code_digest())
         target = serve.RunTarget(application, self._name, route_prefix=None)
         [handle] = serve.run_many([target], wait_for_applications_running=False)
-        return handle, manifest and bundled_preprocessing(path, manifest)
+        return handle, manifest
 
     def _state(self) -> str:
         application = serve.status().applications.get(self._name)

@@ -9,22 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxsmith.bundle.answering import bundled_preprocessing
+from onnxsmith.bundle.batch_trial import BatchTrial
+from onnxsmith.bundle.batching import Batching
 from onnxsmith.bundle.manifest import Manifest
-from onnxsmith.bundle.probes import LEAST_TOLERANCE, probe_feeds
 from onnxsmith.bundle.session import Session, SessionInfo
 from onnxsmith.cache.digests import digest
 from onnxsmith.data.generated import generated_samples
 from onnxsmith.data.inputs import Preprocessing
-from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.errors import BundleError, InputError, OnnxsmithError, one_line
 from onnxsmith.model.signature import Feed, Outputs, Signature
 from onnxsmith.serve.failures import FaultError, FeedRefusedError, LateError, NoAnswerError
-from onnxsmith.serve.worker.batch_trial import BatchTrial
-from onnxsmith.serve.worker.batching import Batching
 from onnxsmith.serve.worker.sessions import Sessions
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.outputs import AnyOutputs
+from onnxsmith.tasks.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,15 @@ class Description:
     seconds: float  # for a call
     info: SessionInfo
     warnings: list[str]
+    text_tower: "Description | None" = None
+
+    def for_feed(self, feed: Feed) -> "Description":
+        """The tower that takes such inputs."""
+        tower = self.text_tower
+        return tower if tower and tower.signature.inputs[0].name in feed else self
+
+    def for_input(self, is_text: bool) -> "Description":
+        return self.text_tower if self.text_tower and is_text else self
 
 
 class Done(NamedTuple):
@@ -53,24 +60,34 @@ class Done(NamedTuple):
 
 class Running:
     def __init__(
-        self, path: Path, manifest: Manifest | None, streams: int | None, max_batch: int
+        self,
+        path: Path,
+        manifest: Manifest | None,
+        streams: int | None,
+        max_batch: int,
+        is_text_tower: bool = False,
     ) -> None:
         self._warnings: deque[str] = deque()
-        self._sessions = sessions = Sessions(path, self._warnings.append, streams)
+        self._sessions = sessions = Sessions(path, self._warnings.append, streams, is_text_tower)
         signature = sessions.chain.signature
         self._names = [spec.name for spec in signature.outputs]
-        feeds, seconds = self._warm_up(probe_feeds(path, manifest) if manifest else [], signature)
+        feeds, seconds = self._warm_up(sessions.chain.probes(), signature)
         self._known_good = feeds[0] if feeds else None
-        task = manifest.task if manifest else AnyOutputs()
-        steps = bundled_preprocessing(path, manifest) if manifest else None
+        pipeline = self._pipeline(is_plain=manifest is None)
+        task, steps = pipeline.task, pipeline.steps
         self._batching = Batching(why_not="there is no input to try them with")
         if self._known_good:
-            trial = BatchTrial(sessions.chain, task, self._known_good, _tolerance(manifest))
-            text = steps if isinstance(steps, TextPreprocessing) else None
-            self._batching = trial.decide(max_batch, text)
+            self._batching = BatchTrial(sessions.chain, task, self._known_good).decide(
+                max_batch, steps
+            )
         sessions.prepare_for_load(feeds)
         self.concurrency = sessions.busy_concurrency
-        self.description = Description(
+        self._text_tower = None
+        if sessions.chain.text_tower:
+            own = manifest and manifest.text_tower
+            self._text_tower = Running(path, own, streams, max_batch, is_text_tower=True)
+            self._warnings += self._text_tower.description.warnings
+        self.description: Description = Description(
             signature=signature,
             task=task,
             preprocessing=steps,
@@ -82,9 +99,21 @@ class Running:
             seconds=seconds,
             info=sessions.own.info,
             warnings=self._new_warnings(),
+            text_tower=self._text_tower.description if self._text_tower else None,
         )
 
+    def _pipeline(self, is_plain: bool) -> Pipeline:
+        try:
+            return self._sessions.own.pipeline
+        except InputError as error:
+            if not is_plain:
+                raise
+            self._warnings.append(f"It takes only tensors. {error}")
+            return AnyOutputs().pipeline(None)
+
     def __call__(self, feeds: list[Feed], deadline: float, is_busy: bool) -> Done:
+        if self._text_tower and self.description.for_feed(feeds[0]) is not self.description:
+            return self._text_tower(feeds, deadline, is_busy)
         with self._sessions.take(is_busy) as session:
             started = time.monotonic()
             answers: list[Outputs | NoAnswerError] = []
@@ -136,11 +165,6 @@ class Running:
             while True:
                 taken.append(self._warnings.popleft())
         return taken
-
-
-def _tolerance(manifest: Manifest | None) -> float:
-    probes = manifest.variants[0].probes if manifest else None
-    return probes.tolerances[0] if probes else LEAST_TOLERANCE
 
 
 def _has_nan(answer: Outputs | NoAnswerError) -> bool:

@@ -7,6 +7,7 @@ more calls a second are answered side by side, each with its share of the cores.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from onnxsmith.bundle.loading import usual_chain
@@ -21,9 +22,15 @@ _MOST_COPIED_BYTES = 250_000_000  # the second session has weights of its own
 
 
 class Sessions:
-    def __init__(self, path: Path, warn: Callable[[str], None], streams: int | None) -> None:
-        self._path, self._warn = path, warn
-        self.chain = usual_chain(path, warn, streams=streams)
+    def __init__(
+        self,
+        path: Path,
+        warn: Callable[[str], None],
+        streams: int | None,
+        of_text_tower: bool = False,
+    ) -> None:
+        self._open, self._warn = partial(usual_chain, path, of_text_tower=of_text_tower), warn
+        self.chain = self._open(warn, streams=streams)
         self.own = self._for_load = _loaded(self.chain)
         self.best = next(stage for stage in self.chain.stages if not stage.fault)
         self.concurrency = self.busy_concurrency = self.best.recipe.streams
@@ -42,7 +49,7 @@ class Sessions:
             return
         with suppress(OnnxsmithError):
             # What it could say while it loads has been said.
-            chain = usual_chain(self._path, lambda _: None, streams=concurrency)
+            chain = self._open(lambda _: None, streams=concurrency)
             session = _loaded(chain)
             for feed in feeds:
                 session.run(None, feed)

@@ -14,7 +14,7 @@ _IMAGENET_CLASSES = (1000, 1001)
 def is_problem(clues: Clues, problem_type: str) -> bool:
     """Whether its config.json names that one, and its outputs bear it out."""
     is_named = clues.model.settings("config.json").get("problem_type") == problem_type
-    return is_named and not clues.pooling and _has_logits(clues)
+    return is_named and not clues.flags.pooling and _has_logits(clues)
 
 
 def class_outputs(clues: Clues) -> dict[int, Array]:

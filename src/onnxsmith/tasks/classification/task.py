@@ -25,7 +25,7 @@ from onnxsmith.tasks.classification.scores import (
 from onnxsmith.tasks.clues import CLASS_OUTPUTS, Clues
 from onnxsmith.tasks.display import SHOWN_LINES, Difference, Shown
 from onnxsmith.tasks.predictions import Prediction
-from onnxsmith.tasks.rows import class_rows, have_one_shape, mean_or_zero, sum_to_one
+from onnxsmith.tasks.rows import class_rows, have_one_shape, mean_or_zero, softmax, sum_to_one
 from onnxsmith.tasks.scores import Score
 
 _SHOWN_CLASSES = 5
@@ -108,10 +108,7 @@ class Classification(ClassScores, frozen=True, tag="classification"):
         rows = class_rows(outputs[self.output]).astype(np.float64)
         if rows.shape[1] == 1:  # one number for the second of two classes
             rows = np.hstack([np.zeros_like(rows) if self.logits else 1 - rows, rows])
-        if self.logits:
-            rows = np.exp(rows - rows.max(axis=1, keepdims=True, initial=-np.inf))
-            rows /= rows.sum(axis=1, keepdims=True)
-        return [rows.astype(np.float32)]
+        return [(softmax(rows) if self.logits else rows).astype(np.float32)]
 
     def distance(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         """The probability that moved to other classes (total variation)."""

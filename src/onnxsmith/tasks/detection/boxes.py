@@ -8,9 +8,9 @@ CORNERS, SCORE, CLASS = slice(0, 4), 4, 5
 MAX_BOXES = 300
 
 
-def box_rows(corners: Array, scores: Array, classes: Array) -> Array:
+def box_rows(corners: Array, scores: Array, classes: Array, most: int = MAX_BOXES) -> Array:
     """The best few, the surest first."""
-    order = np.argsort(-scores, kind="stable")[:MAX_BOXES]
+    order = np.argsort(-scores, kind="stable")[:most]
     return np.column_stack([corners[order], scores[order], classes[order]]).astype(np.float32)
 
 
@@ -30,13 +30,18 @@ def overlaps(first: Array, second: Array) -> Array:
     return np.where(a[..., CLASS] == b[..., CLASS], ratios, 0)
 
 
-def suppress_duplicates(boxes: Array, threshold: float) -> Array:
-    """Greedy non-maximum suppression within each class, of boxes that are sorted by score."""
-    kept: list[Array] = []
-    while len(boxes) and len(kept) < MAX_BOXES:
-        kept.append(boxes[0])
-        boxes = boxes[1:][overlaps(boxes[:1], boxes[1:])[0] <= threshold]
-    return np.array(kept, np.float32).reshape(-1, 6)
+def suppress_duplicates(boxes: Array, threshold: float, is_classless: bool = False) -> Array:
+    """Greedy non-maximum suppression, of boxes that are sorted by score."""
+    compared = boxes.copy()
+    compared[:, CLASS] *= not is_classless
+    kept: list[int] = []
+    is_left = np.ones(len(boxes), bool)
+    for at in range(len(boxes)):
+        if is_left[at] and len(kept) < MAX_BOXES:
+            kept.append(at)
+            [rivals] = np.nonzero(is_left & (compared[:, CLASS] == compared[at, CLASS]))
+            is_left[rivals] = overlaps(compared[at : at + 1], compared[rivals])[0] <= threshold
+    return boxes[kept]
 
 
 def match_boxes(expected: Array, actual: Array) -> tuple[Array, Array]:

@@ -1,6 +1,5 @@
 """Show a detector's boxes: drawn on an image, and in the report."""
 
-import colorsys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +8,8 @@ from onnxsmith.data.images import ImageSample
 from onnxsmith.data.samples import Sample
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.detection.boxes import CLASS, CORNERS, SCORE, match_boxes
-from onnxsmith.tasks.display import SHOWN_VALUES, Box, Shown
+from onnxsmith.tasks.display import SHOWN_VALUES, Box, Shown, class_colour
 
-_GOLDEN_TURN = 0.618  # steps round the colour wheel, so that neighbouring classes differ
 _LEAST_SCORE, _SAME_BOX = 0.3, 0.5
 ClassName = Callable[[int], str]
 
@@ -24,8 +22,7 @@ def draw_boxes(image: Any, boxes: Array, class_name: ClassName) -> None:
     font = ImageFont.load_default(size=7 * width)
     for box in boxes[::-1]:  # the surest on top
         left, top, right, bottom = box[CORNERS].tolist()
-        shades = colorsys.hsv_to_rgb(box[CLASS] * _GOLDEN_TURN % 1, 0.65, 1)
-        colour = tuple(round(255 * shade) for shade in shades)
+        colour = class_colour(int(box[CLASS]))
         pen.rectangle((left, top, max(left, right), max(top, bottom)), outline=colour, width=width)
         text = f"{class_name(int(box[CLASS]))} {box[SCORE]:.0%}"
         place = (left + width, max(0, top - 8 * width))

@@ -1,23 +1,18 @@
 """Recognise a detector, and the form of its outputs, from its signature and a few answers."""
 
-from typing import Literal, NamedTuple
+from itertools import chain
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from onnxsmith.data.image_preprocessing import image_input, sizes_input
-from onnxsmith.model.locate import ULTRALYTICS_NAME, ModelFiles
-from onnxsmith.model.signature import Array, Outputs, Signature
+from onnxsmith.model.locate import OLD_YOLO_HEAD, ULTRALYTICS_NAME
+from onnxsmith.model.signature import Array, Outputs
+from onnxsmith.tasks.clues import Clues
+from onnxsmith.tasks.detection.decoding import DECODERS, DISTANCE_BINS, Form, anchor_rows, grid_of
+from onnxsmith.tasks.pixels import picture_name, picture_size
 
-Form = Literal[
-    "listed",
-    "detr-softmax",
-    "detr-sigmoid",
-    "yolo",
-    "yolo-objectness",
-    "yolo-listed",
-    "centres-listed",
-    "centres-scored",
-]
+_IN_STRIDES = ("yolox", "nanodet", "nanodet-plus")
 _LEAST_ANCHORS = 20
 _SURE, _BACKGROUND = 0.25, 0.02  # scores
 _MOSTLY = 0.8
@@ -33,15 +28,24 @@ class Detector(NamedTuple):
     unit: str
 
 
-def recognise_detector(
-    signature: Signature, answers: list[Outputs], model: ModelFiles
-) -> Detector | None:
-    picture = image_input(signature)
+def recognise_detector(clues: Clues) -> Detector | None:
+    signature, answers, model, wanted = clues.signature, clues.answers, clues.model, clues.flags
     first, class_names = answers[0], model.class_names()
     ultralytics = model.settings(ULTRALYTICS_NAME)
-    if ultralytics.get("task", "detect") != "detect":  # such as masks, keypoints or angles
+    if ultralytics.get("head") == OLD_YOLO_HEAD:  # its metadata does not say what its columns are
+        ultralytics = {}
+    is_named = bool(wanted.postprocess or wanted.output_form)
+    if ultralytics.get("task", "detect") != "detect" and not is_named:  # masks, keypoints, angles
         return None
-    if picture is None or not all(isinstance(output, np.ndarray) for output in first):
+    picture = image_input(signature)
+    name = picture.name if picture else None
+    if is_named or (clues.steps and clues.steps.takes_images):  # it may have further inputs
+        name = name or picture_name(clues.first_feed)
+    if name is None:
+        return None
+    if wanted.postprocess:
+        return Detector("user", tuple(range(len(first))), name, "picture")
+    if not all(isinstance(output, np.ndarray) for output in first):
         return None
 
     def named(word: str, rank: int) -> int | None:
@@ -57,8 +61,19 @@ def recognise_detector(
             unit = "shares" if form.startswith("centres") else "picture"
         if unit == "picture" and (sizes := sizes_input(signature)):
             unit = sizes.name
-        return Detector(form, outputs, picture.name, unit)
+        return Detector(form, outputs, name, unit)
 
+    if wanted.output_form:
+        form = cast(Form, wanted.output_form)
+        if not (places := _outputs_for(form, first)):
+            return None
+        if form in _IN_STRIDES:
+            return Detector(form, places, name, "picture")
+        images = (image for answer in answers for image in answer[places[len(places) > 1]])
+        each = map(anchor_rows, images) if DECODERS[form].overlap else images
+        return found(form, places, np.concatenate(list(each))[:, :4])
+    if not ultralytics and (grid := _grid_form(first, clues.first_feed[name])):
+        return Detector(*grid, name, "picture")
     boxes, labels, scores = named("box", 3), named("label", 2), named("score", 2)
     if boxes is not None and first[boxes].shape[2] == 4:
         if labels is not None and scores is not None:
@@ -100,6 +115,49 @@ def recognise_detector(
     return found("yolo-objectness" if has_objectness else "yolo", (0,), table[:, :4])
 
 
+def _outputs_for(form: Form, outputs: Outputs) -> tuple[int, ...]:
+    """In the order that its decoder takes them, told by their shapes. Empty if they do not fit."""
+    tables = [at for at, output in enumerate(outputs) if output.ndim == 3]
+    boxes = [at for at in tables if outputs[at].shape[2] == 4][-1:]
+    if form == "listed":
+        flat = [at for at, output in enumerate(outputs) if output.ndim == 2]
+        flat.sort(key=lambda at: (outputs[at].dtype.kind == "f", (outputs[at] % 1).any()))
+        return (flat[0], boxes[0], flat[1]) if boxes and len(flat) == 2 else ()
+    if form.startswith("detr"):
+        logits = [at for at in tables if at not in boxes]
+        return (logits[0], boxes[0]) if logits and boxes else ()
+    if form == "nanodet":
+        tables.sort(key=lambda at: -outputs[at].shape[1])
+        pairs = [
+            sorted(tables[at : at + 2], key=lambda i: not _are_scores(outputs[i]))
+            for at in range(0, len(tables), 2)
+        ]
+        is_paired = tables and len(tables) % 2 == 0
+        is_paired = is_paired and all(
+            outputs[bins].shape[2] == 4 * DISTANCE_BINS for _, bins in pairs
+        )
+        return tuple(chain(*zip(*pairs, strict=True))) if is_paired else ()
+    return tuple(tables[:1])
+
+
+def _grid_form(outputs: Outputs, picture: Array) -> tuple[Form, tuple[int, ...]] | None:
+    """Heads that leave it to the caller to add each cell's place and stride."""
+    if not all(each.ndim == 3 and each.dtype.kind == "f" and each.size for each in outputs):
+        return None
+    size = picture_size(picture)
+    if len(outputs) > 1:
+        places = _outputs_for("nanodet", outputs)
+        count = sum(outputs[at].shape[1] for at in places) // 2
+        return ("nanodet", places) if places and grid_of(count, size) is not None else None
+    rows, bins = outputs[0][0], 4 * DISTANCE_BINS
+    if grid_of(len(rows), size) is None or rows.shape[1] < 6:
+        return None
+    if _are_scores(rows[:, 4:]) and not _are_scores(rows[:, :4]):
+        return ("yolox", (0,)) if np.abs(rows[:, :2]).mean() < _MOST_SHARE else None
+    is_plus = rows.shape[1] > bins and _are_scores(rows[:, :-bins]) and rows[:, -bins:].min() < 0
+    return ("nanodet-plus", (0,)) if is_plus else None
+
+
 def _ends_in_a_class(table: Array) -> bool:
     return bool(table.shape[1] == 6 and (table[:, 5] == table[:, 5].round()).all())
 
@@ -115,8 +173,3 @@ def _has_objectness(table: Array) -> bool:
 
 def _are_scores(values: Array) -> bool:
     return bool(values.min() >= 0 and values.max() <= 1)
-
-
-def anchor_rows(output: Array) -> Array:
-    """One image's raw YOLO tensor with a row for each anchor: there are more than classes."""
-    return output.T if output.shape[0] < output.shape[1] else output

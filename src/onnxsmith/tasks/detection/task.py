@@ -1,15 +1,18 @@
 """Read boxes out of the forms in which detectors return them."""
 
+import copy
 from collections.abc import Iterable
-from typing import Any, Self
+from contextlib import suppress
+from typing import Any, Self, cast
 
 import numpy as np
 from msgspec.structs import replace
 
 from onnxsmith.data.annotations import Annotation
-from onnxsmith.data.image_files import ImageSource, upright_size
-from onnxsmith.data.inputs import Preprocessing
+from onnxsmith.data.image_settings import ImageSettings
+from onnxsmith.data.inputs import Prepared, Preprocessing
 from onnxsmith.data.samples import Samples
+from onnxsmith.data.user_functions import UserFunction
 from onnxsmith.errors import UnimplementedError
 from onnxsmith.model.locate import ULTRALYTICS_NAME
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
@@ -23,29 +26,20 @@ from onnxsmith.tasks.detection.boxes import (
     MAX_BOXES,
     SCORE,
     box_rows,
-    from_centres,
     match_boxes,
     suppress_duplicates,
 )
 from onnxsmith.tasks.detection.coco_map import MeanAveragePrecision
+from onnxsmith.tasks.detection.decoding import DECODERS, Form
 from onnxsmith.tasks.detection.display import draw_boxes, shown_boxes
-from onnxsmith.tasks.detection.forms import Form, anchor_rows, recognise_detector
+from onnxsmith.tasks.detection.forms import recognise_detector
 from onnxsmith.tasks.detection.yolo_labels import with_yolo_labels
 from onnxsmith.tasks.display import Difference, Shown
+from onnxsmith.tasks.pixels import picture_size
 from onnxsmith.tasks.predictions import Prediction, Predictions, paired_outputs
 from onnxsmith.tasks.scores import Score
 
-_DESCRIPTIONS = {
-    "listed": "labels, boxes and scores",
-    "detr-softmax": "DETR queries with a no-object class",
-    "detr-sigmoid": "DETR queries with a score for each class",
-    "yolo": "YOLO anchors, with NMS applied",
-    "yolo-objectness": "YOLO anchors with objectness, with NMS applied",
-    "yolo-listed": "YOLO rows of corners, score and class",
-    "centres-listed": "rows of centre, size, score and class",
-    "centres-scored": "queries with centre, size and a score for each class",
-}
-_NMS_OVERLAP, _NMS_LEAST_SCORE, _NMS_CANDIDATES = 0.7, 0.001, 3000
+_NMS_LEAST_SCORE, _NMS_CANDIDATES = 0.001, 3000
 _NOTHING_IN_COMMON = 1.0
 _MOST_CLASS_NAMES = 30_000
 
@@ -54,36 +48,43 @@ class Detection(Task, frozen=True, tag="detection"):
     """A prediction has an array of boxes for each image, in shares of the model's input picture."""
 
     form: Form
-    outputs: tuple[int, ...]  # listed: labels, boxes, scores; detr: logits, boxes; yolo: the one
+    outputs: tuple[int, ...]  # in the order that its form's decoder takes them
     picture_input: str
     # What the boxes are measured in: "picture" pixels, "shares" of it, or a sizes input's name.
     unit: str
     class_names: tuple[str, ...] = ()
+    overlap: float = 0.7  # at which NMS removes a box
+    function: UserFunction | None = None  # for the form "user"
+    min_score: float = 0
 
     is_slow_to_read = True  # for its NMS
+    drawn_suffix = ".jpg"
     distance_name = "the share of the boxes' confidence that moved"
 
     @classmethod
     def recognises(cls, clues: Clues) -> bool:
-        return recognise_detector(clues.signature, clues.answers, clues.model) is not None
+        is_named = clues.flags.output_form or clues.flags.postprocess
+        return bool(is_named or recognise_detector(clues))
 
     @classmethod
     def from_clues(cls, clues: Clues) -> Self:
-        if found := recognise_detector(clues.signature, clues.answers, clues.model):
-            return cls(*found, clues.model.class_names())
+        if found := recognise_detector(clues):
+            overlap = DECODERS[found.form].overlap or 0
+            task = cls(*found, clues.model.class_names(), overlap, clues.flags.postprocess)
+            with suppress(*(() if clues.flags.postprocess else (ValueError, IndexError))):
+                task.read(clues.first_feed, clues.answers[0])
+                return task
+        if form := clues.flags.output_form:
+            raise clues.unfit(f"--output-form {form}", DECODERS[cast(Form, form)].description)
         if (own := clues.model.settings(ULTRALYTICS_NAME).get("task", "detect")) != "detect":
             raise UnimplementedError(
                 f"{clues.model.graph}: has Ultralytics' task {own!r}, which is more than boxes. "
                 "Leave out --task."
             )
-        raise clues.unfit(
-            "detection",
-            "labels, boxes and scores, or logits and pred_boxes, or one raw YOLO tensor",
-        )
+        raise clues.unfit("detection", "a known form of outputs, --output-form or --postprocess")
 
-    def usual_preprocessing(self, steps: Preprocessing) -> Preprocessing:
-        """YOLO is trained on padded images, and the DETR family on stretched ones."""
-        return replace(steps, resize="letterbox") if self.form.startswith("yolo") else steps
+    def usual_image_settings(self) -> ImageSettings | None:
+        return DECODERS[self.form].images
 
     @property
     def scored_outputs(self) -> tuple[int, ...]:
@@ -91,19 +92,23 @@ class Detection(Task, frozen=True, tag="detection"):
 
     @property
     def reorders_outputs(self) -> bool:
-        return self.form in ("listed", "yolo-listed", "centres-listed")
+        return DECODERS[self.form].is_sorted
 
     @property
     def has_anchors(self) -> bool:
-        return self.form in ("yolo", "yolo-objectness")
+        return DECODERS[self.form].overlap is not None
 
     def describe(self, signature: Signature) -> str:
-        return f"detection ({_DESCRIPTIONS[self.form]})"
+        form = f"by {self.function.name}" if self.function else DECODERS[self.form].description
+        return f"detection ({form}{', with NMS applied' * self.has_anchors})"
 
     def read(self, feed: Feed, outputs: Outputs) -> Outputs:
-        images = []
-        for row, parts in enumerate(zip(*(outputs[index] for index in self.outputs), strict=True)):
-            boxes = self._decode(*parts)
+        own, images = [outputs[index] for index in self.outputs], []
+        if self.function:
+            alone = _by_image(own, len(feed[self.picture_input]))
+            own = [[_users_rows(self.function, each) for each in alone]]
+        for row, parts in enumerate(zip(*own, strict=True)):
+            boxes = self._decode(list(parts), feed)
             boxes[:, CORNERS] /= np.tile(self._frame(feed, row), 2)
             images.append(boxes)
         return images
@@ -146,7 +151,7 @@ class Detection(Task, frozen=True, tag="detection"):
             return None
         return self.distance(source, candidate), "the distance between matched boxes"
 
-    def with_labels(self, samples: Samples) -> Samples:
+    def arranged(self, samples: Samples, progress: Progress) -> Samples:
         return with_yolo_labels(samples)
 
     def label_free_score(self) -> Score:
@@ -166,21 +171,19 @@ class Detection(Task, frozen=True, tag="detection"):
         found = tuple(names.get(category_of.get(index)) or str(index) for index in classes)
         return replace(self, class_names=found)
 
+    def at_least(self, min_score: float) -> Self:
+        """NMS gives the sure boxes far sooner without the others, which cannot remove one."""
+        return replace(self, min_score=min_score)
+
     def postprocess(
-        self,
-        prediction: Outputs,
-        min_score: float,
-        steps: Preprocessing | None,
-        raw: ImageSource | None,
+        self, readings: Prediction, prepared: Prepared, steps: Preprocessing | None
     ) -> Outputs:
         """In the upright image's pixels. Without one they stay shares of the model's input."""
-        sure = [boxes[boxes[:, SCORE] >= min_score] for boxes in prediction]
-        if raw and steps:
-            size = upright_size(raw)
-            for boxes in sure:
+        if (size := prepared.size) and steps:
+            for boxes in readings[0]:
                 shares = steps.to_original(boxes[:, CORNERS], size).clip(0, 1)
                 boxes[:, CORNERS] = shares * (*size, *size)
-        return sure
+        return readings[0]
 
     def lines(self, answer: dict[str, Any]) -> list[str]:
         entries = answer["detections"]
@@ -190,8 +193,9 @@ class Detection(Task, frozen=True, tag="detection"):
             for box in boxes
         ] or ["nothing found"]
 
-    def draw(self, image: Any, prediction: Outputs) -> None:
-        draw_boxes(image, prediction[0], self.class_name)
+    def draw(self, image: Any, prediction: Outputs) -> Any:
+        draw_boxes(marked := image.copy(), prediction[0], self.class_name)
+        return marked
 
     def show_answers(self, difference: Difference) -> list[Shown]:
         source, bundle = (images[0] for images in difference.first_feeds)
@@ -221,39 +225,32 @@ class Detection(Task, frozen=True, tag="detection"):
         if self.unit == "shares":
             return np.ones(2)
         if self.unit == "picture":
-            shape = feed[self.picture_input].shape  # with the channels first or last
-            height, width = shape[2:] if shape[1] in (1, 3) else shape[1:3]
-            return np.array([width, height])
+            return np.array(picture_size(feed[self.picture_input]))
         return np.asarray(feed[self.unit][row])
 
-    def _decode(self, *parts: Array) -> Array:
-        if self.form == "listed":
-            labels, corners, scores = parts
-            return box_rows(corners, scores, labels)
-        if self.form == "yolo-listed":
-            return box_rows(parts[0][:, CORNERS], parts[0][:, SCORE], parts[0][:, CLASS])
-        if self.form == "centres-listed":
-            return box_rows(from_centres(parts[0]), parts[0][:, SCORE], parts[0][:, CLASS])
-        if self.form == "centres-scored":
-            scores = parts[0][:, SCORE:]
-            return box_rows(from_centres(parts[0]), scores.max(axis=1), scores.argmax(axis=1))
-        if self.has_anchors:
-            return _decode_anchors(parts[0], self.form == "yolo-objectness")
-        logits, corners = parts[0].astype(np.float64), from_centres(parts[1])
-        if self.form == "detr-softmax":
-            odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-            scores = (odds / odds.sum(axis=1, keepdims=True))[:, :-1]
-            return box_rows(corners, scores.max(axis=1), scores.argmax(axis=1))
-        best = np.argsort(-logits, axis=None, kind="stable")[: min(MAX_BOXES, len(logits))]
-        queries, classes = np.unravel_index(best, logits.shape)
-        return box_rows(corners[queries], 1 / (1 + np.exp(-logits[queries, classes])), classes)
+    def _decode(self, parts: list[Array], feed: Feed) -> Array:
+        decoder = DECODERS[self.form]
+        size = picture_size(feed[self.picture_input]) if self.unit == "picture" else (1, 1)
+        least = max(self.min_score, _NMS_LEAST_SCORE if decoder.overlap else -np.inf)
+        most = _NMS_CANDIDATES if decoder.overlap else MAX_BOXES
+        boxes = box_rows(*decoder.decode(parts, size, least), most)
+        boxes = boxes[~(boxes[:, SCORE] < least)] if least > 0 else boxes
+        if decoder.overlap is None:
+            return boxes
+        return suppress_duplicates(boxes, self.overlap, decoder.is_classless)
 
 
-def _decode_anchors(output: Array, has_objectness: bool) -> Array:
-    rows = anchor_rows(output)
-    scores = rows[:, 5:] * rows[:, 4:5] if has_objectness else rows[:, 4:]
-    best = scores.max(axis=1)
-    order = np.argsort(-best, kind="stable")[:_NMS_CANDIDATES]
-    order = order[best[order] > _NMS_LEAST_SCORE]
-    boxes = np.column_stack([from_centres(rows[order]), best[order], scores[order].argmax(axis=1)])
-    return suppress_duplicates(boxes, _NMS_OVERLAP)
+def _by_image(outputs: Outputs, images: int) -> list[Outputs]:
+    """Those of a lone image stay whole, since they need not have a batch axis."""
+    return [outputs] if images == 1 else [[o[n : n + 1] for o in outputs] for n in range(images)]
+
+
+def _users_rows(function: UserFunction, parts: list[Array]) -> Array:
+    given = function(copy.deepcopy(parts))  # it may decode them in place
+    try:
+        rows = np.asarray(given, np.float32)
+    except (TypeError, ValueError):
+        rows = np.empty(1, np.float32)
+    if rows.size and rows.shape[1:] != (6,):
+        raise function.fault("gives no rows of x1, y1, x2, y2, score and class")
+    return rows.reshape(-1, 6)

@@ -25,6 +25,7 @@ def with_yolo_labels(samples: Samples) -> Samples:
     # By YOLO's custom, an image without a file shows no object.
     tables = [np.reshape(list(_yolo_boxes(file)) if file else [], (-1, 5)) for file in files]
     names = {int(category): "" for table in tables for category in table[:, 0]}
+    names |= samples.class_names
     labels = (
         Annotation(t[:, 1:], t[:, 0].astype(int), np.zeros(len(t), bool), names) for t in tables
     )

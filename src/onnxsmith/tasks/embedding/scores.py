@@ -1,15 +1,18 @@
 """An embedding model's metrics, with labels and without."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnxsmith.data.delimited import as_number, is_number
 from onnxsmith.data.samples import Sample, Samples
+from onnxsmith.data.texts import texts_of
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.evidence import Losses, Resampled
 from onnxsmith.tasks.predictions import Predictions
+from onnxsmith.tasks.ranking import Ndcg, grade_of, places_by_query
 from onnxsmith.tasks.rows import mean_or_zero, paired_rows
 from onnxsmith.tasks.scores import LabelledScore, Score
 
@@ -45,6 +48,25 @@ class Spearman(LabelledScore):
             return float(first), float(second)
 
         return Resampled(len(truth), scores)
+
+
+@dataclass(frozen=True)
+class RetrievalNdcg(Ndcg):
+    """Each query searches all the samples' passages. One not judged for it is irrelevant."""
+
+    name: str = "nDCG@10"
+    is_blind_to_drift = True
+
+    def rankings(self, predictions: Predictions, samples: Samples) -> Iterator[tuple[Array, Array]]:
+        pairs = [(query[0], passage[0]) for [query], [passage] in predictions]
+        texts = [texts_of(sample)[1] for sample in samples]
+        index = {text: pair[1] for text, pair in zip(texts, pairs, strict=True)}
+        row_of = {text: row for row, text in enumerate(index)}
+        passages = unit_vectors(np.array(list(index.values())))
+        for own in places_by_query(samples):
+            grades = np.zeros(len(passages))
+            grades[[row_of[texts[at]] for at in own]] = [grade_of(samples.items[at]) for at in own]
+            yield grades, passages @ pairs[own[0]][0]
 
 
 def pair_score(sample: Sample) -> float:

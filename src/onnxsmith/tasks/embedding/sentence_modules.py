@@ -70,8 +70,8 @@ class LayerNorm(Struct, frozen=True, tag="layer norm", tag_field="kind"):
 
 class Normalize(Struct, frozen=True, tag="normalize", tag_field="kind"):
     def __call__(self, vectors: Array) -> Array:
-        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-        return np.asarray(vectors / lengths.clip(_LEAST_LENGTH))
+        lengths = np.sqrt(np.vecdot(vectors, vectors))[:, np.newaxis]
+        return np.asarray(vectors / np.maximum(lengths, _LEAST_LENGTH))
 
 
 Layer = Dense | LayerNorm | Normalize

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.text_preprocessing import SENTENCE_CONFIG_NAME
-from onnxsmith.data.texts import texts_of
+from onnxsmith.data.texts import Text, texts_of
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
 from onnxsmith.progress import Progress
 from onnxsmith.tasks.base import OneOutputTask
 from onnxsmith.tasks.clues import CLASS_OUTPUTS, Clues
-from onnxsmith.tasks.display import SHOWN_LINES, Difference, Shown, shortened
+from onnxsmith.tasks.display import SHOWN_LINES, Difference, Shown, glimpse, shortened
 from onnxsmith.tasks.embedding.recognition import (
     TOKEN_OUTPUTS,
     has_class_token,
@@ -26,6 +26,7 @@ from onnxsmith.tasks.embedding.recognition import (
 )
 from onnxsmith.tasks.embedding.scores import (
     Cosine,
+    RetrievalNdcg,
     Spearman,
     cosine_distances,
     cosines,
@@ -40,6 +41,7 @@ from onnxsmith.tasks.embedding.sentence_modules import (
     read_modules,
 )
 from onnxsmith.tasks.predictions import Prediction, Predictions
+from onnxsmith.tasks.ranking import grade_of
 from onnxsmith.tasks.rows import as_rows, mean_or_zero, paired_rows
 from onnxsmith.tasks.scores import Score
 
@@ -56,28 +58,29 @@ class Embedding(OneOutputTask, frozen=True, tag="embedding"):
     dimensions: int | None = None  # that are kept, from the first
     prompt_tokens: int | None = None  # that the pooling leaves out; None if it pools prompts too
 
-    joins_pairs = False
+    joins_pairs = takes_pairs = False
+    gives_vectors = True
     not_interchangeable = "one model's vectors cannot be compared with another's"
     distance_name = "1 minus the cosine between the two vectors"
 
     @classmethod
     def recognises(cls, clues: Clues) -> bool:
-        return bool(clues.pooling) or looks_like_embedding(clues)
+        return bool(clues.flags.pooling) or looks_like_embedding(clues)
 
     @classmethod
     def from_clues(cls, clues: Clues) -> Self:
         outputs = vector_outputs(clues)
-        if clues.pooling:
+        if clues.flags.pooling:
             outputs = {index: output for index, output in outputs.items() if output.ndim == 3}
         if not outputs:
-            each = "token" if clues.pooling else "sample or token"
+            each = "token" if clues.flags.pooling else "sample or token"
             raise clues.unfit("embedding", f"a vector for each {each}")
         index = clues.choose((*vector_names(clues), *TOKEN_OUTPUTS), outputs)
         dimensions = clues.model.settings(SENTENCE_CONFIG_NAME).get("truncate_dim")
         if outputs[index].ndim != 3:  # the graph has pooled already, and holds any further layers
             return cls(index, None, dimensions=dimensions)
         name = clues.signature.outputs[index].name
-        if name.lower() in CLASS_OUTPUTS and not clues.pooling:
+        if name.lower() in CLASS_OUTPUTS and not clues.flags.pooling:
             raise InputError(
                 f"{clues.model.origin}: its output {name!r} has a score for each token and class, "
                 "and no vectors. Give `optimize` the PyTorch weights, or export the encoder "
@@ -86,11 +89,10 @@ class Embedding(OneOutputTask, frozen=True, tag="embedding"):
         modules = SentenceModules(("cls" if has_class_token(clues) else "mean",))
         if has_modules(clues.model):
             modules = read_modules(clues.model)
-        pooling, *more = (clues.pooling,) if clues.pooling else modules.poolings
-        masks = (spec.name for spec in clues.signature.inputs if "mask" in spec.name.lower())
+        pooling, *more = (clues.flags.pooling,) if clues.flags.pooling else modules.poolings
         skipped = None if modules.pools_prompt else 0
         task = cls(
-            index, pooling, next(masks, None), tuple(more), modules.layers, dimensions, skipped
+            index, pooling, clues.mask_input, tuple(more), modules.layers, dimensions, skipped
         )
         try:
             task.read({}, clues.answers[0])
@@ -127,21 +129,21 @@ class Embedding(OneOutputTask, frozen=True, tag="embedding"):
         if not output.size:
             return np.zeros((len(output), len(poolings) * output.shape[-1]), np.float32)
         mask = feed.get(self.mask_input or "")
-        if mask is None or mask.shape != output.shape[:2]:
-            mask = np.ones(output.shape[:2])
+        is_masked = mask is not None and mask.shape == output.shape[:2] and not mask.all()
         rows = []
-        for row, real in zip(output, mask != 0, strict=True):
-            tokens = row[real] if real.any() else row
+        for place, tokens in enumerate(output):
+            if is_masked and (real := np.asarray(mask)[place] != 0).any():
+                tokens = tokens[real]
             skipped = min(self.prompt_tokens or 0, len(tokens) - 1)
             rows.append(np.concatenate([_pool(how, tokens, skipped) for how in poolings]))
-        return np.stack(rows)
+        return np.array(rows)
 
     def distance(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         return mean_or_zero(cosine_distances(*paired_rows(source, candidate, np.zeros_like)))
 
     def answer(self, prediction: Outputs, signature: Signature) -> dict[str, Any]:
         [vectors] = prediction
-        return {"embedding": vectors[0] if len(vectors) == 1 else vectors}
+        return {"embedding": (vectors[0] if len(vectors) == 1 else vectors).tolist()}
 
     def arrays(
         self, outputs: dict[str, Array], prediction: Outputs, is_text: bool
@@ -155,15 +157,29 @@ class Embedding(OneOutputTask, frozen=True, tag="embedding"):
     def sensitivity(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         return self.distance(source, candidate)  # 1 - cosine is a square already
 
+    def lines(self, answer: dict[str, Any]) -> list[str]:
+        return [glimpse("embedding", np.array(answer["embedding"]))]
+
+    def python_use(self, signature: Signature, steps: Preprocessing | None) -> str:
+        if steps and steps.takes_text:
+            return 'vectors = session.encode(["Hello there.", "Goodbye."])'
+        return super().python_use(signature, steps)
+
+    def arranged(self, samples: Samples, progress: Progress) -> Samples:
+        if samples.kind != "text pairs":
+            return super().arranged(samples, progress)
+        return samples.select([s.with_retrieval_prompts() for s in samples if isinstance(s, Text)])
+
     def label_free_score(self) -> Score:
         return Cosine()
 
     def labelled_score(self, samples: Samples, progress: Progress) -> Score | None:
         if samples.kind != "text pairs":
             return None
+        is_retrieval = isinstance(first := samples.items[0], Text) and first.has_query
         for sample in samples:
-            pair_score(sample)
-        return Spearman()
+            (grade_of if is_retrieval else pair_score)(sample)
+        return RetrievalNdcg() if is_retrieval else Spearman()
 
     def shows_neighbours(self, samples: Samples) -> bool:
         return samples.kind != "text pairs"
@@ -205,7 +221,7 @@ def _pool(how: Pooling | None, tokens: Array, skipped: int) -> Any:
             return kept.sum(axis=0) / len(kept) ** 0.5
         case "weighted-mean":
             return np.average(kept, 0, np.arange(skipped, len(tokens), dtype=np.float32) + 1)
-    return kept.mean(axis=0)
+    return kept.sum(axis=0) / len(kept)  # quicker than `mean`
 
 
 def _neighbours(vectors: Array, count: int) -> Array:

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -13,14 +14,14 @@ from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.samples import Sample
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, whole_tokenizer
 from onnxsmith.data.texts import texts_of
-from onnxsmith.errors import InputError
+from onnxsmith.errors import BundleError, InputError
 from onnxsmith.model.decoders import TOKENS
 from onnxsmith.model.decoding import GREEDY, TIMED_PROMPT, TIMED_TOKENS, Decoder
-from onnxsmith.model.signature import Feed, Outputs
+from onnxsmith.model.signature import Feed
 from onnxsmith.tasks.language.chat import Message, render_chat
 from onnxsmith.tasks.language.replies import ContextLengthError, Reply
 from onnxsmith.tasks.language.requests import GenerationRequest, checked_request
-from onnxsmith.tasks.pipeline import MAIN, Graphs, Pipeline, naming
+from onnxsmith.tasks.pipeline import MAIN, Graphs, Pipeline, Result, RunAll
 
 if TYPE_CHECKING:
     from onnxsmith.tasks.language.task import LanguageModel
@@ -38,14 +39,24 @@ class LanguagePipeline(Pipeline):
         special = [re.escape(each.content) for each in added if each.special]
         self._reserved = re.compile("|".join(special) or "(?!)")
 
-    def run(self, graphs: Graphs, sample: Sample) -> tuple[Feed, Outputs]:
-        with naming(sample):
-            if not (texts := texts_of(sample)):
-                raise InputError("A language model takes text.")
-            return {}, [np.array([self.generate(graphs, "\n".join(texts)).read()])]
-
-    def postprocess(self, feed: Feed, outputs: Outputs, *_: Any, **__: Any) -> Outputs:
-        return outputs
+    def results(
+        self,
+        graphs: Graphs,
+        run_all: RunAll,
+        samples: Iterable[Sample],
+        keeps_outputs: bool = False,
+    ) -> Iterator[Result]:
+        for sample in samples:
+            try:
+                if not (texts := texts_of(sample)):
+                    raise InputError("A language model takes text.")
+                reply = [np.array([self.generate(graphs, "\n".join(texts)).read()])]
+            except BundleError:
+                raise
+            except InputError as error:
+                yield Result(sample, sample.name, [], [], InputError(f"{sample.name}: {error}"))
+            else:
+                yield Result(sample, sample.name, reply, reply)
 
     def timed_call(self, graphs: Graphs, feed: Feed) -> None:
         if len(feed[TOKENS]) > 1:

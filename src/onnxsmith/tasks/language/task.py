@@ -82,7 +82,7 @@ class LanguageModel(Task, frozen=True, tag="language"):
     def scores_phrase(self, score: str, source: float, candidate: float) -> str:
         return f"perplexity {1 / source:.2f} to {1 / candidate:.2f}"
 
-    def python_use(self, signature: Signature) -> str:
+    def python_use(self, signature: Signature, steps: Preprocessing | None) -> str:
         return 'text = session.generate("Hello!").read()'
 
     def command_to_try(self, bundle: str) -> list[str]:

@@ -1,10 +1,12 @@
-"""Find out, on this machine and before the first request, whether batches are right and pay."""
+"""Find out, on this machine, whether batches are right and pay."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from onnxsmith.bundle.batching import Batching
 from onnxsmith.bundle.stages import FallbackChain, Stage
+from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.engines.batches import join_feeds, rows_of
 from onnxsmith.engines.buckets import Padding, padded
@@ -14,7 +16,6 @@ from onnxsmith.evaluation.batch_check import INDEPENDENT, row_errors, unlike
 from onnxsmith.evaluation.padding_check import harmless_padding
 from onnxsmith.measure.timing import least_seconds, seconds_of
 from onnxsmith.model.signature import Feed, Outputs, shapes_of
-from onnxsmith.serve.worker.batching import Batching
 from onnxsmith.tasks.base import Task
 
 _LONGEST_BATCH_SECONDS = 0.25
@@ -29,9 +30,9 @@ class BatchTrial:
     chain: FallbackChain
     task: Task
     feed: Feed
-    tolerance: float  # a batch may run on other kernels, which round differently
 
-    def decide(self, most_rows: int, text: TextPreprocessing | None) -> Batching:
+    def decide(self, most_rows: int, steps: Preprocessing | None) -> Batching:
+        text = steps if isinstance(steps, TextPreprocessing) else None
         if reason := self._objection(most_rows):
             return Batching(why_not=reason)
         try:
@@ -95,7 +96,8 @@ class BatchTrial:
             return list(map(self._run, feeds, (join_feeds([self.feed] * n) for n in copies)))
 
         errors = row_errors(answer, self.task, self.feed, unlike(self.feed), size)
-        return errors.by_mates <= INDEPENDENT and errors.by_batch <= self.tolerance
+        # A batch may run on other kernels, which round differently.
+        return errors.by_mates <= INDEPENDENT and errors.by_batch <= self.chain.tolerance
 
     def _paying_size(self, sizes: list[int]) -> int:
         batches = {size: join_feeds([self.feed] * size) for size in (1, *sizes)}
@@ -114,7 +116,7 @@ class BatchTrial:
             return list(map(self._run, feeds))
 
         def agree(feed: Feed, alone: Outputs, cut: Outputs) -> bool:
-            return self.task.disagreement(feed, alone, cut) <= self.tolerance
+            return self.task.disagreement(feed, alone, cut) <= self.chain.tolerance
 
         padding = Padding(dict.fromkeys(self.feed, (1,)), {})
         try:

@@ -1,7 +1,8 @@
-"""Which requests may share a call to the engine, and how they are joined and parted again."""
+"""Which feeds may share a call to the engine, and how they are joined and parted again."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxsmith.engines.batches import join_feeds, rows_of, split_answer
@@ -9,6 +10,7 @@ from onnxsmith.engines.buckets import Padding, padded
 from onnxsmith.model.signature import Feed, Outputs, shapes_of
 
 _SHORT = 8  # tokens
+_MOST_TOKENS = 2048  # in a batch of sorted texts; more would leave the CPU's caches
 _LENGTH_SPREAD = 1.3  # within a batch: padding is work for nothing
 
 
@@ -31,6 +33,25 @@ class Batching:
             shortest = self.free_length or _SHORT
             return math.ceil(math.log(max(shapes[0][1] / shortest, 1), _LENGTH_SPREAD))
         return tuple(shape[1:] for shape in shapes)
+
+    def sorted_batches(self, feeds: Sequence[Feed]) -> Iterator[list[int]]:
+        """The places of each call's feeds. Those of like length go together."""
+        alike: dict[Hashable, list[int]] = defaultdict(list)
+        for place, feed in enumerate(feeds):
+            if (kind := self.kind(feed)) is None:
+                yield [place]
+            else:
+                alike[kind].append(place)
+        for places in alike.values():
+            lengths = {at: feeds[at][self.mask].shape[1] if self.padding else 1 for at in places}
+            batch, rows = list[int](), 0
+            for at in sorted(places, key=lengths.__getitem__):
+                rows += (own := rows_of(feeds[at]))
+                if batch and (rows > self.max_rows or rows * lengths[at] > _MOST_TOKENS):
+                    yield batch
+                    batch, rows = [], own
+                batch.append(at)
+            yield batch
 
     def join(self, feeds: Sequence[Feed]) -> Feed:
         if (padding := self.padding) and len(lengths := set(self._lengths(feeds))) > 1:

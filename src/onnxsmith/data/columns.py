@@ -1,0 +1,128 @@
+"""What each column of a table means: as the user says, or as its name does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from onnxsmith.data.delimited import (
+    MAX_FIELD_CHARACTERS,
+    ColumnNames,
+    RowId,
+    RowRules,
+    column_named,
+    id_columns,
+    key_columns,
+    plain_name,
+)
+from onnxsmith.errors import InputError
+
+# Column names by role, the more telling first. They are compared without case and punctuation.
+_QUESTION_NAMES = ("question", "context")
+_QUERY_NAMES = (
+    *(("query", name) for name in ("passage", "document", "doc", "positive", "answer")),
+    *(("question", name) for name in ("passage", "answer", "sentence")),
+)
+_PAIR_NAMES = (
+    *((f"{stem}1", f"{stem}2") for stem in ("sentence", "text", "question")),
+    *((f"{stem}a", f"{stem}b") for stem in ("sentence", "text")),
+    ("premise", "hypothesis"),
+    _QUESTION_NAMES,
+    *_QUERY_NAMES,
+    ("text", "textpair"),
+)
+_TEXT_NAMES = ("text", "sentence", "content", "review", "comment", "tweet", "query", "question")
+_FILE_NAMES = ("file", "filename", "filepath", "path", "image", "imagepath", "photo")
+_LABEL_NAMES = (
+    "label",
+    "labels",
+    "class",
+    "target",
+    "score",
+    "similarity",
+    "relevance",
+    "category",
+    "sentiment",
+)
+_ANSWER_NAMES = ("answers", "answer")  # the labels of a question and its context
+_CAPTION_NAMES = ("caption", "text")  # those of an image
+_KNOWN_NAMES = {*chain(*_PAIR_NAMES), *_TEXT_NAMES, *_FILE_NAMES, *_LABEL_NAMES}
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    values: tuple[str, ...]  # one text or file name, or two texts
+    label: Any  # a text, a `TaskLabel`, or None
+    id: RowId = None
+    group: str | None = None  # the query or the context that it shares with other rows
+    content: bytes | None = None  # of an image that lies in the table itself
+
+
+@dataclass(frozen=True)
+class Columns:
+    values: tuple[int, ...]
+    label: int | None
+    count: int
+    id: int | None = None
+    group: int | None = None  # which of the values
+
+    def row(self, fields: Sequence[str], where: str, rules: RowRules) -> Row:
+        values = tuple(fields[index].strip() for index in self.values)
+        if not all(values) and not rules.every_row:
+            raise InputError(f"{where}: its input is empty. Fill it in, or remove the row.")
+        if any(len(value) > MAX_FIELD_CHARACTERS or "\0" in value for value in values):
+            raise InputError(
+                f"{where}: is not a UTF-8 text of at most {MAX_FIELD_CHARACTERS:,} characters. "
+                "Save the file as UTF-8, with one sample a line."
+            )
+        label, own_id = (None if at is None else fields[at].strip() for at in (self.label, self.id))
+        group = None if self.group is None else values[self.group]
+        return Row(where, values, label or None, own_id, group)
+
+
+ONE_COLUMN = Columns((0,), None, 1)
+QUERY_AND_PASSAGE = Columns((0, 1), 2, 3, group=0)
+QUESTION_AND_CONTEXT = Columns((0, 1), None, 2, group=1)
+
+
+def known_names(fields: list[str], given: ColumnNames) -> int:
+    """How many of the fields are likely to be a column's name."""
+    names = _KNOWN_NAMES.union(map(plain_name, given.all))
+    return sum(plain_name(field) in names for field in fields)
+
+
+def columns_by_name(header: Sequence[str], path: Path, given: ColumnNames) -> Columns:
+    names = [plain_name(name) for name in header]
+    label, own_id = (column_named(name, header, path) for name in (given.label, given.id))
+    texts = (column_named(name, header, path) for name in (given.query, *given.texts))
+    values = tuple(at for at in texts if at is not None)
+    free = {name: at for at, name in reversed(list(enumerate(names))) if at not in (label, own_id)}
+    usual = (*_PAIR_NAMES, *zip(_FILE_NAMES), *zip(_TEXT_NAMES))
+    if not values and (wanted := next((each for each in usual if set(each) <= set(free)), None)):
+        values = tuple(free[name] for name in wanted)
+    chosen = tuple(names[at] for at in values)
+    if label is None:
+        found = (free[name] for name in _label_names(chosen) if name in free)
+        label = next((at for at in found if at not in values), None)
+    ids = id_columns(header) + key_columns(header) if own_id is None else [own_id]
+    rest = [at for at in range(len(names)) if at not in (*values, label, *ids)]
+    if not values and (len(rest) == 1 or (len(rest) == 2 and label is not None)):
+        values, rest = tuple(rest), []
+    if not values or (rest and label is None and not given.texts):
+        raise InputError(
+            f"{path}: cannot tell what the columns {list(header)} mean. Name the input with "
+            "--text-column (twice for a pair), and any labels with --label-column."
+        )
+    group = 1 if chosen == _QUESTION_NAMES and not given.query else None
+    group = 0 if given.query or chosen in _QUERY_NAMES else group
+    own_id = min(ids, key=lambda at: not names[at], default=None)
+    return Columns(values, label, len(names), own_id, group)
+
+
+def _label_names(chosen: tuple[str, ...]) -> tuple[str, ...]:
+    if chosen == _QUESTION_NAMES:
+        return (*_ANSWER_NAMES, *_LABEL_NAMES)
+    is_image = len(chosen) == 1 and chosen[0] in _FILE_NAMES
+    return (*_LABEL_NAMES, *_CAPTION_NAMES) if is_image else _LABEL_NAMES
