@@ -83,9 +83,8 @@ def main():
         ratio = statistics.median(a / b for a, b in zip(own, times["onnxsmith"], strict=False))
         cosine = np.vecdot(exact, np.load(FOLDER / f"{name}.npy")).mean()
         rate, size = TEXTS / statistics.median(own), "" if name == "onnxsmith" else sizes[name]
-        print(
-            f"| {name} | {size} | {rate:,.0f} | {ratio:.2f}x | {cosine:.4f} | {peaks[name] / 1e6:,.0f} MB |"
-        )
+        figures = f"{rate:,.0f} | {ratio:.2f}x | {cosine:.4f} | {peaks[name] / 1e6:,.0f} MB"
+        print(f"| {name} | {size} | {figures} |")
     print(f"At ten times as many, onnxsmith takes {larger / 1e6:,.0f} MB beside the vectors.")
 
 

@@ -5,6 +5,7 @@ import subprocess
 import threading
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -163,6 +164,12 @@ def fix_speeds(monkeypatch, speeds):
 def speeds(monkeypatch):
     fix_speeds(monkeypatch, table := {})
     return table
+
+
+@pytest.fixture
+def int8_is_fast(monkeypatch):
+    speeds = SimpleNamespace(get=lambda recipe, usual: 3 if "int8" in recipe else usual)
+    fix_speeds(monkeypatch, speeds)
 
 
 @pytest.fixture(scope="session")

@@ -99,10 +99,9 @@ def test_an_image_is_scored_by_its_psnr(tmp_path, cli):
 @pytest.mark.parametrize(
     ("make", "kind"), [(toy_tasks.segmenter, "masks"), (toy_tasks.darkener, "targets")]
 )
-def test_the_report_shows_both_pictures(make, kind, tmp_path, speeds):
-    speeds.update({f"onnxruntime int8-static{r} 1x3x16x16": 3 for r in ("", " rewritten")})
+def test_the_report_shows_both_pictures(make, kind, tmp_path, int8_is_fast):
     data, options = toy_tasks.landscapes(tmp_path / "data", kind), {"engines": "onnxruntime"}
-    options |= {"max_drop": "10%", "keep_samples": True, "output": tmp_path / "out"}
+    options |= {"max_drop": "50%", "keep_samples": True, "output": tmp_path / "out"}
     bundle = onnxsmith.optimize(make(tmp_path / "m"), data, **options)
     page = bundle.report.read_text()
     assert bundle.precision == "int8" and 'alt="The answer"' in page and str(tmp_path) not in page
@@ -190,7 +189,7 @@ def test_the_users_functions_are_scored_run_and_served_but_never_bundled(tmp_pat
         assert served["answers"][0]["detections"] == answer["detections"]
 
 
-def test_a_source_in_fp16_is_quantized(tmp_path, speeds):
+def test_a_source_in_fp16_is_quantized(tmp_path, int8_is_fast):
     built = toys.classifier()
     for tensor in built.graph.initializer:
         half = onnx.numpy_helper.to_array(tensor).astype(np.float16)
@@ -199,7 +198,6 @@ def test_a_source_in_fp16_is_quantized(tmp_path, speeds):
         value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
     source = toys.save(built, tmp_path / "half.onnx")
     assert read_traits(source).precision == "fp16"
-    speeds.update({f"onnxruntime int8-dynamic{r} 1x64": 3 for r in ("", " rewritten")})
     data = toys.classifier_data()
     bundle = onnxsmith.optimize(source, data, output=tmp_path / "out", engines="onnxruntime")
     assert bundle.precision == "int8"

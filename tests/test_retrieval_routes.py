@@ -171,7 +171,7 @@ def test_the_statistics_have_all_that_triton_has(server, client):
         == own.inference_count
     )
     [document] = server.http.get("/v2/models/spare/stats").json()["model_stats"]
-    assert document["inference_stats"].keys() == durations.DESCRIPTOR.fields_by_name.keys()
+    assert set(document["inference_stats"]) == set(durations.DESCRIPTOR.fields_by_name)
 
 
 @pytest.mark.full

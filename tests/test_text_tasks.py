@@ -209,7 +209,9 @@ def test_squad_f1_is_the_same_from_each_form_of_file(tmp_path, transcript):
 @pytest.mark.reports
 @pytest.mark.parametrize("is_labelled", [True, False])
 @pytest.mark.parametrize("task", ["reranking", "token-classification", "question-answering"])
-def test_a_search_infers_scores_and_reports_each(task, is_labelled, tmp_path, speeds, monkeypatch):
+def test_a_search_infers_scores_and_reports_each(
+    task, is_labelled, tmp_path, int8_is_fast, monkeypatch
+):
     monkeypatch.setattr("onnxsmith.report.changes._ROUNDING", -1)
     pairs = (dict(zip(("query", "passage", "label"), p, strict=True)) for p in judged_pairs())
     make, records, shown = {
@@ -218,7 +220,6 @@ def test_a_search_infers_scores_and_reports_each(task, is_labelled, tmp_path, sp
         "question-answering": (toy_tasks.answerer, questions(), "<bdi>Ann Lee</bdi>"),
     }[task]
     kept = (dict(list(record.items())[: None if is_labelled else -1]) for record in records)
-    speeds["onnxruntime int8-weights"] = speeds["onnxruntime int8-weights rewritten"] = 3
     options = {"engines": "onnxruntime", "max_drop": "5%", "keep_samples": True}
     data = lines(tmp_path / "data.jsonl", kept)
     bundle = onnxsmith.optimize(make(tmp_path / "m"), data, output=tmp_path / "out", **options)

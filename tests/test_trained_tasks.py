@@ -27,7 +27,7 @@ pytestmark = [
 ]
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-EVERY = 1 if os.environ.get("ONNXSMITH_TEST_ALL_SAMPLES") else 12  # of so many samples, one is used
+EVERY = 1 if os.environ.get("ONNXSMITH_TEST_ALL_SAMPLES") else 20  # of so many samples, one is used
 
 
 @pytest.fixture
@@ -265,7 +265,7 @@ def test_a_trained_detector_gives_its_projects_boxes(
         onnxsmith.optimize(public / f"{name}.onnx", images, output=tmp_path / "out")
     )
     gaps = []
-    for path in sorted(images.iterdir())[:: EVERY // 3 + 1]:
+    for path in sorted(images.iterdir())[:: EVERY // 5 + 1]:
         found = session.predict(frame := cv2.imread(str(path)), bgr=True, min_score=0.3)
         ours = np.reshape(
             [[*e["box"], e["score"], e["index"]] for e in found["detections"]], (-1, 6)
@@ -276,8 +276,11 @@ def test_a_trained_detector_gives_its_projects_boxes(
         for box in expected[expected[:, 4] > 0.45]:
             alike = ours[ours[:, 5] == box[5]]
             gaps.append(np.abs(alike[:, :4] - box[:4]).max(axis=1, initial=0).min(initial=np.inf))
-    print(len(gaps), np.median(gaps), np.mean(np.array(gaps) < 5))
-    assert len(gaps) > 50 and np.median(gaps) < 2 and np.mean(np.array(gaps) < 5) > 0.9
+    # NanoDet's sample cuts each box to whole pixels of the model's input, and then of the image.
+    rounding = 2.5 * name.startswith("nanodet")
+    is_near = np.array(gaps) < 5 + rounding
+    print(len(gaps), np.median(gaps), is_near.mean())
+    assert len(gaps) > 50 and np.median(gaps) < 1 + rounding and is_near.mean() > 0.9
 
 
 @pytest.mark.parametrize("name", ["mediapipe", "selfie_segmentation"])

@@ -86,6 +86,7 @@ def reranker(folder, **config):
 
 def embedder(folder, prompts=None):
     table = toys.normal(len(VOCABULARY), 32)
+    table[: -len(toys.WORDS)] /= 10  # so that a text's own words decide its vector
     outputs = "float[batch, tokens, 32] last_hidden_state"
     path = text_model(folder, outputs, "last_hidden_state = Identity(rows)", table)
     (folder / "config_sentence_transformers.json").write_text(

@@ -71,9 +71,12 @@ def _delimited_rows(path: Path, rules: RowRules) -> Iterator[Row]:
             raise first[0].ambiguous_header()
     for line in data_lines(lines, header.number if header else 0, columns.count, rules):
         if len(line.filled) > columns.count:
+            advice = "Put double quotes around text that contains the separator"
+            if path.suffix.lower() == EXCEL:
+                advice = "Give each a name in one row, and the input's to --text-column"
             raise InputError(
                 f"{line.where}: has {len(line.fields)} columns where {columns.count} are expected. "
-                "Put double quotes around text that contains the separator."
+                f"{advice}."
             )
         yield columns.row(line.fields + [""] * columns.count, line.where, rules)
 

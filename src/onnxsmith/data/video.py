@@ -107,7 +107,7 @@ def _frames(video: Path, step: int) -> Iterator[tuple[Moment, Any]]:
 
 def _frame_count(video: Path) -> int:
     with _opened(video) as (container, stream):
-        return max(1, stream.frames or sum(1 for _ in container.demux(stream)))
+        return max(1, stream.frames or sum(packet.size > 0 for packet in container.demux(stream)))
 
 
 @contextmanager
