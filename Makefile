@@ -106,14 +106,16 @@ $(MLSERVER)/installed: constraints.txt
 bench-serve: $(TORCH_VENV)/installed $(MLSERVER)/installed
 	$(TORCH_BIN)/python benchmarks/serving.py
 
-# Apart, since these back ends need an older transformers.
-$(ENCODERS)/installed: constraints.txt
-	$(PYTHON) -m venv $(ENCODERS)
-	$(ENCODERS)/bin/pip install --quiet 'sentence-transformers[onnx,openvino]' datasets fastembed \
-		$$(grep -E '^(onnxruntime|openvino|openvino-telemetry|torch)==' constraints.txt)
+# Apart, since each back end needs another, older transformers. They borrow all else.
+PEERS_onnx := 'sentence-transformers<6' 'optimum-onnx==0.1.*' 'transformers==4.57.*' fastembed
+PEERS_openvino := 'optimum-intel==2.4.*' datasets
+$(ENCODERS)/%/installed: $(TORCH_VENV)/installed
+	$(PYTHON) -m venv --clear $(@D)
+	echo $(abspath $(TORCH_VENV))/lib/*/site-packages > $$(echo $(@D)/lib/*/site-packages)/borrowed.pth
+	$(@D)/bin/pip install --quiet $(PEERS_$*)
 	touch $@
 
-bench-encode: $(KERNELS) $(TORCH_VENV)/installed $(ENCODERS)/installed
+bench-encode: $(KERNELS) $(ENCODERS)/onnx/installed $(ENCODERS)/openvino/installed
 	$(TORCH_BIN)/python benchmarks/encoding.py
 
 bench-differences: $(VENV)/installed

@@ -16,7 +16,7 @@ from encoders import ENCODERS
 
 import onnxsmith
 
-FOLDER, PEERS_PYTHON = RESULTS / "encoding", ROOT / "build/encoders/bin/python"
+FOLDER = RESULTS / "encoding"
 TEXTS, TRIAL_TEXTS, ROUNDS = 10_000, 2000, 5
 BATCH_SIZES = (8, 32, 128)
 FAR_BEHIND = 1.5  # of the best peer's time: such a one is not timed again
@@ -47,7 +47,10 @@ def prepare():
 
 
 def started(name, stack):
-    python = sys.executable if name == "onnxsmith" else PEERS_PYTHON
+    environment = "onnx" if "ONNX" in name or name == "fastembed" else "openvino"
+    python = (
+        sys.executable if name == "onnxsmith" else ROOT / f"build/encoders/{environment}/bin/python"
+    )
     command = [python, Path(__file__).with_name("encoders.py"), name, FOLDER]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     process = stack.enter_context(subprocess.Popen(command, **pipes))
