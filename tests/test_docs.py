@@ -31,6 +31,7 @@ NOT_RUN = {
     "--target sm89": "it needs a bundle from a GPU",
     "onnxsmith optimize hf:microsoft": "it takes many minutes",
     "onnxsmith optimize hf:HuggingFaceTB": "it takes many minutes",
+    "onnxsmith optimize hf:distilbert/distilbert-base-cased": "test_trained_tasks.py has that model",
     "onnxsmith recommend": "it takes many minutes",
     "zoo": "it needs the zoo's own host",
     "ray": "clusters.py starts its cluster by these lines, where only loopback can be reached",
@@ -124,8 +125,10 @@ def clone(tmp_path):
 
 @pytest.mark.full
 def test_the_readme_and_serving(clone):
-    for page in ("README", "serving"):
-        assert '"embedding":[' in follow(page, clone)
+    python = re.sub(r"(session\.predict.*)", r"print(\1)", "\n".join(blocks("README", "python")))
+    out = follow("README", clone, f"python - <<'END'\n{python}\nEND")
+    assert "'label': 'POSITIVE'" in out and '"embedding":[' in out
+    assert '"embedding":[' in follow("serving", clone)
 
 
 @pytest.mark.full
