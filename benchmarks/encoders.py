@@ -5,9 +5,10 @@ It runs in the peers' environment too, and so imports onnxsmith only for the bun
 
 import json
 import os
-import resource
+import re
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,9 @@ os.environ.update(
 def ours(folder):
     import onnxsmith
 
-    return onnxsmith.load(folder / "minilm.bundle", strict=True).encode
+    # This copy of the model lacks the list of modules that has the others normalize.
+    session = onnxsmith.load(folder / "minilm.bundle", strict=True)
+    return partial(session.encode, normalize_embeddings=True)
 
 
 def sentence_transformers(backend, folder, quantize=None):
@@ -90,7 +93,8 @@ if __name__ == "__main__":
         given, started = (texts * (count // len(texts) + 1))[:count], time.perf_counter()
         vectors = encode(given, batch_size=batch_size)
         seconds = time.perf_counter() - started
-        peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        # Not getrusage, whose peak begins at the parent's size.
+        peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
         np.save(folder / f"{name}.npy", vectors[:1000])
         print(json.dumps([seconds, peak - vectors.nbytes]), file=replies, flush=True)
         del vectors
