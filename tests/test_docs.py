@@ -31,7 +31,7 @@ NOT_RUN = {
     "--target sm89": "it needs a bundle from a GPU",
     "onnxsmith optimize hf:microsoft": "it takes many minutes",
     "onnxsmith optimize hf:HuggingFaceTB": "it takes many minutes",
-    "onnxsmith optimize hf:distilbert/distilbert-base-cased": "test_trained_tasks.py has that model",
+    "onnxsmith optimize hf:distilbert/distilbert-base-cased": "test_trained_tasks.py has it",
     "onnxsmith recommend": "it takes many minutes",
     "zoo": "it needs the zoo's own host",
     "ray": "clusters.py starts its cluster by these lines, where only loopback can be reached",
