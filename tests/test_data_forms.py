@@ -129,6 +129,11 @@ def test_beir_gives_each_query_its_judged_passages_and_the_likest_others(tmp_pat
     )
     assert len(others) == 9 and all("topic1" in r.values[1] and r.label == "0" for r in others)
     assert next(read_rows(tmp_path / "corpus.jsonl")).values == ("T topic0 word0",)
+    (tmp_path / "qrels/test.tsv").write_text('"score";"query-id";"corpus-id";"by"\n2;"q";"0";"me"')
+    assert [row.values for row in read_rows(tmp_path)] == [r.values for r in (judged, *others)]
+    (tmp_path / "qrels/test.tsv").write_text("query-id\tcorpus-id\tscore\nq\t0\tn/a\nq\t1\t1")
+    with pytest.raises(InputError, match="line 2: is not a query's id"):
+        list(read_rows(tmp_path))
     (tmp_path / "qrels/test.tsv").write_text("q 0 41 1\n")
     with pytest.raises(InputError, match=r"'41', which corpus\.jsonl lacks"):
         list(read_rows(tmp_path))

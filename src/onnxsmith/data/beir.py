@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from onnxsmith.data.columns import QUERY_AND_PASSAGE, Row
-from onnxsmith.data.delimited import RowRules, is_number, text_lines
+from onnxsmith.data.delimited import RowRules, is_number, plain_name, read_lines
 from onnxsmith.data.records import beir_text, json_lines
 from onnxsmith.errors import InputError
 from onnxsmith.progress import current_progress
 
 _CORPUS, _QUERIES = "corpus.jsonl", "queries.jsonl"
+_HEADER = ("queryid", "corpusid", "score")
 _SPLITS = ("dev", "test", "train")
 _MOST_QUERIES, _MOST_UNJUDGED = 2000, 20_000
 _PASSAGES_A_QUERY = 10
@@ -54,17 +55,26 @@ def beir_rows(qrels: Path, rules: RowRules) -> Iterator[Row]:
 def _grades(qrels: Path) -> dict[str, dict[str, str]]:
     """By query and passage. TREC's form, with a further second column, is read too."""
     grades: dict[str, dict[str, str]] = defaultdict(dict)
-    for number, line in enumerate(text_lines(qrels), 1):
-        fields = [each.strip() for each in line.strip().split("\t" if "\t" in line else None)]
+    places = None  # of the header's columns
+    for line in read_lines(qrels, _known_names)[1]:
+        fields = [each.strip() for each in line.filled]
+        if not grades and _known_names(fields) == len(_HEADER):
+            places = [list(map(plain_name, fields)).index(name) for name in _HEADER]
+            continue
+        fields = fields[0].split() if len(fields) == 1 else fields
+        if places and len(fields) > max(places):
+            fields = [fields[at] for at in places]
         if len(fields) in (3, 4) and is_number(fields[-1]):
             grades[fields[0]][fields[-2]] = fields[-1]
-        elif any(fields) and grades:  # before the first, it is a header
-            raise InputError(
-                f"{qrels}, line {number}: is not a query's id, a passage's and a grade."
-            )
+        elif any(fields) and (grades or places):  # before those, it is a title or another header
+            raise InputError(f"{line.where}: is not a query's id, a passage's and a grade.")
     if not grades:
         raise InputError(f"{qrels}: holds no judgements. Give query-id, corpus-id and score.")
     return dict(list(grades.items())[:: -(-len(grades) // _MOST_QUERIES)])
+
+
+def _known_names(fields: list[str]) -> int:
+    return len(set(map(plain_name, fields)).intersection(_HEADER))
 
 
 def _texts(path: Path, wanted: set[str], further: int, qrels: Path) -> dict[str, str]:
