@@ -15,6 +15,7 @@ from onnxsmith import InputError
 from onnxsmith.data.delimited import ColumnNames, RowRules
 from onnxsmith.data.reading import open_samples
 from onnxsmith.data.tables import read_rows
+from onnxsmith.data.video import every_frame
 from onnxsmith.model.graph_files import declared_signature
 
 import toy_tasks
@@ -172,8 +173,8 @@ def test_ultralytics_yaml_gives_images_labels_and_names(where, tmp_path, speeds)
     )
 
 
-def video(path, frames=30):
-    with av.open(path, "w") as container:
+def video(path, frames=30, **options):
+    with av.open(path, "w", options=options) as container:
         stream = container.add_stream("libx264", 10, width=48, height=32)
         for number in range(frames):
             colour = (np.eye(3)[number // 10 % 3] * (150 + number)).astype(int)
@@ -192,6 +193,22 @@ def test_a_video_is_answered_and_drawn_frame_by_frame(tmp_path, cli):
         frames = list(drawn.decode(video=0))
     assert [frame.time for frame in frames] == pytest.approx(np.arange(30) / 10)
     assert frames[-1].to_ndarray(format="rgb24")[..., 0].mean() > 40  # the class's colour, on blue
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.mp4", {"movflags": "faststart"}), ("a.mkv", {})])
+def test_a_video_that_is_cut_short_is_an_error(name, options, tmp_path):
+    with av.open(path := video(tmp_path / name, 90, **options)) as container:
+        ends = [packet.pos + packet.size for packet in container.demux() if packet.size]
+    assert len(list(every_frame(path, None))) == 90
+    path.write_bytes(path.read_bytes()[: ends[45]])
+    with pytest.raises(InputError, match=r"ends after 4\.\d of its 9\.0 s"):
+        list(every_frame(path, None))
+
+
+def test_videos_beside_images_are_not_left_out_in_silence(tmp_path, cli, transcript):
+    video((folder := toy_tasks.landscapes(tmp_path / "data") / "images") / "a.mp4")
+    cli("run", toy_tasks.segmenter(tmp_path / "m"), folder)
+    assert "videos are left out" in transcript.warnings[0]
 
 
 def test_a_video_gives_samples_in_stretches(tmp_path, monkeypatch):

@@ -6,12 +6,14 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
+from scipy import ndimage
 from sklearn.metrics import jaccard_score
 
 import onnxsmith
 from onnxsmith import BundleError, InputError
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.model.traits import read_traits
+from onnxsmith.tasks.segmentation.masks import Scores, mask_of
 
 import toy_tasks
 import toys
@@ -71,6 +73,28 @@ def test_a_mask_lies_on_its_image_however_that_was_resized(resize, seen, tmp_pat
     mask = onnxsmith.load(bundle).predict(data / "images/0.png")["mask"]
     assert (mask == np.array(Image.open(data / "masks/0.png")))[seen].mean() > 0.9
     assert np.count_nonzero(mask >= 0) == mask[seen].size
+
+
+@pytest.mark.parametrize("size", [(5, 3), (40, 6), (31, 50)])
+def test_scores_are_interpolated_without_smoothing(size, tmp_path):
+    planes, steps = (
+        toys.normal(3, 16, 16),
+        onnxsmith.load(toy_tasks.segmenter(tmp_path)).pipeline.steps,
+    )
+    zoom = (1, size[1] / 16, size[0] / 16)
+    expected = ndimage.zoom(planes, zoom, order=1, mode="nearest", grid_mode=True).argmax(axis=0)
+    assert (mask_of(Scores(np.arange(3), planes), size, steps) == expected).all()
+
+
+@pytest.mark.parametrize(("factor", "offset"), [(1, 0), (2, -1), (255, 0), (255, -127.5)])
+def test_an_image_comes_back_from_any_range_and_without_bars(factor, offset, tmp_path, speeds):
+    text = "g (float[n, 3, 16, 16] pixels) => (float[n, 3, 16, 16] y) { y = Conv(pixels, w, b) }"
+    weights = {"w": factor * np.eye(3).reshape(3, 3, 1, 1), "b": np.full(3, float(offset))}
+    model = toy_tasks.image_model(tmp_path / "m", text, **weights)
+    images = toy_tasks.landscapes(tmp_path / "data") / "images"
+    bundle = onnxsmith.optimize(model, images, output=tmp_path / "out", resize="letterbox", **FP32)
+    made = onnxsmith.load(bundle).predict(np.full((20, 80, 3), 100, np.uint8))["image"]
+    assert made.shape == (4, 16, 3) and (made == 100).all()
 
 
 def test_an_image_is_scored_by_its_psnr(tmp_path, cli):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import onnxsmith
 from onnxsmith import InputError
@@ -67,9 +67,27 @@ def test_a_camera_may_reuse_its_array(colours):
     assert [each["classes"][0]["index"] for each in colours.predict(camera())] == [0, 1, 2] * 10
 
 
+def test_each_page_of_a_pillow_image_gets_its_own_answer(colours, tmp_path):
+    first, *pages = (Image.new("RGB", (8, 8), name) for name in ("red", "green", "blue") * 4)
+    first.save(tmp_path / "a.tiff", append_images=pages, save_all=True)
+    answers = colours.predict(ImageSequence.Iterator(Image.open(tmp_path / "a.tiff")))
+    assert [each["classes"][0]["index"] for each in answers] == [0, 1, 2] * 4
+
+
+def test_no_text_of_a_dict_is_lost(embedder, tmp_path):
+    assert embedder.predict({"id": "a", "text": "w1", "label": "b"}) == embedder.predict("w1")
+    with pytest.raises(InputError, match="'title', 'text'"):
+        embedder.predict({"title": "w2", "text": "w1"})
+    reranker = onnxsmith.load(toy_tasks.reranker(tmp_path / "r"))
+    assert reranker.predict({"text": "good", "query": "w1"}) == reranker.predict(("w1", "good"))
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
+        (io.BytesIO(), "Rewind it"),
+        (io.StringIO("a"), "open as text"),
+        (Image.new("F", (8, 8), 0.5), "not in 0..255"),
         ("no such.jpg", "'no such.jpg' is no file"),
         (b"not an image", "Input 0: is not a readable image"),
         (np.zeros((3, 8, 8), np.float32), "float32 of shape .3, 8, 8.*`run`"),

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import hashlib
+import time
 from importlib import resources
 
 import numpy as np
@@ -88,7 +89,7 @@ def test_token_arrays_are_the_models_own_or_openais(client, embedder, folder):
     )
     texts = [*TEXTS[:9], words(0, 99)]
     own = [each.ids for each in tokenizers[0].encode_batch(texts)]
-    for tokens in (own, list(map(tokenizers[1].encode, texts))):
+    for tokens in (own, [[*each, 0, 0] for each in own], list(map(tokenizers[1].encode, texts))):
         np.testing.assert_allclose(vectors(client, tokens), embedder.encode(texts), atol=1e-5)
         np.testing.assert_allclose(vectors(client, tokens[3]), embedder.encode(texts[3:4]))
 
@@ -98,6 +99,7 @@ def test_token_arrays_are_the_models_own_or_openais(client, embedder, folder):
     [
         ({"input": []}, 400, "empty"),
         ({"input": ["a", ""]}, 400, "Text 2 of 2 is empty"),
+        ({"input": ["a", "b" * 100_001]}, 413, "Text 2 of 2 has over 100,000"),
         ({"input": ["a", [1]]}, 400, "mixed"),
         ({"input": [[]]}, 400, "empty"),
         ({"input": [2**30]}, 400, "neither OpenAI's tokens"),
@@ -118,6 +120,18 @@ def test_the_routes_need_the_token(server, route):
     assert (
         server.http.post(route, json={}, headers={"authorization": "Bearer no"}).status_code == 401
     )
+
+
+def test_a_nul_in_a_text_is_read_as_encode_reads_it(client, embedder):
+    np.testing.assert_allclose(vectors(client, ["w1 \0 w2"]), embedder.encode(["w1 \0 w2"]))
+
+
+def test_a_request_of_many_texts_gets_more_time(folder):
+    model = folder / "e/embed.onnx"
+    with serving(folder, model, "--timeout=0.5s") as server, server.frozen("embed"):
+        started = time.monotonic()
+        answer = server.http.post("/v1/embeddings", json={"model": "embed", "input": ["a"] * 1000})
+        assert answer.status_code == 504 and time.monotonic() - started > 1.5
 
 
 def test_embeddings_fall_back(server):

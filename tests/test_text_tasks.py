@@ -66,7 +66,10 @@ def test_a_reranker_ranks_and_is_scored_by_query(tmp_path, cli):
     assert [(each["corpus_id"], each["text"]) for each in ranked] == [(1, "good good"), (2, "good")]
     assert 0.9 < ranked[1]["score"] < ranked[0]["score"] < 1
     assert session.predict(("w1", "good")) == {"score": ranked[1]["score"]}
-    assert cli("run", model, "w1", "w2", "good").out.count("score") == 2
+    (tmp_path / "more.txt").write_text("w2\ngood")
+    answers = json.loads(cli("run", model, "w1", "good", tmp_path / "more.txt", "--json").out)
+    assert [each["input"] for each in answers["answers"]] == ["w1 | good", "w1 | w2", "w1 | good"]
+    assert "TCP/IP | a.json" in cli("run", model, "--text", "TCP/IP", "a.json").out
     with pytest.raises(InputError, match="takes pairs of a query and a passage"):
         session.predict(["w1", "good"])
 
@@ -77,10 +80,14 @@ def test_a_reranker_ranks_and_is_scored_by_query(tmp_path, cli):
     expected = ndcg_score(np.reshape([p[2] for p in pairs], (-1, 6)), scores, k=10)
     random.Random(0).shuffle(pairs)
     assert expected < 1
-    assert source_score(model, table(tmp_path / "a.csv", "query passage label", pairs)) == (
+    assert source_score(model, table(tmp_path / "a.csv", "query text label", pairs)) == (
         "nDCG@10",
         expected,
     )
+    with pytest.raises(InputError, match="cannot tell whether the input is 'text' or its pair"):
+        source_score(
+            model, table(tmp_path / "c.csv", "query text label by", [(*p, "a") for p in pairs])
+        )
     unlabelled = table(tmp_path / "b.csv", "query passage", [pair[:2] for pair in pairs])
     assert source_score(model, unlabelled) == ("nDCG@10 by the source's scores", 1)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sized
 from itertools import chain, groupby
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
@@ -66,6 +66,7 @@ class PredictionMethods:
         bgr: bool = False,
         batch_size: int | None = None,
         show_progress_bar: bool | None = None,
+        convert_to_numpy: Literal[True] = True,
     ) -> Array:
         """An embedding model's vectors, as `SentenceTransformer.encode` gives them.
 
@@ -78,6 +79,7 @@ class PredictionMethods:
             bgr: As for `predict`.
             batch_size: Has no effect, since the session measures the size that pays.
             show_progress_bar: Has no effect.
+            convert_to_numpy: Is always so.
         """
         from onnxsmith.tasks.embedding.sentence_modules import Normalize
 
@@ -101,6 +103,9 @@ class PredictionMethods:
         documents: Iterable[Any],
         top_k: int | None = None,
         return_documents: bool = False,
+        *,
+        batch_size: int | None = None,
+        show_progress_bar: bool | None = None,
     ) -> list[dict[str, Any]]:
         """Each document's `corpus_id` and `score`, the best first, as `CrossEncoder.rank` has it.
 
@@ -111,6 +116,8 @@ class PredictionMethods:
             documents: Likewise.
             top_k: Keeps only the best so many.
             return_documents: Adds each document as its `text`.
+            batch_size: As for `encode`.
+            show_progress_bar: As for `encode`.
         """
         if top_k is not None and top_k < 0:
             raise InputError(f"top_k is {top_k}. Give 0 or more.")
@@ -167,10 +174,10 @@ class PredictionMethods:
     ) -> Iterator[tuple["PredictionMethods", "Result"]]:
         from onnxsmith.data.given_inputs import as_sample, is_text
 
-        has_towers = bool(self.pipeline.steps and self.pipeline.steps.takes_images)
+        takes_images = bool(self.pipeline.steps and self.pipeline.steps.takes_images)
 
         def tower(numbered: tuple[int, Any]) -> "PredictionMethods":
-            return (self.text_tower if has_towers and is_text(numbered[1]) else None) or self
+            return (self.text_tower if takes_images and is_text(numbered[1]) else None) or self
 
         for session, numbered in groupby(enumerate(inputs), tower):
             pipeline = session._takes_raw_inputs().with_options(min_score, prompt_name, prompt)

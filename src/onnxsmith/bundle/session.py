@@ -192,7 +192,7 @@ class Session(InferenceSessionMethods, PredictionMethods):
         keeps_outputs: bool = False,
         runner: Runner | None = None,
     ) -> Iterator["Result"]:
-        """Through a form of its own pipeline. A `runner` stands in for `run`, as to time it."""
+        """`pipeline` is its own, with any options set. A `runner` takes the place of `run`."""
         from onnxsmith.bundle.batch_runner import BatchRunner
 
         batches = self._once("batches", lambda: BatchRunner(self._chain, pipeline))

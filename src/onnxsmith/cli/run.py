@@ -22,6 +22,7 @@ _WORTH_TIMING = 10  # answers
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="or a plain .onnx file")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a text")
+    parser.add_argument("--text", action="store_true", help="take every INPUT for a text")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=".json, .jsonl or .npz")
     parser.add_argument(
         "--draw", type=Path, metavar="FOLDER", help="save each image or video with its answer"
@@ -47,7 +48,7 @@ def execute(arguments: Namespace) -> int:
     from onnxsmith.data.delimited import RowRules, column_names
     from onnxsmith.workflows import answer_files
     from onnxsmith.workflows.drawing import drawn
-    from onnxsmith.workflows.run import Running, RunOptions
+    from onnxsmith.workflows.run import GivenText, Running, RunOptions
 
     given, output = vars(arguments), arguments.output
     if output:
@@ -56,7 +57,8 @@ def execute(arguments: Namespace) -> int:
     wants_arrays = bool(output) and output.suffix.lower() == ".npz"
     options = RunOptions(arguments.min_score, arguments.prompt_name, rules, wants_arrays)
     session = load(arguments.bundle, **{name: given[name] for name in _FOR_LOAD if name in given})
-    running = Running(session, arguments.inputs, options)
+    inputs = [GivenText(each) if arguments.text else each for each in arguments.inputs]
+    running = Running(session, inputs, options)
     answers = _with_progress(running)
     if arguments.draw:
         answers = drawn(answers, running.task, arguments.draw)

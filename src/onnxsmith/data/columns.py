@@ -1,8 +1,8 @@
 """What each column of a table means: as the user says, or as its name does."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,13 @@ from onnxsmith.errors import InputError
 
 # Column names by role, the more telling first. They are compared without case and punctuation.
 _QUESTION_NAMES = ("question", "context")
+_PASSAGE_NAMES = ("passage", "document", "doc", "answer", "sentence")
+# Beside further columns, these may as well be a text and a note on where it was found.
+_LOOSE_QUERY_NAMES = tuple(product(("query", "question"), ("text", "content", "body", "snippet")))
 _QUERY_NAMES = (
-    *(("query", name) for name in ("passage", "document", "doc", "positive", "answer")),
-    *(("question", name) for name in ("passage", "answer", "sentence")),
+    *(("query", name) for name in (*_PASSAGE_NAMES, "context", "positive")),
+    *(("question", name) for name in _PASSAGE_NAMES),
+    *_LOOSE_QUERY_NAMES,
 )
 _PAIR_NAMES = (
     *((f"{stem}1", f"{stem}2") for stem in ("sentence", "text", "question")),
@@ -34,7 +38,7 @@ _PAIR_NAMES = (
 )
 _TEXT_NAMES = ("text", "sentence", "content", "review", "comment", "tweet", "query", "question")
 _FILE_NAMES = ("file", "filename", "filepath", "path", "image", "imagepath", "photo")
-_LABEL_NAMES = (
+LABEL_NAMES = (
     "label",
     "labels",
     "class",
@@ -47,7 +51,7 @@ _LABEL_NAMES = (
 )
 _ANSWER_NAMES = ("answers", "answer")  # the labels of a question and its context
 _CAPTION_NAMES = ("caption", "text")  # those of an image
-_KNOWN_NAMES = {*chain(*_PAIR_NAMES), *_TEXT_NAMES, *_FILE_NAMES, *_LABEL_NAMES}
+_KNOWN_NAMES = {*chain(*_PAIR_NAMES), *_TEXT_NAMES, *_FILE_NAMES, *LABEL_NAMES}
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,11 @@ class Columns:
     id: int | None = None
     group: int | None = None  # which of the values
 
+    @property
+    def has_context(self) -> bool:
+        """Its values are a question and then the context that it shares with others."""
+        return self.group == 1
+
     def row(self, fields: Sequence[str], where: str, rules: RowRules) -> Row:
         values = tuple(fields[index].strip() for index in self.values)
         if not all(values) and not rules.every_row:
@@ -84,7 +93,6 @@ class Columns:
 
 ONE_COLUMN = Columns((0,), None, 1)
 QUERY_AND_PASSAGE = Columns((0, 1), 2, 3, group=0)
-QUESTION_AND_CONTEXT = Columns((0, 1), None, 2, group=1)
 
 
 def known_names(fields: list[str], given: ColumnNames) -> int:
@@ -93,15 +101,19 @@ def known_names(fields: list[str], given: ColumnNames) -> int:
     return sum(plain_name(field) in names for field in fields)
 
 
+def input_names(names: Collection[str]) -> tuple[str, ...]:
+    """Which of these plain names are those of an input, or of a pair. Empty if none is usual."""
+    usual = (*_PAIR_NAMES, *zip(_FILE_NAMES), *zip(_TEXT_NAMES))
+    return next((each for each in usual if all(name in names for name in each)), ())
+
+
 def columns_by_name(header: Sequence[str], path: Path, given: ColumnNames) -> Columns:
     names = [plain_name(name) for name in header]
     label, own_id = (column_named(name, header, path) for name in (given.label, given.id))
     texts = (column_named(name, header, path) for name in (given.query, *given.texts))
     values = tuple(at for at in texts if at is not None)
     free = {name: at for at, name in reversed(list(enumerate(names))) if at not in (label, own_id)}
-    usual = (*_PAIR_NAMES, *zip(_FILE_NAMES), *zip(_TEXT_NAMES))
-    if not values and (wanted := next((each for each in usual if set(each) <= set(free)), None)):
-        values = tuple(free[name] for name in wanted)
+    values = values or tuple(free[name] for name in input_names(free))
     chosen = tuple(names[at] for at in values)
     if label is None:
         found = (free[name] for name in _label_names(chosen) if name in free)
@@ -110,6 +122,12 @@ def columns_by_name(header: Sequence[str], path: Path, given: ColumnNames) -> Co
     rest = [at for at in range(len(names)) if at not in (*values, label, *ids)]
     if not values and (len(rest) == 1 or (len(rest) == 2 and label is not None)):
         values, rest = tuple(rest), []
+    if rest and chosen in _LOOSE_QUERY_NAMES and not given.texts:
+        query, text = (header[at] for at in values)
+        raise InputError(
+            f"{path}: cannot tell whether the input is {text!r} or its pair with {query!r}. Name "
+            "it with --text-column, and for a pair the other with --query-column."
+        )
     if not values or (rest and label is None and not given.texts):
         raise InputError(
             f"{path}: cannot tell what the columns {list(header)} mean. Name the input with "
@@ -123,6 +141,6 @@ def columns_by_name(header: Sequence[str], path: Path, given: ColumnNames) -> Co
 
 def _label_names(chosen: tuple[str, ...]) -> tuple[str, ...]:
     if chosen == _QUESTION_NAMES:
-        return (*_ANSWER_NAMES, *_LABEL_NAMES)
+        return (*_ANSWER_NAMES, *LABEL_NAMES)
     is_image = len(chosen) == 1 and chosen[0] in _FILE_NAMES
-    return (*_LABEL_NAMES, *_CAPTION_NAMES) if is_image else _LABEL_NAMES
+    return (*LABEL_NAMES, *_CAPTION_NAMES) if is_image else LABEL_NAMES

@@ -76,7 +76,7 @@ def _sentences(path: Path) -> Iterator[list[tuple[int, list[str]]]]:
 
 
 def _word_fields(line: str) -> list[str]:
-    """None of a comment, a document's start, or CoNLL-U's span of several words."""
+    """Empty for a comment, a document's start, and CoNLL-U's span of several words."""
     fields = [each.strip() for each in line.strip().split("\t" if "\t" in line.strip() else None)]
     if not fields or fields[0] == "-DOCSTART-":
         return []

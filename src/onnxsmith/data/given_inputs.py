@@ -1,5 +1,6 @@
 """From what a caller gives in Python or in a request to a sample."""
 
+import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxsmith.data.delimited import MAX_FIELD_CHARACTERS, plain_name
+from onnxsmith.data.columns import LABEL_NAMES, input_names
+from onnxsmith.data.delimited import MAX_FIELD_CHARACTERS, id_columns, key_columns, plain_name
 from onnxsmith.data.image_files import reading_image
 from onnxsmith.data.images import is_image
 from onnxsmith.data.input_files import RawInput, Upload
@@ -16,10 +18,9 @@ from onnxsmith.data.inputs import Prepared, Preprocessing
 from onnxsmith.data.samples import Sample
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.data.texts import Text
+from onnxsmith.data.video import is_video
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed
-
-_PAIR_KEYS = (("question", "context"), ("query", "passage"), ("text", "textpair"), ("text",))
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class TokenIds:
 
 
 def is_one_input(given: Any, takes_pairs: bool) -> bool:
-    """Rather than several. A tuple of two texts is a pair, and a list of two is two inputs."""
+    """A tuple of two texts is one input, a pair. A list of two is two inputs."""
     if isinstance(given, np.ndarray):
         return given.ndim == 0 or (given.dtype.kind in "biuf" and given.ndim <= 3)
     if isinstance(given, tuple):
@@ -62,9 +63,15 @@ def as_sample(given: Any, name: str, steps: Preprocessing, bgr: bool = False) ->
             raise InputError(
                 f"{name}: {path[:200]!r} is no file, and the model takes {steps.noun}."
             )
+        if is_video(Path(path)):
+            raise InputError(f"{name}: is a video. Give its frames, or use `onnxsmith run`.")
         return RawInput(path, Path(path), steps)
+    if isinstance(given, io.TextIOBase):
+        raise InputError(f"{name}: is open as text. Open it with the mode 'rb'.")
     content = given.read() if hasattr(given, "read") else given
     if isinstance(content, bytes | bytearray | memoryview):
+        if not content and content is not given:
+            raise InputError(f"{name}: is empty, or at its end. Rewind it with seek(0).")
         return RawInput(name, Upload(bytes(content), name), steps)
     if steps.takes_images:
         from PIL import Image
@@ -74,9 +81,8 @@ def as_sample(given: Any, name: str, steps: Preprocessing, bgr: bool = False) ->
         if isinstance(given, Image.Image):
             if not given.width or not given.height:
                 raise InputError(f"{name}: has no pixels.")
-            with reading_image(name):
-                given.load()  # here, since threads may share it later
-            return RawInput(name, given, steps)
+            with reading_image(name):  # a copy, since the caller may seek in it or close it
+                return RawInput(name, given.copy(), steps)
     more = ", a Pillow image or a NumPy frame" * steps.takes_images
     raise InputError(f"{name}: is a {type(given).__name__}. Give a file's path or bytes{more}.")
 
@@ -84,15 +90,14 @@ def as_sample(given: Any, name: str, steps: Preprocessing, bgr: bool = False) ->
 def _texts(given: Any, name: str) -> tuple[str, ...]:
     parts: tuple[Any, ...] = (given,)
     if isinstance(given, Mapping):
-        named = {plain_name(str(key)): value for key, value in given.items()}
-        keys = next((keys for keys in _PAIR_KEYS if set(keys) <= named.keys()), ())
-        parts = tuple(named[key] for key in keys)
+        parts = _named_texts(given, name)
     elif isinstance(given, tuple | list) or (isinstance(given, np.ndarray) and given.ndim):
         parts = tuple(given[:3])
-    if not 0 < len(parts) < 3 or not all(isinstance(each, str) for each in parts):
+    others = [each for each in parts if not isinstance(each, str)]
+    if others or not 0 < len(parts) < 3:
+        found = f"has a {type(others[0]).__name__}" if others else f"has {len(given)} texts"
         raise InputError(
-            f"{name}: is a {type(given).__name__}, and the model takes text. Give a string, or a "
-            "pair as a tuple of two."
+            f"{name}: {found} where the model takes text. Give a string, or a pair as a tuple."
         )
     for text in parts:
         if len(text) > MAX_FIELD_CHARACTERS:
@@ -100,6 +105,23 @@ def _texts(given: Any, name: str) -> tuple[str, ...]:
         if not text.isascii() and text != text.encode(errors="replace").decode():
             raise InputError(f"{name}: is not valid Unicode. Decode its file as UTF-8.")
     return parts
+
+
+def _named_texts(given: Mapping[Any, Any], name: str) -> tuple[Any, ...]:
+    """By the names that a table's columns have. No text is left out beside a lone one."""
+    keys, values = list(map(str, given)), list(given.values())
+    names, ids = list(map(plain_name, keys)), id_columns(keys) + key_columns(keys)
+    wanted = input_names(names)
+    has_further_text = any(
+        isinstance(values[at], str) and own not in (*wanted, *LABEL_NAMES) and at not in ids
+        for at, own in enumerate(names)
+    )
+    if not wanted or (len(wanted) == 1 and has_further_text):
+        raise InputError(
+            f"{name}: has the keys {keys[:10]}. Give `text` alone, `text` and `text_pair`, `query` "
+            "and `passage`, or `question` and `context`."
+        )
+    return tuple(values[names.index(each)] for each in wanted)
 
 
 def _frame(array: Array, name: str, bgr: bool) -> Any:

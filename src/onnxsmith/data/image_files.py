@@ -38,7 +38,14 @@ def read_image(path: ImageSource, mode: str | None) -> Any:
         upright = image if is_upright else ImageOps.exif_transpose(image)
         if mode and upright.mode.startswith("I;16"):  # Pillow's conversion would clip it to white
             upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+        if mode and upright.mode in ("I", "F") and not _is_in_bytes(upright):
+            raise InputError(f"{path}: has 32-bit pixels that are not in 0..255. Scale it to that.")
         return upright if mode in (None, upright.mode) else upright.convert(mode)
+
+
+def _is_in_bytes(image: Any) -> bool:
+    low, high = image.getextrema()
+    return bool(low >= 0 and high <= 255 and not (image.mode == "F" and 0 < high <= 1))
 
 
 def is_flat(path: Path) -> bool:

@@ -9,7 +9,7 @@ from onnxsmith.data.image_preprocessing import (
 )
 from onnxsmith.data.image_settings import ImageSettings, image_settings
 from onnxsmith.data.inputs import Preprocessing
-from onnxsmith.data.text_preprocessing import (
+from onnxsmith.data.text_settings import (
     find_tokenizer,
     text_inputs,
     text_preprocessing,

@@ -22,13 +22,15 @@ from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.recorded_runs import RecordedRun, recorded_runs
 from onnxsmith.data.samples import MAX_SAMPLES, Sample, Samples, group_lot, group_of
 from onnxsmith.data.tables import TABLE_SUFFIXES, read_rows
-from onnxsmith.data.text_preprocessing import TOKENIZER_NAME, text_inputs
+from onnxsmith.data.text_preprocessing import TOKENIZER_NAME
+from onnxsmith.data.text_settings import text_inputs
 from onnxsmith.data.texts import Text
 from onnxsmith.data.typed_tables import TYPED_SUFFIXES
 from onnxsmith.data.ultralytics_data import YAML_SUFFIXES, listed_images, listed_names
 from onnxsmith.data.video import every_frame, is_video, sampled_frames
 from onnxsmith.errors import InputError, one_line
 from onnxsmith.model.signature import Signature
+from onnxsmith.progress import current_progress
 
 InMemory = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 _IMAGE_FORMS = "images or a folder of them, a table of their names, COCO JSON, data.yaml or a video"
@@ -157,6 +159,8 @@ def _image_samples(
             return (frame for video in files for frame in every_frame(video, steps))
         return sampled_frames(files, steps, scratch)
     if path.is_dir():
+        if any(map(is_video, images.visible_files(path))):
+            current_progress().warn(f"{path}: has images, so its videos are left out. Name those.")
         return images.paired_images(path, files, steps, rules)
     if path.suffix.lower() in YAML_SUFFIXES:
         return (images.ImageSample(each, None, steps) for each in listed_images(path))

@@ -9,7 +9,6 @@ from typing import Any
 
 from onnxsmith.data.columns import (
     QUERY_AND_PASSAGE,
-    QUESTION_AND_CONTEXT,
     Columns,
     Row,
     columns_by_name,
@@ -167,7 +166,7 @@ def _table_rows(records: Records, names: list[str], path: Path, rules: RowRules)
 
 def _with_answers(row: Row, fields: list[Any], columns: Columns) -> Row:
     """SQuAD has a list of objects, and Hugging Face's copy an object of lists."""
-    if columns.label is None or columns.group != QUESTION_AND_CONTEXT.group:
+    if columns.label is None or not columns.has_context:
         return row
     given = fields[columns.label]
     listed = given.get("text") if isinstance(given, dict) else given

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, Self, TypeGuard
+from typing import Any, Literal, Self
 
 import msgspec
 import numpy as np
@@ -13,23 +13,13 @@ from msgspec.structs import replace
 from onnxsmith.data.inputs import Prepared, Preprocessing
 from onnxsmith.data.windows import Window, cut_into_windows
 from onnxsmith.errors import InputError, one_line
-from onnxsmith.model.locate import ModelFiles
-from onnxsmith.model.signature import Feed, Shapes, Signature
+from onnxsmith.model.signature import Feed, Shapes
 
 TOKENIZER_NAME = "tokenizer.json"
 SENTENCE_CONFIG_NAME = "config_sentence_transformers.json"
 Side = Literal["left", "right"]
-_DEFAULT_MAX_TOKENS = 512
-_POSITIONS_FROM_2 = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
-_NO_LIMIT = 100_000  # transformers writes 1e30 where it knows no limit
 # The names of the prompts for retrieval. As in sentence-transformers, every model has the first.
 QUERY_PROMPTS, PASSAGE_PROMPTS = ("query",), ("document", "passage", "corpus")
-_ROLES = {
-    "ids": ("input_ids", "input_word_ids", "token_ids", "ids", "tokens"),
-    "attention_mask": ("attention_mask", "input_mask", "padding_mask", "mask"),
-    "type_ids": ("token_type_ids", "segment_ids", "input_type_ids"),
-    "positions": ("position_ids",),
-}
 
 
 class TextInput(Struct, frozen=True):
@@ -117,9 +107,9 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
         )
 
     def in_windows(self, overlap: int, most_tokens: int | None = None) -> Self:
-        tokens = (
-            self.max_tokens if self.pad_to_max else min(self.max_tokens, most_tokens or _NO_LIMIT)
-        )
+        tokens = self.max_tokens
+        if most_tokens and not self.pad_to_max:
+            tokens = min(tokens, most_tokens)
         overlap = min(overlap, (tokens - self._tokenizer.num_special_tokens_to_add(True)) // 2)
         return replace(self, max_tokens=tokens, overlap=overlap, truncation_side="right")
 
@@ -161,8 +151,12 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
         encoded = zip(inputs, self._tokenizer.encode_batch_fast(given), strict=True)
         return [Prepared([self._feed_of(each)], texts, [each]) for texts, each in encoded]
 
-    def are_own_ids(self, ids: Sequence[int]) -> bool:
-        """Whether they begin and end with the special tokens that it puts around a text."""
+    def own_ids(self, ids: Sequence[int]) -> Sequence[int] | None:
+        """Without any padding. None unless they have the special tokens of a text around them."""
+        real = [at for at, each in enumerate(ids) if each != self.pad_id] or [0]
+        return next(filter(self._is_framed, (ids[real[0] : real[-1] + 1], ids)), None)
+
+    def _is_framed(self, ids: Sequence[int]) -> bool:
         encoding = self._tokenizer.encode("a")
         own = [
             each for each, real in zip(encoding.ids, encoding.attention_mask, strict=True) if real
@@ -202,7 +196,7 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
         return windows
 
 
-def _read_tokenizer(path: str | Path) -> Any:
+def read_tokenizer(path: str | Path) -> Any:
     from tokenizers import Tokenizer
 
     try:
@@ -217,7 +211,7 @@ def _read_tokenizer(path: str | Path) -> Any:
 @lru_cache(maxsize=2)
 def whole_tokenizer(path: Path) -> Any:
     """One that neither cuts nor pads."""
-    tokenizer = _read_tokenizer(path)
+    tokenizer = read_tokenizer(path)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
@@ -236,7 +230,7 @@ def _tokenizer(
 ) -> Any:
     from tokenizers import normalizers
 
-    tokenizer = _read_tokenizer(path)
+    tokenizer = read_tokenizer(path)
     if isinstance(own := tokenizer.normalizer, normalizers.BertNormalizer):
         own.lowercase = own.lowercase if lowercase is None else lowercase
         own.strip_accents = own.strip_accents if strip_accents is None else strip_accents
@@ -250,112 +244,3 @@ def _tokenizer(
     if padding_side and is_cut:
         tokenizer.enable_padding(padding_side, length=max_tokens, pad_id=pad_id)
     return tokenizer
-
-
-def text_inputs(signature: Signature) -> tuple[TextInput, ...] | None:
-    """What a tokenizer gives to each input, or None if it cannot fill them all."""
-    inputs = []
-    for spec in signature.inputs:
-        name = spec.name.lower().removesuffix(":0")
-        role = next((role for role, names in _ROLES.items() if name in names), None)
-        if role is None and len(signature.inputs) == 1 and spec.kind == "i":
-            role = "ids"
-        if role is None or len(spec.shape) != 2 or spec.dtype is None:
-            return None
-        inputs.append(TextInput(spec.name, role, str(spec.dtype)))
-    return tuple(inputs) if any(spec.role == "ids" for spec in inputs) else None
-
-
-def find_tokenizer(model: ModelFiles, given: Path | None) -> Path | None:
-    if given is None:
-        return model.sidecar(TOKENIZER_NAME)
-    path = given / TOKENIZER_NAME if given.is_dir() else given
-    if not path.is_file():
-        raise InputError(
-            f"{path}: no such file. Give --tokenizer a {TOKENIZER_NAME} or its folder."
-        )
-    return path
-
-
-def text_preprocessing(
-    inputs: tuple[TextInput, ...], signature: Signature, model: ModelFiles, path: Path
-) -> TextPreprocessing:
-    tokenizer = _read_tokenizer(path)
-    config = model.settings("config.json")
-    ids = next(p for p, text in zip(signature.inputs, inputs, strict=True) if text.role == "ids")
-    own, sentence = map(model.settings, ("tokenizer_config.json", "sentence_bert_config.json"))
-    limits = (
-        ids.fixed_size(1),
-        sentence.get("max_seq_length"),
-        min(filter(_is_limit, (own.get("model_max_length"), _positions(config))), default=None),
-        (tokenizer.truncation or {}).get("max_length"),
-        _DEFAULT_MAX_TOKENS,
-    )
-    prompts, prompt = _prompts(model)
-    pad_ids = (
-        (tokenizer.padding or {}).get("pad_id"),
-        config.get("pad_token_id"),
-        *map(tokenizer.token_to_id, ("[PAD]", "<pad>")),
-        0,
-    )
-    return TextPreprocessing(
-        tokenizer=str(path.absolute()),
-        inputs=inputs,
-        batch=ids.fixed_size(0) or 1,
-        max_tokens=next(filter(_is_limit, limits)),
-        pad_to_max=ids.fixed_size(1) is not None,
-        pad_id=next(n for n in pad_ids if isinstance(n, int) and n >= 0),
-        prompt=prompt,
-        prompts=prompts,
-        **_casing(tokenizer, own, sentence),
-        truncation_side=_side(own.get("truncation_side"), tokenizer.truncation),
-        padding_side=_side(own.get("padding_side"), tokenizer.padding),
-    )
-
-
-def _is_limit(value: object) -> TypeGuard[int]:
-    return isinstance(value, int) and 0 < value < _NO_LIMIT
-
-
-def _positions(config: dict[str, Any]) -> int | None:
-    if not _is_limit(count := config.get("max_position_embeddings")):
-        return None
-    return count - 2 if config.get("model_type") in _POSITIONS_FROM_2 else count
-
-
-def _side(configured: object, in_tokenizer: dict[str, Any] | None) -> Side:
-    return "left" if (configured or (in_tokenizer or {}).get("direction")) == "left" else "right"
-
-
-def _casing(tokenizer: Any, own: dict[str, Any], sentence: dict[str, Any]) -> dict[str, Any]:
-    """Only where the settings beside the tokenizer overrule it, as they do in the libraries."""
-    from tokenizers.normalizers import BertNormalizer
-
-    if not isinstance(normalizer := tokenizer.normalizer, BertNormalizer):
-        return {"lowercase": True if sentence.get("do_lower_case") else None}
-    lowercase, strip_accents = (
-        own[key] if isinstance(own.get(key), bool) else present
-        for key, present in (
-            ("do_lower_case", normalizer.lowercase),
-            ("strip_accents", normalizer.strip_accents),
-        )
-    )
-    if sentence.get("do_lower_case") and not lowercase:  # that alone leaves the accents
-        lowercase, strip_accents = True, bool(strip_accents)
-    return {
-        "lowercase": None if lowercase == normalizer.lowercase else lowercase,
-        "strip_accents": None if strip_accents == normalizer.strip_accents else strip_accents,
-    }
-
-
-def _prompts(model: ModelFiles) -> tuple[dict[str, str], str]:
-    """All of them, and the one that applies unless another is named."""
-    settings = model.settings(SENTENCE_CONFIG_NAME)
-    listed, name = settings.get("prompts"), settings.get("default_prompt_name")
-    prompts = {k: str(v or "") for k, v in listed.items()} if isinstance(listed, dict) else {}
-    if name is not None and str(name) not in prompts:
-        raise InputError(
-            f"{model.origin}: the default_prompt_name {name!r} of its {SENTENCE_CONFIG_NAME} is "
-            "none of its prompts. Correct it."
-        )
-    return prompts, prompts.get(str(name), "")

@@ -1,7 +1,7 @@
 """A video's frames, which need the `video` extra."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -21,7 +21,8 @@ _ONLY_THIS_FILE = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts", "protocol
 _MOST_SAMPLES = 600
 _STRETCHES = 40  # of neighbouring frames, which are too alike to go to both sides of the split
 _USUAL_RATE = 25
-_TICK = Fraction(1, 90_000)
+# The others state no length, and FFmpeg only estimates one.
+_WITH_A_LENGTH, _LENGTH_TOLERANCE = ("mov", "matroska", "avi"), 1  # seconds
 
 
 @dataclass(frozen=True)
@@ -59,33 +60,6 @@ def sampled_frames(
             yield ImageSample(path, None, steps, group=group, shown_as=_name(moment))
 
 
-@contextmanager
-def video_writer(path: Path) -> Iterator[Callable[[Any, Moment], None]]:
-    """Yields what adds a Pillow image at its frame's time. H.264 needs even sides."""
-    import av
-
-    with path.open("xb") as file, av.open(file, "w", format="mp4") as container:
-        streams: list[Any] = []
-        latest = -1
-
-        def add(image: Any, moment: Moment) -> None:
-            nonlocal latest
-            if not streams:
-                streams.append(stream := container.add_stream("libx264", moment.rate))
-                stream.width, stream.height = (side + side % 2 for side in image.size)
-                stream.options, stream.codec_context.time_base = {"preset": "veryfast"}, _TICK
-            frame = av.VideoFrame.from_image(image)
-            frame.pts = latest = max(latest + 1, round(moment.seconds / _TICK))
-            frame.time_base = _TICK
-            container.mux(streams[0].encode(frame))
-
-        try:
-            yield add
-        finally:
-            for stream in streams:
-                container.mux(stream.encode())
-
-
 def _name(moment: Moment) -> str:
     return f"{moment.video}, frame {moment.frame}"
 
@@ -95,7 +69,7 @@ def _frames(video: Path, step: int) -> Iterator[tuple[Moment, Any]]:
     with _opened(video) as (container, stream):
         rate, start = stream.guessed_rate or Fraction(_USUAL_RATE), None
         stream.thread_type = "AUTO"
-        for number, frame in enumerate(container.decode(stream)):
+        for number, frame in enumerate(_decoded(video, container, stream, rate)):
             seconds = float(number / rate) if frame.time is None else frame.time
             start = seconds if start is None else start
             if number % step == 0:
@@ -103,6 +77,19 @@ def _frames(video: Path, step: int) -> Iterator[tuple[Moment, Any]]:
                 yield Moment(video, number, round(seconds - start, 6), rate), image
         if start is None:
             raise InputError(f"{video}: holds no frames.")
+
+
+def _decoded(video: Path, container: Any, stream: Any, rate: Fraction) -> Iterator[Any]:
+    """FFmpeg takes the end of a file that is cut short for the end of the video."""
+    end = 0.0
+    for packet in container.demux():  # of every stream, since the sound may outlast the pictures
+        if (ticks := packet.dts if packet.pts is None else packet.pts) is not None:
+            end = max(end, float((ticks + (packet.duration or 0)) * packet.time_base))
+        if packet.stream is stream:
+            yield from packet.decode()
+    length = (container.duration or 0) / 1e6 * container.format.name.startswith(_WITH_A_LENGTH)
+    if length - end > _LENGTH_TOLERANCE + 1 / rate:
+        raise InputError(f"{video}: ends after {end:.1f} of its {length:.1f} s. Copy it again.")
 
 
 def _frame_count(video: Path) -> int:

@@ -1,6 +1,7 @@
 """A request of an image or of texts, which goes through the model's own pipeline."""
 
 import asyncio
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from onnxsmith.tasks.pipeline import Pipeline
 _SHORT_TEXT = 500  # characters; quicker to read than to hand to a thread
 _FEEDS_AT_ONCE = 32
 _FEW_INPUTS = 8
+_INPUTS_A_TIMEOUT = 256  # LangChain sends 1,000 texts at once
 _NO_IMAGE = "the body is not a readable image. With curl, send it by `--data-binary @FILE`"
 
 
@@ -53,6 +55,10 @@ class RawRequest(InferenceRequest):
     @property
     def _is_text(self) -> bool:
         return not isinstance(self.inputs[0], bytes)
+
+    @property
+    def timeouts(self) -> int:
+        return math.ceil(len(self.inputs) / _INPUTS_A_TIMEOUT)
 
     def check(self, version: Version) -> None:
         model = version.description.for_input(self._is_text)

@@ -31,6 +31,11 @@ class InferenceRequest(ABC):
     is_spent = False  # the caller has a part of one version's answer, so no other can take over
     is_repeatable = True  # one model would answer it alike twice, so two can be compared on it
 
+    @property
+    def timeouts(self) -> int:
+        """How many times the server's timeout it may take."""
+        return 1
+
     def check(self, version: Version) -> None:
         """Raises `RequestError` if that version takes no such request."""
         if version.generates:

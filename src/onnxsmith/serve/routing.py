@@ -53,7 +53,8 @@ class Route:
             is_admitted = endpoint.breaker.admits(time.monotonic())
             order.insert(len(order) - (not is_admitted), lighter)
         breaker = endpoint.breaker if lighter else None
-        attempt = Attempt(intended, trial, breaker, timeout, self._service.settings.timeout)
+        longest = request.timeouts * self._service.settings.timeout
+        attempt = Attempt(intended, trial, breaker, timeout, longest)
         for version in order:
             version.users += 1
         try:

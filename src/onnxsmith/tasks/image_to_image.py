@@ -32,7 +32,8 @@ from onnxsmith.tasks.scores import LabelledScore, Score, resampled_mean
 
 _LEAST_CORRELATION = 0.3  # of an output with its input
 _LARGEST_SHARE = 16  # an output beyond this is in 0..255
-_LEAST_NEGATIVE = -0.2  # one below this is normalised as the input is
+# An output is centred on zero if this share of it is this far below. A few pixels may overshoot.
+_NEGATIVE_SHARE, _NEGATIVE = 0.01, -0.2
 _LEAST_ERROR = 1e-10  # squared: 100 dB
 
 
@@ -73,13 +74,15 @@ class ImageToImage(OneOutputTask, frozen=True, tag="image-to-image"):
         bgr = bool(steps and steps.colour == "BGR")
         seen = [as_planes(answer[index], outputs[index]) for answer in clues.answers]
         is_centred = steps and any(steps.mean) and len(steps.mean) == seen[0].shape[1]
-        if steps and is_centred and min(own.min() for own in seen) < _LEAST_NEGATIVE:
+        unit = 255 if max(own.max() for own in seen) > _LARGEST_SHARE else 1
+        if np.mean([(own < _NEGATIVE * unit).mean() for own in seen]) < _NEGATIVE_SHARE:
+            return cls(index, outputs[index], (1 / unit,), (0,), bgr)
+        if steps and is_centred:
             factors, offsets = (
                 np.divide(own, 255 * steps.scale) for own in (steps.std, steps.mean)
             )
             return cls(index, outputs[index], tuple(factors.tolist()), tuple(offsets.tolist()), bgr)
-        is_bytes = max(own.max() for own in seen) > _LARGEST_SHARE
-        return cls(index, outputs[index], (1 / 255 if is_bytes else 1,), (0,), bgr)
+        return cls(index, outputs[index], (min(0.5, 1 / unit),), (0.5,), bgr)
 
     def describe(self, signature: Signature) -> str:
         low, high = ((end - self.offsets[0]) / self.factors[0] for end in (0, 1))
@@ -94,7 +97,7 @@ class ImageToImage(OneOutputTask, frozen=True, tag="image-to-image"):
     def postprocess(
         self, readings: Prediction, prepared: Prepared, steps: Preprocessing | None
     ) -> Outputs:
-        return list(map(_as_bytes, readings[0]))
+        return [_as_bytes(_without_bars(own, prepared.size, steps)) for own in readings[0]]
 
     def answer(self, prediction: Outputs, signature: Signature) -> dict[str, Any]:
         return {"image": prediction[0] if len(prediction) == 1 else np.array(prediction)}
@@ -173,6 +176,16 @@ def _pictures(clues: Clues) -> dict[int, Layout]:
         for index, layout in pixel_outputs(clues).items()
         if as_planes(clues.answers[0][index], layout).shape[1] in (1, 3)
     }
+
+
+def _without_bars(image: Array, size: tuple[int, int] | None, steps: Preprocessing | None) -> Array:
+    """Those of a letterbox."""
+    if size is None or steps is None:
+        return image
+    start, end = steps.to_original(np.array([[0.0, 0, 1, 1]]), size).reshape(2, 2)
+    shares = ((np.array([[0], [1]]) - start) / (end - start)).clip(0, 1)
+    (left, top), (right, bottom) = (shares * image.shape[1::-1]).round().astype(int)
+    return image[top : max(bottom, top + 1), left : max(right, left + 1)]
 
 
 def _as_bytes(image: Array) -> Array:

@@ -170,7 +170,7 @@ class Pipeline:
 def read_answer(
     task: "Task", feed: Feed, outputs: Outputs, sample: Sample | None, repeats: int, place: int = 0
 ) -> Outputs:
-    """Of the sample's feed at that place."""
+    """What the task keeps of the outputs. `place` says which of the sample's feeds this is."""
     if isinstance(sample, Text):  # a pooling may leave out the prompt, which is the sample's own
         task = task.after(sample.steps_for(place))
     if repeats == 1 and not isinstance(sample, SomeRows):

@@ -66,6 +66,10 @@ class Reranking(OneOutputTask, frozen=True, tag="reranking"):
         logits = is_named or bool(rows.min() < 0 or rows.max() > 1)
         return cls(index, activation == "Sigmoid" or not logits, logits)
 
+    def objection_to_texts(self, count: int) -> str | None:
+        advice = " If it scores single texts, optimize it with such samples."
+        return (objection := super().objection_to_texts(count)) and objection + advice
+
     def describe(self, signature: Signature) -> str:
         name = repr(signature.outputs[self.output].name)
         return f"reranking ({'the sigmoid of ' * (self.has_sigmoid and self.logits)}{name})"

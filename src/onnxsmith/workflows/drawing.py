@@ -7,7 +7,8 @@ from pathlib import Path
 
 from onnxsmith.data.image_files import read_image
 from onnxsmith.data.input_files import InputFile, RawInput
-from onnxsmith.data.video import Frame, video_writer
+from onnxsmith.data.video import Frame
+from onnxsmith.data.video_writing import video_writer
 from onnxsmith.errors import InputError
 from onnxsmith.files import unused_path
 from onnxsmith.tasks.base import Task

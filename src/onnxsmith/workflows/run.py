@@ -4,7 +4,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,10 @@ from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.display import shortened
 from onnxsmith.tasks.outputs import AnyOutputs
 from onnxsmith.tasks.pipeline import Pipeline, Result
+
+
+class GivenText(str):
+    """An input that is a text, even if it looks like a path."""
 
 
 @dataclass(frozen=True)
@@ -112,10 +116,10 @@ class Running:
 
     def _every_answer(self) -> Iterator[Answer]:
         with scratch_folder() as scratch:
-            if self.task.pair_parts and len(self._inputs) > 1 and all(map(_is_text, self._inputs)):
-                first, *others = self._inputs
-                pairs = [_text((first, other), self._own) for other in others]
-                yield from self._answers_to(pairs, self.session, self._own)
+            if self.task.pair_parts and len(self._inputs) > 1 and _is_text(self._inputs[0]):
+                for given in self._inputs:
+                    self._check(given, self.session, self._own, scratch)
+                yield from self._answers_to(self._paired(scratch), self.session, self._own)
                 return
             sides = [(given, *self._side_for(given)) for given in self._inputs]
             for given, session, pipeline in sides:
@@ -123,6 +127,15 @@ class Running:
             for given, session, pipeline in sides:
                 samples = self._samples(given, session, pipeline, scratch)
                 yield from self._answers_to(samples, session, pipeline)
+
+    def _paired(self, scratch: Path) -> Iterator[Sample]:
+        """The first text with each of the others, be they given as such or in files."""
+        first, *others = self._inputs
+        for given in others:
+            for sample in self._samples(given, self.session, self._own, scratch):
+                if not isinstance(sample, Text) or len(sample.texts) > 1:
+                    raise InputError(f"{given}: has no single texts to pair with {first!r}.")
+                yield replace(sample, texts=(first, *sample.texts))
 
     def _side_for(self, given: str) -> tuple[Session, Pipeline]:
         if self._own.steps and self.session.text_tower and _is_raw(given):
@@ -142,7 +155,7 @@ class Running:
         self, given: str, session: Session, pipeline: Pipeline, scratch: Path
     ) -> Iterator[Sample]:
         if _takes_text(pipeline) and _is_text(given):
-            yield _text((given,), pipeline)
+            yield _text(given, pipeline)
             return
         terms = (_signature(session), pipeline.steps, scratch, self._options.rules)
         task, has_prompt = pipeline.task, self._options.prompt_name is not None
@@ -186,16 +199,15 @@ def _takes_text(pipeline: Pipeline) -> bool:
 def _is_text(given: str) -> bool:
     # Not Path.exists, which raises for a text longer than a file name can be.
     is_like_a_path = is_data_name(given) or ("/" in given and " " not in given)
-    return not is_like_a_path and not os.path.exists(given)  # noqa: PTH110
+    return isinstance(given, GivenText) or not (is_like_a_path or os.path.exists(given))  # noqa: PTH110
 
 
 def _is_raw(given: str) -> bool:
     return _is_text(given) or needs_preprocessing(Path(given))
 
 
-def _text(texts: tuple[str, ...], pipeline: Pipeline) -> Text:
-    for text in texts:
-        if text != text.encode(errors="replace").decode():
-            raise InputError(f"The text {text!r} is not UTF-8. Give a text or a file.")
+def _text(text: str, pipeline: Pipeline) -> Text:
+    if text != text.encode(errors="replace").decode():
+        raise InputError(f"The text {text!r} is not UTF-8. Give a text or a file.")
     assert pipeline.steps is not None
-    return Text(repr(shortened(texts[-1])), texts, None, pipeline.steps, joined=True)
+    return Text(repr(shortened(text)), (text,), None, pipeline.steps, joined=True)

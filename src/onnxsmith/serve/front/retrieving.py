@@ -45,7 +45,7 @@ async def rerank(request: Request) -> Response:
 async def _table(
     request: Request, route: Route, raw: RawRequest, key: bytes | None
 ) -> tuple[Origin, Array, int]:
-    """With a row for each input; and the tokens that they had."""
+    """Who answered, the answers as one row for each input, and the count of tokens read."""
     version, runs, origin = await route.ask(raw, key, request.timeout)
     table = np.concatenate([rows for [rows] in await raw.finished(version, runs)])
     if np.isnan(table).any():
@@ -58,8 +58,8 @@ def _of_tokens(given: list[Any], model: Description) -> list[Raw]:
     for number, ids in enumerate(given, 1):
         if not ids:
             raise RequestError(f"Input {number} is empty.")
-        if isinstance(steps, TextPreprocessing) and steps.are_own_ids(ids):
-            inputs.append(OwnTokens(ids, model.encoding, steps.text_of(ids)))
+        if isinstance(steps, TextPreprocessing) and (own := steps.own_ids(ids)):
+            inputs.append(OwnTokens(own, model.encoding, steps.text_of(own)))
         else:
             inputs.append((retrieval.openai_text(number, ids),))
     return inputs

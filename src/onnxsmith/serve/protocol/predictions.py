@@ -4,6 +4,7 @@ import base64
 import codecs
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated
 from urllib.parse import parse_qsl
 
@@ -45,10 +46,10 @@ def read_prediction(
         return _from_json(read_json(body, _Prediction, max_body, _PREDICTION_FORM))
     if not takes_text:
         return body, []
-    try:
-        return None, checked_texts([body.decode("utf-8-sig")])
-    except UnicodeDecodeError as error:
-        raise RequestError("The body is not UTF-8, and this model takes text.") from error
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in body:  # which UTF-16 has
+            return None, checked_texts([body.decode("utf-8-sig")])
+    raise RequestError("The body is not UTF-8, and this model takes text.")
 
 
 def read_parameters(query: bytes) -> tuple[float, str | None]:
@@ -97,10 +98,17 @@ def _from_json(request: _Prediction) -> tuple[bytes | None, list[tuple[str, ...]
 
 def checked_texts(given: Sequence[_Text], most: int = _MOST_TEXTS) -> list[tuple[str, ...]]:
     texts = [(each,) if isinstance(each, str) else each for each in given]
-    if len(texts) > most or any(len(t) > _LONGEST_TEXT for each in texts for t in each):
-        raise TooLargeError(f"Send up to {most:,} texts of {_LONGEST_TEXT:,} characters.")
+    if len(texts) > most:
+        raise TooLargeError(f"Send up to {most:,} texts at once.")
     for number, each in enumerate(texts, 1):
-        if not all(text.strip() and "\0" not in text for text in each):
-            raise RequestError(f"Text {number} of {len(texts)} is empty, or is not UTF-8.")
+        for text in each:
+            check_text(text, f"Text {number} of {len(texts)}")
     # A file ends in a newline that is no part of its text, and some tokenizers would read it.
     return [tuple(text.rstrip("\r\n") for text in each) for each in texts]
+
+
+def check_text(text: str, name: str, may_be_empty: bool = False) -> None:
+    if len(text) > _LONGEST_TEXT:
+        raise TooLargeError(f"{name} has over {_LONGEST_TEXT:,} characters. Split it.")
+    if not may_be_empty and not text.strip():
+        raise RequestError(f"{name} is empty.")

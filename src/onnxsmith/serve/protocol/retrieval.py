@@ -13,7 +13,7 @@ from onnxsmith.model.signature import Array
 from onnxsmith.serve.failures import RequestError, TooLargeError
 from onnxsmith.serve.protocol.documents import Document
 from onnxsmith.serve.protocol.inference import Origin
-from onnxsmith.serve.protocol.predictions import checked_texts
+from onnxsmith.serve.protocol.predictions import check_text
 from onnxsmith.serve.protocol.rest import read_json
 from onnxsmith.tasks.embedding.sentence_modules import Normalize
 
@@ -76,8 +76,12 @@ class Rerank(Struct):
     @property
     def pairs(self) -> list[tuple[str, ...]]:
         """An empty document is ranked too, since a retriever's list may well hold one."""
+        if len(self.documents) > MOST_INPUTS:
+            raise TooLargeError(f"Send up to {MOST_INPUTS:,} documents at once.")
+        check_text(self.query, "The query")
         texts = [self._text(number, each) for number, each in enumerate(self.documents)]
-        checked_texts([(self.query, text.strip() or ".") for text in texts], MOST_INPUTS)
+        for number, text in enumerate(texts):
+            check_text(text, f"documents[{number}]", may_be_empty=True)
         if len(self.query) * len(texts) > _MOST_BYTES:
             raise TooLargeError("The query is too long for so many documents. Send fewer at once.")
         return [(self.query, text) for text in texts]
@@ -103,7 +107,7 @@ class Rerank(Struct):
             return document
         fields = [document.get(name) for name in self.rank_fields or ["text"]]
         if not all(isinstance(each, str) for each in fields):
-            raise RequestError(f'Document {number} needs a "text", or one for each of rank_fields.')
+            raise RequestError(f'documents[{number}] needs a "text", or each of rank_fields.')
         return "\n".join(map(str, fields))
 
 

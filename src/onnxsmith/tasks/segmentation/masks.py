@@ -24,8 +24,6 @@ def images_of(reading: Outputs) -> Iterator[Scores]:
 
 def mask_of(scores: Scores, size: tuple[int, int] | None, steps: Preprocessing | None) -> Array:
     """The scores are interpolated before a class is chosen, as in transformers."""
-    from PIL import Image
-
     classes, planes = scores.classes.astype(np.int16), scores.planes
     if size is None or steps is None:
         return np.asarray(classes[planes.argmax(axis=0)])
@@ -35,12 +33,19 @@ def mask_of(scores: Scores, size: tuple[int, int] | None, steps: Preprocessing |
     box = ((seen - np.tile(picture[:2], 2)) / extent * own_size).clip(0, own_size)
     mask = np.full(size[::-1], UNSEEN, np.int16)
     (part := mask[top:bottom, left:right]).fill(classes[0])
+    shown = (right - left, bottom - top)
     best: Array = np.zeros(part.shape, np.float32)
     for number, plane in zip(classes[1:], planes[1:] - planes[0], strict=True):
         if part.size:
-            resized = Image.fromarray(plane).resize(
-                part.shape[::-1], Image.Resampling.BILINEAR, tuple(box)
-            )
-            np.putmask(part, (lead := np.asarray(resized)) > best, number)
+            np.putmask(part, (lead := _interpolated(plane, box, shown)) > best, number)
             np.maximum(best, lead, out=best)
     return mask
+
+
+def _interpolated(plane: Array, box: Array, size: tuple[int, int]) -> Array:
+    from PIL import Image
+
+    image, bilinear, corners = Image.fromarray(plane), Image.Resampling.BILINEAR, tuple(box)
+    if (box[2:] - box[:2] > size).any():  # `resize` would smooth as it shrinks, and torch does not
+        return np.asarray(image.transform(size, Image.Transform.EXTENT, corners, bilinear))
+    return np.asarray(image.resize(size, bilinear, corners))
