@@ -158,13 +158,11 @@ def test_the_installed_package_runs_the_job_outside_the_checkout(tmp_path, form)
     assert json.loads(run(scripts / "onnxsmith", "engines", "--json"))["fused_kernels"]["available"]
     toys.colour_folder(tmp_path / "colours")
     toys.colour_images(tmp_path / "photos")
-    summary = json.loads(
-        run(scripts / "onnxsmith", "optimize", "colours", "--data", "photos", "--json")
-    )
-    ran = {
-        (t["recipe"]["engine"], t["recipe"]["precision"]) for t in summary["trials"] if t["speedup"]
-    }
-    assert ran >= {("openvino", "int8"), ("onnxruntime", "int8")}
+    for engine in ("openvino", "onnxruntime"):  # each by itself, or the slower one is left out
+        flags = ("--data", "photos", "--engine", engine, "--precision", "int8", "--json")
+        summary = json.loads(run(scripts / "onnxsmith", "optimize", "colours", *flags))
+        timed = [trial["recipe"] for trial in summary["trials"] if trial["speedup"]]
+        assert (engine, "int8") in {(recipe["engine"], recipe["precision"]) for recipe in timed}
     assert (
         run(scripts / "onnxsmith", "run", "colours.bundle", "photos/green/0.png").split()[2]
         == "green"
