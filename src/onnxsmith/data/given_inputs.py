@@ -12,7 +12,7 @@ import numpy as np
 from onnxsmith.data.columns import LABEL_NAMES, input_names
 from onnxsmith.data.delimited import MAX_FIELD_CHARACTERS, id_columns, key_columns, plain_name
 from onnxsmith.data.image_files import reading_image
-from onnxsmith.data.images import is_image
+from onnxsmith.data.images import ends_as_an_image
 from onnxsmith.data.input_files import RawInput, Upload
 from onnxsmith.data.inputs import Prepared, Preprocessing
 from onnxsmith.data.samples import Sample
@@ -51,7 +51,7 @@ def is_one_input(given: Any, takes_pairs: bool) -> bool:
 
 def is_text(given: Any) -> bool:
     """For a model that takes both: a string that ends as an image's name does is a path."""
-    return isinstance(given, str) and not (is_image(Path(given[-20:])) and "\n" not in given)
+    return isinstance(given, str) and not (ends_as_an_image(given) and "\n" not in given)
 
 
 def as_sample(given: Any, name: str, steps: Preprocessing, bgr: bool = False) -> Sample:

@@ -27,8 +27,7 @@ def read_image(path: ImageSource, mode: str | None) -> Any:
 
     with _opened(path) as image:
         # A camera's second picture in a JPEG is a preview or a depth map.
-        frames = 1 if image is path else getattr(image, "n_frames", 1)
-        if frames > 1 and image.format != "MPO":
+        if (frames := getattr(image, "n_frames", 1)) > 1 and image.format != "MPO":
             raise InputError(
                 f"{path}: has {frames:,} frames, and one answer would stand for only the first. "
                 "Save each frame as an image."

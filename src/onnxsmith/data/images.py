@@ -37,6 +37,11 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in (*IMAGE_SUFFIXES, *IMAGE_SUFFIXES_WITHOUT_DECODER)
 
 
+def ends_as_an_image(text: str) -> bool:
+    """For a text of any length, which may or may not be a file's name."""
+    return is_image(Path(text[-20:]))
+
+
 def visible_files(folder: Path) -> Iterator[Path]:
     """All files below a folder in natural order, without what archivers and file managers add."""
     seen = set()

@@ -53,7 +53,7 @@ class InputFile(FileSample):
 
 @dataclass(frozen=True)
 class RawInput:
-    """One that is in memory: a stream of a file's bytes, or a Pillow image."""
+    """One that a caller gave: a path, a stream of a file's bytes, or a Pillow image."""
 
     name: str
     raw: Any

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 from msgspec import Struct
 
 from onnxsmith.errors import InputError
@@ -92,6 +93,10 @@ class Preprocessing(Struct, frozen=True, tag_field="kind"):
     def to_original(self, corners: Array, upright_size: tuple[int, int]) -> Array:
         """From shares of the model's input to shares of the raw input."""
         return corners
+
+    def picture_corners(self, upright_size: tuple[int, int]) -> Array:
+        """Those of the model's whole input picture, in shares of the image."""
+        return np.asarray(self.to_original(np.array([[0.0, 0, 1, 1]]), upright_size)[0])
 
     def with_prompt(self, name: str | None, text: str | None = None) -> Self:
         """One of the model's own by its name, or else that text."""

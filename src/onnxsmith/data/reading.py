@@ -257,7 +257,7 @@ def _misfit(path: Path, kind: str, signature: Signature, steps: Preprocessing | 
 
 
 def _names_an_image(row: Row) -> bool:
-    return images.is_image(Path(row.values[0][-20:]))
+    return images.ends_as_an_image(row.values[0])
 
 
 def _is_npz(path: Path) -> bool:

@@ -173,9 +173,7 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
     def prepare_ids(self, ids: Sequence[int]) -> Prepared:
         """Of a text that a client has tokenized. If it is too long, its last token stays."""
         ids = [*ids[: self.max_tokens - 1], ids[-1]] if len(ids) > self.max_tokens else list(ids)
-        encoding = Window(ids, [0] * len(ids), [1] * len(ids), [], [], [])
-        if self.pad_to_max:
-            encoding = encoding.padded(self.max_tokens, self.pad_id, self.padding_side == "left")
+        encoding = self._padded(Window(ids, [0] * len(ids), [1] * len(ids), [], [], []))
         return Prepared([self._feed_of(encoding)], (), [encoding])
 
     def _feed_of(self, encoding: Any) -> Feed:
@@ -190,10 +188,11 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
     def _windows(self, texts: tuple[str, ...], overlap: int) -> list[Window]:
         whole = self._tokenizer.encode(*texts)
         windows = cut_into_windows(whole, len(texts) - 1, self.max_tokens, overlap)
-        if self.pad_to_max:
-            at_start = self.padding_side == "left"
-            return [each.padded(self.max_tokens, self.pad_id, at_start) for each in windows]
-        return windows
+        return list(map(self._padded, windows))
+
+    def _padded(self, window: Window) -> Window:
+        at_start = self.padding_side == "left"
+        return window.padded(self.max_tokens, self.pad_id, at_start) if self.pad_to_max else window
 
 
 def read_tokenizer(path: str | Path) -> Any:

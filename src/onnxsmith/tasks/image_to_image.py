@@ -162,7 +162,7 @@ def _target(sample: Sample, shape: tuple[int, ...]) -> Array:
 
     assert isinstance(sample, ImageSample)
     image = read_image(sample.label.path, "RGB" if shape[2] == 3 else "L")
-    [part] = sample.preprocessing.to_original(np.array([[0.0, 0, 1, 1]]), upright_size(sample.path))
+    part = sample.preprocessing.picture_corners(upright_size(sample.path))
     image = image.crop(tuple((part * np.tile(image.size, 2)).round()))
     return (
         np.asarray(image.resize(shape[1::-1], Image.Resampling.BILINEAR), np.float32).reshape(shape)
@@ -182,7 +182,7 @@ def _without_bars(image: Array, size: tuple[int, int] | None, steps: Preprocessi
     """Those of a letterbox."""
     if size is None or steps is None:
         return image
-    start, end = steps.to_original(np.array([[0.0, 0, 1, 1]]), size).reshape(2, 2)
+    start, end = steps.picture_corners(size).reshape(2, 2)
     shares = ((np.array([[0], [1]]) - start) / (end - start)).clip(0, 1)
     (left, top), (right, bottom) = (shares * image.shape[1::-1]).round().astype(int)
     return image[top : max(bottom, top + 1), left : max(right, left + 1)]

@@ -15,6 +15,7 @@ from onnxsmith.tasks.rows import mean_or_zero
 from onnxsmith.tasks.scores import CHANCE_MARGIN, LabelledScore, resampled_mean
 
 DEPTH = 10
+DISCOUNTS = 1 / np.log2(np.arange(DEPTH) + 2)
 _WORDS = {"true": 1.0, "yes": 1.0, "relevant": 1.0, "false": 0.0, "no": 0.0, "irrelevant": 0.0}
 
 
@@ -40,8 +41,7 @@ def places_by_query(samples: Samples) -> list[list[int]]:
 def dcg(gains: Array, scores: Array) -> float:
     """Passages that tie share their places, so that the file's order decides nothing."""
     _, tie, counts = np.unique(-scores, return_inverse=True, return_counts=True)
-    discounts = np.cumsum(1 / np.log2(np.arange(DEPTH) + 2))
-    reached = discounts[np.minimum(np.cumsum(counts), DEPTH) - 1]
+    reached = np.cumsum(DISCOUNTS)[np.minimum(np.cumsum(counts), DEPTH) - 1]
     return float(np.bincount(tie, gains) / counts @ np.diff(reached, prepend=0))
 
 

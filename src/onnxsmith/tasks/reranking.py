@@ -20,7 +20,7 @@ from onnxsmith.tasks.clues import CLASS_OUTPUTS, Clues
 from onnxsmith.tasks.display import Difference, Shown
 from onnxsmith.tasks.evidence import Losses, Resampled
 from onnxsmith.tasks.predictions import Prediction, Predictions
-from onnxsmith.tasks.ranking import DEPTH, Ndcg, dcg, grade_of, places_by_query
+from onnxsmith.tasks.ranking import DEPTH, DISCOUNTS, Ndcg, dcg, grade_of, places_by_query
 from onnxsmith.tasks.regression import Correlation, true_values
 from onnxsmith.tasks.rows import class_rows, mean_or_zero, paired_rows, sigmoid, softmax
 from onnxsmith.tasks.scores import Score
@@ -67,7 +67,7 @@ class Reranking(OneOutputTask, frozen=True, tag="reranking"):
         return cls(index, activation == "Sigmoid" or not logits, logits)
 
     def objection_to_texts(self, count: int) -> str | None:
-        advice = " If it scores single texts, optimize it with such samples."
+        advice = " If it scores single texts, optimize it with --task classification or regression."
         return (objection := super().objection_to_texts(count)) and objection + advice
 
     def describe(self, signature: Signature) -> str:
@@ -129,9 +129,9 @@ class Reranking(OneOutputTask, frozen=True, tag="reranking"):
             return 0
         own, met = np.random.default_rng(0).integers(0, len(expected), (2, _MADE_UP_QUERIES, DEPTH))
         moved = expected[own] + (actual - expected)[met]
-        gains, discounts = softmax(expected[own]), 1 / np.log2(np.arange(DEPTH) + 2)
-        kept = np.take_along_axis(gains, np.argsort(-moved), 1) @ discounts
-        return max(0, float(1 - kept.sum() / (np.sort(gains)[:, ::-1] @ discounts).sum()))
+        gains = softmax(expected[own])
+        kept = np.take_along_axis(gains, np.argsort(-moved), 1) @ DISCOUNTS
+        return max(0, float(1 - kept.sum() / (np.sort(gains)[:, ::-1] @ DISCOUNTS).sum()))
 
     def likeness(self, first: Outputs, second: Outputs) -> float:
         return 1 - mean_or_zero(np.abs(sigmoid(first[0]) - sigmoid(second[0])))

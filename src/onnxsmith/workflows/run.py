@@ -138,9 +138,9 @@ class Running:
                 yield replace(sample, texts=(first, *sample.texts))
 
     def _side_for(self, given: str) -> tuple[Session, Pipeline]:
-        if self._own.steps and self.session.text_tower and _is_raw(given):
+        if self._own.steps and (tower := self.session.text_tower) and _is_raw(given):
             is_text = _is_text(given) or not holds_images(Path(given), self._options.rules)
-            if is_text and (tower := self.session.text_tower):
+            if is_text:
                 return tower, self._pipeline(tower.pipeline)
         return self.session, self._own
 

@@ -27,7 +27,7 @@ def mask_of(scores: Scores, size: tuple[int, int] | None, steps: Preprocessing |
     classes, planes = scores.classes.astype(np.int16), scores.planes
     if size is None or steps is None:
         return np.asarray(classes[planes.argmax(axis=0)])
-    [picture] = steps.to_original(np.array([[0.0, 0, 1, 1]]), size) * np.tile(size, 2)
+    picture = steps.picture_corners(size) * np.tile(size, 2)
     left, top, right, bottom = seen = picture.round().clip(0, np.tile(size, 2)).astype(int)
     own_size, extent = np.tile(planes.shape[:0:-1], 2), np.tile(picture[2:] - picture[:2], 2)
     box = ((seen - np.tile(picture[:2], 2)) / extent * own_size).clip(0, own_size)

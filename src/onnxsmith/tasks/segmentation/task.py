@@ -24,7 +24,7 @@ from onnxsmith.tasks.pixels import (
     with_counterparts,
 )
 from onnxsmith.tasks.predictions import Prediction
-from onnxsmith.tasks.rows import mean_or_zero, sum_to_one
+from onnxsmith.tasks.rows import have_one_shape, mean_or_zero, sum_to_one
 from onnxsmith.tasks.scores import Score
 from onnxsmith.tasks.segmentation.masks import images_of, mask_of
 from onnxsmith.tasks.segmentation.scores import MaskAgreement, MeanIou
@@ -156,8 +156,9 @@ class Segmentation(OneOutputTask, frozen=True, tag="segmentation"):
         return self.answer_likeness(*masks)
 
     def answer_likeness(self, first: Outputs, second: Outputs) -> float:
-        is_alike = [each.shape for each in first] == [each.shape for each in second]
-        return float(np.mean(np.array(first) == np.array(second))) if is_alike else 0
+        if not have_one_shape(first, second):
+            return 0
+        return float(np.mean(np.array(first) == np.array(second)))
 
     def show_answers(self, difference: Difference) -> list[Shown]:
         sample, shown = difference.sample, []
