@@ -97,6 +97,8 @@ CASES = {
         text_case("bert-ner", "dslim/bert-base-NER", "ner/dev.jsonl", 20, metric="entity_f1"),
         text_case("mpnet", "sentence-transformers/all-mpnet-base-v2", "stsb/dev.tsv", 20),
         Case("resnet-50", "hf:microsoft/resnet-50", IMAGES, 8),
+        Case("resnet-18", "hf:timm/resnet18.a1_in1k", IMAGES, 20),
+        Case("dinov2", "hf:facebook/dinov2-small", IMAGES, 4),
         Case("deimv2-femto", FEMTO, BOXES, 10, is_pytorch=False),
         Case("vit", "hf:google/vit-base-patch16-224", IMAGES, 2, minutes=20),
         Case("detr", "hf:facebook/detr-resnet-50", BOXES, 1, minutes=20, image_size=640),

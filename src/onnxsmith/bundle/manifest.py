@@ -23,10 +23,26 @@ FORMAT = "onnxsmith-bundle"
 FORMAT_VERSION = 2
 
 Outcome = Literal[
-    "winner", "fallback", "slower", "larger", "over budget", "not proven", "unchecked", "failed"
+    "winner",
+    "fallback",
+    "slower",
+    "larger",
+    "over budget",
+    "too risky",
+    "too far",
+    "not proven",
+    "unchecked",
+    "failed",
 ]
 Objective = Literal["latency", "throughput", "memory", "size"]
 Stop = Literal["time limit", "interrupt", "error"]
+
+
+class SlowPath(Struct, frozen=True):
+    """Of a cascade: the calls that its cheaper graph is unsure of."""
+
+    share: float  # of the held-out samples
+    speedup: float  # over the source, on those
 
 
 class TrialRecord(Struct, frozen=True):
@@ -46,6 +62,7 @@ class TrialRecord(Struct, frozen=True):
     cpu_share: float | None = None  # of the nodes, which an execution provider left to the CPU
     expected_drop: float | None = None  # the forecast, for the score and in the budget's unit
     first_token_milliseconds: float | None = None  # a decoder's; its `milliseconds` are a token's
+    slow_path: SlowPath | None = None
 
 
 class RegionResult(Struct, frozen=True):
@@ -103,11 +120,12 @@ class Search(Struct, frozen=True):
     tuning_samples: int
     checking_samples: int
     finalists: int
-    max_finalists: int  # the number that the intervals are corrected for
+    max_finalists: int  # with the source's structure
     seconds: float
     stopped_by: Stop | None
     warnings: tuple[str, ...]
     tuning_digests: str = ""  # with spaces between; they tell which samples it has seen
+    keep_structure: bool = False
     around_milliseconds: float | None = None  # to prepare a raw input, and to read its answer
 
 

@@ -7,8 +7,10 @@ from typing import Any
 
 from onnxsmith.bundle.manifest import REPORT_NAME, Manifest, TrialRecord, read_manifest
 from onnxsmith.documents import as_document
+from onnxsmith.measure.budget import Budget
 
-_REJECTED = ("over budget", "not proven")
+_REJECTED = ("over budget", "too risky", "not proven")
+_OTHER_BUDGETS = (0.005, 0.02, 0.05)
 SAME_SPEED = 0.97
 
 
@@ -64,6 +66,15 @@ class Bundle:
             "verdict": self.verdict,
             "fastest_rejected": rejected
             and {"recipe": rejected.recipe, "budget_needed": budget_needed(rejected, manifest)},
+            "frontier": [
+                {
+                    "budget": str(budget),
+                    "recipe": each.recipe,
+                    "speedup": each.speedup,
+                    "is_measured": bool(each.drop),
+                }
+                for budget, each in frontier(manifest).items()
+            ],
             "task": manifest.task.describe(manifest.signature),
             "preprocessing": manifest.preprocessing and manifest.preprocessing.describe(),
             "holds_samples": holds_samples(manifest),
@@ -138,4 +149,39 @@ def budget_needed(trial: TrialRecord, manifest: Manifest) -> str:
 def _needed(trial: TrialRecord, manifest: Manifest) -> float:
     drop = trial.drop or trial.tuning_drop
     assert drop is not None
-    return max(part.high if manifest.search.require_proof else part.value for part in drop.parts)
+    if manifest.search.require_proof:
+        return max(part.high for part in drop.parts)
+    return max(drop.worst.value, drop.likely_high()) if trial.drop else drop.worst.value
+
+
+def frontier(manifest: Manifest) -> dict[Budget, TrialRecord]:
+    """The best of the trials for each of some other budgets: a forecast, unless it has a `drop`."""
+    own, found = manifest.search.budget, {}
+    for budget in (Budget(amount, own.relative) for amount in _OTHER_BUDGETS):
+        within = [t for t in manifest.trials[1:] if _would_pass(t, budget, manifest)]
+        within += [winning_trial(manifest)] * (budget.amount > own.amount)
+        if budget != own and manifest.variants[0].drop:
+            found[budget] = min((manifest.trials[0], *within), key=lambda t: cost(t, manifest))
+    return found
+
+
+def _would_pass(trial: TrialRecord, budget: Budget, manifest: Manifest) -> bool:
+    if trial.outcome == "failed" or not (trial.drop or trial.tuning_drop):
+        return False
+    base = min(
+        each.distance or 0
+        for each in manifest.trials
+        if each.recipe.precision == trial.recipe.precision
+    )
+    if (
+        trial.outcome == "too far"
+        and (trial.distance or 0) > base + manifest.task.allowed_distance * budget.amount
+    ):
+        return False
+    if trial.drop:
+        return _needed(trial, manifest) <= budget.amount
+    assert trial.tuning_drop is not None
+    expected = (
+        trial.forecast if trial.expected_drop is not None else trial.tuning_drop.likely_high()
+    )
+    return (expected or 0) * (budget.relative or abs(trial.tuning_drop.source)) <= budget.amount

@@ -16,7 +16,11 @@ from onnxsmith.report.sentences import conclusions, remarks, stop_sentence
 from onnxsmith.search.regions import is_mixable
 
 _FEW = 5
-_STYLES = {"winner": "bold green", "over budget": "red", "not proven": "yellow", "failed": "red"}
+_STYLES = {
+    "winner": "bold green",
+    **dict.fromkeys(("over budget", "too far", "failed"), "red"),
+    **dict.fromkeys(("too risky", "not proven"), "yellow"),
+}
 
 
 def show_result(path: Path, verbose: bool = False) -> None:

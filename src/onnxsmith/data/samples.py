@@ -139,6 +139,9 @@ class Samples:
             yield from sample.feeds()
 
 
+NO_SAMPLES = Samples("", (), "none")
+
+
 def feed_digest(feed: Feed) -> bytes:
     """Equal for feeds that the model cannot tell apart."""
     digest = hashlib.sha256()

@@ -4,7 +4,7 @@ import hashlib
 import random
 import time
 from collections import Counter, defaultdict
-from collections.abc import Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -16,6 +16,7 @@ from scipy.sparse.csgraph import connected_components
 from onnxsmith.data.input_files import decoded_once
 from onnxsmith.data.samples import (
     MIN_SAMPLES,
+    NO_SAMPLES,
     Sample,
     Samples,
     SomeRows,
@@ -30,10 +31,12 @@ from onnxsmith.progress import Progress
 
 _TUNING_SHARE = 0.25
 _MIN_CALIBRATION, _MAX_CALIBRATION = 4, 100
+_MAX_FITTING, _NEVER_BORROWED = 400, 300
 _ALWAYS_READ = 1000
 _FEWEST_GROUPS, _CALIBRATION_GROUPS = 4, 10
 
 _Identity = tuple[bytes, ...]  # the digests of a sample's feeds
+_ShapeCounts = Counter[tuple[tuple[str, tuple[int, ...]], ...]]
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ class Split:
     # The same only within this very set of samples, so they tell nobody whether one was in it.
     salted_digests: tuple[str, ...] = ()
     statistics: Statistics = field(default_factory=dict)
+    # Further samples, for a pass that fits weights: unlabelled ones, or the last held-out ones.
+    fitting: Samples = NO_SAMPLES
+    borrowed: int = 0  # those of the held-out set, on which what was fitted is not checked
+    unlabelled: Samples = NO_SAMPLES  # on which the answers are compared too
 
     @property
     def shared_shapes(self) -> Shapes | None:
@@ -59,6 +66,7 @@ def split_samples(
     progress: Progress,
     tune_on: Set[str] = frozenset(),
     scratch: Path | None = None,
+    unlabelled: Samples = NO_SAMPLES,
 ) -> Split:
     """Reads each sample once, which also finds the unreadable ones before the search starts.
 
@@ -68,12 +76,15 @@ def split_samples(
     if scratch:
         samples = decoded_once(samples, scratch)
     statistics: Statistics = {}
-    distinct, rows, shapes = _survey(samples, seed, seconds, progress, statistics)
+    shapes: _ShapeCounts = Counter()
+    distinct, rows = _survey(samples, seed, seconds, progress, statistics, shapes)
+    others, _ = _survey(unlabelled, seed, seconds, progress, statistics, shapes)
     unit = "batches" if any(map(len, rows.values())) else "samples"
     if len(distinct) < MIN_SAMPLES:
         raise _too_few(samples, f"{len(distinct)} distinct {unit}")
-    # Ordered by content, so that the split does not depend on how the file was sorted.
-    order = sorted(distinct, key=lambda key: hashlib.sha256(b"%d:" % seed + b"".join(key)).digest())
+    order, further = _by_lot(distinct, seed), _by_lot(others.keys() - distinct.keys(), seed)
+    if len(further) < len(others):
+        progress.say(f"{len(others) - len(further):,} unlabelled samples are in --data too.")
     salt = hashlib.sha256(b"".join(map(b"".join, sorted(order)))).digest()
     marks = {key: (distinct[key].name, _brief(key), _brief((salt, *key))) for key in order}
     order.sort(key=lambda key: tune_on.isdisjoint(marks[key]))
@@ -99,9 +110,36 @@ def split_samples(
     tuning = samples.select([sample for sample in counted[: len(calibration)] if sample])
     if scratch:  # these are read most often, so they get room of their own if there was too little
         tuning = decoded_once(tuning, scratch)
-    digest = hashlib.sha256(b"%d:" % len(calibration) + b"".join(map(b"".join, order))).hexdigest()
+    contents = b"".join(map(b"".join, (*order, *further)))
+    digest = hashlib.sha256(b"%d:%d:" % (len(calibration), len(further)) + contents).hexdigest()
     plain, salted = (tuple(sorted(marks[key][kind] for key in calibration)) for kind in (1, 2))
-    return Split(tuning, samples.select(held_out), shapes, digest, plain, salted, statistics)
+    seen = tuple((dict(each), count) for each, count in sorted(shapes.items()))
+    more = _further_sets(held_out, unlabelled.select([others[key] for key in further]), samples)
+    return Split(tuning, samples.select(held_out), seen, digest, plain, salted, statistics, *more)
+
+
+def _by_lot(keys: Iterable[_Identity], seed: int) -> list[_Identity]:
+    """By content, so that the split does not depend on how the file was sorted."""
+    return sorted(keys, key=lambda key: hashlib.sha256(b"%d:" % seed + b"".join(key)).digest())
+
+
+def _further_sets(
+    held_out: list[Sample], unlabelled: Samples, like: Samples
+) -> tuple[Samples, int, Samples]:
+    """The fitting set, how much of it is borrowed, and the unlabelled samples that are left."""
+    wanted = min(_MAX_FITTING, max(len(held_out) - _NEVER_BORROWED, 0) // 4)
+    own = min(_MAX_FITTING, len(unlabelled) // 2)
+    first = len(held_out) - max(wanted - own, 0)
+    while first < len(held_out) and not starts_a_group(held_out, first):
+        first += 1
+    fitting = like.select([*unlabelled.items[:own], *held_out[first:]])
+    return fitting, len(held_out) - first, unlabelled.select(unlabelled.items[own:])
+
+
+def starts_a_group(samples: Sequence[Sample], place: int) -> bool:
+    """True of every sample that has none."""
+    group = group_of(samples[place])
+    return group is None or not place or group != group_of(samples[place - 1])
 
 
 def _named_groups(
@@ -185,12 +223,17 @@ def _without_repeated_rows(
 
 
 def _survey(
-    samples: Samples, seed: int, seconds: float, progress: Progress, statistics: Statistics
-) -> tuple[dict[_Identity, Sample], dict[_Identity, Array], tuple[tuple[Shapes, int], ...]]:
+    samples: Samples,
+    seed: int,
+    seconds: float,
+    progress: Progress,
+    statistics: Statistics,
+    shapes: _ShapeCounts,
+) -> tuple[dict[_Identity, Sample], dict[_Identity, Array]]:
+    """Adds to `statistics` and `shapes`."""
     deadline = time.monotonic() + seconds
     distinct: dict[_Identity, Sample] = {}
     rows: dict[_Identity, Array] = {}
-    shapes: Counter[tuple[tuple[str, tuple[int, ...]], ...]] = Counter()
     read = 0
     shuffled = random.Random(seed).sample(samples.items, len(samples))
     # So that the time limit leaves out whole groups.
@@ -210,7 +253,7 @@ def _survey(
     if len(distinct) < read:
         # A copy is no new evidence: counting it would make the interval falsely narrow.
         progress.say(f"{read - len(distinct):,} samples repeat another's input and count once.")
-    return distinct, rows, tuple((dict(each), count) for each, count in sorted(shapes.items()))
+    return distinct, rows
 
 
 def _groups_sharing_a_feed(order: list[_Identity]) -> list[list[_Identity]]:

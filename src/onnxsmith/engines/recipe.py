@@ -14,6 +14,13 @@ from onnxsmith.model.shape_ranges import ShapeRange
 from onnxsmith.model.signature import Feed, Shapes, format_shape
 
 
+class Cascade(Struct, frozen=True):
+    """A cheaper graph answers first, and the recipe's own only where that one is unsure."""
+
+    passes: tuple[str, ...]  # of the cheaper graph
+    margin: float  # the log of its likeliest class over the next, from which it is sure
+
+
 class Recipe(Struct, frozen=True):
     engine: str
     precision: str
@@ -32,6 +39,7 @@ class Recipe(Struct, frozen=True):
     largest_batch: int | None = None  # beyond it the pieces do not pay, and the next variant runs
     profile: tuple[ShapeRange, ...] = ()  # all that it takes, unless `shapes` narrows it further
     options: BuildOptions = BuildOptions()
+    cascade: Cascade | None = None
 
     def __hash__(self) -> int:
         """Its shapes are dicts, which have none."""
@@ -95,6 +103,9 @@ class Recipe(Struct, frozen=True):
             (quantizer or self.precision) + "+bf16" * self.rest_in_bf16,
             *rewrites,
         ]
+        if self.cascade:
+            cheaper = (name for name in self.cascade.passes if name not in self.passes)
+            words.append(f"cascade({' '.join(cheaper)})")
         if not self.passes:
             words.append("(source)")
         if self.shapes:

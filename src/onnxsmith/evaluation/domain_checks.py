@@ -28,6 +28,8 @@ class Experience:
     statistics: Statistics  # of them all
     wanted: Sequence[Shapes] = field(default=())  # the largest that the user means to send
     pad_ids: PadIds = field(default_factory=dict)
+    # It answers so differently that a comparison cannot tell whether it is right at other lengths.
+    keeps_to_lengths: bool = False
 
 
 def find_domain(
@@ -54,7 +56,9 @@ def find_domain(
     )
     shapes = [*experience.shapes, *filter(None, recipe.compiled_shapes)]
     groups = [] if recipe.shapes else axis_groups(experience.signature, shapes, comparison)
-    sizes = check_sizes(groups, shapes, experience.wanted, recipe, comparison)
+    sizes = check_sizes(
+        groups, shapes, experience.wanted, recipe, comparison, experience.keeps_to_lengths
+    )
     masks = find_masks(experience.feeds, experience.statistics)
     return Domain(sizes, values, check_masks(masks, sizes, comparison, experience.pad_ids))
 

@@ -1,19 +1,33 @@
 """Score one model's answers against another's, under a budget."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
+from typing import NamedTuple
 
 from msgspec import structs
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.evaluation.answers import Run
 from onnxsmith.measure.budget import Budget
-from onnxsmith.measure.drop import measure_drop
-from onnxsmith.measure.verdict import Drop
+from onnxsmith.measure.drop import Part, measure_drop
+from onnxsmith.measure.verdict import ALPHA, Drop
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.coverage import Extra
-from onnxsmith.tasks.evidence import Resampled
+from onnxsmith.tasks.evidence import PartlyLabelledHits, Resampled
 from onnxsmith.tasks.scores import Score
+
+# A label-free loss grows with the square of what changes, and a sample's own score with the change.
+_CHANGE_PER_ROOT = 3
+
+
+class Unlabelled(NamedTuple):
+    """Both models' answers to further samples."""
+
+    expected: Run
+    actual: Run
+    samples: Samples
 
 
 @dataclass(frozen=True)
@@ -34,16 +48,36 @@ class Evaluator:
         return max(task.forecast(*sides) for task, *sides in compared)
 
     def drop(
-        self, expected: Run, actual: Run, samples: Samples, finalists: int = 1, rough: bool = False
+        self,
+        expected: Run,
+        actual: Run,
+        samples: Samples,
+        alpha: float = ALPHA,
+        rough: bool = False,
+        unlabelled: Unlabelled | None = None,
     ) -> Drop:
-        """The intervals of so many `finalists` hold all together. A `rough` one is only a hint."""
+        """A proof is wrong with at most the probability `alpha`. A `rough` drop is only a hint."""
         assert self.score is not None
-        others = {
-            f"{extra.subject}: {extra.score.name}": extra.score.evidence(source, own, samples)
-            for extra, source, own in zip(self.extras, expected.extras, actual.extras, strict=False)
-        }
-        evidence = self.score.evidence(expected.predictions, actual.predictions, samples)
-        if rough and isinstance(evidence, Resampled):
-            evidence = replace(evidence, is_rough=True)
-        drop = measure_drop(self.score.name, evidence, self.budget, finalists, others)
-        return structs.replace(drop, unit=self.score.unit_on(samples))
+        scores = [(self.score.name, self.score)]
+        scores += [(f"{extra.subject}: {extra.score.name}", extra.score) for extra in self.extras]
+        parts, runs = [], [(expected, actual), *([unlabelled[:2]] if unlabelled else [])]
+        for at, (task, (name, score)) in enumerate(zip(self.tasks, scores, strict=True)):
+            evidence = score.evidence(expected.files[at], actual.files[at], samples)
+            sides = [(first.files[at], second.files[at]) for first, second in runs]
+            if unlabelled:
+                evidence = score.with_unlabelled(evidence, *sides[1], unlabelled.samples)
+            likely = change = None
+            if score.drop_per_forecast is not None:
+                moved = task.forecast(*(chain(*side) for side in zip(*sides, strict=True)))
+                likely = score.drop_per_forecast * moved
+                change = _CHANGE_PER_ROOT * math.sqrt(max(moved, 0)) if score.is_graded else None
+            if isinstance(evidence, Resampled):
+                evidence = replace(evidence, is_rough=rough, usual_change=change)
+            parts.append(Part(name, evidence, likely))
+        main = parts[0].evidence
+        return structs.replace(
+            measure_drop(parts, self.budget, alpha),
+            unit=self.score.unit_on(samples),
+            unlabelled=len(unlabelled.samples) if unlabelled else 0,
+            to_label=main.unknown if isinstance(main, PartlyLabelledHits) else 0,
+        )

@@ -112,6 +112,7 @@ class LoadedModel(Answerer):
         self._recipe = model.recipe
         self._callers = ThreadPoolExecutor(model.recipe.streams)
         self._timing_feeds: list[Feed] = []
+        self._timing_names: list[str] = []
 
     def facts(self) -> tuple[dict[str, str], float | None]:
         """The engine's settings, and the share of the nodes that a provider left to the CPU."""
@@ -119,8 +120,9 @@ class LoadedModel(Answerer):
 
     def warm_up(self, samples: Samples) -> None:
         """Hold feeds for `time_calls`, and run each shape once: engines prepare for a new one."""
-        if self._timing_feeds:
+        if (names := [sample.name for sample in samples]) == self._timing_names:
             return
+        self._timing_feeds, self._timing_names = [], names
         size, shapes = 0, set()
         for one in islice(samples.feeds(), _TIMING_FEEDS):
             feed = join_feeds([one] * self._recipe.batch) if self._recipe.batch > 1 else one

@@ -5,6 +5,7 @@ import shutil
 import statistics
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 from onnxsmith.data.samples import Samples
@@ -41,14 +42,20 @@ def read_samples(
     shares = (partial(read, *each) for each in zip(processes, starts, strict=False))
     with side_by_side(executor.clock, shares, len(processes)) as futures:
         runs = [future.result() for future in futures]
+    return join_runs(runs, folder)
+
+
+def join_runs(runs: Sequence[Run], folder: Path) -> Run:
+    """Of samples that follow one another."""
+    starts = list(accumulate((len(run.predictions) for run in runs), initial=0))
     joined = []
     for parts in zip(*(run.files for run in runs), strict=True):
-        joined.append(Predictions(folder / parts[0].path.name, len(samples)))
+        joined.append(Predictions(folder / parts[0].path.name, starts[-1]))
         with joined[-1].path.open("wb") as whole:
             for part in parts:
                 with part.path.open("rb") as file:
                     shutil.copyfileobj(file, whole)
-    shifted = zip(starts, runs, strict=True)
+    shifted = zip(starts, runs, strict=False)
     return Run(
         joined[0],
         tuple(joined[1:]),

@@ -84,6 +84,7 @@ def check_sizes(
     wanted: Iterable[Shapes],
     recipe: Recipe,
     comparison: Comparison,
+    keeps_to_lengths: bool = False,
 ) -> tuple[Sizes, ...]:
     """Each group on its own, and then all of them at once.
 
@@ -93,12 +94,14 @@ def check_sizes(
         wanted: Large shapes that the user means to send, which are tried however long they take.
         recipe: The variant's. Nothing outside its profile is tried.
         comparison: Runs both models.
+        keeps_to_lengths: Whether only batches may be larger or smaller than the samples are.
     """
     wanted = list(wanted)
     checks = [_AxisCheck(group, seen, wanted, recipe, comparison) for group in groups]
+    free = [check for check in checks if check.is_batch or not keeps_to_lengths]
     for check in checks:
-        check.try_near()
-    for check in checks:
+        check.try_near(only_between=check not in free)
+    for check in free:
         check.try_far()
     changed = [check for check in checks if check.new_size()]
     while len(changed) > 1:
@@ -122,17 +125,18 @@ class _AxisCheck:
         name, axis = group[0]
         self._seen = sorted({shapes[name][axis] for shapes in seen})
         self._wanted = {shapes[n][a] for shapes in wanted for n, a in group if n in shapes}
-        self._is_batch = all(axis == 0 for _, axis in group)
+        self.is_batch = all(axis == 0 for _, axis in group)
         self._outcomes: dict[int, Outcome] = {}
         self.forget()
 
     def forget(self) -> None:
         self._outcomes = dict.fromkeys(self._seen, "agrees")
 
-    def try_near(self) -> None:
+    def try_near(self, only_between: bool) -> None:
         """Odd, doubled and least sizes, and those in the widest gap between the samples'."""
         least, most = self._seen[0], self._seen[-1]
         sizes = {most + 1, 2 * most, least - 1, least // 2, least // 4, 3, 2, 1}
+        sizes = set() if only_between else sizes
         if least < most:
             before, after = max(pairwise(self._seen), key=lambda pair: pair[1] - pair[0])
             sizes |= {before + 1, (before + after) // 2, before + math.gcd(*self._seen)}
@@ -144,7 +148,7 @@ class _AxisCheck:
         reach = max(_LEAST_REACH, _REACH * most, *self._wanted)
         ladder = {*(2**power for power in range(reach.bit_length())), _REACH * most}
         is_slow = False
-        for size in sorted({*(_BATCHES if self._is_batch else ladder), *self._wanted}):
+        for size in sorted({*(_BATCHES if self.is_batch else ladder), *self._wanted}):
             if size > most and (not is_slow or size in self._wanted):
                 self._try(size)
                 is_slow = self._comparison.last_seconds > _SLOW_SECONDS
@@ -173,7 +177,7 @@ class _AxisCheck:
         if not runs:
             return Sizes(self.group, min(right), max(right), only=tuple(sorted(right)))
         inside, step = max(runs, key=lambda run: len(run[0]))
-        is_open = self._is_batch and not wrong and max(inside) >= max(3, 2 * self._seen[-1])
+        is_open = self.is_batch and not wrong and max(inside) >= max(3, 2 * self._seen[-1])
         return Sizes(self.group, min(inside), None if is_open else max(inside), step)
 
     def _having(self, outcome: Outcome) -> set[int]:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from scipy import stats
 
 from onnxsmith.measure.timing import LEAST_DIFFERENCE
-from onnxsmith.measure.verdict import CONFIDENCE
+from onnxsmith.measure.verdict import ALPHA
 
 WIDEST = 0.1  # an interval that reaches farther from its middle cannot rule out a difference
 Finding = Literal["faster", "slower", "no difference", "too noisy to tell"]
@@ -55,5 +55,5 @@ def finding(speed: Factor) -> Finding:
 
 
 def _factor(mean: float, variance: float, freedom: float) -> Factor:
-    margin = stats.t.isf((1 - CONFIDENCE) / 2, freedom) * math.sqrt(variance)
+    margin = stats.t.isf(ALPHA / 2, freedom) * math.sqrt(variance)
     return Factor(*(math.exp(mean + sign * margin) for sign in (0, -1, 1)))

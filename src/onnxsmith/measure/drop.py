@@ -1,48 +1,62 @@
 """Judge evidence against the budget."""
 
 import math
-from collections.abc import Mapping
-from typing import get_args
+from collections.abc import Sequence
+from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 from scipy import optimize
 
 from onnxsmith.measure.budget import Budget
+from onnxsmith.measure.estimate import estimate, standard_error
 from onnxsmith.measure.intervals import Fit, fit
-from onnxsmith.measure.verdict import CONFIDENCE, Drop, Verdict
+from onnxsmith.measure.verdict import ALPHA, Drop, Verdict
 from onnxsmith.tasks.evidence import Evidence
 
 _MOST_SAMPLES = 10_000_000
 _ROUNDING = 1e-12
 
 
-def measure_drop(
-    score: str,
-    evidence: Evidence,
-    budget: Budget,
-    finalists: int,
-    also: Mapping[str, Evidence] | None = None,
-) -> Drop:
-    """The intervals of `finalists` candidates hold all together at the stated confidence.
+class Part(NamedTuple):
+    """One of the scores that the budget covers."""
 
-    The scores in `also` need no correction for their number, since each must pass on its own.
+    score: str
+    evidence: Evidence
+    expected: float | None = None  # the relative drop, by how far the answers moved
+
+
+def measure_drop(parts: Sequence[Part], budget: Budget, alpha: float = ALPHA) -> Drop:
+    """The main score is first. A proof is wrong with at most the probability `alpha`.
+
+    The others need no correction for their number, since each must pass on its own.
     """
-    own = _measure(score, evidence, budget, finalists)
-    others = tuple(_measure(*each, budget, finalists) for each in (also or {}).items())
-    verdict = max((part.verdict for part in (own, *others)), key=get_args(Verdict).index)
-    wanted = [part.more_samples for part in (own, *others) if part.verdict == "not proven"]
+    own, *others = every = [_measure(part, budget, alpha) for part in parts]
+    verdict = max((part.verdict for part in every), key=get_args(Verdict).index)
+    wanted = [part.more_samples for part in every if part.verdict == "not proven"]
     more = max(filter(None, wanted)) if verdict == "not proven" and all(wanted) else None
-    return replace(own, verdict=verdict, more_samples=more, also=others)
+    return replace(own, verdict=verdict, more_samples=more, also=tuple(others))
 
 
-def _measure(score: str, evidence: Evidence, budget: Budget, finalists: int) -> Drop:
-    fitted = fit(evidence, (1 - CONFIDENCE) / finalists, budget.relative)
-    low, high = fitted.bounds(1)
+def _measure(part: Part, budget: Budget, alpha: float) -> Drop:
+    fitted = fit(part.evidence, budget.relative)
+    low, high = fitted.bounds(ALPHA, 1)
+    error = standard_error(fitted.drop, high)
+    unit = 1 if budget.relative else abs(fitted.source)
+    if part.expected is None:  # what was seen must do, or few samples would pass nothing
+        error = min(error, fitted.error if fitted.error is not None else error)
+    likely = estimate(fitted.drop, error, None if part.expected is None else part.expected * unit)
+    if high <= budget.amount:
+        low, high = fitted.bounds(alpha, 1)
     verdict: Verdict = "over budget"
     if fitted.drop <= budget.amount + _ROUNDING:
         verdict = "proven" if high <= budget.amount else "not proven"
+    elif error > budget.amount >= likely.bound():  # chance alone moves such a score by more
+        verdict = "not proven"
+    more = None
+    if verdict == "not proven":
+        more = _more_samples(fitted, alpha, max(fitted.drop - likely.value, 0), budget)
     return Drop(
-        score=score,
+        score=part.score,
         samples=fitted.count,
         source=float(fitted.source),
         candidate=float(fitted.candidate),
@@ -50,16 +64,20 @@ def _measure(score: str, evidence: Evidence, budget: Budget, finalists: int) -> 
         low=float(low),
         high=float(high),
         verdict=verdict,
-        more_samples=_more_samples(fitted, budget) if verdict == "not proven" else None,
+        more_samples=more,
+        estimate=likely,
     )
 
 
-def _more_samples(fitted: Fit, budget: Budget) -> int | None:
+def _more_samples(fitted: Fit, alpha: float, chance: float, budget: Budget) -> int | None:
+    """`chance` is what more samples are expected to take back of a drop over the budget."""
+    chance *= fitted.drop > budget.amount
+
     def excess(growth: float) -> float:
-        return fitted.bounds(growth)[1] - budget.amount
+        return fitted.bounds(alpha, growth)[1] - chance - budget.amount
 
     most = _MOST_SAMPLES / fitted.count
-    if excess(most) > 0:
+    if excess(most) > 0 or excess(1) <= 0:
         return None
     more = max(1.0, (optimize.brentq(excess, 1, most) - 1) * fitted.count)
     step = 10 ** max(0, math.floor(math.log10(more)) - 1)  # two digits: it is an estimate

@@ -1,25 +1,25 @@
 """Paired confidence intervals for a drop, one method for each form of evidence.
 
-Each method returns a `Fit`, whose `bounds(growth)` is the interval that `growth` times as many
-samples of the same kind would give. That is what says how many more samples a proof needs.
+Each method returns a `Fit`. Its `bounds(alpha, growth)` each miss with the probability `alpha`, and
+are those of `growth` times as many samples, which says how many more samples a proof needs.
 """
 
 import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import optimize, stats
 
 from onnxsmith.errors import InputError
 from onnxsmith.tasks.evidence import (
-    Errors,
     Evidence,
     Losses,
     NegativeLogLikelihoods,
     PairedHits,
+    PartlyLabelledHits,
     Resampled,
     WorstError,
 )
@@ -36,25 +36,27 @@ class Fit:
     source: float
     candidate: float
     drop: float
-    bounds: Callable[[float], tuple[float, float]]
+    bounds: Callable[[float, float], tuple[float, float]]
+    error: float | None = None  # the bootstrap's own, without any allowance for the unseen
 
 
-def fit(evidence: Evidence, alpha: float, relative: bool) -> Fit:
-    """A two-sided interval that misses with probability `alpha`."""
+def fit(evidence: Evidence, relative: bool) -> Fit:
     match evidence:
         case PairedHits():
-            return _fit_hits(evidence, alpha, relative)
+            return _fit_hits(evidence, relative)
+        case PartlyLabelledHits():
+            return _fit_partly_labelled(evidence, relative)
         case Losses():
-            return _fit_losses(evidence, alpha, relative)
+            return _fit_losses(evidence, relative)
         case WorstError():
-            return _fit_worst_error(evidence, alpha)
+            return _fit_worst_error(evidence)
         case Resampled():
-            return _fit_resampled(evidence, alpha, relative)
+            return _fit_resampled(evidence, relative)
         case NegativeLogLikelihoods():
-            return _fit_likelihoods(evidence, alpha, relative)
+            return _fit_likelihoods(evidence, relative)
 
 
-def _fit_hits(hits: PairedHits, alpha: float, relative: bool) -> Fit:
+def _fit_hits(hits: PairedHits, relative: bool) -> Fit:
     """Score intervals for paired proportions: Tango's (1998) difference, Tang's (2003) ratio."""
     source, candidate = float(hits.source.mean()), float(hits.candidate.mean())
     lost = float((hits.source & ~hits.candidate).mean())
@@ -78,8 +80,8 @@ def _fit_hits(hits: PairedHits, alpha: float, relative: bool) -> Fit:
     drop = (lost - gained) / (source if relative else 1)
     lowest = -1e6 if relative else -1
 
-    def bounds(growth: float) -> tuple[float, float]:
-        limit = stats.norm.isf(alpha / 2) / math.sqrt(len(hits.source) * growth)
+    def bounds(alpha: float, growth: float) -> tuple[float, float]:
+        limit = stats.norm.isf(alpha) / math.sqrt(len(hits.source) * growth)
 
         def solve(value: float, edge: float) -> float:
             if (statistic(edge) - value) * value <= 0:
@@ -91,11 +93,30 @@ def _fit_hits(hits: PairedHits, alpha: float, relative: bool) -> Fit:
     return Fit(len(hits.source), source, candidate, drop, bounds)
 
 
+def _fit_partly_labelled(hits: PartlyLabelledHits, relative: bool) -> Fit:
+    """An answer that stays loses nothing, whatever its label. One that changes may be a loss."""
+    own = _fit_hits(hits.labelled, relative)
+    # Whether they are right matters only to the score that the drop is a share of.
+    same = np.arange(hits.unchanged) < round(own.source * hits.unchanged)
+    lost = np.ones(hits.unknown, bool)
+    source = np.concatenate([hits.labelled.source, same, hits.changed.source, lost])
+    candidate = np.concatenate([hits.labelled.candidate, same, hits.changed.candidate, ~lost])
+    at_worst = _fit_hits(PairedHits(source, candidate), relative)
+    if not hits.unknown:
+        return at_worst
+
+    def bounds(alpha: float, growth: float) -> tuple[float, float]:
+        high = min(each.bounds(alpha / 2, growth)[1] for each in (own, at_worst))
+        return own.bounds(alpha, growth)[0], max(high, own.drop)
+
+    return replace(own, bounds=bounds)
+
+
 def _larger_root(a: float, b: float, c: float) -> float:
     return (-b + math.sqrt(max(b * b - 4 * a * c, 0))) / (2 * a)
 
 
-def _fit_losses(losses: Losses, alpha: float, relative: bool) -> Fit:
+def _fit_losses(losses: Losses, relative: bool) -> Fit:
     """Gamma intervals (after Fay and Feuer, 1997): losses are skewed, and often nearly all zero.
 
     The upper end is that of the samples plus one more, bad sample that was not seen.
@@ -107,9 +128,9 @@ def _fit_losses(losses: Losses, alpha: float, relative: bool) -> Fit:
     variance = float(np.square(losses.lost - drop * weights).sum()) * count / max(count - 1, 1)
     unseen = max(losses.worst_case or 2 * float(losses.lost.max()), _LEAST_LOSS * total / count)
 
-    def bounds(growth: float) -> tuple[float, float]:
-        low = _gamma_quantile(lost * growth, variance * growth, alpha / 2)
-        high = _gamma_quantile(lost * growth + unseen, variance * growth + unseen**2, 1 - alpha / 2)
+    def bounds(alpha: float, growth: float) -> tuple[float, float]:
+        low = _gamma_quantile(lost * growth, variance * growth, alpha)
+        high = _gamma_quantile(lost * growth + unseen, variance * growth + unseen**2, 1 - alpha)
         return min(drop, low / (total * growth)), high / (total * growth)
 
     source = float(losses.earned.mean())
@@ -122,23 +143,20 @@ def _gamma_quantile(mean: float, variance: float, probability: float) -> float:
     return float(stats.gamma.ppf(probability, mean**2 / variance, scale=variance / mean))
 
 
-def _fit_worst_error(worst: WorstError, alpha: float) -> Fit:
+def _fit_worst_error(worst: WorstError) -> Fit:
     """The source scores 1, so the relative and the absolute drop are the same."""
+    fits = [(_fit_losses(part.losses, relative=True), part.power) for part in worst.parts]
 
-    def fit_part(part: Errors) -> Fit:
-        return _fit_losses(part.losses, alpha / len(worst.parts), relative=True)
-
-    fits = [(fit_part(part), part.power) for part in worst.parts]
-
-    def bounds(growth: float) -> tuple[float, float]:
-        low, high = np.max([np.power(each.bounds(growth), power) for each, power in fits], axis=0)
+    def bounds(alpha: float, growth: float) -> tuple[float, float]:
+        ends = [np.power(each.bounds(alpha / len(fits), growth), power) for each, power in fits]
+        low, high = np.max(ends, axis=0)
         return float(low), float(high)
 
     drop = max(each.drop**power for each, power in fits)
     return Fit(max(each.count for each, _ in fits), 1, 1 - drop, drop, bounds)
 
 
-def _fit_resampled(evidence: Resampled, alpha: float, relative: bool) -> Fit:
+def _fit_resampled(evidence: Resampled, relative: bool) -> Fit:
     """A paired bootstrap's standard error, widened as a score interval is for rare changes."""
     count = evidence.count
     source, candidate = evidence.scores(np.arange(count))
@@ -164,17 +182,22 @@ def _fit_resampled(evidence: Resampled, alpha: float, relative: bool) -> Fit:
         raise InputError("The metric fails on resampled data. It must accept repeated samples.")
     error = float(np.std(drops, ddof=1))
     one_sample = (1 if 0 <= source <= 1 else abs(source)) / count / divisor
-    z = float(stats.t.isf(alpha / 2, max(min(count, len(drops)) - 1, 1)))
+    change = one_sample
+    if evidence.usual_change is not None:
+        one_sample = abs(source) / count / divisor
+        change = one_sample * min(evidence.usual_change, 1)
 
-    def bounds(growth: float) -> tuple[float, float]:
-        unseen = z * z * one_sample / growth / 2
+    def bounds(alpha: float, growth: float) -> tuple[float, float]:
+        z = float(stats.t.isf(alpha, max(min(count, len(drops)) - 1, 1)))
+        unseen = z * z * change / growth / 2
         margin = unseen + math.sqrt(z * z * error**2 / growth + unseen**2)
-        return drop - margin, drop + margin
+        # However little the answers moved, the next sample may be ruined.
+        return drop - margin, drop + max(margin, one_sample / growth)
 
-    return Fit(count, source, candidate, drop, bounds)
+    return Fit(count, source, candidate, drop, bounds, error)
 
 
-def _fit_likelihoods(nlls: NegativeLogLikelihoods, alpha: float, relative: bool) -> Fit:
+def _fit_likelihoods(nlls: NegativeLogLikelihoods, relative: bool) -> Fit:
     """Student's interval for the log of the ratio. Its upper end allows for one bad text more."""
     extra, count = nlls.candidate - nlls.source, len(nlls.source)
     source, candidate = (math.exp(-side.mean()) for side in (nlls.source, nlls.candidate))
@@ -182,9 +205,9 @@ def _fit_likelihoods(nlls: NegativeLogLikelihoods, alpha: float, relative: bool)
     deviation = float(extra.std(ddof=1)) if count > 1 else 1
     unseen = max(2 * float(np.abs(extra - mean).max()), _LEAST_LOSS)
 
-    def bounds(growth: float) -> tuple[float, float]:
+    def bounds(alpha: float, growth: float) -> tuple[float, float]:
         size = count * growth
-        margin = float(stats.t.isf(alpha / 2, max(size - 1, 1))) * deviation / math.sqrt(size)
+        margin = float(stats.t.isf(alpha, max(size - 1, 1))) * deviation / math.sqrt(size)
         low, high = max(mean - margin, -_MOST_NATS), mean + margin + unseen / size
         return -unit * math.expm1(-low), -unit * math.expm1(-high)
 

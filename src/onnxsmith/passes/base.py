@@ -6,13 +6,15 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxsmith.data.samples import Samples
+from onnxsmith.data.samples import NO_SAMPLES, Samples
 from onnxsmith.errors import OnnxsmithError
-from onnxsmith.passes.editing import NO_SAMPLES, Editor
+from onnxsmith.passes.editing import Editor
 from onnxsmith.passes.naming import KeptFloat
+from onnxsmith.tasks.base import Task
+from onnxsmith.tasks.outputs import AnyOutputs
 
 NO_LAYER = "the quantizer found no layer to quantize"
-_NONE_KEPT = KeptFloat()
+_NONE_KEPT, _ANY_TASK = KeptFloat(), AnyOutputs()
 
 
 class RefusedError(OnnxsmithError):
@@ -26,6 +28,8 @@ class Context:
     calibration: Samples = NO_SAMPLES
     kept: KeptFloat = _NONE_KEPT
     plan: Path | None = None  # an earlier calibration, for a pass that `follows_plan`
+    task: Task = _ANY_TASK  # by which a loss is measured
+    fitting: Samples = NO_SAMPLES  # more than calibrate, and others, for a pass that fits weights
     widens: bool = False  # the source is stored in FP16, and the clean-up takes it back to float32
 
 
@@ -37,6 +41,7 @@ class Pass(ir.passes.InPlacePass):
     quantizes = False  # it is a recipe's last pass, and gives it its precision
     couples_rows = False  # a row's answer comes to depend on the others in its batch
     is_calibrated = False  # its graph clips what lies beyond the calibration set's ranges
+    changes_structure = False  # it takes work away, and so answers differently even in float
     follows_plan = False  # it writes any mix of INT8 and float from one calibration
     is_symmetric = False  # its plan has no zero points
     keeps_plan = False  # the layers and their ranges stay, so an earlier plan still holds

@@ -18,12 +18,25 @@ from onnxsmith.passes.int8.quantizing import MatricesInt8, StaticInt8
 from onnxsmith.passes.int8.storage import Int8Storage, Int8Tables
 from onnxsmith.passes.int8.symmetric import SymmetricInt8
 from onnxsmith.passes.nncf_int8 import NncfInt8
+from onnxsmith.passes.pruning.entry import Prune
 from onnxsmith.passes.rewrites.branches import merge_siblings
 from onnxsmith.passes.rewrites.copies import remove_concatenations
-from onnxsmith.passes.rewrites.entry import FuseAttention, MergeTokens, Rewrite, SaveWork
+from onnxsmith.passes.rewrites.entry import (
+    DropLayers,
+    FuseAttention,
+    KeepQueries,
+    MergeTokens,
+    Rewrite,
+    SaveWork,
+    ShrinkImage,
+)
 from onnxsmith.passes.rewrites.grid_sampling import sample_by_gathers
 
 TOKEN_MERGES = {f"merged-{percent}%": MergeTokens(percent) for percent in range(15, 80, 10)}
+PRUNINGS = {f"pruned-{percent}%": Prune(percent) for percent in (10, 15, 20, 30, 40, 50, 60)}
+RESIZINGS = {f"resized-{percent}%": ShrinkImage(percent) for percent in (85, 70, 55, 40)}
+FEWER_QUERIES = {f"queries-{percent}%": KeepQueries(percent) for percent in (75, 50, 35, 25, 15)}
+FEWER_LAYERS = {f"layers-{count}": DropLayers(count) for count in (1, 2, 3)}
 DECODER_QUANTIZERS = {
     f"int{bits}-block{block}": BlockwiseWeights(bits, block)
     for bits in (8, 4)
@@ -55,6 +68,10 @@ PASSES: dict[str, Pass] = {
     "fp16": Fp16(),
     **TRADES,
     **TOKEN_MERGES,
+    **PRUNINGS,
+    **RESIZINGS,
+    **FEWER_QUERIES,
+    **FEWER_LAYERS,
     **STATIC_QUANTIZERS,
     **DECODER_QUANTIZERS,
 }

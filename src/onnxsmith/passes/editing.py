@@ -10,14 +10,13 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as ir_passes
 
-from onnxsmith.data.samples import Samples
+from onnxsmith.data.samples import NO_SAMPLES, Samples
 from onnxsmith.model.signature import Array
 from onnxsmith.passes.tracing import Shape, Snapshot, trace_shapes
 
 Operand = ir.Value | Array | np.generic | None
 Found = TypeVar("Found")
 RUNTIME_DOMAIN = "com.microsoft"
-NO_SAMPLES = Samples("", (), "none")
 _log = logging.getLogger("onnxsmith.passes")
 
 
@@ -110,6 +109,20 @@ class Editor:
 
     def have_one_shape(self, first: ir.Value, second: ir.Value) -> bool:
         return None not in (shapes := self.shapes(first)) and shapes == self.shapes(second)
+
+    def output_shapes_now(self) -> list[Shape | None] | None:
+        """Of the graph as it has been edited. None if it does not run."""
+        self.finish()
+        try:
+            shapes = trace_shapes(Snapshot(self.model), self._samples)[0]
+        except Exception:  # the engine's own types
+            return None
+        return [shapes.get(value.name or "") for value in self.graph.outputs]
+
+    def give_up(self, reason: str) -> None:
+        """After edits that have not worked out. The model is of no more use, and not written."""
+        no_match(self.graph, reason)
+        self.is_changed = False
 
     @cached_property
     def _traces(self) -> list[dict[str, Shape]]:

@@ -9,7 +9,7 @@ from onnxsmith.benchmarking.figures import Spread
 from onnxsmith.bundle.loading import load
 from onnxsmith.evaluation.answers import Answerer
 from onnxsmith.measure.intervals import fit
-from onnxsmith.measure.verdict import CONFIDENCE
+from onnxsmith.measure.verdict import ALPHA
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.evidence import Evidence, PairedHits, Resampled
 from onnxsmith.tasks.scores import Score
@@ -52,5 +52,5 @@ class Scored:
 
 
 def _with_interval(evidence: Evidence) -> Spread:
-    fitted = fit(evidence, 1 - CONFIDENCE, relative=False)
-    return Spread(float(fitted.drop), *map(float, fitted.bounds(1)))
+    fitted = fit(evidence, relative=False)
+    return Spread(float(fitted.drop), *map(float, fitted.bounds(ALPHA / 2, 1)))

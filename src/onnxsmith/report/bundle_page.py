@@ -20,6 +20,8 @@ _COLOURS = {
     "over budget": charts.BAD,
     "failed": charts.BAD,
     "not proven": charts.DOUBTFUL,
+    "too risky": charts.DOUBTFUL,
+    "too far": charts.BAD,
 }
 _GAINS = {"memory": "less memory than", "size": "smaller than"}
 

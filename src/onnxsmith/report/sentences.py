@@ -9,6 +9,7 @@ from onnxsmith.bundle.summary import (
     SAME_SPEED,
     budget_needed,
     fastest_rejected,
+    frontier,
     gain,
     holds_samples,
     verdict_sentence,
@@ -71,12 +72,58 @@ def conclusions(manifest: Manifest) -> Iterator[str]:
             f"({scores_phrase(drop, manifest)}{remarks})."
         )
         yield (
-            f"95% interval: {budget.format(drop.low)} to {budget.format(drop.high)}, on "
-            f"{drop.samples:,} held-out {drop.unit}; finalists checked: {search.finalists} "
-            f"(the interval allows for {search.max_finalists})."
+            f"95% bounds: {budget.format(drop.low)} to {budget.format(drop.high)}, on "
+            f"{drop.samples:,} held-out {drop.unit}; finalists checked: {search.finalists}."
         )
+        yield from _what_decided(drop, manifest)
         for part in drop.also:
             yield f"Also within the budget: {budget.format(part.value)} ({part.score})."
+        yield from _changed_structure(drop, manifest)
+
+
+def _what_decided(drop: Drop, manifest: Manifest) -> Iterator[str]:
+    budget, estimate = manifest.search.budget, drop.estimate
+    if estimate and drop.high > budget.amount:
+        value, bound = map(budget.format, (estimate.value, estimate.bound()))
+        likely = f"about {value}, and 9 times in 10 under {bound}"
+        more = f", also on {drop.unlabelled:,} unlabelled samples" * bool(drop.unlabelled)
+        if estimate.decided_by == "answers":
+            yield (
+                f"These {drop.unit} are too few for {drop.score} to tell. What decided is how "
+                f"little the answers moved{more}: by both, the drop is {likely}."
+            )
+        else:
+            yield f"What decided is {drop.score} itself: the drop is {likely}."
+    if drop.to_label and drop.verdict != "proven":
+        yield (
+            f"Only {drop.to_label:,} of the {drop.unlabelled:,} unlabelled samples change their "
+            "class and lack a label. With those labelled, all of them count: see --to-label."
+        )
+
+
+def _changed_structure(drop: Drop, manifest: Manifest) -> Iterator[str]:
+    if drop.distance is None:
+        return
+    yield (
+        f"It does less work than the source, so its outputs differ: {manifest.task.distance_name} "
+        f"is {drop.distance:.2g} on average. --keep-structure rules that out."
+    )
+    winner = winning_trial(manifest)
+    if (slow := winner.slow_path) and (source := manifest.trials[0].milliseconds):
+        yield (
+            f"Its time is a mean. It is unsure of {slow.share:.0%} of the samples, and those take "
+            f"{format_figure(source / slow.speedup)} ms, {slow.speedup:.2f}x the source."
+        )
+
+
+def _other_budgets(manifest: Manifest) -> Iterator[str]:
+    def bought(trial: TrialRecord) -> str:
+        is_known = trial.drop or trial is manifest.trials[0]
+        return f"{'' if is_known else 'about '}{gain(trial, manifest):.2f}x"
+
+    if found := frontier(manifest):
+        parts = (f"{budget} buys {bought(trial)}" for budget, trial in found.items())
+        yield f"Among the candidates that were tried, {'; '.join(parts)}."
 
 
 def _whole_way(manifest: Manifest) -> Iterator[str]:
@@ -130,6 +177,7 @@ def remarks(manifest: Manifest) -> Iterator[str]:
                     else "If you will embed everything anew, give --reembed."
                 )
             )
+    yield from _other_budgets(manifest)
     yield from _on_a_device(manifest)
     yield from _domain(manifest)
     if most := winner.recipe.largest_batch:
@@ -206,6 +254,11 @@ def _reason(trial: TrialRecord, manifest: Manifest) -> str:
             return (
                 f"It lost {drop.phrase(budget)} on the {drop.samples:,} {where}; "
                 f"the budget is {budget}."
+            )
+        case "too risky" if drop:
+            return (
+                f"It lost {drop.phrase(budget)}, but by all the evidence the true drop exceeds "
+                f"{budget.format(drop.likely_high())} one time in ten."
             )
         case "not proven" if drop:
             high = max(part.high for part in drop.parts)

@@ -1,4 +1,4 @@
-"""Compare a trial's answers with the source's: on the calibration set, then on the held-out set."""
+"""Compare a trial's answers with the source's on the calibration set, then the held-out."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -12,17 +12,16 @@ from onnxsmith.evaluation.answers import Run, gains_from_batches
 from onnxsmith.evaluation.batch_check import batch_check
 from onnxsmith.evaluation.evaluator import Evaluator
 from onnxsmith.evaluation.model_process import ModelError, ModelProcess
-from onnxsmith.evaluation.scoring import read_samples
 from onnxsmith.evaluation.stream_check import stream_check
-from onnxsmith.measure.verdict import Drop
+from onnxsmith.search.answers import Answers
 from onnxsmith.search.cache import SearchCache
-from onnxsmith.search.history import FLOAT_ROUNDING, Trial
+from onnxsmith.search.held_out import HeldOut
+from onnxsmith.search.history import FLOAT_ROUNDING, Trial, blamed
 from onnxsmith.search.job import Job
 
-# Fixed beforehand: intervals corrected for the number that happened to be needed would not hold.
-MAX_FINALISTS = 6
 # Shares of the time limit that one pass of the source model over the samples may take.
 _RANKING_SHARE, _CALIBRATION_SHARE, _HELD_OUT_SHARE = 0.02, 0.025, 0.2
+_UNLABELLED_SHARE = 0.1
 _MAX_PREDICTION_BYTES = 500_000_000
 _FEWEST_SAMPLES = 4
 _SCREENING_SECONDS = 1
@@ -41,19 +40,28 @@ class AccuracyChecks:
         # Remembered, as the pace is, so that a second run makes the same choices from them.
         self.load_seconds = cache.remember(("load", source.identity), lambda: process.load_seconds)
         calibration, longest = job.split.calibration, self._executor.max_timeout
-        self._pace = self._read(source, [process], calibration.head(_FEWEST_SAMPLES), longest)
+        self._answers = answers = Answers(job, cache)
+        self._pace = answers.read(source, [process], calibration.head(_FEWEST_SAMPLES), longest)
         self._executor.clock.allow_for(self._pace.seconds_per_call)
         self.ranking = self._affordable(calibration, _RANKING_SHARE)
         self.calibration = self._affordable(calibration, _CALIBRATION_SHARE)
-        self.held_out = self._affordable(job.split.held_out, _HELD_OUT_SHARE)
-        self._on_ranking = self._read(source, [process], self.ranking, longest)
+        self.fitting = self._affordable(job.split.fitting, _CALIBRATION_SHARE)
+        self._on_ranking = answers.read(source, [process], self.ranking, longest)
         self.seconds_per_call = self._on_ranking.seconds_per_call
-        self.held_out_seconds = self._on_ranking.seconds * len(self.held_out) / len(self.ranking)
+        self.held_out = HeldOut(
+            job,
+            answers,
+            self.evaluator,
+            self._affordable(job.split.held_out, _HELD_OUT_SHARE),
+            self._affordable(job.split.unlabelled, _UNLABELLED_SHARE),
+            self._on_ranking.seconds / len(self.ranking),
+            self._source_answers,
+        )
+        self._is_small = all(map(gains_from_batches, self.ranking.head(1).feeds()))
         timeout = self._executor.timeout_for(self._pace.seconds)
         self._batches = batch_check(process, job.task, self.ranking, timeout)
         self._stream = stream_check(process, self.ranking, self.seconds_per_call, timeout)
         self._source_score = 1.0
-        self.on_held_out: Run | None = None  # the source's
         # The largest batch among the samples, if a larger one can be cut into such pieces.
         rows = (len(next(iter(feed.values()))) for feed in self.ranking.feeds())
         self.measured_rows = max(rows) if self._batches else None
@@ -63,21 +71,28 @@ class AccuracyChecks:
         job, progress = self._job, self._executor.progress
         if job.score is None:
             return
-        if len(self.held_out) < len(job.split.held_out):
-            progress.say(
-                f"Checking on {len(self.held_out):,} of {len(job.split.held_out):,} samples, "
-                "to keep within the time limit and memory."
-            )
-        progress.working_on(f"Scoring the source model on {len(self.held_out):,} samples")
-        run = self.on_held_out = self._source_on_held_out()
-        score = job.task.settle_score(job.score, run.predictions, self.held_out, progress)
-        self.evaluator = replace(self.evaluator, score=score)
+        held_out, first = self.held_out, self.held_out.first
+        for part, whole in (
+            (held_out.samples, job.split.held_out),
+            (held_out.unlabelled, job.split.unlabelled),
+        ):
+            if len(part) < len(whole):
+                progress.say(
+                    f"Checking on {len(part):,} of {len(whole):,} samples, to keep within the "
+                    "time limit and memory."
+                )
+        progress.working_on(f"Scoring the source model on {len(first):,} samples")
+        run = held_out.source_answers(len(first))
+        score = job.task.settle_score(job.score, run.predictions, first, progress)
+        self.evaluator = held_out.evaluator = replace(self.evaluator, score=score)
         # This also shows whether a user's metric works.
-        own = self.evaluator.drop(run, run, self.held_out, rough=True)
+        own = self.evaluator.drop(run, run, first, rough=True)
         self._source_score = abs(own.source)
+        some = f"the first {len(first):,} of " * (len(first) < len(held_out.samples))
         progress.say(
-            f"Score: {own.score}; the source has {own.source:.4g} on the {len(self.held_out):,} "
-            f"held-out samples. Another {len(self.calibration):,} calibrate and rank."
+            f"Score: {own.score}; the source has {own.source:.4g} on {some}the "
+            f"{len(held_out.samples):,} held-out samples. Another {len(self.calibration):,} "
+            "calibrate and rank."
         )
 
     def screen(self, trial: Trial, process: ModelProcess) -> Trial:
@@ -99,33 +114,33 @@ class AccuracyChecks:
         self._executor.progress.working_on(f"Trying {trial.recipe} on more samples")
         return self._forecast(trial, process, len(self.ranking))
 
-    def check(self, trial: Trial, process: ModelProcess) -> Trial:
-        """The held-out check: a verdict from samples that had no part in making or ranking it."""
+    def check(
+        self, trial: Trial, process: ModelProcess, alpha: float, wants_proof: bool = True
+    ) -> Trial:
+        """On the held-out samples, if there is data."""
         if self._stream:
             self._stream.verify(process, self.evaluator.budget.amount)
-        if not (expected := self.on_held_out):
+        if not self._job.has_data:
             return trial
-        run = self._compared(trial, process, self.held_out, expected, self.held_out_seconds)
-        try:
-            drop = self.evaluator.drop(expected, run, self.held_out, MAX_FINALISTS)
-        except InputError as error:  # the metric took the source's answers, so these are bad
-            raise ModelError(str(error), trial.recipe) from error
-        remarks = self._job.reader.remarks(expected.predictions, run.predictions)
-        drop = msgspec.structs.replace(drop, remarks=remarks)
-        trial = replace(trial, drop=drop, predictions=run.predictions)
-        if drop.verdict == "over budget":
-            return trial.rejected("over budget", _blamed(drop, "in "))
-        if drop.verdict == "not proven" and self._job.settings.require_proof:
-            return trial.rejected("not proven")
-        return trial
+        return self.held_out.check(trial, process, alpha, wants_proof)
+
+    def in_budgets(self, forecast: float) -> float:
+        budget = self.evaluator.budget
+        return (
+            forecast * (budget.relative or self._source_score) / max(budget.amount, _LEAST_BUDGET)
+        )
+
+    def forecast(self, run: Run) -> float:
+        """From answers to the ranking samples."""
+        return self.evaluator.forecast(self._on_ranking, run)
 
     def _forecast(self, trial: Trial, process: ModelProcess, count: int) -> Trial:
         """Rejected if even these few samples show that it is over the budget."""
         evaluator, budget, score = self.evaluator, self.evaluator.budget, self.evaluator.score
         samples, expected = self.ranking.head(count), self._on_ranking.head(count)
-        run = self._compared(trial, process, samples, expected, expected.seconds)
+        run = self._answers.compared(trial, process, samples, expected)
         distance = evaluator.reader.distance(expected.predictions, run.predictions)
-        trial = replace(trial, distance=distance, calibration_samples=len(samples))
+        trial = replace(trial, distance=distance, calibration_samples=len(samples), ranked=run)
         if score is None:
             if distance > FLOAT_ROUNDING:
                 reason = f"its outputs differ from the source's by {distance:.2g}"
@@ -134,31 +149,31 @@ class AccuracyChecks:
         trial = replace(trial, forecast=(forecast := evaluator.forecast(expected, run)))
         if score.drop_per_forecast is not None:
             lost = forecast * score.drop_per_forecast * (budget.relative or self._source_score)
-            excess = lost / max(budget.amount, _LEAST_BUDGET)
-            trial = replace(trial, expected_drop=lost, excess=excess)
+            trial = replace(trial, expected_drop=lost, excess=self.in_budgets(forecast))
         if len(samples) >= min(len(self.ranking), score.fewest_samples):
             with suppress(InputError):  # a metric may need more samples than these
                 hint = evaluator.drop(expected, run, samples, rough=True)
                 trial = replace(trial, calibration_drop=hint)
-        if (drop := trial.calibration_drop) and any(p.low > budget.amount for p in drop.parts):
-            reason = f"already on the calibration samples{_blamed(drop, ', in ')}"
+        drop = None if trial.recipe.cascade else trial.calibration_drop  # which has been judged
+        if drop and any(p.low > budget.amount for p in drop.parts):
+            reason = f"already on the calibration samples{blamed(drop, ', in ')}"
             return trial.rejected("over budget", reason)
         return trial
 
-    def _source_on_held_out(self) -> Run:
+    def _source_answers(self, samples: Samples) -> Run:
         """In several processes and in batches, where that gives the same answers sooner."""
         executor, source = self._executor, self._job.source
         processes, count = [source.process], executor.slots(source.build.size)
-        is_long = self.held_out_seconds > _WORTH_SHARING * max(self.load_seconds, 0.3)
+        seconds = self.held_out.seconds_a_sample * len(samples)
+        is_long = seconds > _WORTH_SHARING * max(self.load_seconds, 0.3)
         if count > 1 and is_long and not executor.nodes:
             threads = max(1, source.recipe.threads_a_call // count)
             recipe = msgspec.structs.replace(source.recipe, threads=threads)
             processes = [source.process.with_recipe(recipe) for _ in range(count)]
-        is_small = all(map(gains_from_batches, self.ranking.head(1).feeds()))
-        in_batches = bool(is_long and is_small and self._batches and self._batches.is_exact)
+        in_batches = bool(is_long and self._is_small and self._batches and self._batches.is_exact)
         try:
-            timeout = max(executor.max_timeout, executor.timeout_for(2 * self.held_out_seconds))
-            return self._read(self._source, processes, self.held_out, timeout, in_batches)
+            timeout = max(executor.max_timeout, executor.timeout_for(2 * seconds))
+            return self._answers.read(self._source, processes, samples, timeout, in_batches)
         finally:
             for process in set(processes) - {source.process}:
                 process.unload()
@@ -170,37 +185,3 @@ class AccuracyChecks:
         return samples.head(
             max(_FEWEST_SAMPLES, int(min(by_time, by_size) * len(pace.predictions)))
         )
-
-    def _read(
-        self,
-        trial: Trial,
-        processes: list[ModelProcess],
-        samples: Samples,
-        seconds: float,
-        in_batches: bool = False,
-    ) -> Run:
-        is_calibration = samples.items[0] is self._job.split.calibration.items[0]
-        key = ("answers", trial.identity, is_calibration, len(samples))
-        tasks, folder = self.evaluator.tasks, self._executor.new_folder()
-        work = partial(read_samples, processes, tasks, samples, folder, seconds, in_batches)
-        return self._cache.remember(key, work, Run, folder).moved_to(folder)
-
-    def _compared(
-        self, trial: Trial, process: ModelProcess, samples: Samples, expected: Run, seconds: float
-    ) -> Run:
-        run = self._read(trial, [process], samples, self._executor.timeout_for(seconds))
-        outputs = self._job.source.signature.outputs
-        if broken := run.not_finite - expected.not_finite:
-            place, output = min(broken)
-            where = f"in {outputs[output].name!r} for {samples.items[place].name}"
-            raise ModelError(f"it returns NaN or infinity {where}", trial.recipe)
-        if changed := run.forms - expected.forms:
-            output, element, rank = min(changed)
-            form = f"{outputs[output].name!r} as {element} of rank {rank}"
-            raise ModelError(f"it returns {form}, unlike the source", trial.recipe)
-        return run
-
-
-def _blamed(drop: Drop, before: str) -> str:
-    """What lost the most, unless that is the main score."""
-    return "" if drop.worst is drop else before + drop.worst.score.partition(": ")[0]

@@ -1,21 +1,24 @@
 """Graphs made from the source by passes. Engines that want the same passes share one build."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from onnxsmith.cache.digests import folder_digests
-from onnxsmith.data.samples import Samples
+from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError
 from onnxsmith.execution.executor import Executor
 from onnxsmith.execution.once import Once
 from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.graph_files import GRAPH_NAME
 from onnxsmith.passes.base import Context
-from onnxsmith.passes.catalogue import PASSES, apply_passes
+from onnxsmith.passes.cascade import Gate, write_cascade
+from onnxsmith.passes.catalogue import PASSES, PRUNINGS, apply_passes
 from onnxsmith.passes.int8.plans import write_plan
 from onnxsmith.passes.naming import KeptFloat
+from onnxsmith.passes.pruning import plans as pruning
 from onnxsmith.search.cache import SearchCache
 
 Passes = tuple[str, ...]
@@ -51,16 +54,12 @@ class Builds:
     def __init__(
         self,
         source: Build,
-        calibration: Samples,
-        pins: Passes,
+        context: Context,
         executor: Executor,
         cache: SearchCache,
-        widens: bool = False,
     ) -> None:
-        self._widens = widens
         self._source = source
-        self._calibration = calibration
-        self._pins = pins
+        self._context = context
         self._executor = executor
         self._cache = cache
         self._once = Once()
@@ -76,6 +75,21 @@ class Builds:
             raise NothingToChangeError(f"{passes[-1]} finds nothing to change")
         return made
 
+    def of(self, recipe: Recipe, gate: Gate | None = None) -> Build:
+        """A cascade needs its gate."""
+        full = self.get(recipe.passes, recipe.float_layers)
+        if not recipe.cascade or not gate:
+            return full
+        cheap = self.get(recipe.cascade.passes, recipe.float_layers)
+        target = self._executor.new_folder() / GRAPH_NAME
+        self._executor.progress.working_on("Building a cascade")
+        arguments = (cheap.graph, full.graph, target, gate, self._context.calibration)
+        work = partial(self._executor.call, write_cascade, *arguments)
+        self._cache.remember(
+            ("cascade", cheap.digest, full.digest, gate), work, folder=target.parent
+        )
+        return Build.of(target)
+
     def changes_anything(self, passes: Passes) -> bool:
         """Also true of passes that fail, so that a trial gets to say why."""
         try:
@@ -89,33 +103,49 @@ class Builds:
         before = tuple(name for name in passes[:-1] if not PASSES[name].keeps_plan)
         symmetric = PASSES[passes[-1]].is_symmetric
 
-        def calibrate() -> Path:
-            source, target = self.get(before), self._executor.new_folder() / "plan"
-            self._executor.progress.working_on(f"Calibrating on {len(self._calibration):,} samples")
-            arguments = (source.graph, target, self._calibration, KeptFloat(self._pins), symmetric)
-            key = ("plan", source.digest, len(self._calibration), self._pins, symmetric)
-            work = partial(self._executor.call, write_plan, *arguments)
-            self._cache.remember(key, work, folder=target.parent)
+        samples, kept = self._context.calibration, self._context.kept
+        doing = f"Calibrating on {len(samples):,} samples"
+        return self._planned(before, doing, write_plan, samples, kept, symmetric)
+
+    def _planned(
+        self, passes: Passes, doing: str, write: Callable[..., None], samples: Any, *more: Any
+    ) -> Path:
+        """The file that `write(graph, file, samples, *more)` makes from those passes' graph."""
+        key = (write.__module__, self._sample_counts, *more)
+
+        def make() -> Path:
+            source, target = self.get(passes), self._executor.new_folder() / "plan"
+            self._executor.progress.working_on(doing)
+            work = partial(self._executor.call, write, source.graph, target, samples, *more)
+            self._cache.remember((source.digest, key), work, folder=target.parent)
             return target
 
-        return self._once(("plan", before, symmetric), calibrate)
+        return self._once((passes, key), make)
+
+    @property
+    def _sample_counts(self) -> tuple[int, int]:
+        return len(self._context.calibration), len(self._context.fitting)
 
     def _try(self, passes: Passes, float_layers: Passes) -> Build | str | None:
         """The passes after the shared ones run in one worker, with no file between them."""
         shared = len(passes) - 1
         if not PASSES[passes[-1]].follows_plan:  # whose calibration needs the graph before it
-            while shared and passes[shared - 1] not in _SHARED:
+            while shared and passes[shared - 1] not in _SHARED and passes[shared] not in PRUNINGS:
                 shared -= 1
         earlier, names = self.get(passes[:shared]), passes[shared:]
-        target, kept = self._executor.new_folder() / GRAPH_NAME, KeptFloat(self._pins, float_layers)
+        target = self._executor.new_folder() / GRAPH_NAME
+        kept = KeptFloat(self._context.kept.patterns, float_layers)
 
         def build() -> bool:
             plan = self.plan(passes) if PASSES[passes[-1]].follows_plan else None
+            if names[0] in PRUNINGS:
+                doing = "Measuring which channels and heads can go"
+                plan = self._planned(passes[:shared], doing, pruning.write_plan, self._context)
             self._executor.progress.working_on(f"Building {', '.join(names)}")
-            context = Context(self._calibration, kept, plan, self._widens)
+            context = replace(self._context, kept=kept, plan=plan)
             return self._executor.call(apply_passes, names, earlier.graph, target, context)
 
-        key = ("build", earlier.digest, passes, len(self._calibration), kept, self._widens)
+        key = ("build", earlier.digest, passes, self._sample_counts, kept, self._context.widens)
         try:
             has_changed = self._cache.remember(key, build, folder=target.parent)
         except (WorkerError, InputError) as error:

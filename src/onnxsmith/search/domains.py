@@ -45,7 +45,9 @@ def _domain(trial: Trial, job: Job, findings: Findings) -> Domain:
     wanted = wanted_shapes(job.preprocessing, job.settings.shapes)
     pad_ids = job.preprocessing.pad_ids if job.preprocessing else {}
     seen = ((), shapes, job.split.statistics)
-    experience = Experience(source.signature, job.task, *seen, wanted, pad_ids)
+    experience = Experience(
+        source.signature, job.task, *seen, wanted, pad_ids, trial.changes_structure
+    )
     is_calibrated = any(PASSES[name].is_calibrated for name in recipe.passes)
     executor.progress.working_on(f"Comparing {recipe} with the source at other inputs")
     try:

@@ -6,17 +6,20 @@ from pathlib import Path
 
 import msgspec
 
-from onnxsmith.bundle.manifest import Objective, Outcome
+from onnxsmith.bundle.manifest import Objective, Outcome, SlowPath
 from onnxsmith.engines.recipe import Recipe
+from onnxsmith.evaluation.answers import Run
 from onnxsmith.evaluation.loaded_model import Loadable
 from onnxsmith.measure.verdict import Drop
+from onnxsmith.passes.catalogue import PASSES, PRUNINGS
 from onnxsmith.search.builds import Build
 from onnxsmith.tasks.predictions import Predictions
 
 CLOSE = 0.8  # a brief timing cannot tell apart speeds that are within this ratio
 WORTH_KEEPING = 1.025  # what a change to a recipe must gain
+WORTH_A_CHECK = 1.05  # what a changed structure must gain, for all that it risks
 FLOAT_ROUNDING = 1e-3  # the most that graphs which compute the same may differ by
-TOO_LOSSY = ("over budget", "not proven")
+TOO_LOSSY = ("over budget", "too risky", "not proven")
 BEATEN: tuple[Outcome, Outcome] = ("slower", "larger")
 
 
@@ -53,11 +56,15 @@ class Trial:
     distance: float | None = None
     forecast: float | None = None
     expected_drop: float | None = None
-    excess: float = 0  # the expected drop in budgets; 0 for a user's metric, which has no forecast
+    excess: float = 0  # the forecast in budgets; 0 for a user's metric, which has none
+    ranked: Run | None = None  # its answers
     calibration_drop: Drop | None = None
 
-    drop: Drop | None = None  # on the held-out samples, as are the predictions
-    predictions: Predictions | None = None
+    drop: Drop | None = None  # on the held-out samples
+    # The source's and its own, as far as they were read.
+    predictions: tuple[Predictions, Predictions] | None = None
+    unlabelled_predictions: tuple[Predictions, Predictions] | None = None
+    slow_path: SlowPath | None = None  # a cascade's
     is_verified: bool = False
     loadable: Loadable | None = None  # with the very compiled form that was verified
     largest_batch: int | None = None
@@ -70,6 +77,17 @@ class Trial:
     @property
     def speed(self) -> float:
         return self.speedup or 0
+
+    @property
+    def changes_structure(self) -> bool:
+        recipe = self.recipe
+        return bool(recipe.cascade) or any(PASSES[name].changes_structure for name in recipe.passes)
+
+    @property
+    def is_fitted(self) -> bool:
+        """To the split's fitting samples."""
+        cheaper = self.recipe.cascade.passes if self.recipe.cascade else ()
+        return any(name in PRUNINGS for name in (*self.recipe.passes, *cheaper))
 
     @property
     def pays(self) -> bool:
@@ -85,6 +103,11 @@ class Trial:
     def rejected(self, outcome: Outcome, reason: str = "") -> "Trial":
         is_verified = self.is_verified and outcome in BEATEN
         return replace(self, outcome=outcome, reason=reason, is_verified=is_verified)
+
+
+def blamed(drop: Drop, before: str) -> str:
+    """What lost the most, unless that is the main score."""
+    return "" if drop.worst is drop else before + drop.worst.score.partition(": ")[0]
 
 
 class History:
@@ -117,6 +140,11 @@ class History:
     @property
     def best(self) -> Trial:
         return self.open[0]
+
+    @property
+    def base(self) -> Trial:
+        """The best verified one with the source's structure, from which work is then taken."""
+        return next(each for each in self.open if each.is_verified and not each.changes_structure)
 
     def has_tried(self, proposal: Proposal) -> bool:
         return proposal.key in self._proposed

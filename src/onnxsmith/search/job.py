@@ -28,6 +28,8 @@ class Settings:
     threads: int | None = None
     engine_options: BuildOptions = field(default_factory=BuildOptions)
     keep_samples: bool = False
+    keep_structure: bool = False
+    to_label: Path | None = None  # the file of the unlabelled samples whose answers change
     seed: int = 0
     use_cache: bool = True
     tune_on: frozenset[str] = frozenset()  # samples' names, so that several models share a split

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from onnxsmith.errors import InputError
 from onnxsmith.execution.worker import WorkerError
+from onnxsmith.passes.base import Context
 from onnxsmith.passes.naming import KeptFloat, layer_names
 from onnxsmith.search.builds import Builds
 from onnxsmith.search.cache import SearchCache
@@ -18,7 +19,7 @@ def check_pins(job: Job, cache: SearchCache) -> None:
     build = source.build
     if patterns and not source.model.is_decoder:  # whose layers have names, and are not cleaned
         with suppress(WorkerError):  # the search will go on with the source graph
-            builds = Builds(build, job.split.calibration.head(1), (), source.executor, cache)
+            builds = Builds(build, Context(job.split.calibration.head(1)), source.executor, cache)
             build = builds.get(("clean",))
     for pattern in patterns:
         if not (pinned := KeptFloat((pattern,)).among(build.graph)):

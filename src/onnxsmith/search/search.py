@@ -1,5 +1,6 @@
 """The search: try what the steps propose, and when none proposes more, verify the best."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,8 @@ from onnxsmith.evaluation.model_process import ModelError
 from onnxsmith.execution.clock import OutOfTimeError
 from onnxsmith.execution.parallel import side_by_side
 from onnxsmith.execution.worker import WorkerError
+from onnxsmith.passes.base import Context
+from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.search.accuracy import AccuracyChecks
 from onnxsmith.search.builds import Builds
 from onnxsmith.search.cache import SearchCache
@@ -26,7 +29,8 @@ from onnxsmith.search.selection import Selection
 from onnxsmith.search.space import SearchSpace
 from onnxsmith.search.specialising import make_specialiser
 from onnxsmith.search.state import SearchState
-from onnxsmith.search.steps.catalogue import STEPS
+from onnxsmith.search.steps.base import Step
+from onnxsmith.search.steps.catalogue import RESTRUCTURING_STEPS, STEPS
 from onnxsmith.search.steps.precisions import likely_builds
 from onnxsmith.search.trials import Trials
 from onnxsmith.tasks.scores import Score
@@ -107,9 +111,9 @@ def _prepare(job: Job, space: SearchSpace, source: Trial, cache: SearchCache) ->
             "--shape asks for a batch, but the model does not answer each row of a batch as it "
             "does alone. Give batches as samples."
         )
-    builds = Builds(
-        job.source.build, checks.calibration, job.settings.keep_float, executor, cache, space.widens
-    )
+    kept = KeptFloat(job.settings.keep_float)
+    context = Context(checks.calibration, kept, None, job.reader, checks.fitting, space.widens)
+    builds = Builds(job.source.build, context, executor, cache)
     history = History(source, job.settings.objective)
     state = SearchState(job, space, history, checks, builds, Regions(job, checks, builds, cache))
     slots = executor.slots(job.source.build.size)
@@ -120,28 +124,36 @@ def _prepare(job: Job, space: SearchSpace, source: Trial, cache: SearchCache) ->
         for future in futures:
             with suppress(WorkerError):  # its trial will give the reason
                 future.result()
-    if checks.on_held_out:
-        history.record(replace(source, predictions=checks.on_held_out.predictions))
     return state
 
 
 def _loop(trials: Trials, selection: Selection) -> None:
+    state, settings = trials.state, trials.state.job.settings
+    while not selection.has_base:
+        _try_all(trials, STEPS)
+        selection.advance()
+    may_lose = state.space.may_lose and not state.job.source.model.is_decoder
+    if may_lose and settings.wants_speed and not settings.keep_structure:
+        _try_all(trials, RESTRUCTURING_STEPS)
+        selection.climb()
+
+
+def _try_all(trials: Trials, steps: Sequence[Step]) -> None:
     state, clock = trials.state, trials.state.job.source.executor.clock
-    # Trials stop early enough for the best of them to be verified.
-    reserve = min(state.checks.held_out_seconds + _TIMING_SECONDS, clock.limit / 2)
-    while not selection.is_over:
-        with clock.enforced(keeping_back=reserve):
+    # Trials stop early enough for the best of them to be verified, and the source to be read.
+    reserve = min(state.checks.held_out.seconds_left + _TIMING_SECONDS, clock.limit / 2)
+    with clock.enforced(keeping_back=reserve):
+        while True:
             clock.begin("building and screening")
             trials.rank_the_best()
-            if proposals := _next_proposals(state):
-                trials.run(proposals)
-                continue
-        selection.advance()
+            if not (proposals := _next_proposals(state, steps)):
+                return
+            trials.run(proposals)
 
 
-def _next_proposals(state: SearchState) -> list[Proposal]:
+def _next_proposals(state: SearchState, steps: Sequence[Step]) -> list[Proposal]:
     """Those of the first step that has any new ones. A result may give an earlier step more."""
-    for step in STEPS:
+    for step in steps:
         proposals = {each.key: each for each in step.propose(state)}.values()
         if new := [each for each in proposals if not state.history.has_tried(each)]:
             return new
@@ -162,15 +174,14 @@ def _run(trials: Trials, selection: Selection) -> Stop | None:
             stopped_by = "time limit"
         except KeyboardInterrupt:
             stopped_by = "interrupt"
-            if not selection.is_over and trials.history.best is not trials.history.source:
+            if not selection.has_base and trials.history.best is not trials.history.source:
                 executor.progress.say("Checking the best so far. Ctrl-C again writes nothing.")
         except _ERRORS as error:
             stopped_by, failure = "error", error
         with suppress(OutOfTimeError, *_ERRORS):
-            was_over = selection.is_over
-            while not selection.is_over:
+            while not selection.has_base:
                 selection.advance()
-            if stopped_by == "time limit" and not was_over:
+            if stopped_by == "time limit":
                 selection.verify_fallbacks()
     if failure and selection.winner is trials.history.source:
         raise failure
@@ -186,17 +197,17 @@ def _findings(trials: Trials, selection: Selection, stopped_by: Stop | None) -> 
         tuple(each for each in state.history if each.is_offered),
         winner,
         calibration_samples=len(state.checks.calibration),
-        held_out_samples=len(state.checks.held_out),
+        held_out_samples=len(state.checks.held_out.samples),
         finalists=len(selection.finalists),
         source_time=trials.speeds.source_time,
         score=state.checks.evaluator.score,
-        regions=state.regions.behind(winner),
+        regions=state.regions.behind(state.history.base),
         stopped_by=stopped_by,
     )
     if stopped_by:
         return replace(findings, survey=f"the search was stopped by the {stopped_by}")
     try:
-        survey = findings.regions or state.regions.survey([winner, *state.history])
+        survey = findings.regions or state.regions.survey([state.history.base, *state.history])
     except KeyboardInterrupt:
         return replace(findings, stopped_by="interrupt", survey="the search was interrupted")
     return replace(findings, survey=survey or findings.survey)

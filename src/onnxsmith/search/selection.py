@@ -1,15 +1,15 @@
-"""From timed trials to a verified winner, spending as few finalists as it can."""
-
-from dataclasses import replace
+"""From timed trials to a verified winner, in as few held-out checks as it can."""
 
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.timer import THOROUGH, TIE_BREAK
-from onnxsmith.search.accuracy import MAX_FINALISTS
-from onnxsmith.search.history import CLOSE, TOO_LOSSY, Proposal, Trial
+from onnxsmith.search.climbing import climb, worth
+from onnxsmith.search.history import CLOSE, TOO_LOSSY, WORTH_A_CHECK, Proposal, Trial
 from onnxsmith.search.probing import Prober
 from onnxsmith.search.speeds import Times, ratio
 from onnxsmith.search.trials import Trials
+from onnxsmith.search.verifying import Verifier
 
+MAX_FINALISTS = 6  # with the source's structure: each takes a pass over the held-out samples
 WORTH_A_FALLBACK = 1.1
 _FALLBACK_CHECKS = 2
 _SAME_FOOTPRINT = 0.97
@@ -21,37 +21,51 @@ _SAME_DISTANCE, _NO_DISTANCE = 1.25, 1e-6
 
 
 class Selection:
+    """It settles on a base, which has the source's structure, and then climbs on from there."""
+
     def __init__(self, trials: Trials, prober: Prober) -> None:
-        self.finalists: list[Recipe] = []
-        self._trials, self._history, self._prober = trials, trials.history, prober
-        self._job, self._checks = trials.state.job, trials.state.checks
+        self._trials, self._history = trials, trials.history
+        self._verifier = Verifier(trials, prober)
+        self.finalists = self._verifier.finalists
+        self._job = trials.state.job
         self._executor = self._job.source.executor
         self._wants_speed = self._job.settings.wants_speed
         self._close = CLOSE if self._wants_speed else _SAME_FOOTPRINT
-        self._winner: Recipe | None = None
+        self._base: Recipe | None = None
+
+    @property
+    def has_base(self) -> bool:
+        return self._base is not None
 
     @property
     def winner(self) -> Trial:
         """The source, until another is verified."""
-        return self._history[self._winner] if self._winner else self._history.source
-
-    @property
-    def is_over(self) -> bool:
-        return self._winner is not None
+        if not self._base:
+            return self._history.source
+        base = self._history[self._base]
+        faster = (each for each in self._history.open if each.speed > WORTH_A_CHECK * base.speed)
+        changed = [each for each in faster if each.is_verified and each.changes_structure]
+        return max((base, *changed), key=lambda each: worth(each.merit, each))
 
     def advance(self) -> None:
-        """Reject at least one of the best, which may make others worth trying; or name a winner."""
+        """Reject at least one of the best, which may make others worth trying; or name a base."""
         history, source = self._history, self._history.source
         near = [each for each in history.open if each.merit >= self._close * history.best.merit]
         contenders = [each for each in near if each.recipe != source.recipe][:_MOST_CONTENDERS]
-        if not contenders or len(self.finalists) == MAX_FINALISTS:
-            self._winner = source.recipe
+        if not contenders or len(self.finalists) >= MAX_FINALISTS:
+            self._base = history.base.recipe
             return
         contenders = list(map(self._trials.rank, contenders))
         if any([each.outcome or self._is_ruled_out(each) for each in contenders]):  # noqa: C419
             return
         with self._trials.running():
-            self._decide(contenders + [source] * (source in near))
+            if safer := self._to_prove_before(contenders[0]):
+                self._verifier.finalist(safer)
+            else:
+                self._decide(contenders + [source] * (source in near))
+
+    def climb(self) -> None:
+        climb(self._trials, self._verifier)
 
     def verify_fallbacks(self) -> None:
         """What stands between the winner and the source model. They do not count as finalists."""
@@ -59,8 +73,26 @@ class Selection:
         if self.winner.recipe.needs_kernels and self._wants_speed:
             self._verify_standard_variant()
 
+    def _to_prove_before(self, best: Trial) -> Trial | None:
+        """The safest of those that are closer to the source, and the best of their precision.
+
+        Where only a proof will do, the sequence starts there: a check that gives none leaves
+        little chance for the next.
+        """
+        if not self._job.settings.require_proof:
+            return None
+        kinds: dict[str, Trial] = {}
+        for trial in self._history.open:
+            if trial.merit > WORTH_A_FALLBACK and _is_closer(trial, best):
+                kinds.setdefault(trial.recipe.precision, trial)
+        waiting = (each for each in kinds.values() if not each.is_verified)
+        safest = min(waiting, key=lambda each: each.distance or 0, default=None)
+        return safest if safest and not self._is_ruled_out(safest) else None
+
     def _is_ruled_out(self, trial: Trial) -> bool:
         """Checking one that is no closer to the source than a failed one only tries its luck."""
+        if trial.is_verified:
+            return False
         failed = [self._history[each] for each in self.finalists]
         failed = [each for each in failed if each.outcome in TOO_LOSSY]
         alike = [each for each in failed if not _is_closer(trial, each)]
@@ -85,11 +117,10 @@ class Selection:
             if fastest.speed > _WORTH_A_TIE_BREAK * history[best].speed:
                 more = self._trials.speeds.measure(recipes, TIE_BREAK)
                 best, _ = self._choice({each: times[each] + more[each] for each in recipes})
-        self._trials.unload(sparing=[best])
+        if not self._verifier.finalist(history[best]):
+            return
         if best != history.source.recipe:
-            if not self._verify(history[best]):
-                return
-            self._winner = best
+            self._base = best
         for trial in (history[each] for each in recipes if each != best):
             is_tie = trial.speed > history[best].speed
             reason = f"not clearly faster than {best}" if is_tie else ""
@@ -111,44 +142,6 @@ class Selection:
         best = max(equals, key=lambda t: (t.is_verified, not t.recipe.shapes, t.speed))
         return best.recipe, fastest
 
-    def _verify(self, trial: Trial) -> bool:
-        trial = self._checked(trial)
-        if trial.recipe not in self.finalists:  # Ctrl-C may bring it here a second time
-            self.finalists.append(trial.recipe)
-        if not trial.is_verified:
-            return False
-        with self._executor.clock.suspended():
-            self._executor.clock.begin("timing")
-            trial = self._trials.speeds.against_the_source(trial.recipe)
-            trial = replace(trial, largest_batch=self._trials.speeds.largest_paying_batch(trial))
-        if self._wants_speed and trial.speed <= 1:
-            trial = replace(trial.rejected("slower"), is_verified=False)
-        return self._trials.record(trial).is_verified
-
-    def _checked(self, trial: Trial) -> Trial:
-        executor, budget = self._executor, self._job.settings.budget
-        executor.clock.begin("checking")
-        count, process = len(self._checks.held_out), self._trials.process(trial)
-        executor.progress.working_on(f"Checking {trial.recipe} on {count:,} samples")
-        trial = self._checks.check(replace(trial, outcome=None), process)
-        if drop := trial.drop:
-            side = "over" if drop.verdict == "over budget" else "within"
-            executor.progress.say(
-                f"Checked {trial.recipe}: drop {drop.phrase(budget)}, {side} the budget"
-            )
-        if not trial.outcome:
-            with executor.clock.suspended():
-                trial = replace(self._prober.record(trial, process), is_verified=True)
-        return self._trials.record(trial)
-
-    def _verify_fallback(self, trial: Trial) -> Trial:
-        self._trials.unload(sparing=[trial.recipe])
-        with self._trials.running():
-            if (trial := self._checked(trial)).is_verified:
-                largest = self._trials.speeds.largest_paying_batch(trial)
-                self._trials.record(replace(trial, largest_batch=largest).rejected("slower"))
-        return self._history[trial.recipe]
-
     def _verify_standard_variant(self) -> None:
         """The fastest in standard ONNX, for other runtimes, and for CPUs without the kernels."""
         others = (
@@ -156,26 +149,27 @@ class Selection:
             for each in self._history
             if each.outcome in (None, "slower") and each.speed > WORTH_A_FALLBACK
             if each.is_offered and not each.recipe.needs_kernels and each.recipe.device == "cpu"
+            if not each.changes_structure
         )
         checks = 0
         for trial in sorted(others, key=lambda each: -each.speed):
             trial = self._trials.rank(trial)
             if trial.outcome in (None, "slower") and trial.excess <= 1:
                 checks += 1
-                if self._verify_fallback(trial).is_verified or checks == _FALLBACK_CHECKS:
+                if self._verifier.fallback(trial).is_verified or checks == _FALLBACK_CHECKS:
                     return
 
     def _verify_dynamic_shape_variant(self) -> None:
-        """The winner's graph on the same engine, for other shapes."""
-        if not self.winner.recipe.shapes:
+        """The base's graph on the same engine, for other shapes."""
+        if not self._base or not self._base.shapes:
             return
-        if not self._history.has_tried(proposal := Proposal(self.winner.recipe, is_dynamic=True)):
+        if not self._history.has_tried(proposal := Proposal(self._base, is_dynamic=True)):
             self._trials.run([proposal])
         if not (trial := self._history.trial_of(proposal)):
             return
         if trial.outcome in (None, "slower") and trial.speed > 1:
-            trial = self._verify_fallback(trial)
-        if trial.outcome in ("over budget", "failed"):
+            trial = self._verifier.fallback(trial)
+        if trial.outcome in ("over budget", "too risky", "failed"):
             drop = trial.drop or trial.calibration_drop
             loss = drop and f"it loses {self._job.settings.budget.format(drop.worst.value)}"
             self._executor.progress.warn(
@@ -189,7 +183,7 @@ class Selection:
 def _has_second_chance(trial: Trial, alike: list[Trial]) -> bool:
     """Noisy labels can fail a good finalist. One that is expected to lose little may follow."""
     drop = alike[0].drop
-    may_be_chance = drop is not None and drop.verdict == "over budget" and drop.worst.low <= 0
+    may_be_chance = drop is not None and alike[0].outcome != "not proven" and drop.worst.low <= 0
     is_safe = trial.expected_drop is not None and trial.excess <= _SAFE
     return len(alike) == 1 and may_be_chance and is_safe
 

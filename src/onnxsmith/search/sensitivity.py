@@ -4,7 +4,6 @@ import heapq
 import re
 import time
 from collections.abc import Callable, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +14,16 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.loaded_model import profile_kernels
 from onnxsmith.model.graph_files import read_nodes
-from onnxsmith.model.signature import feed_bytes
 from onnxsmith.passes.base import Context
 from onnxsmith.passes.fusion import entry as fusion
 from onnxsmith.passes.int8.plans import Plan, read_plan
 from onnxsmith.passes.int8.regions import Scope
 from onnxsmith.passes.int8.switching import make_switchable
 from onnxsmith.passes.naming import KeptFloat
+from onnxsmith.passes.switches import SwitchedGraph
 from onnxsmith.passes.tracing import Snapshot
 from onnxsmith.tasks.base import Task
-from onnxsmith.tasks.pipeline import read_answer
-from onnxsmith.tasks.predictions import Prediction
 
-_FEWEST_SAMPLES, _MOST_SAMPLES = 8, 48
-_MOST_HELD_BYTES = 300_000_000
 _NEGLIGIBLE = 0.005  # of the whole sensitivity: such a stretch is not looked into
 _RUINED = 1e6
 
@@ -65,33 +60,8 @@ def switched_sensitivities(
 ) -> dict[str, float]:
     """On a graph whose input `switches` has a boolean for each name, which puts it in INT8."""
     deadline = time.monotonic() + seconds
-    held, size = [], 0
-    for sample in islice(samples, _MOST_SAMPLES):
-        held.append((sample, sample.feeds()))
-        if (size := size + sum(map(feed_bytes, held[-1][1]))) > _MOST_HELD_BYTES:
-            break
-
-    def read(first: int, end: int, count: int) -> list[Prediction]:
-        chosen = {switches: np.isin(range(len(names)), range(first, end))}
-        return [
-            [
-                read_answer(task, f, session.run(None, f | chosen), sample, samples.repeats)
-                for f in feeds
-            ]
-            for sample, feeds in held[:count]
-        ]
-
-    read(0, len(names), 1)
-    started = time.monotonic()
-    read(0, 0, 2)
-    affordable = 2 * seconds / (time.monotonic() - started) / len(names)
-    count = int(np.clip(affordable, _FEWEST_SAMPLES, _MOST_SAMPLES))
-    expected = read(0, 0, count)
-
-    def sensitivity_of(first: int, end: int) -> float:
-        return task.sensitivity(expected, read(first, end, count))
-
-    return sensitivities_by_halving(names, sensitivity_of, deadline)
+    graph = SwitchedGraph(session, switches, len(names), task, samples, seconds)
+    return sensitivities_by_halving(names, graph.sensitivity, deadline)
 
 
 def sensitivities_by_halving(

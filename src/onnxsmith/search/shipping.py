@@ -12,19 +12,19 @@ from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.evaluation.domain import Domain
 from onnxsmith.evaluation.loaded_model import Timing
 from onnxsmith.files import without_folders
-from onnxsmith.search.accuracy import MAX_FINALISTS
 from onnxsmith.search.domains import declaring_its_domain, domains_of
 from onnxsmith.search.history import Trial
 from onnxsmith.search.job import Job
 from onnxsmith.search.raw_time import milliseconds_around
 from onnxsmith.search.search import Findings
+from onnxsmith.search.selection import MAX_FINALISTS
 
 
 def write_bundle(
     job: Job, findings: Findings, destination: Path, report: Callable[[Manifest], str | None]
 ) -> None:
     executor, settings = job.source.executor, job.settings
-    shipped = _shipped(findings, settings.wants_speed)
+    shipped = _shipped(findings, job)
     digests = job.split.tuning_digests if settings.keep_samples else job.split.salted_digests
     domains = list(zip(shipped, domains_of(shipped, job, findings), strict=True))
     executor.clock.begin("writing")
@@ -56,6 +56,7 @@ def write_bundle(
                 stopped_by=findings.stopped_by,
                 warnings=tuple(without_paths(text, job) for text in executor.progress.warnings),
                 tuning_digests=" ".join(digests),
+                keep_structure=settings.keep_structure,
                 around_milliseconds=around,
             ),
             trials=tuple(_record(each, shipped, findings, job) for each in findings.trials),
@@ -67,17 +68,18 @@ def write_bundle(
         stage.commit(manifest, report(manifest))
 
 
-def _shipped(findings: Findings, wants_speed: bool) -> list[Trial]:
+def _shipped(findings: Findings, job: Job) -> list[Trial]:
     """The winner, the fastest verified ones that go where it cannot, and the source."""
     shipped = [findings.winner]
-    verified = (each for each in findings.trials if each.is_verified)
+    verified = (each for each in findings.trials if each.is_verified and not each.changes_structure)
     for trial in sorted(verified, key=lambda each: -each.speed):
         last, recipe = shipped[-1], trial.recipe
         takes_larger = last.largest_batch and not recipe.max_rows
         needs_no_device = last.recipe.device != "cpu" and recipe.device == "cpu"
         goes_further = (last.recipe.shapes or takes_larger or needs_no_device) and not recipe.shapes
-        needs_no_kernels = wants_speed and last.recipe.needs_kernels and not recipe.needs_kernels
-        if goes_further or needs_no_kernels:
+        needs_no_kernels = last.recipe.needs_kernels and not recipe.needs_kernels
+        takes_other_lengths = last.changes_structure and len(job.split.shapes) > 1
+        if goes_further or takes_other_lengths or (needs_no_kernels and job.settings.wants_speed):
             shipped.append(trial)
     return list({each.recipe: each for each in (*shipped, findings.source)}.values())
 
@@ -132,9 +134,14 @@ def _record(trial: Trial, shipped: list[Trial], findings: Findings, job: Job) ->
         outcome = trial.outcome
     elif 0 < trial.merit <= shipped[0].merit:
         outcome = "slower" if job.settings.wants_speed else "larger"
+    elif trial.is_verified:
+        outcome, reason = "slower", "not clearly faster than the winner, for what it risks"
     else:
-        outcome = "unchecked"
-        reason = "the search was stopped" if findings.stopped_by else "no finalist's place was left"
+        outcome, reason = "unchecked", "no finalist's place was left"
+        if findings.stopped_by:
+            reason = "the search was stopped"
+        elif trial.changes_structure:
+            reason = "it gains too little, or a safer one failed"
     source = findings.source_time or Timing(0)
     first_speedup = trial.first_token_speedup or float(trial is findings.source)
     return TrialRecord(
@@ -152,6 +159,7 @@ def _record(trial: Trial, shipped: list[Trial], findings: Findings, job: Job) ->
         cpu_share=trial.cpu_share,
         expected_drop=trial.expected_drop,
         first_token_milliseconds=_milliseconds(source.first_token, first_speedup),
+        slow_path=trial.slow_path,
     )
 
 

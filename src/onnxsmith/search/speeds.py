@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from onnxsmith.bundle.manifest import SlowPath
+from onnxsmith.data.samples import NO_SAMPLES
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.loaded_model import Timing
 from onnxsmith.evaluation.model_process import ModelProcess
@@ -35,6 +37,9 @@ class Speeds:
         self._timer = Timer(state.checks.ranking, state.checks.seconds_per_call)
         self._source_times = [Timing(state.checks.seconds_per_call)]  # until it has been timed
         self._rivals: dict[Recipe, Recipe] = {}  # beside which each was timed last
+        # The held-out samples that the cascade under test is sure of, and the others.
+        self.paths = (NO_SAMPLES, NO_SAMPLES)
+        self._on_slow_path: Times = {}
 
     @property
     def source_time(self) -> Timing:
@@ -75,13 +80,34 @@ class Speeds:
 
         def measure() -> list[list[Timing]]:
             self._progress.working_on(f"Timing {', '.join(str(each.recipe) for each in trials)}")
-            return self._timer.measure(list(map(self._process, trials)), length, trials[0].speed)
+            processes = list(map(self._process, trials))
+            if any(each.recipe.cascade for each in trials):
+                return self._by_path(processes, length, trials[0].speed)
+            return self._timer.measure(processes, length, trials[0].speed)
 
         key = ("times", [each.identity for each in trials], length)
         found = self._cache.remember(key, measure, list[list[Timing]]) if is_cached else measure()
         times = {trial.recipe: own for trial, own in zip(trials, found, strict=True)}
         self._source_times = times.get(self._history.source.recipe, self._source_times)
         return times
+
+    def _by_path(
+        self, processes: list[ModelProcess], length: Length, speedup: float
+    ) -> list[list[Timing]]:
+        """A round has too few calls to hold the true share of slow ones. So the sure and the unsure
+        samples are timed apart, and each round's time is their mean over all the samples."""
+        paths = [each for each in self.paths if each]
+        found = [
+            replace(self._timer, samples=each).measure(processes, length, speedup) for each in paths
+        ]
+        self._on_slow_path = dict(zip((each.recipe for each in processes), found[-1], strict=True))
+
+        def mean(timings: Sequence[Timing]) -> Timing:
+            return Timing(
+                statistics.fmean([each.seconds for each in timings], list(map(len, paths)))
+            )
+
+        return [list(map(mean, zip(*own, strict=False))) for own in zip(*found, strict=True)]
 
     def update(self, times: Times, rival: Recipe) -> None:
         """Bring the speeds of all that were timed together into line with the rival's."""
@@ -94,6 +120,10 @@ class Speeds:
         """The timings that chose a winner flatter it, so its figure comes from a new one."""
         history, source, before = self._history, self._history.source, self._history[recipe].speed
         self.update(self.measure([source.recipe, recipe], THOROUGH), source.recipe)
+        if recipe.cascade:
+            slow = ratio(self._on_slow_path[recipe], self._on_slow_path[source.recipe]).value
+            share = len(self.paths[1]) / sum(map(len, self.paths))
+            history.record(replace(history[recipe], slow_path=SlowPath(share, slow)))
         correction = history[recipe].speed / before
         # Its error is shared by those nearer to it than to the source, and all timed beside them.
         sharing = {recipe}

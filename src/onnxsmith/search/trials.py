@@ -12,9 +12,9 @@ from onnxsmith.evaluation.loaded_model import Loadable, LoadedModel
 from onnxsmith.evaluation.model_process import ModelError, ModelProcess
 from onnxsmith.execution.parallel import side_by_side
 from onnxsmith.execution.worker import WorkerError
-from onnxsmith.passes.catalogue import TOKEN_MERGES
 from onnxsmith.search.builds import NothingToChangeError
 from onnxsmith.search.cache import SearchCache
+from onnxsmith.search.cascades import gate_of
 from onnxsmith.search.forms import Forms
 from onnxsmith.search.history import CLOSE, FLOAT_ROUNDING, Proposal, Trial
 from onnxsmith.search.regions import is_mixable
@@ -24,7 +24,6 @@ from onnxsmith.search.state import SearchState
 _SOURCE_RESTARTS = 2
 _MOST_TOGETHER = 3  # trials that are loaded and timed at once, for each slot
 _LARGE_MODEL_BYTES = 1_000_000_000  # a compiled copy for each trial would fill the disk
-_AIM_OF_MERGES = 0.75  # of the budget: the held-out samples will not agree with the forecast
 
 
 class Trials:
@@ -70,11 +69,22 @@ class Trials:
     def rank(self, trial: Trial) -> Trial:
         with self.running():
             trial = self.state.checks.rank(trial, self.process(trial))
-            if not trial.outcome and trial.excess > _allowed_excess(trial.recipe):
+            if not trial.outcome and _has_gentler_forms(trial) and trial.excess > 1:
                 lost = self._job.settings.budget.format(trial.expected_drop or 0)
                 trial = trial.rejected("unchecked", f"expected to lose {lost}")
+            if not trial.outcome and trial.changes_structure and not trial.recipe.cascade:
+                trial = self.if_close(trial, trial.distance, self.history.base.distance)
             self.record(trial)
         return self.history[trial.recipe]
+
+    def if_close(self, trial: Trial, distance: float | None, usual: float | None) -> Trial:
+        """Callers read more than the score does, such as probabilities. `usual` is the base's."""
+        reader, budget = self._job.reader, self._job.settings.budget
+        if (distance or 0) <= (most := (usual or 0) + reader.allowed_distance * budget.amount):
+            return trial
+        return trial.rejected(
+            "too far", f"{reader.distance_name} is {distance:.2g}, over {most:.2g}"
+        )
 
     def record(self, trial: Trial) -> Trial:
         if trial.outcome and trial.recipe in self._processes:
@@ -124,6 +134,9 @@ class Trials:
             with self.running():
                 self.speeds.compare(untimed)
         for recipe, proposal in screened.items():
+            # The knobs go by the forecast, and a cascade by the answers of even a lossy one.
+            if history[recipe].changes_structure and history[recipe].outcome != "failed":
+                self.rank(history[recipe])
             with self.running():
                 self._measure_memory(recipe)
             self._conclude(history[recipe], proposal)
@@ -134,7 +147,7 @@ class Trials:
             return []
         is_offered = self.state.space.offers(recipe)
         try:
-            build = self.state.builds.get(recipe.passes, recipe.float_layers)
+            build = self.state.builds.of(recipe, gate_of(recipe, self.state))
         except NothingToChangeError:
             return []
         except WorkerError as error:
@@ -210,8 +223,8 @@ def _is_untimed(trial: Trial) -> bool:
     return trial.speedup is None and trial.outcome != "failed"
 
 
-def _allowed_excess(recipe: Recipe) -> float:
-    """One that has gentler forms is not checked if it is expected to lose too much."""
-    if any(name in TOKEN_MERGES for name in recipe.passes):
-        return _AIM_OF_MERGES
-    return 1 if is_mixable(recipe) or (recipe.is_decoder and recipe.passes) else float("inf")
+def _has_gentler_forms(trial: Trial) -> bool:
+    """Then it is not checked if it is expected to lose too much. A cascade has been judged."""
+    recipe = trial.recipe
+    is_quantized = is_mixable(recipe) or (recipe.is_decoder and bool(recipe.passes))
+    return (is_quantized or trial.changes_structure) and not recipe.cascade

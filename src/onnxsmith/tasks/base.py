@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from msgspec import Struct
@@ -40,6 +40,7 @@ class Task(Struct, frozen=True, tag_field="kind"):
     generates: ClassVar[bool] = False  # it answers token by token
     # Its graphs keep state between calls, so one variant answers them all, with no guard.
     keeps_state: ClassVar[bool] = False
+    finds_objects: ClassVar[bool] = False  # so a decoder may have queries and layers to spare
     is_slow_to_read: ClassVar[bool] = False
     # Why another model of this task cannot answer in this one's place, if that is so.
     not_interchangeable: ClassVar[str | None] = None
@@ -47,6 +48,8 @@ class Task(Struct, frozen=True, tag_field="kind"):
     drawn_suffix: ClassVar[str | None] = None  # of the files of what it draws, if it does
     timed_unit: ClassVar[str] = "call"  # what a time in its bundle is for
     distance_name: ClassVar[str] = "the relative error of the worst output"
+    # How much further than its precision a changed structure may move the answers, in budgets.
+    allowed_distance: ClassVar[float] = 5
 
     # Recognising a model
 
@@ -194,6 +197,11 @@ class Task(Struct, frozen=True, tag_field="kind"):
         """Figures that are reported beside the score, and decide nothing."""
         return {}
 
+    @property
+    def class_scores(self) -> Literal["logits", "probabilities"] | None:
+        """What its output holds, if the answer is the likeliest class. A cascade needs that."""
+        return None
+
     # Comparing two models' answers
 
     def distance(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
@@ -290,6 +298,9 @@ class Task(Struct, frozen=True, tag_field="kind"):
     def draw(self, image: Any, prediction: Outputs) -> Any:
         """A new Pillow image that shows the answer to this one."""
         raise NotImplementedError
+
+    def class_name(self, index: int) -> str:
+        return str(index)
 
     def label_name(self, label: str, score: Score | None) -> str:
         return label

@@ -15,6 +15,16 @@ class PairedHits:
 
 
 @dataclass(frozen=True)
+class PartlyLabelledHits:
+    """With further samples, which have a label only where the two models answer differently."""
+
+    labelled: PairedHits
+    unchanged: int
+    changed: PairedHits
+    unknown: int  # changed, and still without a label
+
+
+@dataclass(frozen=True)
 class Losses:
     """On each sample the source earns `earned`, and the candidate `lost` less (never more)."""
 
@@ -44,6 +54,8 @@ class Resampled:
     count: int
     scores: Callable[[Array], tuple[float, float]]
     is_rough: bool = False  # a few resamples will do
+    # The share of a sample's score that one change of answer moves. None: all of it.
+    usual_change: float | None = None
 
 
 @dataclass(frozen=True)
@@ -54,4 +66,6 @@ class NegativeLogLikelihoods:
     candidate: Array
 
 
-Evidence = PairedHits | Losses | WorstError | Resampled | NegativeLogLikelihoods
+Evidence = (
+    PairedHits | PartlyLabelledHits | Losses | WorstError | Resampled | NegativeLogLikelihoods
+)

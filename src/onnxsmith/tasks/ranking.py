@@ -48,6 +48,8 @@ def dcg(gains: Array, scores: Array) -> float:
 class Ndcg(LabelledScore):
     """With the grades as gains, over the queries that have a relevant passage."""
 
+    is_graded = True
+
     def rankings(self, predictions: Predictions, samples: Samples) -> Iterator[tuple[Array, Array]]:
         """For each query, the passages' grades and their scores."""
         raise NotImplementedError

@@ -52,6 +52,7 @@ class Regression(OneOutputTask, frozen=True, tag="regression"):
 @dataclass(frozen=True)
 class Correlation(LabelledScore):
     name: str = "Pearson"  # the mean over the model's values
+    is_graded = True
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
         first, second = (

@@ -38,6 +38,7 @@ class Reranking(OneOutputTask, frozen=True, tag="reranking"):
     pair_parts = "a query and a passage"
     ranks_pairs = True
     distance_name = "how far the logit moved"
+    allowed_distance = 20  # a probability moves by a quarter of that, at most
 
     @classmethod
     def recognises(cls, clues: Clues) -> bool:

@@ -14,6 +14,8 @@ from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.relative_error import output_errors
 
 CHANCE_MARGIN = 0.15  # of the way from guessing to a perfect score
+# Of the label-free loss, which counts each change against the candidate. Labels favour it in some.
+LABELLED_DROP = 0.7
 
 
 class Score:
@@ -22,12 +24,19 @@ class Score:
     name: str
     # Its drop for each unit of the task's forecast. None if the forecast says nothing of it.
     drop_per_forecast: ClassVar[float | None] = 1
+    is_graded: ClassVar[bool] = False  # a small change of an answer changes its score a little
     fewest_samples: ClassVar[int] = 30  # on which its drop tells anything
     reads_raw_outputs: ClassVar[bool] = False  # rather than what the task keeps of them
     is_blind_to_drift: ClassVar[bool] = False  # all the answers may move together unnoticed
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Evidence:
         raise NotImplementedError
+
+    def with_unlabelled(
+        self, evidence: Evidence, source: Predictions, candidate: Predictions, samples: Samples
+    ) -> Evidence:
+        """With what further samples add, of which some may have been labelled since."""
+        return evidence
 
     @property
     def numbering(self) -> Mapping[Any, int] | None:
@@ -51,6 +60,7 @@ class LabelledScore(Score):
     """Of the whole set against its labels, by which guessing scores 0."""
 
     margin: ClassVar[float] = CHANCE_MARGIN
+    drop_per_forecast: ClassVar[float | None] = LABELLED_DROP
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
         raise NotImplementedError

@@ -36,6 +36,9 @@ def search_flags(settings: Settings, options: DataOptions) -> Flags:
     return {
         "max-drop": settings.budget,
         "require-proof": settings.require_proof,
+        "unlabelled": options.unlabelled,
+        "to-label": settings.to_label,
+        "keep-structure": settings.keep_structure,
         "objective": None if settings.objective == "latency" else settings.objective,
         "engine": list(settings.engines),
         "precision": list(settings.precisions),

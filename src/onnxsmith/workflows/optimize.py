@@ -23,6 +23,7 @@ from onnxsmith.model.shape_ranges import check_ranges, parse_ranges
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.extras import require_llm_extra
 from onnxsmith.search.job import Job, Settings
+from onnxsmith.search.label_file import check_label_file, offer_changed_samples
 from onnxsmith.search.probing import is_random
 from onnxsmith.search.search import Findings, search, source_alone
 from onnxsmith.search.shipping import write_bundle
@@ -55,6 +56,9 @@ def optimize(
     output: PathLike | None = None,
     max_drop: str = "1%",
     require_proof: bool = False,
+    unlabelled: PathLike | InMemory | None = None,
+    to_label: PathLike | None = None,
+    keep_structure: bool = False,
     objective: str = "latency",
     time_limit: str | float | None = None,
     engines: str | Iterable[str] = (),
@@ -82,6 +86,8 @@ def optimize(
     settings = replace(
         search_settings(max_drop, objective, engines, precisions, threads, keep_samples, seed),
         require_proof=require_proof,
+        keep_structure=keep_structure,
+        to_label=None if to_label is None else Path(to_label).expanduser(),
         keep_float=_patterns(keep_float),
         shapes=parse_ranges(shapes),
         use_cache=use_cache,
@@ -91,8 +97,13 @@ def optimize(
     exporting = options.exporting
     if data is None and (options.metric or require_proof):
         raise InputError("A metric or a proof needs samples. Give --data.")
+    if unlabelled is not None and (data is None or options.metric):
+        raise InputError("--unlabelled goes beside labelled --data, and not with a --metric.")
+    if settings.to_label:
+        check_label_file(settings.to_label, has_samples=unlabelled is not None)
     with nodes_at(ray, use_cache) as nodes, open_executor(clock, current_progress()) as executor:
         path = data_path(data, executor)
+        options = replace(options, unlabelled=data_path(unlabelled, executor))
         if output is not None:
             check_destination(Path(output).expanduser())  # before any download
         if options.task in (None, "language") and is_language_model(model):
@@ -188,6 +199,9 @@ def make_bundle(
             return None
 
     write_bundle(replace(job, text_tower=tower), findings, destination, report)
+    if settings.to_label and (sides := findings.winner.unlabelled_predictions):
+        new = offer_changed_samples(settings.to_label, job, sides)
+        executor.progress.say(f"{new:,} changed samples were added to {settings.to_label}.")
     executor.progress.say(_time_sentence(executor.clock))
     return job, findings
 

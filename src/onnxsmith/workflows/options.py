@@ -84,6 +84,7 @@ class DataOptions:
     rules: RowRules
     functions: UserFunctions
     score: Score | None = None  # in place of the task's own
+    unlabelled: Path | None = None
 
 
 def data_options(

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from onnxsmith.data.generated import generated_samples, guessed_shapes
-from onnxsmith.data.samples import Samples
+from onnxsmith.data.samples import NO_SAMPLES, Samples
 from onnxsmith.data.split import Split, split_samples
 from onnxsmith.data.statistics import statistics_of
 from onnxsmith.evaluation.answers import Answerer
@@ -37,7 +37,8 @@ def prepare_job(source: Source, data: Path | None, settings: Settings, options: 
         split = _generated_split(samples, source, settings)
     else:
         seconds = READING_SHARE * executor.clock.limit
-        split = split_samples(samples, settings.seed, seconds, executor.progress, settings.tune_on)
+        terms = (settings.seed, seconds, executor.progress, settings.tune_on)
+        split = split_samples(samples, *terms, executor.new_folder(), known.unlabelled)
     return Job(source, settings, known.preprocessing, known.task, known.score, split, known.extras)
 
 
@@ -56,5 +57,4 @@ def job_without_samples(source: Source, settings: Settings, reason: str) -> Job:
     executor = source.executor
     source.process.answer([])  # it must at least load
     executor.progress.warn(f"The bundle holds the source model alone, without probes: {reason}.")
-    nothing = Samples("no samples", (), "none")
-    return Job(source, settings, None, AnyOutputs(), None, Split(nothing, nothing))
+    return Job(source, settings, None, AnyOutputs(), None, Split(NO_SAMPLES, NO_SAMPLES))

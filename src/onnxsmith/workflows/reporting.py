@@ -80,11 +80,10 @@ def _changes(job: Job, findings: Findings, manifest: Manifest) -> Changes | str:
     source, winner = findings.source, findings.winner
     if winner is source:
         return "None has changed: the bundle runs the source model."
-    if not source.predictions or not winner.predictions:
+    if not (answers := winner.predictions):
         return "There was no data to compare the answers on."
     if not job.settings.keep_samples:
         return "Your samples are left out. --keep-samples shows those that changed most."
-    samples = job.split.held_out.head(len(winner.predictions))
-    answers = (source.predictions, winner.predictions)
+    samples = job.split.held_out.head(len(answers[1]))
     task = manifest.task if job.reader is job.task else job.reader  # with the data's class names
     return Changes(task, findings.score, job.source.signature, samples, *answers)

@@ -13,7 +13,7 @@ from onnxsmith.data.image_settings import ImageSettings
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.preprocessing import choose_preprocessing
 from onnxsmith.data.reading import needs_preprocessing, open_samples
-from onnxsmith.data.samples import Samples
+from onnxsmith.data.samples import NO_SAMPLES, Samples
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.data.texts import join_pairs
 from onnxsmith.data.user_preprocessing import UserPreprocessing
@@ -74,6 +74,7 @@ class Understanding:
     task: Task
     score: Score | None  # None without data: the samples are then generated
     extras: tuple[Extra, ...] = ()
+    unlabelled: Samples = NO_SAMPLES
 
 
 def understand(
@@ -81,7 +82,7 @@ def understand(
 ) -> Understanding:
     signature, progress = subject.signature, executor.progress
 
-    def read_samples(steps: Preprocessing | None) -> Samples:
+    def read_samples(steps: Preprocessing | None, data: Path | None = data) -> Samples:
         if data is None:
             return generated_samples(signature, _GENERATED_SAMPLES, None, subject.table_sizes)
         progress.working_on("Reading the samples")
@@ -123,7 +124,28 @@ def understand(
     score = options.score or task.choose_score(samples, progress)
     if extras := _extras(subject, task, score, samples, options):
         progress.say(f"The budget also covers {', '.join(extra.subject for extra in extras)}.")
-    return Understanding(steps, samples, task, score, extras)
+    if not options.unlabelled:
+        return Understanding(steps, samples, task, score, extras)
+    others = _like(samples, read_samples(steps, options.unlabelled), task, progress)
+    return Understanding(steps, samples, task, score, extras, others)
+
+
+def _like(labelled: Samples, others: Samples, task: Task, progress: Progress) -> Samples:
+    """The unlabelled samples, as the task takes the labelled ones."""
+    if labelled.labels is None:
+        raise InputError(
+            f"{labelled.origin}: has no labels either. Give all the samples as --data, and leave "
+            "out --unlabelled."
+        )
+    if others.kind != labelled.kind:
+        raise InputError(
+            f"{others.origin}: holds {others.kind}, but --data holds {labelled.kind}. Give "
+            "--unlabelled samples of the same kind."
+        )
+    if others.labels is not None and not others.labels_from_folders:
+        progress.warn(f"{others.origin}: its labels are not used. They count only in --data.")
+    is_joined = others.kind == "text pairs" and task.joins_pairs
+    return task.arranged(join_pairs(others) if is_joined else others, progress)
 
 
 def _task(

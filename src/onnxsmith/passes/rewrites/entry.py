@@ -11,8 +11,10 @@ from onnxsmith.passes.rewrites.affine import fold_affine_steps
 from onnxsmith.passes.rewrites.attention import fuse_attention, restore_attention
 from onnxsmith.passes.rewrites.branches import merge_summed_branches
 from onnxsmith.passes.rewrites.copies import remove_transposes
+from onnxsmith.passes.rewrites.decoders import drop_layers, keep_queries
 from onnxsmith.passes.rewrites.formulas import restore_formulas
 from onnxsmith.passes.rewrites.needed_rows import compute_needed_rows
+from onnxsmith.passes.rewrites.resizing import shrink_image
 from onnxsmith.passes.rewrites.token_merging import merge_tokens
 
 
@@ -54,7 +56,37 @@ class FuseAttention(EditorPass):
 class MergeTokens(EditorPass):
     percent: int
 
-    keeps_plan = True
+    keeps_plan = changes_structure = True
 
     def edit(self, editor: Editor) -> None:
         merge_tokens(editor, self.percent)
+
+
+@dataclass(frozen=True)
+class ShrinkImage(EditorPass):
+    percent: int
+
+    keeps_plan = changes_structure = True
+
+    def edit(self, editor: Editor) -> None:
+        shrink_image(editor, self.percent)
+
+
+@dataclass(frozen=True)
+class KeepQueries(EditorPass):
+    percent: int
+
+    keeps_plan = changes_structure = True
+
+    def edit(self, editor: Editor) -> None:
+        keep_queries(editor, self.percent, self.context.calibration)
+
+
+@dataclass(frozen=True)
+class DropLayers(EditorPass):
+    count: int
+
+    keeps_plan = changes_structure = True
+
+    def edit(self, editor: Editor) -> None:
+        drop_layers(editor, self.count, self.context.calibration)

@@ -12,6 +12,11 @@ _ELEMENTWISE = (
 _REDUCING = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceL2")
 
 
+def is_elementwise(node: ir.Node) -> bool:
+    is_gelu = node.domain == RUNTIME_DOMAIN and node.op_type in ("Gelu", "FastGelu")
+    return is_gelu or is_op(node, *_ELEMENTWISE)
+
+
 def input_axes(editor: Editor, output: ir.Value, axis: int) -> dict[int, int] | None:
     """By position, the axis of each input that the output's rows come from, one from each.
 
@@ -21,8 +26,7 @@ def input_axes(editor: Editor, output: ir.Value, axis: int) -> dict[int, int] | 
     if node is None or shape is None:
         return None
     attributes, rank = node.attributes, len(shape)
-    is_gelu = node.domain == RUNTIME_DOMAIN and node.op_type in ("Gelu", "FastGelu")
-    if is_gelu or is_op(node, *_ELEMENTWISE):
+    if is_elementwise(node):
         return _broadcast_axes(editor, node, rank - axis)
     match "" if node.domain else node.op_type:
         case "LayerNormalization" if output is node.outputs[0]:

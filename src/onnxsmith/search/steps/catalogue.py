@@ -3,7 +3,7 @@
 from onnxsmith.search.steps import precisions
 from onnxsmith.search.steps.base import Step
 from onnxsmith.search.steps.graphs import CheckTheGraph, TryGathers, TryWithoutRewrites
-from onnxsmith.search.steps.merging import MergeTokens
+from onnxsmith.search.steps.knobs import CheapPasses, TurnKnobs
 from onnxsmith.search.steps.mixing import Mix, starts_of_mixes
 from onnxsmith.search.steps.precisions import AnyShape, Precisions, StandardFallback
 from onnxsmith.search.steps.tuning import Tune, best_of_each_kind
@@ -20,8 +20,9 @@ STEPS: tuple[Step, ...] = (
     Mix(),
     Precisions(precisions.uncalibrated),
     Tune(best_of_each_kind),
-    MergeTokens(),
     Precisions(precisions.last_resort),
     StandardFallback(),
     AnyShape(),
 )
+# Once a trial with the source's structure is verified.
+RESTRUCTURING_STEPS: tuple[Step, ...] = (CheapPasses(), TurnKnobs())

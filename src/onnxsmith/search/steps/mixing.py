@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from onnxsmith.bundle.manifest import RegionResult
-from onnxsmith.passes.catalogue import DECODER_QUANTIZERS, TOKEN_MERGES
+from onnxsmith.passes.catalogue import DECODER_QUANTIZERS
 from onnxsmith.search.history import CLOSE, TOO_LOSSY, History, Proposal, Trial
 from onnxsmith.search.regions import is_mixable
 from onnxsmith.search.state import SearchState
 from onnxsmith.search.steps.base import Step
 
-_AIM = 0.8  # of the budget: the held-out samples will not agree with the forecast exactly
+_AIM = 0.7  # of the budget: the held-out samples will not agree with the forecast exactly
 _LEAST_STEP, _STEP_AFTER_A_VERDICT = 0.7, 0.35  # of the sensitivity that the last mix had
 _MOST_MIXES = 5
 _MOST_FOR_BF16 = 0.5  # of the budget
@@ -47,7 +47,6 @@ def _wholes(history: History) -> list[Trial]:
         each
         for each in history
         if each.merit and each.pays and each.is_offered and not each.recipe.float_layers
-        if TOKEN_MERGES.keys().isdisjoint(each.recipe.passes)
     ]
     if fours := [each for each in trials if each.recipe.precision == "int4" and each.recipe.passes]:
         return [min(fours, key=lambda each: each.distance or 0)]

@@ -20,7 +20,7 @@ from onnxsmith.tasks.predictions import Prediction, Predictions
 
 _WINDOW, _WINDOW_BYTES = 300, 64_000_000
 _JUDGED_EVERY = 10  # samples; also the fewest that are judged
-_LOOKS = 50  # the window is judged again and again, so each interval is as wide as for this many
+_ALPHA = 0.0005  # the window is judged again and again
 _LOWEST_PRIORITY = 19
 
 
@@ -73,12 +73,14 @@ class Replaying:
 
     def _judge(self) -> Drift:
         # Here, since the server itself reads this module for `Drift` and has no use for SciPy.
-        from onnxsmith.measure.drop import measure_drop
+        from onnxsmith.measure.drop import Part, measure_drop
 
         # A score without labels only iterates over the readings, and asks the samples nothing.
         source, served = (cast(Predictions, [row[side] for row in self._window]) for side in (0, 1))
         evidence = self._score.evidence(source, served, Samples("live traffic", (), "arrays"))
-        return Drift(measure_drop(self._score.name, evidence, self._limit, _LOOKS), self._limit)
+        return Drift(
+            measure_drop([Part(self._score.name, evidence)], self._limit, _ALPHA), self._limit
+        )
 
 
 def _limit(manifest: Manifest, score: str) -> Budget:

@@ -1,5 +1,6 @@
 """A classifier's metrics, with labels and without."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,13 +10,13 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array
 from onnxsmith.tasks.class_labels import label_keys
-from onnxsmith.tasks.evidence import Losses, PairedHits
+from onnxsmith.tasks.evidence import Evidence, Losses, PairedHits, PartlyLabelledHits
 from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.rows import paired_rows
-from onnxsmith.tasks.scores import CHANCE_MARGIN, Score
+from onnxsmith.tasks.scores import CHANCE_MARGIN, LABELLED_DROP, Score
 
 _RIVALS = 10  # of the likeliest classes
-_MOST_ROWS = 1000
+_ROWS_AT_ONCE = 1000
 _ALIKE_SHARE = 0.25
 _LEAST_PROBABILITY = 1e-12
 
@@ -26,12 +27,31 @@ class Top1(Score):
     classes: int
     name: str = "top-1"
 
+    drop_per_forecast = LABELLED_DROP
+
     @property
     def numbering(self) -> dict[str, int]:
         return self.class_of
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> PairedHits:
         return PairedHits(self.hits(source, samples), self.hits(candidate, samples))
+
+    def with_unlabelled(
+        self, evidence: Evidence, source: Predictions, candidate: Predictions, samples: Samples
+    ) -> PartlyLabelledHits:
+        assert isinstance(evidence, PairedHits)
+        unchanged = unknown = 0
+        known = []
+        for [[first]], [[second]], sample in zip(source, candidate, samples, strict=True):
+            answers = np.stack([first.argmax(axis=1), second.argmax(axis=1)], axis=1)
+            changed = answers[answers[:, 0] != answers[:, 1]]
+            unchanged += len(answers) - len(changed)
+            if sample.label is None:
+                unknown += len(changed)
+            else:
+                known += list(changed == sample.label)
+        hits = PairedHits(*np.array(known, bool).reshape(-1, 2).T)
+        return PartlyLabelledHits(evidence, unchanged, hits, unknown)
 
     def hits(self, predictions: Predictions, samples: Samples) -> Array:
         hits = []
@@ -84,12 +104,18 @@ def lost_by_changed_answers(expected: Array, actual: Array) -> float:
     """Few answers really change, so each row also meets the errors of rows about as sure as it."""
     if not len(expected):
         return 0
-    ranks = np.argsort(-expected[:_MOST_ROWS], axis=1)[:, :_RIVALS]
-    wanted, found = (np.take_along_axis(side[:_MOST_ROWS], ranks, 1) for side in (expected, actual))
+    ranks = np.argsort(-expected, axis=1)[:, :_RIVALS]
+    wanted, found = (np.take_along_axis(side, ranks, 1) for side in (expected, actual))
+    parts = np.array_split(np.arange(len(wanted)), math.ceil(len(wanted) / _ROWS_AT_ONCE))
+    kept = sum(_kept_under_errors(wanted[rows], found[rows]) for rows in parts)
+    return max(0, float(1 - kept / wanted[:, 0].sum(dtype=float)))
+
+
+def _kept_under_errors(wanted: Array, found: Array) -> float:
     order = np.argsort(wanted[:, 0] / wanted[:, 1])
     wanted, errors = wanted[order], np.log(found / wanted)[order]
     count = max(1, round(_ALIKE_SHARE * len(wanted)))
     firsts = (np.arange(len(wanted)) - count // 2).clip(0, len(wanted) - count)
     met = errors[firsts[:, np.newaxis] + np.arange(count)]  # [row, error, class]
     chosen = (np.log(wanted)[:, np.newaxis] + met).argmax(axis=2)
-    return float(1 - np.take_along_axis(wanted, chosen, 1).mean() / wanted[:, 0].mean())
+    return float(np.take_along_axis(wanted, chosen, 1).mean(axis=1, dtype=float).sum())

@@ -1,7 +1,7 @@
 """Read a classifier's outputs as probabilities."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -130,6 +130,10 @@ class Classification(ClassScores, frozen=True, tag="classification"):
     def is_overturned(self, source: Prediction, candidate: Prediction) -> bool:
         pairs = zip(source, candidate, strict=True)
         return any((a.argmax(axis=1) != b.argmax(axis=1)).any() for [a], [b] in pairs)
+
+    @property
+    def class_scores(self) -> Literal["logits", "probabilities"]:
+        return "logits" if self.logits else "probabilities"
 
     def label_free_score(self) -> Score:
         return SourceProbability()

@@ -33,6 +33,7 @@ class MeanAveragePrecision(LabelledScore):
     name: str = "mAP"
     _source: dict[Predictions, Curves] = field(default_factory=dict, compare=False)
 
+    is_graded = True
     margin = 0.05  # a small detector that works can be under 0.15
     drop_per_forecast = 0.5  # the median for small drops, in the table of docs/detection.md
 

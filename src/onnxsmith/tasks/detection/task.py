@@ -57,6 +57,7 @@ class Detection(Task, frozen=True, tag="detection"):
     function: UserFunction | None = None  # for the form "user"
     min_score: float = 0
 
+    finds_objects = True
     is_slow_to_read = True  # for its NMS
     drawn_suffix = ".jpg"
     distance_name = "the share of the boxes' confidence that moved"

@@ -33,6 +33,7 @@ class Cosine(Score):
 @dataclass(frozen=True)
 class Spearman(LabelledScore):
     name: str = "Spearman"
+    is_graded = True
     is_blind_to_drift = True  # vectors may keep their order, yet not match those in an index
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:

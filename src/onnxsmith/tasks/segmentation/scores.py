@@ -35,6 +35,8 @@ class MeanIou(LabelledScore):
     name: str = "mIoU"
     _source: dict[Predictions, Counts] = field(default_factory=dict, compare=False)
 
+    is_graded = True
+
     def fitted(self, source: Predictions, samples: Samples, progress: Progress) -> Score:
         """No file says how masks are numbered, so the way that suits the source best is taken."""
         counts = self._source[source] = _counts(source, samples)

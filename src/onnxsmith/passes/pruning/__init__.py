@@ -1,0 +1,1 @@
+"""Structured pruning: whole channels and heads go, and least squares makes up for them."""

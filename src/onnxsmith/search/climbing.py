@@ -1,0 +1,81 @@
+"""Test the changed structures from the safest to the fastest, until one fails."""
+
+import numpy as np
+
+from onnxsmith.search.cascades import Draft, drafts, joined, likeliest_cascade, margins
+from onnxsmith.search.history import WORTH_A_CHECK, Proposal, Trial
+from onnxsmith.search.trials import Trials
+from onnxsmith.search.verifying import Verifier
+
+WORTH_A_PROOF = 1.1  # what a candidate must gain, to win over a proven one without being proven
+_CLIMBING_SECONDS, _FEWEST_RUNGS = 15, 2
+
+
+def climb(trials: Trials, verifier: Verifier) -> None:
+    """Each that passes is left verified."""
+    history = trials.history
+    rungs = _rungs(trials)
+    draft = likeliest_cascade(trials.state)
+    if draft and draft.speed > WORTH_A_CHECK * max(each.speed for each in (history.base, *rungs)):
+        with trials.running():
+            if (cascade := _cascade(draft, trials, verifier)) and verifier.finalist(cascade):
+                return
+    for rung in rungs:
+        with trials.running():
+            verifier.finalist(history[rung.recipe])
+        if not history[rung.recipe].is_verified:
+            return
+
+
+def _rungs(trials: Trials) -> list[Trial]:
+    """Each is clearly faster than the last, and no closer to the source. Each takes a pass."""
+    history, held_out = trials.history, trials.state.checks.held_out
+    changed = [each for each in history.open if each.changes_structure]
+    rungs: list[Trial] = []
+    for trial in (each for each in changed if each.speed > WORTH_A_CHECK * history.base.speed):
+        last = rungs[0] if rungs else None
+        is_safer = not last or (trial.distance or 0) < (last.distance or 0)
+        if not last or (is_safer and WORTH_A_CHECK * trial.speed < last.speed):
+            rungs.insert(0, trial)
+    affordable = int(_CLIMBING_SECONDS * history.base.speed / held_out.seconds)
+    return rungs[-max(_FEWEST_RUNGS, affordable) :]
+
+
+def _cascade(likeliest: Draft, trials: Trials, verifier: Verifier) -> Trial | None:
+    """With the least margin that passes. Both graphs' answers are read once, for all margins."""
+    held_out, executor = trials.state.checks.held_out, trials.state.job.source.executor
+    parts, count = (likeliest.cheap, likeliest.full), held_out.count_for(likeliest.cheap)
+    executor.clock.begin("checking")
+    executor.progress.working_on(f"Checking a cascade from {likeliest.cheap.recipe}")
+    cheap, full = (held_out.trial_answers(each, trials.process(each), count) for each in parts)
+    others = [held_out.unlabelled_answers(each, trials.process(each)) for each in parts]
+    seen, sequence, folder = margins(cheap.predictions), verifier.sequence, executor.new_folder()
+    passed: list[tuple[Draft, Trial]] = []
+    for draft in drafts(*parts):
+        run = joined(cheap, full, draft.margin, folder / "labelled")
+        more = (
+            others[0] and others[1] and joined(others[0], others[1], draft.margin, folder / "more")
+        )
+        trial = verifier.if_close(held_out.judge(Trial(draft.recipe), run, more, sequence.alpha))
+        if trial.outcome:
+            break
+        passed.append((draft._replace(share=float(np.mean(seen < draft.margin))), trial))
+        sequence = sequence.after(trial.drop)
+    if not passed:
+        verifier.sequence = sequence.after(trial.drop)
+        return None
+    draft, trial = max(passed, key=lambda each: worth(each[0].speed, each[1]))
+    if trial.drop and trial.drop.verdict != "proven":
+        verifier.sequence = sequence
+    sure, unsure = (
+        held_out.samples.select([held_out.samples.items[at] for at in np.flatnonzero(side)])
+        for side in (seen >= draft.margin, seen < draft.margin)
+    )
+    trials.speeds.paths = (sure, unsure)
+    trials.run([proposal := Proposal(draft.recipe)])
+    built = trials.history.trial_of(proposal)
+    return built if built and not built.outcome else None
+
+
+def worth(merit: float, trial: Trial) -> float:
+    return merit * (WORTH_A_PROOF if trial.drop and trial.drop.verdict == "proven" else 1)
