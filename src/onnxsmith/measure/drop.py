@@ -54,7 +54,7 @@ def _measure(part: Part, budget: Budget, alpha: float) -> Drop:
         verdict = "not proven"
     more = None
     if verdict == "not proven":
-        more = _more_samples(fitted, alpha, max(fitted.drop - likely.value, 0), budget)
+        more = _more_samples(fitted, alpha, likely.value, budget)
     return Drop(
         score=part.score,
         samples=fitted.count,
@@ -69,9 +69,9 @@ def _measure(part: Part, budget: Budget, alpha: float) -> Drop:
     )
 
 
-def _more_samples(fitted: Fit, alpha: float, chance: float, budget: Budget) -> int | None:
-    """`chance` is what more samples are expected to take back of a drop over the budget."""
-    chance *= fitted.drop > budget.amount
+def _more_samples(fitted: Fit, alpha: float, likely: float, budget: Budget) -> int | None:
+    """With them, a drop that looks too good, or is over the budget, is taken to be `likely`."""
+    chance = 0 if likely < fitted.drop <= budget.amount else fitted.drop - likely
 
     def excess(growth: float) -> float:
         return fitted.bounds(alpha, growth)[1] - chance - budget.amount

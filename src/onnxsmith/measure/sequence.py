@@ -1,11 +1,13 @@
 """Share one chance of a wrong proof among all the held-out checks of a search.
 
-Candidates are tested in an order that the calibration samples have fixed. While each is proven,
-the next gets the whole chance, as in fixed-sequence testing. One that is not proven uses it up,
-and later ones get a part of a small reserve (the fallback procedure: Wiens, 2003).
+Candidates are tested in an order that the calibration samples have fixed, and each gets the whole
+chance, as in fixed-sequence testing: one is proven only if all before it are. After a failure the
+search turns to other candidates, and that new sequence gets a part of a small reserve.
 """
 
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.verdict import ALPHA, Drop
@@ -18,14 +20,28 @@ _CLEAR = 0.005  # the risk of being wrong at which an estimate ends a check earl
 
 @dataclass(frozen=True)
 class Sequence:
-    breaks: int = 0  # the checks that have ended without a proof
+    restarts: int = 0
+    unproven: Drop | None = None  # the first that has passed without a proof
 
     @property
     def alpha(self) -> float:
-        return _RESERVE / 2**self.breaks if self.breaks else ALPHA - _RESERVE
+        return _RESERVE / 2**self.restarts if self.restarts else ALPHA - _RESERVE
 
-    def after(self, drop: Drop | None) -> "Sequence":
-        return self if drop is None or drop.verdict == "proven" else Sequence(self.breaks + 1)
+    def admitted(self, drop: Drop) -> Drop:
+        """A faster candidate's bound is no lower than a safer one's, or luck would prove it."""
+        if drop.verdict != "proven" or not (earlier := self.unproven):
+            return drop
+        high = max(part.high for part in earlier.parts)
+        return replace(drop, verdict="not proven", high=high, more_samples=earlier.more_samples)
+
+    def after(self, drop: Drop | None, has_passed: bool) -> "Sequence":
+        if drop is None or (has_passed and drop.verdict == "proven"):
+            return self
+        return (
+            Sequence(self.restarts, self.unproven or drop)
+            if has_passed
+            else Sequence(self.restarts + 1)
+        )
 
 
 def early_looks(count: int) -> list[int]:

@@ -13,6 +13,7 @@ from onnxsmith.evaluation.batch_check import batch_check
 from onnxsmith.evaluation.evaluator import Evaluator
 from onnxsmith.evaluation.model_process import ModelError, ModelProcess
 from onnxsmith.evaluation.stream_check import stream_check
+from onnxsmith.measure.sequence import Sequence
 from onnxsmith.search.answers import Answers
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.held_out import HeldOut
@@ -27,6 +28,7 @@ _FEWEST_SAMPLES = 4
 _SCREENING_SECONDS = 1
 _WORTH_SHARING = 10  # times the source's load, which each further process costs
 _LEAST_BUDGET = 1e-6
+_ROOM_FOR_DOUBT = 1.4  # what the check's bound usually is, over the expected drop
 
 
 class AccuracyChecks:
@@ -115,20 +117,21 @@ class AccuracyChecks:
         return self._forecast(trial, process, len(self.ranking))
 
     def check(
-        self, trial: Trial, process: ModelProcess, alpha: float, wants_proof: bool = True
+        self, trial: Trial, process: ModelProcess, sequence: Sequence, wants_proof: bool = True
     ) -> Trial:
         """On the held-out samples, if there is data."""
         if self._stream:
             self._stream.verify(process, self.evaluator.budget.amount)
         if not self._job.has_data:
             return trial
-        return self.held_out.check(trial, process, alpha, wants_proof)
+        return self.held_out.check(trial, process, sequence, wants_proof)
 
     def in_budgets(self, forecast: float) -> float:
-        budget = self.evaluator.budget
-        return (
-            forecast * (budget.relative or self._source_score) / max(budget.amount, _LEAST_BUDGET)
-        )
+        """Over 1, the held-out check is likely to fail."""
+        budget, score = self.evaluator.budget, self.evaluator.score
+        share = min(_ROOM_FOR_DOUBT * ((score and score.drop_per_forecast) or 1), 1)
+        lost = share * forecast * (budget.relative or self._source_score)
+        return lost / max(budget.amount, _LEAST_BUDGET)
 
     def forecast(self, run: Run) -> float:
         """From answers to the ranking samples."""

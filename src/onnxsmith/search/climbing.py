@@ -56,13 +56,13 @@ def _cascade(likeliest: Draft, trials: Trials, verifier: Verifier) -> Trial | No
         more = (
             others[0] and others[1] and joined(others[0], others[1], draft.margin, folder / "more")
         )
-        trial = verifier.if_close(held_out.judge(Trial(draft.recipe), run, more, sequence.alpha))
+        trial = verifier.if_close(held_out.judge(Trial(draft.recipe), run, more, sequence))
         if trial.outcome:
             break
         passed.append((draft._replace(share=float(np.mean(seen < draft.margin))), trial))
-        sequence = sequence.after(trial.drop)
+        sequence = sequence.after(trial.drop, has_passed=True)
     if not passed:
-        verifier.sequence = sequence.after(trial.drop)
+        verifier.sequence = sequence.after(trial.drop, has_passed=False)
         return None
     draft, trial = max(passed, key=lambda each: worth(each[0].speed, each[1]))
     if trial.drop and trial.drop.verdict != "proven":

@@ -13,7 +13,7 @@ from onnxsmith.evaluation.answers import Run
 from onnxsmith.evaluation.evaluator import Evaluator, Unlabelled
 from onnxsmith.evaluation.model_process import ModelError, ModelProcess
 from onnxsmith.evaluation.scoring import join_runs
-from onnxsmith.measure.sequence import alphas, early_looks, is_clear
+from onnxsmith.measure.sequence import Sequence, alphas, early_looks, is_clear
 from onnxsmith.measure.verdict import Drop
 from onnxsmith.search.answers import Answers
 from onnxsmith.search.history import Trial, blamed
@@ -78,22 +78,22 @@ class HeldOut:
         return self._compared(trial, process, self.unlabelled) if self.unlabelled else None
 
     def check(
-        self, trial: Trial, process: ModelProcess, alpha: float, wants_proof: bool = True
+        self, trial: Trial, process: ModelProcess, sequence: Sequence, wants_proof: bool = True
     ) -> Trial:
-        """A proof is wrong with at most the probability `alpha`, however early it comes."""
+        """Unless it `wants_proof`, it ends once the trial is very likely within the budget."""
         count, settings = self.count_for(trial), self.job.settings
-        wants_proof |= settings.require_proof
+        wants_proof = wants_proof or settings.require_proof
         for size in self._looks_before(count):
             run = self.trial_answers(trial, process, size)
-            drop = self._drop(trial, run, None, alphas(alpha, len(self._looks))[0])
+            drop = self._drop(trial, run, None, sequence, is_last=False)
             if is_clear(drop, settings.budget, wants_proof):
                 return self._judged(trial, drop, run)
         run = self.trial_answers(trial, process, count)
-        return self.judge(trial, run, self.unlabelled_answers(trial, process), alpha)
+        return self.judge(trial, run, self.unlabelled_answers(trial, process), sequence)
 
-    def judge(self, trial: Trial, run: Run, unlabelled: Run | None, alpha: float) -> Trial:
+    def judge(self, trial: Trial, run: Run, unlabelled: Run | None, sequence: Sequence) -> Trial:
         """By its answers to all the samples."""
-        drop = self._drop(trial, run, unlabelled, alphas(alpha, len(self._looks))[1])
+        drop = self._drop(trial, run, unlabelled, sequence, is_last=True)
         trial = self._judged(trial, drop, run)
         if not unlabelled:
             return trial
@@ -117,18 +117,21 @@ class HeldOut:
     def _compared(self, trial: Trial, process: ModelProcess, samples: Samples) -> Run:
         return self.answers.compared(trial, process, samples, self.read_source(samples))
 
-    def _drop(self, trial: Trial, run: Run, unlabelled: Run | None, alpha: float) -> Drop:
+    def _drop(
+        self, trial: Trial, run: Run, unlabelled: Run | None, sequence: Sequence, is_last: bool
+    ) -> Drop:
         expected, samples = (
             self.source_answers(count := len(run.predictions)),
             self.samples.head(count),
         )
-        others = None
+        others, alpha = None, alphas(sequence.alpha, len(self._looks))[is_last]
         if unlabelled:
             others = Unlabelled(self.read_source(self.unlabelled), unlabelled, self._relabelled)
         try:
-            return self.evaluator.drop(expected, run, samples, alpha, unlabelled=others)
+            drop = self.evaluator.drop(expected, run, samples, alpha, unlabelled=others)
         except InputError as error:  # the metric took the source's answers, so these are bad
             raise ModelError(str(error), trial.recipe) from error
+        return sequence.admitted(drop)
 
     def _judged(self, trial: Trial, drop: Drop, run: Run) -> Trial:
         reader, settings = self.job.reader, self.job.settings

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.measure.sequence import Sequence
-from onnxsmith.measure.verdict import ALPHA
 from onnxsmith.search.history import Trial
 from onnxsmith.search.probing import Prober
 from onnxsmith.search.trials import Trials
@@ -22,10 +21,10 @@ class Verifier:
         if trial.is_verified:
             return True
         self._trials.unload(sparing=[trial.recipe])
-        trial = self._checked(trial, self.sequence.alpha, wants_proof=True)
+        trial = self._checked(trial, self.sequence, wants_proof=True)
         if trial.recipe not in self.finalists:  # Ctrl-C may bring it here a second time
             self.finalists.append(trial.recipe)
-            self.sequence = self.sequence.after(trial.drop)
+            self.sequence = self.sequence.after(trial.drop, trial.is_verified)
         if not trial.is_verified:
             return False
         with self._executor.clock.suspended():
@@ -43,17 +42,17 @@ class Verifier:
         """It was chosen for no result of its own, so it needs no place in the sequence."""
         self._trials.unload(sparing=[trial.recipe])
         with self._trials.running():
-            if (trial := self._checked(trial, ALPHA, wants_proof=False)).is_verified:
+            if (trial := self._checked(trial, Sequence(), wants_proof=False)).is_verified:
                 largest = self._trials.speeds.largest_paying_batch(trial)
                 self._trials.record(replace(trial, largest_batch=largest).rejected("slower"))
         return self._trials.history[trial.recipe]
 
-    def _checked(self, trial: Trial, alpha: float, wants_proof: bool) -> Trial:
+    def _checked(self, trial: Trial, sequence: Sequence, wants_proof: bool) -> Trial:
         executor, budget = self._executor, self._job.settings.budget
         executor.clock.begin("checking")
         checks, process = self._trials.state.checks, self._trials.process(trial)
         executor.progress.working_on(f"Checking {trial.recipe} on the held-out samples")
-        trial = checks.check(replace(trial, outcome=None), process, alpha, wants_proof)
+        trial = checks.check(replace(trial, outcome=None), process, sequence, wants_proof)
         trial = self.if_close(trial)
         if drop := trial.drop:
             found = f"drop {drop.phrase(budget)} on {drop.samples:,} {drop.unit}"

@@ -23,6 +23,8 @@ _CLIPPING = (1.0, 0.85, 0.7, 0.6, 0.5, 0.4, 0.3)  # of the range that was seen
 _CUT_WEIGHT = 200
 _BULK = 6  # deviations from the mean: values within them are common, and never cut
 _WORTH_AN_OPERATOR = 0.7  # of the error without it
+_WORTH_A_SUM = 0.2  # the same, where it keeps an engine from fusing a residual sum
+_FEWEST_STEPS = 4  # from zero to a floor: a nearer one would need a much larger scale
 _MOST_SMOOTHING = 64  # times the typical channel: a quiet one may wake up on other data
 _TINY = 1e-12
 
@@ -53,9 +55,9 @@ class QuantizationParameters:
 def choose_parameters(
     region: Region, seen: Activations, largest_weight: int, symmetric: bool = False
 ) -> QuantizationParameters:
-    may_reshape = not region.residual_sums  # those read the same 8 bits, which must be plain
+    has_sums = bool(region.residual_sums)  # which read the same 8 bits, and must undo any repair
     weights = _Weights(region, largest_weight)
-    may_centre = may_reshape and not any(layer.is_padded for layer in region.layers)
+    may_centre = not has_sums and not any(layer.is_padded for layer in region.layers)
     middles = (seen.highs.mean(axis=0) + seen.lows.mean(axis=0)) / 2
     # Exact zeros, as after a ReLU, are worth more than centring.
     is_signed = bool((seen.lows < 0).any())
@@ -67,7 +69,9 @@ def choose_parameters(
         reach = np.maximum(highs, -lows)
         # From half of the calls, so that the others show how far fresh data strays beyond.
         typical = (reach[::2].max(axis=0) + reach[::2].mean(axis=0)) / 2
-        for smoothing in (None, *weights.smoothings(typical)) if may_reshape else (None,):
+        for smoothing in (
+            (None,) if has_sums and symmetric else (None, *weights.smoothings(typical))
+        ):
             by = np.ones(len(typical), np.float32) if smoothing is None else smoothing
             gains = weights.gains * by**2
             rounded = float(gains @ (seen.nonzero if centres is None else np.ones_like(by)))
@@ -78,12 +82,37 @@ def choose_parameters(
             qparams = best([-lows / by, highs / by], bulk, gains / seen.rows, rounded)
             error = qparams.error + of_weights
             choices.append(replace(qparams, smoothing=smoothing, centres=centres, error=error))
-    return min(choices, key=_cost)
+    best = min(choices, key=lambda each: _cost(each, has_sums))
+    return best if symmetric else _with_exact_floors(best, seen)
 
 
-def _cost(qparams: QuantizationParameters) -> float:
+def _cost(qparams: QuantizationParameters, has_sums: bool) -> float:
     operators = (qparams.smoothing is not None) + (qparams.centres is not None)
-    return qparams.error / _WORTH_AN_OPERATOR**operators
+    return qparams.error / (_WORTH_A_SUM if has_sums else _WORTH_AN_OPERATOR) ** operators
+
+
+def _with_exact_floors(
+    qparams: QuantizationParameters, seen: Activations
+) -> QuantizationParameters:
+    """Behind a ReLU and a shift, half of a channel's values are one number that is not zero.
+
+    Their rounding errors would all have one sign, so that number is made a quantized value.
+    """
+    floors = seen.lows.min(axis=0)
+    is_shifted = (np.mean(seen.lows == floors, axis=0) > 0.5) & (floors != 0)
+    if is_shifted.mean() < 0.5:
+        return qparams
+    steps = qparams.scaled(floors) / qparams.scale
+    whole = np.trunc(steps)  # towards zero, which widens the range
+    if qparams.centres is not None:
+        by = 1 if qparams.smoothing is None else qparams.smoothing
+        moves = np.where(is_shifted, (steps - np.rint(steps)) * qparams.scale * by, 0)
+        return replace(qparams, centres=(qparams.centres + moves).astype(np.float32))
+    is_near = is_shifted & (np.abs(whole) >= _FEWEST_STEPS)
+    widening = np.divide(steps, whole, np.ones_like(steps), where=is_near)
+    if qparams.smoothing is not None:
+        return replace(qparams, smoothing=qparams.smoothing * widening)
+    return replace(qparams, scale=qparams.scale * float(np.median(widening)))
 
 
 def _best_range(

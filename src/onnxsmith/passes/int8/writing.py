@@ -65,6 +65,8 @@ def write_region(editor: Editor, region: Region, plan: RegionPlan, form: Form) -
         if not plan.is_symmetric and (reach := plan.addend_reaches.get(layer.name)):
             output = round_trip(editor, output, reach / (_MIDDLE - 1), np.uint8(_MIDDLE))
         outputs.append(output)
+    if region.residual_sums and (smoothing := plan.qparams.smoothing) is not None:
+        rounded = editor.add("Mul", rounded, region.layers[0].along_channels(smoothing))
     return outputs, rounded
 
 
