@@ -18,7 +18,7 @@ TWO_AT_ONCE := --numprocesses 2 --dist worksteal
 # Or NumPy's and PyTorch's threads spin on the other test's core. The engines ignore it.
 ONE_THREAD := OMP_NUM_THREADS=1
 
-.PHONY: demo test full-tools test-full gpu-check lint bench bench-avx2 bench-kernels bench-holdout bench-costs bench-start bench-serve bench-encode bench-differences bench-recommend bench-language bench-label-free backend-cases stubs constraints
+.PHONY: demo test full-tools test-full gpu-check lint bench bench-avx2 bench-kernels bench-holdout bench-error-rates bench-costs bench-start bench-serve bench-encode bench-differences bench-recommend bench-language bench-label-free backend-cases stubs constraints
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -86,6 +86,9 @@ bench-kernels: $(KERNELS) $(TORCH_VENV)/installed
 
 bench-holdout: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/holdout.py $(MODELS)
+
+bench-error-rates: $(KERNELS) $(TORCH_VENV)/installed
+	$(TORCH_BIN)/python benchmarks/error_rates.py $(MODELS)
 
 bench-costs: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/overhead.py

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from metrics import write_tagged_texts
 
 import onnxsmith  # before the engines: it switches their telemetry off
 from onnxsmith.execution.clock import Clock
@@ -39,29 +38,12 @@ os.environ["ONNXSMITH_CACHE"] = str(RESULTS / "cache")  # not the user's own
 class Case:
     name: str
     model: str
-    labelled: Path
+    data: Path
     calls_a_round: int
     minutes: int = 10  # that a search may take, ours or a peer's
     is_pytorch: bool = True
     image_size: int | None = None
     checkpoint: str | None = None  # of a text model, for CTranslate2
-    metric: str | None = None  # in metrics.py
-
-    @property
-    def data(self):
-        if self.metric != "entity_f1":
-            return self.labelled
-        if not (table := self.folder / "tagged.csv").exists():
-            write_tagged_texts(self.labelled, self.checkpoint, table)
-        return table
-
-    @property
-    def metric_option(self):
-        return self.metric and f"{ROOT / 'benchmarks/metrics.py'}:{self.metric}"
-
-    @property
-    def flags(self):
-        return ["--metric", self.metric_option] if self.metric else []
 
     @property
     def folder(self):
@@ -80,7 +62,7 @@ class Case:
 
 def text_case(name, checkpoint, data, calls_a_round, **fields):
     fields = {"model": f"hf:{checkpoint}", "checkpoint": checkpoint, **fields}
-    return Case(name, labelled=DATA / data, calls_a_round=calls_a_round, **fields)
+    return Case(name, data=DATA / data, calls_a_round=calls_a_round, **fields)
 
 
 MINILM = {"model": "hf:Xenova/all-MiniLM-L6-v2", "is_pytorch": False}
@@ -93,11 +75,12 @@ CASES = {
             "minilm", "sentence-transformers/all-MiniLM-L6-v2", "stsb/dev.tsv", 100, **MINILM
         ),
         text_case("distilbert", DISTILBERT, "sst2/dev.tsv", 30),
-        text_case("reranker", RERANKER, "rerank/dev.tsv", 40, metric="average_precision"),
-        text_case("bert-ner", "dslim/bert-base-NER", "ner/dev.jsonl", 20, metric="entity_f1"),
+        text_case("reranker", RERANKER, "rerank/dev.tsv", 40),
+        text_case("bert-ner", "dslim/bert-base-NER", "ner/dev.jsonl", 20),
         text_case("mpnet", "sentence-transformers/all-mpnet-base-v2", "stsb/dev.tsv", 20),
         Case("resnet-50", "hf:microsoft/resnet-50", IMAGES, 8),
         Case("resnet-18", "hf:timm/resnet18.a1_in1k", IMAGES, 20),
+        Case("mobilenet-v3", "hf:timm/mobilenetv3_large_100.ra_in1k", IMAGES, 30),
         Case("dinov2", "hf:facebook/dinov2-small", IMAGES, 4),
         Case("deimv2-femto", FEMTO, BOXES, 10, is_pytorch=False),
         Case("vit", "hf:google/vit-base-patch16-224", IMAGES, 2, minutes=20),
@@ -121,14 +104,13 @@ def open_job(case, data=None):
     with open_executor(Clock(3600), Progress()) as executor:
         model = as_onnx(find_model(case.onnx, ExportOptions(), executor), ExportOptions(), executor)
         source = open_source(model, None, executor)
-        options = data_options(metric=case.metric_option)
-        job = prepare_job(source, data or case.data, Settings(BUDGET), options)
+        job = prepare_job(source, data or case.data, Settings(BUDGET), data_options())
         source.process.unload()
         yield job
 
 
 def some_samples(data, folder, is_kept):
-    """A copy of the data with the rows, or the images, whose numbers are kept."""
+    """A copy of the data with the rows, queries or images whose numbers are kept."""
     path = shutil.copytree(data.parent, folder / data.parent.name) / data.name
     if data.suffix == ".json":
         document = json.loads(data.read_text(encoding="utf-8"))
@@ -137,8 +119,13 @@ def some_samples(data, folder, is_kept):
         boxes = [box for box in document["annotations"] if box["image_id"] in kept]
         text = json.dumps({**document, "images": images, "annotations": boxes})
     else:
-        header, *rows = data.read_text(encoding="utf-8").removesuffix("\n").split("\n")
-        text = "\n".join([header, *(row for number, row in enumerate(rows) if is_kept(number))])
+        rows = data.read_text(encoding="utf-8").removesuffix("\n").split("\n")
+        header = [] if data.suffix == ".jsonl" else [rows.pop(0)]
+        is_by_query = header[:1] and header[0].startswith("query")
+        keys = [row.split("\t")[0] if is_by_query else at for at, row in enumerate(rows)]
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        kept = (row for row, key in zip(rows, keys, strict=True) if is_kept(numbers[key]))
+        text = "\n".join([*header, *kept])
     path.chmod(0o600)
     path.write_text(text, encoding="utf-8")
     return path

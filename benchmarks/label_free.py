@@ -24,7 +24,7 @@ from onnxsmith.evaluation.loaded_model import Loadable, LoadedModel
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import open_executor
 from onnxsmith.measure.budget import Budget
-from onnxsmith.measure.drop import measure_drop
+from onnxsmith.measure.drop import Part, measure_drop
 from onnxsmith.passes.base import Context
 from onnxsmith.passes.catalogue import apply_passes
 from onnxsmith.progress import Progress
@@ -143,7 +143,7 @@ def drops(name, executor):
     )
     for candidate, predictions in answers.items():
         evidence = (score.evidence(source, predictions, samples) for score, samples in measures)
-        yield candidate, [measure_drop("", each, Budget.parse("1%"), 1) for each in evidence]
+        yield candidate, [measure_drop([Part("", each)], Budget.parse("1%")) for each in evidence]
 
 
 def main():

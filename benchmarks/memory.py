@@ -13,7 +13,7 @@ def main():
             folder, cells, peaks = Path(scratch), [], []
             tenth = some_samples(case.data, folder, lambda number: number % 10 == 0)
             for data in (tenth, case.data):
-                summary, _, peak = optimize(case.onnx, data, folder / "bundle", *case.flags)
+                summary, _, peak = optimize(case.onnx, data, folder / "bundle")
                 used = summary["search"]["tuning_samples"] + summary["search"]["checking_samples"]
                 cells += [f"{used:,}", f"{peak / 1e9:.2f} GB"]
                 peaks.append(peak)

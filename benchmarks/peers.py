@@ -4,10 +4,9 @@ import hashlib
 import shutil
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 
-import metrics
 import numpy as np
 from cases import BUDGET
 from ctranslate2_peer import convert, on_ctranslate2
@@ -16,7 +15,7 @@ from scoring import read
 from onnxsmith.engines.buckets import padded
 from onnxsmith.execution.worker import WorkerError
 from onnxsmith.host import this_host
-from onnxsmith.measure.drop import measure_drop
+from onnxsmith.measure.drop import Part, measure_drop
 
 REFERENCE, CONTROL = "ONNX Runtime FP32", "NNCF, accuracy control"
 TRANSFORMER_MODE = "NNCF, transformer mode"
@@ -200,8 +199,8 @@ def quantize_nncf_with_accuracy_control(given, target):
         readings = read(_answering(compiled), given.task, samples, scratch / uuid.uuid4().hex)
         evidence = score.evidence(readings, readings, samples)
         if hasattr(evidence, "scores"):
-            return float(evidence.scores(np.arange(len(samples)))[0])
-        return measure_drop(score.name, evidence, BUDGET, finalists=1).candidate
+            return float(evidence.scores(np.arange(evidence.count))[0])
+        return measure_drop([Part(score.name, evidence)], BUDGET).candidate
 
     quantized = nncf.quantize_with_accuracy_control(
         model,
@@ -282,10 +281,7 @@ def build_peer(case, job, name):
             job.split.calibration,
             job.split.shared_shapes,
             job.task,
-            # A worker can import the metric only by its module's own name.
-            replace(job.score, function=getattr(metrics, case.metric))
-            if case.metric
-            else job.score,
+            job.score,
             source.traits.has_attention,
             case.checkpoint,
         )

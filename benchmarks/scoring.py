@@ -1,12 +1,17 @@
-"""Score anything that answers a feed, by the rule that the search holds its own finalists to."""
+"""Score anything that answers a feed, as the search scores its own finalists."""
 
 from cases import BUDGET
 
-from onnxsmith.measure.drop import measure_drop
+from onnxsmith.evaluation.answers import Run
+from onnxsmith.evaluation.evaluator import Evaluator
 from onnxsmith.progress import Progress
-from onnxsmith.search.accuracy import MAX_FINALISTS
 from onnxsmith.tasks.pipeline import read_answer
 from onnxsmith.tasks.predictions import Predictions
+
+
+def as_run(predictions, seconds_per_call=0):
+    seconds = seconds_per_call * len(predictions)
+    return Run(predictions, (), frozenset(), frozenset(), seconds, seconds_per_call)
 
 
 def read(answer, task, samples, path):
@@ -21,12 +26,15 @@ class Referee:
     def __init__(self, job, samples, source, cached_in=None):
         self._job, self._samples = job, samples
         self._expected = self._readings(source, cached_in)
-        self._score = job.task.settle_score(job.score, self._expected, samples, Progress())
+        score = job.task.settle_score(job.score, self._expected, samples, Progress())
+        self._evaluator = Evaluator(job.task, (), score, BUDGET)
 
-    def drop(self, answer, cached_in=None):
-        predictions = self._readings(answer, cached_in)
-        evidence = self._score.evidence(self._expected, predictions, self._samples)
-        return measure_drop(self._score.name, evidence, BUDGET, MAX_FINALISTS)
+    def drop(self, answer, cached_in=None, count=None):
+        """On the first so many samples, or all."""
+        count = count or len(self._samples)
+        sides = (self._expected, self._readings(answer, cached_in))
+        runs = (as_run(each.head(count)) for each in sides)
+        return self._evaluator.drop(*runs, self._samples.head(count))
 
     def _readings(self, answer, folder):
         path = (folder or self._job.source.executor.new_folder()) / "readings"

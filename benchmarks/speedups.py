@@ -26,13 +26,15 @@ from scoring import Referee
 
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
+from onnxsmith.bundle.summary import winning_trial
 from onnxsmith.diagnosis.operations import at_shapes, count_operations
 from onnxsmith.engines.batches import join_feeds
 from onnxsmith.engines.buckets import padded
 from onnxsmith.errors import one_line
 from onnxsmith.host import this_host
-from onnxsmith.measure.timing import speed_ratio, time_in_turn, wait_until_quiet
+from onnxsmith.measure.timing import seconds_of, speed_ratio, time_in_turn, wait_until_quiet
 from onnxsmith.model.graph_files import read_structure
+from onnxsmith.search.history import Trial
 from onnxsmith.tasks.embedding.scores import cosines
 from onnxsmith.tasks.embedding.task import Embedding
 
@@ -40,6 +42,7 @@ OURS = "onnxsmith"
 TOKENS, BATCH, COSINE_SAMPLES = 128, 32, 200
 ALONE, LONG, BATCHED = "batch 1", f"{TOKENS} tokens", f"padded batch of {BATCH}"
 SURVEY_SECONDS, FINAL_SECONDS = 15, 30
+CASCADE_CALLS, CASCADE_ROUNDS, SORTING_SECONDS = 40, 7, 15
 NEAR = 0.8  # of the best peer's speed: such a peer is in the final race too
 
 
@@ -47,7 +50,7 @@ def search(case, reuse):
     """The bundle, and the seconds and bytes that it took."""
     bundle, costs = case.folder / "bundle", case.folder / "costs.json"
     if not (reuse and costs.exists()):
-        costs.write_text(json.dumps(optimize(case.onnx, case.data, bundle, *case.flags)[1:]))
+        costs.write_text(json.dumps(optimize(case.onnx, case.data, bundle)[1:]))
     return bundle, *json.loads(costs.read_text())
 
 
@@ -117,7 +120,10 @@ class Contest:
         self.runners[OURS] = partial(onnxsmith.load(bundle, strict=True).run, None)
         cached_in = peer_folder(case, job, REFERENCE)
         self.referee = Referee(job, job.split.held_out, self.runners[REFERENCE], cached_in)
-        self.drops = {OURS: self.referee.drop(self.runners[OURS])}
+        self.winner = winning_trial(read_manifest(bundle))
+        borrowed = job.split.borrowed * Trial(self.winner.recipe).is_fitted
+        count = len(job.split.held_out) - borrowed
+        self.drops = {OURS: self.referee.drop(self.runners[OURS], count=count)}
         # Accuracy control starts from this one, and only takes layers back to float.
         start = TRANSFORMER_MODE if job.source.traits.has_attention else "NNCF"
         if not self.is_within_budget(start):
@@ -152,7 +158,10 @@ class Contest:
             within += [name] if self.is_within_budget(name) else []
         names = (*[REFERENCE] * (workload == ALONE), *within, OURS)
         finalists = {name: runners[name] for name in names}
-        times = race(finalists, feeds, share * FINAL_SECONDS, min_rounds=round(share * 15))
+        rounds = round(share * 15)
+        if workload == ALONE and self.winner.slow_path:  # each round must hold its true share
+            feeds, rounds = self.many_feeds(survey[OURS]), CASCADE_ROUNDS
+        times = race(finalists, feeds, share * FINAL_SECONDS, rounds)
         print(f"\n{self.case.name}, {workload}\n")
         print_header("Contender", "ms", "Speed", "Drop (95%)")
         for name in sorted(speeds, key=speeds.get, reverse=True):
@@ -166,6 +175,17 @@ class Contest:
             print("Our bundle is over the budget, so the source's time counts in its place.")
             times[OURS] = times.get(REFERENCE, survey[REFERENCE])
         return times, best
+
+    def many_feeds(self, times):
+        """Evenly spaced among the held-out samples, once those are sorted by our time."""
+
+        def timed(sample):
+            return seconds_of(self.runners[OURS], sample.feeds()[0])
+
+        samples = self.job.split.held_out.head(round(SORTING_SECONDS / statistics.mean(times)))
+        ranked = sorted(samples, key=timed)
+        places = (np.arange(CASCADE_CALLS) + 0.5) * len(ranked) / CASCADE_CALLS
+        return [ranked[int(at)].feeds()[0] for at in np.random.default_rng(0).permutation(places)]
 
     def cosine(self):
         """Of our vectors to the source's, on average. None for other tasks."""
@@ -199,8 +219,9 @@ def main():
         ours = statistics.median(times[OURS])
         speeds = (f"{ours * 1e3:.3g}", f"{over_source[-1]:.2f}x", f"{over_peer[-1]:.2f}x", best)
         drops = (with_interval(contest.drops[name]) for name in (OURS, best))
+        stated = contest.winner.drop
         costs = (f"{seconds:.0f} s", f"{memory / 1e9:.1f} GB", f"{operations / ours / ceiling:.0%}")
-        rows.append((case.name, *speeds, *drops, *costs))
+        rows.append((case.name, *speeds, *drops, stated and stated.verdict, *costs))
         print()
         print_row(*rows[-1])
         if case.checkpoint:
@@ -213,11 +234,13 @@ def main():
         del contest  # its peers hold gigabytes
     print()
     speeds = ("ms", "Over FP32", "Over best peer", "Best peer")
-    print_header("Model", *speeds, "Our drop (95%)", "Its drop", "Search", "Memory", "Of ceiling*")
+    print_header(
+        "Model", *speeds, "Our drop (95%)", "Its drop", "Verdict", "Search", "Memory", "Of ceiling*"
+    )
     for row in rows:
         print_row(*row)
     means = (f"{statistics.geometric_mean(each):.2f}x" for each in (over_source, over_peer))
-    print_row("geometric mean", "", *means, *[""] * 6)
+    print_row("geometric mean", "", *means, *[""] * 7)
     print("\n* The source's operations in our time: work that a rewrite saves counts as done.\n")
     print_header("Model", ALONE, LONG, BATCHED, "Cosine to the source")
     for row in text_rows:

@@ -95,7 +95,7 @@ def main():
     print_header("Model", "Runs as", "Cold", "Warm", "Engine alone", *ratios, "Cached", "Speed")
     for case in cases:
         if not (bundle := case.folder / "bundle").exists():
-            optimize(case.onnx, case.data, bundle, *case.flags)
+            optimize(case.onnx, case.data, bundle)
         manifest = read_manifest(bundle)
         best, source = manifest.variants[0], bundle / manifest.variants[-1].graph
         with np.load(bundle / best.probes.file) as probes:

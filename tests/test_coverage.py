@@ -16,7 +16,7 @@ from onnxsmith.data.imitations import imitation
 from onnxsmith.data.samples import Samples
 from onnxsmith.data.statistics import statistics_of
 from onnxsmith.measure.budget import Budget
-from onnxsmith.measure.drop import measure_drop
+from onnxsmith.measure.drop import Part, measure_drop
 from onnxsmith.model.packing import pack, unpack
 from onnxsmith.tasks.multi_label import F1, LabelAgreement, MultiLabel
 from onnxsmith.tasks.regression import Correlation
@@ -83,7 +83,7 @@ def labelled(*labels):
 
 def drop_of(score, source, candidate, samples):
     sides = ([[[np.array([row], np.float32)]] for row in side] for side in (source, candidate))
-    return measure_drop(score.name, score.evidence(*sides, samples), Budget.parse("1%"), 1)
+    return measure_drop([Part(score.name, score.evidence(*sides, samples))], Budget.parse("1%"))
 
 
 def test_the_budget_sees_a_second_label_go():

@@ -254,3 +254,30 @@ def test_rounding_together_gives_the_values_of_gptq():
     for at in range(100):
         assert (quantized[:, at] == np.rint(wanted[:, at]).clip(-127, 127)).all()
         wanted = wanted - np.outer(wanted[:, at] - quantized[:, at], factor[at] / factor[at, at])
+
+
+def test_a_depthwise_layer_beside_a_residual_sum_gets_a_scale_for_each_channel(tmp_path):
+    """As in MobileNetV3's first block. The quiet channels weigh as much as the loud one."""
+    w, sizes = Writer(0), np.float32([100, *[1] * 7]).reshape(8, 1, 1, 1)
+    x = w.Relu(w.Conv("x", w.normal(8, 3, 1, 1) * sizes))
+    inner = w.Conv(x, w.normal(8, 1, 3, 3) / sizes, group=8, pads=[1] * 4)
+    total = w.Add(w.Conv(w.Relu(inner), w.normal(8, 8, 1, 1)), x)
+    model = w.model("float[n, 3, 8, 8] x", w.Slice(total, [1], [8], [1]), "n, 7, 8, 8")
+    feeds = [{"x": toys.normal(1, 3, 8, 8, seed=n)} for n in range(21)]
+    assert error(model, applied(tmp_path, model, "int8-static", feeds=feeds[1:]), feeds[0]) < 0.04
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_floor_of_a_shifted_relu_is_rounded_without_error(seed):
+    w = Writer(seed)
+    sizes = np.float32(np.geomspace(1, [1, 30][seed % 2], 8)).reshape(8, 1, 1, 1)
+    x = w.Add(w.Relu(w.Conv("x", w.normal(8, 3, 1, 1) * sizes)), -1.37)
+    kernel = 3 if seed < 4 else 1
+    y = w.Conv(x, w.normal(8, 1, kernel, kernel) / sizes, group=8, pads=[kernel // 2] * 4)
+    model = ir.from_proto(w.model("float[n, 3, 8, 8] x", y, "n, 8, 8, 8"))
+    samples = toys.samples_of([{"x": toys.normal(1, 3, 8, 8, seed=n)} for n in range(20)])
+    *_, qparams = (each.qparams for each in make_plan(model, samples, KeptFloat()).values())
+    steps = qparams.scaled(np.full(8, -1.37)) / qparams.scale
+    steps = steps[np.abs(steps) > 3.9]
+    assert len(steps) > 1
+    np.testing.assert_allclose(steps, np.rint(steps), atol=1e-3)

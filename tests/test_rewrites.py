@@ -8,7 +8,7 @@ import pytest
 from onnxsmith.engines.loading import load_runner
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.model.graph_files import declared_signature
-from onnxsmith.passes.catalogue import PASSES, TOKEN_MERGES
+from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.passes.editing import Editor
 from onnxsmith.passes.rewrites.affine import fold_affine_steps
 from onnxsmith.passes.tracing import Snapshot, trace_shapes
@@ -131,6 +131,15 @@ def grid_sampling():
     )
 
 
+def deformable_attention():
+    w = Writer(0)
+    grids, levels = w.Split("z", [4, 2], axis=2, outputs=2), ("x", w.Relu("x"))
+    points = w.Concat(*map(w.GridSample, levels, grids), axis=-1)
+    shares = w.Softmax(w.Unsqueeze(w.Gather("z", 0, axis=3), [1]), axis=-1)
+    result = w.ReduceSum(w.Mul(points, shares), [-1], keepdims=0)
+    return w.model("float[n, 3, h, w] x, float[n, q, 6, 2] z", result, "n, 3, q")
+
+
 def sized(**shapes):
     return {name: toys.normal(*shape) for name, shape in shapes.items()}
 
@@ -154,13 +163,16 @@ ACROSS_SHAPES = {
     "fused": [(nets.text_model(4), ANY_TEXT), (windowed_attention(6), frames(6, 12, 48))],
     "siblings": [(lambda: random_convolutions(1), PICTURES)],
     "unjoined": [(lambda: random_convolutions(2), PICTURES)],
+    "pointwise": [
+        (deformable_attention(), [sized(x=(n, 3, n, 5), z=(n, 2 + n, 6, 2)) for n in (1, 2, 7)])
+    ],
     "gathers": [(grid_sampling(), [sized(x=(n, 3, n, 5), z=(n, 1, n, 2)) for n in (1, 2, 7)])],
 }
 
 
 @pytest.mark.parametrize(
     "name",
-    [n for n, each in PASSES.items() if not each.quantizes and n not in ("tables", *TOKEN_MERGES)],
+    [n for n, p in PASSES.items() if not p.quantizes and not p.changes_structure and n != "tables"],
 )
 def test_a_rewrite_holds_at_every_shape_whichever_it_was_traced_at(tmp_path, name):
     changed = 0

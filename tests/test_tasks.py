@@ -12,7 +12,7 @@ from onnxsmith.data.inputs import Prepared
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
 from onnxsmith.measure.budget import Budget
-from onnxsmith.measure.drop import measure_drop
+from onnxsmith.measure.drop import Part, measure_drop
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Signature, TensorSpec
 from onnxsmith.tasks.catalogue import TASKS, AnyTask, choose_task
@@ -125,7 +125,7 @@ def test_no_rows_agree_with_no_rows_and_with_nothing_else(task, row):
     def losses(source, candidate):
         source, candidate = ([[each] for each in side] for side in (source, candidate))
         evidence = task.label_free_score().evidence(source, candidate, labelled([None] * 2))
-        drop = measure_drop("score", evidence, Budget.parse("1%"), finalists=1)
+        drop = measure_drop([Part("score", evidence)], Budget.parse("1%"))
         assert np.isfinite([drop.high, *task.remarks(source, candidate).values()]).all()
         return [drop.value, task.sensitivity(source, candidate), task.forecast(source, candidate)]
 
@@ -188,7 +188,7 @@ def test_a_tasks_measures_are_zero_for_equal_answers_and_grow_for_others(name):
 
     def measures(candidate):
         evidence = task.label_free_score().evidence(own, candidate, labelled([None] * 40))
-        drop = measure_drop("score", evidence, Budget.parse("1%"), finalists=1)
+        drop = measure_drop([Part("score", evidence)], Budget.parse("1%"))
         each = (task.distance, task.sensitivity, task.forecast)
         return [abs(drop.value), *(measure(own, candidate) for measure in each)]
 

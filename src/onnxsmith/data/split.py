@@ -114,7 +114,7 @@ def split_samples(
     digest = hashlib.sha256(b"%d:%d:" % (len(calibration), len(further)) + contents).hexdigest()
     plain, salted = (tuple(sorted(marks[key][kind] for key in calibration)) for kind in (1, 2))
     seen = tuple((dict(each), count) for each, count in sorted(shapes.items()))
-    more = _further_sets(held_out, unlabelled.select([others[key] for key in further]), samples)
+    more = further_sets(held_out, unlabelled.select([others[key] for key in further]), samples)
     return Split(tuning, samples.select(held_out), seen, digest, plain, salted, statistics, *more)
 
 
@@ -123,7 +123,7 @@ def _by_lot(keys: Iterable[_Identity], seed: int) -> list[_Identity]:
     return sorted(keys, key=lambda key: hashlib.sha256(b"%d:" % seed + b"".join(key)).digest())
 
 
-def _further_sets(
+def further_sets(
     held_out: list[Sample], unlabelled: Samples, like: Samples
 ) -> tuple[Samples, int, Samples]:
     """The fitting set, how much of it is borrowed, and the unlabelled samples that are left."""

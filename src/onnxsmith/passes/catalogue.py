@@ -27,6 +27,7 @@ from onnxsmith.passes.rewrites.entry import (
     KeepQueries,
     MergeTokens,
     Rewrite,
+    SampleEachPoint,
     SaveWork,
     ShrinkImage,
 )
@@ -51,6 +52,7 @@ STATIC_QUANTIZERS = {
 # Each of these trades one cost for another, so only timing can tell whether it pays.
 TRADES: dict[str, Pass] = {
     "fused": FuseAttention(),
+    "pointwise": SampleEachPoint(),
     "siblings": Rewrite(merge_siblings),
     "unjoined": Rewrite(remove_concatenations),
 }

@@ -54,8 +54,9 @@ def may_cascade(state: SearchState) -> bool:
 def gate_of(recipe: Recipe, state: SearchState) -> Gate | None:
     if not recipe.cascade:
         return None
-    needs_shapes = "buckets" in state.space.kernels_on(recipe.place)
-    picks_rows = not needs_shapes and state.checks.measured_rows is not None
+    picks_rows = (
+        not state.space.needs_shapes(recipe.place) and state.checks.measured_rows is not None
+    )
     return Gate(recipe.cascade.margin, state.job.reader.class_scores == "logits", picks_rows)
 
 

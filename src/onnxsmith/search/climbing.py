@@ -3,12 +3,13 @@
 import numpy as np
 
 from onnxsmith.search.cascades import Draft, drafts, joined, likeliest_cascade, margins
-from onnxsmith.search.history import WORTH_A_CHECK, Proposal, Trial
+from onnxsmith.search.history import WORTH_A_CHECK, Trial
 from onnxsmith.search.trials import Trials
 from onnxsmith.search.verifying import Verifier
 
 WORTH_A_PROOF = 1.1  # what a candidate must gain, to win over a proven one without being proven
 _CLIMBING_SECONDS, _FEWEST_RUNGS = 15, 2
+_LIKELY = 0.8  # of the budget: the climb starts no higher
 
 
 def climb(trials: Trials, verifier: Verifier) -> None:
@@ -37,8 +38,9 @@ def _rungs(trials: Trials) -> list[Trial]:
         is_safer = not last or (trial.distance or 0) < (last.distance or 0)
         if not last or (is_safer and WORTH_A_CHECK * trial.speed < last.speed):
             rungs.insert(0, trial)
-    affordable = int(_CLIMBING_SECONDS * history.base.speed / held_out.seconds)
-    return rungs[-max(_FEWEST_RUNGS, affordable) :]
+    count = max(_FEWEST_RUNGS, int(_CLIMBING_SECONDS * history.base.speed / held_out.seconds))
+    likely = max((at for at, each in enumerate(rungs) if each.excess <= _LIKELY), default=0)
+    return rungs[: likely + count][-count:]
 
 
 def _cascade(likeliest: Draft, trials: Trials, verifier: Verifier) -> Trial | None:
@@ -72,7 +74,7 @@ def _cascade(likeliest: Draft, trials: Trials, verifier: Verifier) -> Trial | No
         for side in (seen >= draft.margin, seen < draft.margin)
     )
     trials.speeds.paths = (sure, unsure)
-    trials.run([proposal := Proposal(draft.recipe)])
+    trials.run([proposal := trials.state.like_the_base(draft.recipe)])
     built = trials.history.trial_of(proposal)
     return built if built and not built.outcome else None
 

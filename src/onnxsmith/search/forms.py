@@ -46,6 +46,6 @@ class Forms:
         if proposal.is_dynamic or not self.job.settings.wants_speed:
             return [recipe]
         special = self.specialiser.at_shared_shapes(recipe)
-        if not special and "buckets" in self.space.kernels_on(recipe.place):
+        if not special and self.space.needs_shapes(recipe.place):
             special = self.specialiser.in_buckets(recipe, size, self.load_seconds)
         return [special, recipe] if special else [recipe]

@@ -127,7 +127,7 @@ def _prepare(job: Job, space: SearchSpace, source: Trial, cache: SearchCache) ->
     return state
 
 
-def _loop(trials: Trials, selection: Selection) -> None:
+def try_and_select(trials: Trials, selection: Selection) -> None:
     state, settings = trials.state, trials.state.job.settings
     while not selection.has_base:
         _try_all(trials, STEPS)
@@ -167,7 +167,7 @@ def _run(trials: Trials, selection: Selection) -> Stop | None:
     failure = None
     with executor.clock.enforced():
         try:
-            _loop(trials, selection)
+            try_and_select(trials, selection)
             selection.verify_fallbacks()
             return None
         except OutOfTimeError:

@@ -47,6 +47,10 @@ class SearchSpace:
     def kernels_on(self, place: str) -> tuple[str, ...]:
         return next((each.kernels for each in self.engines if each.name == place), ())
 
+    def needs_shapes(self, place: str) -> bool:
+        """Whether it runs so much faster on fixed shapes that it is worth buckets."""
+        return "buckets" in self.kernels_on(place)
+
     def hardware_of(self, place: str) -> str:
         return next(each.hardware for each in self.engines if each.name == place)
 

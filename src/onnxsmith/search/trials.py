@@ -23,6 +23,7 @@ from onnxsmith.search.state import SearchState
 
 _SOURCE_RESTARTS = 2
 _MOST_TOGETHER = 3  # trials that are loaded and timed at once, for each slot
+_WORTH_A_TRY = 1.5  # budgets: a hundred samples' forecast is often off by so much
 _LARGE_MODEL_BYTES = 1_000_000_000  # a compiled copy for each trial would fill the disk
 
 
@@ -69,7 +70,7 @@ class Trials:
     def rank(self, trial: Trial) -> Trial:
         with self.running():
             trial = self.state.checks.rank(trial, self.process(trial))
-            if not trial.outcome and _has_gentler_forms(trial) and trial.excess > 1:
+            if not trial.outcome and trial.excess > _allowed_excess(trial):
                 lost = self._job.settings.budget.format(trial.expected_drop or 0)
                 trial = trial.rejected("unchecked", f"expected to lose {lost}")
             if not trial.outcome and trial.changes_structure and not trial.recipe.cascade:
@@ -223,8 +224,9 @@ def _is_untimed(trial: Trial) -> bool:
     return trial.speedup is None and trial.outcome != "failed"
 
 
-def _has_gentler_forms(trial: Trial) -> bool:
-    """Then it is not checked if it is expected to lose too much. A cascade has been judged."""
+def _allowed_excess(trial: Trial) -> float:
+    """One that has gentler forms is not checked if it is expected to lose too much."""
     recipe = trial.recipe
-    is_quantized = is_mixable(recipe) or (recipe.is_decoder and bool(recipe.passes))
-    return (is_quantized or trial.changes_structure) and not recipe.cascade
+    if trial.changes_structure:  # a failure at the top of a climb costs only its own check
+        return float("inf") if recipe.cascade else _WORTH_A_TRY
+    return 1 if is_mixable(recipe) or (recipe.is_decoder and recipe.passes) else float("inf")

@@ -82,8 +82,8 @@ def choose_parameters(
             qparams = best([-lows / by, highs / by], bulk, gains / seen.rows, rounded)
             error = qparams.error + of_weights
             choices.append(replace(qparams, smoothing=smoothing, centres=centres, error=error))
-    best = min(choices, key=lambda each: _cost(each, has_sums))
-    return best if symmetric else _with_exact_floors(best, seen)
+    chosen = min(choices, key=lambda each: _cost(each, has_sums))
+    return chosen if symmetric else _with_exact_floors(chosen, seen)
 
 
 def _cost(qparams: QuantizationParameters, has_sums: bool) -> float:

@@ -12,6 +12,7 @@ from onnxsmith.passes.rewrites.attention import fuse_attention, restore_attentio
 from onnxsmith.passes.rewrites.branches import merge_summed_branches
 from onnxsmith.passes.rewrites.copies import remove_transposes
 from onnxsmith.passes.rewrites.decoders import drop_layers, keep_queries
+from onnxsmith.passes.rewrites.deformable import sample_each_point
 from onnxsmith.passes.rewrites.formulas import restore_formulas
 from onnxsmith.passes.rewrites.needed_rows import compute_needed_rows
 from onnxsmith.passes.rewrites.resizing import shrink_image
@@ -43,6 +44,13 @@ class SaveWork(Pass):
             for rewrite in group:
                 rewrite(editor)
         return ir.passes.PassResult(model, editor.finish().modified or first.is_changed)
+
+
+class SampleEachPoint(EditorPass):
+    keeps_plan = True
+
+    def edit(self, editor: Editor) -> None:
+        sample_each_point(editor)
 
 
 class FuseAttention(EditorPass):

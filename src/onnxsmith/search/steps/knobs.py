@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from onnxsmith.engines.recipe import Recipe
 from onnxsmith.passes import catalogue
 from onnxsmith.passes.base import Pass
 from onnxsmith.search.cascades import likeliest_cascade, may_cascade
@@ -67,7 +66,7 @@ class CheapPasses(Step):
     def propose(self, state: SearchState) -> Iterator[Proposal]:
         for knob in (each for each in KNOBS if may_cascade(state) and each.suits(state)):
             names = [list(knob.passes)[at] for at in knob.cheap]
-            proposals = [Proposal(_turned(state, state.history.base, name)) for name in names]
+            proposals = [_turned(state, state.history.base, name) for name in names]
             yield from proposals
             if any((trial := state.history.trial_of(p)) and trial.speedup for p in proposals):
                 return
@@ -83,7 +82,7 @@ class TurnKnobs(Step):
         to_beat = cascade.speed if (cascade := likeliest_cascade(state)) else 0
         for knob in (each for each in KNOBS if each.suits(state)):
             names = list(knob.passes)
-            known = [history.trial_of(Proposal(_turned(state, start, name))) for name in names]
+            known = [history.trial_of(_turned(state, start, name)) for name in names]
             is_spent = start.excess > _LEFT_FOR_PRUNING or to_beat
             if knob is _PRUNING and is_spent and not any(known):
                 continue
@@ -93,11 +92,12 @@ class TurnKnobs(Step):
                 # One that is too lossy, and still no faster than a cascade, is the knob's limit.
                 if any(t and not _is_within(t) and t.speed <= to_beat for t in known[: high + 1]):
                     break
-                if not history.has_tried(proposal := Proposal(_turned(state, start, names[at]))):
+                if not history.has_tried(proposal := _turned(state, start, names[at])):
                     yield proposal
                     return
                 if (trial := known[at]) and _is_within(trial):
-                    low, best = at + 1, max(best, trial, key=lambda each: each.speed)
+                    low = at + 1
+                    best = trial if trial.excess <= 1 and trial.speed > best.speed else best
                 else:
                     high = at
             start = best
@@ -107,9 +107,9 @@ def _is_within(trial: Trial) -> bool:
     return trial.outcome in (None, *BEATEN)
 
 
-def _turned(state: SearchState, trial: Trial, name: str) -> Recipe:
+def _turned(state: SearchState, trial: Trial, name: str) -> Proposal:
     recipe = trial.recipe
     for each in () if recipe.passes else graph_for(state, recipe.place):
         recipe = with_pass(recipe, each)
     turned = with_pass(without_pass(recipe, "fused"), name)  # it must see inside the attention
-    return with_pass(turned, "fused") if "fused" in recipe.passes else turned
+    return state.like_the_base(with_pass(turned, "fused") if "fused" in recipe.passes else turned)

@@ -113,7 +113,7 @@ def _completed(state: SearchState, recipe: Recipe) -> Recipe:
 def _proposal(state: SearchState, recipe: Recipe) -> Proposal:
     """Buckets take long to compile, so a float recipe far behind first runs without them."""
     usual, history = Proposal(_completed(state, recipe)), state.history
-    has_buckets = "buckets" in state.space.kernels_on(recipe.place)
+    has_buckets = state.space.needs_shapes(recipe.place)
     is_behind = not recipe.passes and is_far_ahead(state, history.best)
     if not is_behind or not has_buckets or state.job.split.shared_shapes:
         return usual
