@@ -65,7 +65,7 @@ def time_by_work(monkeypatch, slow_path=1.5):
 @pytest.mark.reports
 def test_a_cascade_wins_is_timed_by_its_mean_and_shows_its_slow_path(optimize, monkeypatch, shown):
     time_by_work(monkeypatch)
-    bundle = optimize(spare.peak_classifier(), spare.peak_images(400)[0], **FLOAT)
+    bundle = optimize(spare.peak_classifier(), spare.peak_images(400), **FLOAT)
     manifest, words = read_manifest(bundle.path), shown(bundle)
     winner, drop = winning_trial(manifest), manifest.variants[0].drop
     assert winner.recipe.cascade
@@ -77,7 +77,7 @@ def test_a_cascade_wins_is_timed_by_its_mean_and_shows_its_slow_path(optimize, m
     assert f"It is unsure of {share:.0%} of the samples" in words
     assert "the probability that moved to other classes is" in words
     assert "It is unsure of" in bundle.report.read_text(encoding="utf-8")
-    fresh, _ = spare.peak_images(40, hard=0.5, seed=1)
+    fresh = spare.peak_images(40, hard=0.5, seed=1)
     session = onnxsmith.load(bundle, strict=True)
     answers = [session.run(None, {"pixels": image[None]})[0] for image in fresh["pixels"]]
     np.testing.assert_array_equal(np.argmax(answers, axis=2).ravel(), fresh["labels"])
@@ -89,7 +89,7 @@ def test_no_cascade_wins_if_it_is_ruled_out_or_its_slow_path_is_too_slow(
     optimize, monkeypatch, options
 ):
     time_by_work(monkeypatch, slow_path=1.5 if options else 0.95)
-    bundle = optimize(spare.peak_classifier(), spare.peak_images(400)[0], **FLOAT, **options)
+    bundle = optimize(spare.peak_classifier(), spare.peak_images(400), **FLOAT, **options)
     trials = read_manifest(bundle.path).trials
     assert bundle.speedup == 2
     assert any("resized" in str(each.recipe) for each in trials) != ("keep_structure" in options)
@@ -103,10 +103,11 @@ def test_no_cascade_wins_if_it_is_ruled_out_or_its_slow_path_is_too_slow(
 def test_the_right_class_is_not_enough_if_the_probabilities_move_far(optimize, monkeypatch):
     """A faint, even colour names the class, and one bright pixel makes the source sure of it."""
     time_by_work(monkeypatch)
-    data, _ = spare.peak_images(200, hard=1)
-    data["pixels"][range(200), data["labels"]] += 0.08
+    data = spare.peak_images(200, hard=0)
+    data["pixels"] /= 10
+    data["pixels"][range(200), data["labels"], 3, 3] = 0.6
     bundle = optimize(spare.peak_classifier(), data, objective="throughput", **FLOAT)
-    [*_, smaller] = (t for t in read_manifest(bundle.path).trials if "resized" in str(t.recipe))
+    smaller = next(t for t in read_manifest(bundle.path).trials if "resized-85%" in t.recipe.passes)
     assert (smaller.outcome, smaller.tuning_drop.value) == ("too far", 0)
     assert smaller.reason.startswith("the probability that moved to other classes is 0.")
     assert bundle.speedup == 2

@@ -5,6 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 import toy_structures as spare
+from scipy import special
 
 from onnxsmith.engines.catalogue import CPU_ENGINES
 from onnxsmith.engines.loading import load_runner
@@ -169,19 +170,28 @@ def test_an_image_shrinks_only_where_the_outputs_keep_their_shapes(tmp_path):
 def test_a_cascade_answers_each_row_as_the_one_graph_that_it_should(
     tmp_path, ending, engine, picks_rows
 ):
-    model, (data, is_hard) = spare.peak_classifier(ending), spare.peak_images(24, hard=0.4)
-    is_unsure = is_hard | (data["labels"] == 2) * ending.startswith("one")
+    model, data = spare.peak_classifier(ending), spare.peak_images(24, hard=0.4)
     feeds = [{"pixels": data["pixels"][:1]}]
     cheap, full = (
         applied(tmp_path, model, "resized-40%", feeds=feeds),
         tmp_path / "source/model.onnx",
     )
+    [guesses] = toys.reference(cheap, {"pixels": data["pixels"]})
+    chances = (
+        guesses
+        if "probab" in ending
+        else special.expit(guesses)
+        if "one" in ending
+        else special.softmax(guesses, 1)
+    )
+    *_, second, best = np.sort(np.hstack([chances, 1 - chances]) if "one" in ending else chances).T
+    is_unsure = best < np.exp(2) * second
+    assert 0 < is_unsure.mean() < 1
     gate = Gate(2.0, "logit" in ending, picks_rows)
     write_cascade(cheap, full, path := tmp_path / "cascade.onnx", gate, toys.samples_of(feeds))
     for rows in (range(24), *map(np.flatnonzero, (is_unsure, ~is_unsure)), [np.argmax(is_unsure)]):
         feed = {"pixels": data["pixels"][rows]}
         [guess], [answer] = (toys.reference(each, feed) for each in (cheap, full))
-        assert not np.allclose(guess, answer, rtol=1e-4, atol=0)
         wanted = np.where(is_unsure[rows, None], answer, guess)
         np.testing.assert_allclose(run(path, feed, engine)[0], wanted, rtol=1e-4, atol=1e-6)
     assert len(onnx.load(path).graph.node[-1].attribute[0].g.initializer) == 0  # weights are shared

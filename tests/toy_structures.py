@@ -104,13 +104,17 @@ def peak_classifier(ending="logits"):
 
 
 def peak_images(count=300, hard=0.2, seed=0):
-    """Most have a whole channel bright. A hard one has one bright pixel, which shrinking drops."""
+    """Most have a whole channel bright. A hard one has one pixel over the others' glow."""
     random = np.random.default_rng(seed)
-    pixels = random.uniform(0, 0.05, (count, 3, 32, 32)).astype(np.float32)
+    pixels = random.uniform(0, 0.02, (count, 3, 32, 32)).astype(np.float32)
     labels, is_hard = random.integers(0, 3, count), random.random(count) < hard
     for image, label, is_small in zip(pixels, labels, is_hard, strict=True):
-        image[(label, 0, 0) if is_small else label] += random.uniform(0.7, 1)
-    return {"pixels": pixels, "labels": labels}, is_hard
+        if is_small:
+            image[np.arange(3) != label] += 0.1
+            image[(label, *random.integers(0, 32, 2))] = 0.15
+        else:
+            image[label] += random.uniform(0.7, 1)
+    return {"pixels": pixels, "labels": labels}
 
 
 def feeds_of(shape, count=12):

@@ -1,9 +1,9 @@
 """Score one model's answers against another's, under a budget."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import NamedTuple
 
 from msgspec import structs
@@ -68,7 +68,8 @@ class Evaluator:
                 evidence = score.with_unlabelled(evidence, *sides[1], unlabelled.samples)
             likely = change = None
             if score.drop_per_forecast is not None:
-                moved = task.forecast(*(chain(*side) for side in zip(*sides, strict=True)))
+                each = [task.forecast(*pair) for pair in sides]
+                moved = statistics.fmean(each, [len(first) for first, _ in sides])
                 likely = score.drop_per_forecast * moved
                 change = _CHANGE_PER_ROOT * math.sqrt(max(moved, 0)) if score.is_graded else None
             if isinstance(evidence, Resampled):

@@ -12,6 +12,7 @@ from scipy import linalg
 from onnxsmith.model.signature import Array
 
 _ROUNDS = 12
+_TIED = 0.25  # a partial correlation
 
 
 @dataclass(frozen=True)
@@ -55,15 +56,28 @@ def _order(weights: Array, parts: int, covariance: Array) -> Array:
         by_part = weights.T.reshape(len(left), width, -1)
         blocks = np.linalg.inv(inverse[own[:, :, None], own[:, None]])
         costs = np.einsum("pio,pio->p", blocks @ by_part, by_part)
-        cheapest, count = np.argsort(costs, kind="stable"), math.ceil(parts / _ROUNDS)
-        out, kept = own[cheapest[:count]].ravel(), own[cheapest[count:]].ravel()
+        going = _unrelated(np.argsort(costs, kind="stable"), inverse, math.ceil(parts / _ROUNDS))
+        out, kept = own[going].ravel(), np.delete(own, going, axis=0).ravel()
         crossing = inverse[np.ix_(out, kept)]
         shares = np.linalg.solve(inverse[np.ix_(out, out)], crossing)
         weights = weights[:, kept] - weights[:, out] @ shares
         inverse = inverse[np.ix_(kept, kept)] - crossing.T @ shares
-        gone += left[cheapest[:count]].tolist()
-        left = left[cheapest[count:]]
+        gone += left[going].tolist()
+        left = np.delete(left, going)
     return np.array(gone[::-1])
+
+
+def _unrelated(cheapest: Array, inverse: Array, count: int) -> list[int]:
+    """At most so many. Two that stand in for each other are both cheap, but only one may go."""
+    pool, width = cheapest[: 2 * count], len(inverse) // len(cheapest)
+    squares = np.square(inverse[np.ix_(*[_columns(pool, width)] * 2)], dtype=float)
+    ties = squares.reshape(len(pool), width, len(pool), width).sum(axis=(1, 3))
+    is_tied = ties > _TIED**2 * np.sqrt(np.outer(ties.diagonal(), ties.diagonal()))
+    chosen: list[int] = []
+    for place in range(len(pool)):
+        if len(chosen) < count and not is_tied[place, chosen].any():
+            chosen.append(place)
+    return [int(pool[place]) for place in chosen]
 
 
 def _columns(parts: Array, width: int) -> Array:

@@ -26,7 +26,7 @@ def sample_each_point(editor: Editor) -> None:
         axes = constant(total.inputs[1]) if total.inputs[1:] else None
         is_over_points = axes is not None and axes.tolist() in ([-1], [3])
         product = producer(total.inputs[0], "Mul")
-        if not is_over_points or not product or total.attributes.get_int("keepdims", 1):
+        if not is_over_points or not product or total.attributes.get_int("keepdims") != 0:
             continue
         join = producer(product.inputs[0], "Concat") or producer(product.inputs[1], "Concat")
         if not join or not sole_reader(product.outputs[0]) or not (levels := _levels(editor, join)):
