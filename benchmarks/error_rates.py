@@ -10,6 +10,7 @@ import copy
 import json
 import math
 import statistics
+import sys
 from collections import Counter, defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -66,7 +67,9 @@ CANDIDATES = {
 
 
 class Stored(list):
-    """A candidate's predictions, in memory."""
+    """A candidate's predictions, in memory. A score remembers them by their identity."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
 
     def __init__(self, recipe, rows):
         super().__init__(rows)
@@ -109,7 +112,7 @@ class Population:
             units[group_of(sample) or place].append(place)
         self.units = list(units.values())
         self.evidence = {
-            recipe: self.score.evidence(Hashable(self.source), Hashable(own), self.samples)
+            recipe: self.score.evidence(self.source, own, self.samples)
             for recipe, (own, _) in self.answers.items()
         }
 
@@ -136,19 +139,6 @@ class Population:
         cheap, full = parts_of(recipe)
         share = np.mean(cascades.margins(self.rows(cheap, places)) < recipe.cascade.margin)
         return self.answers[cheap][1] + share * self.answers[full][1]
-
-
-class Hashable:
-    """A score remembers what it has matched by the predictions themselves."""
-
-    def __init__(self, rows):
-        self._rows = rows
-
-    def __iter__(self):
-        return iter(self._rows)
-
-    def __len__(self):
-        return len(self._rows)
 
 
 def parts_of(cascade):
@@ -311,8 +301,14 @@ def main():
                 speed = statistics.geometric_mean(each.speed for each in winners)
                 figures = (*counts.values(), f"{statistics.mean(truths):.2%}", f"{speed:.2f}x")
                 print_row(name, population.score.name, budget, len(winners), *figures)
-            for recipe in population.answers:
-                print(f"<!-- {recipe}: {population.true_drop(recipe):.2%} -->")
+                names = Counter(
+                    f"{w.recipe} ({t:.2%})" for w, t in zip(winners, truths, strict=True)
+                )
+                print(
+                    *(f"{n} x {name}" for name, n in names.most_common(6)),
+                    sep="\n",
+                    file=sys.stderr,
+                )
 
 
 if __name__ == "__main__":

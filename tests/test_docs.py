@@ -32,6 +32,7 @@ NOT_RUN = {
     "onnxsmith optimize hf:microsoft": "it takes many minutes",
     "onnxsmith optimize hf:HuggingFaceTB": "it takes many minutes",
     "onnxsmith optimize hf:distilbert/distilbert-base-cased": "test_trained_tasks.py has it",
+    "--unlabelled": "test_spending.py has it",
     "onnxsmith recommend": "it takes many minutes",
     "zoo": "it needs the zoo's own host",
     "ray": "clusters.py starts its cluster by these lines, where only loopback can be reached",

@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--tolerance", type=float, metavar="ERROR", help="of each output, relative (default: 0.001)"
     )
     add("--max-drop", metavar="DROP", help="judge by the task's score, as in 1%% or 0.5pt")
-    add("--require-proof", action="store_true", help="the whole 95%% interval must be in budget")
+    add("--require-proof", action="store_true", help="the drop's 95%% bound must be in budget")
     add("--layers", action="store_true", help="name the first layer at which they part")
     add("--engine", dest="engines", action="append", metavar="NAME", help="for both, or for each")
     add("--python", dest="pythons", action="append", metavar="PATH", help="also run B there")
@@ -53,7 +53,7 @@ def _show(comparison: dict[str, Any]) -> None:
             f"{drop[k] * 100:z.2f}{comparison['drop_unit']}" for k in ("value", "low", "high")
         )
         show(
-            f"Drop: {value}, 95% interval {low} to {high} "
+            f"Drop: {value}, 95% bounds {low} to {high} "
             f"({drop['score']} {drop['source']:.4f} to {drop['candidate']:.4f})."
         )
     if comparison.get("layers_sample"):

@@ -45,7 +45,7 @@ def _measure(part: Part, budget: Budget, alpha: float) -> Drop:
     if part.expected is None:  # what was seen must do, or few samples would pass nothing
         error = min(error, fitted.error if fitted.error is not None else error)
     likely = estimate(fitted.drop, error, None if part.expected is None else part.expected * unit)
-    if high <= budget.amount:
+    if high <= budget.amount or alpha > ALPHA / 2:  # a far stricter level matters only to a proof
         low, high = fitted.bounds(alpha, 1)
     verdict: Verdict = "over budget"
     if fitted.drop <= budget.amount + _ROUNDING:
