@@ -28,6 +28,7 @@ from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.loaded_model import Loadable, LoadedModel, Timing
 from onnxsmith.evaluation.model_process import ModelProcess
 from onnxsmith.execution.clock import Clock
+from onnxsmith.measure import intervals
 from onnxsmith.measure.budget import Budget
 from onnxsmith.passes.base import Context
 from onnxsmith.passes.catalogue import FEWER_QUERIES, PRUNINGS, RESIZINGS
@@ -42,7 +43,7 @@ from onnxsmith.search.state import SearchState
 from onnxsmith.tasks.evidence import Resampled
 from onnxsmith.tasks.predictions import Predictions
 
-BUDGETS = ("0.5%", "1%", "2%")
+BUDGETS = ("1%", "2%", "0.5%")
 REWRITTEN = ("clean", "rewritten")
 
 
@@ -221,6 +222,7 @@ def stand_ins(draw):
         mock.patch.object(accuracy, "stream_check", lambda *_: None),
         mock.patch.object(accuracy.AccuracyChecks, "_affordable", lambda _, samples, __: samples),
         mock.patch.object(trials, "ModelProcess", NoProcess),
+        mock.patch.object(intervals, "_MAX_RESAMPLES", 100),  # for time: mAP takes 10 ms for each
         mock.patch.object(search, "STEPS", [SimpleNamespace(propose=lambda _: plain)]),
     )
 
@@ -269,7 +271,7 @@ def winner_of(draw, budget):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(CANDIDATES)}")
-    parser.add_argument("--runs", type=int, default=50, help="for each budget")
+    parser.add_argument("--runs", type=int, default=30, help="for each budget")
     parser.add_argument("--share", type=float, default=1, help="of the set's size, in each run")
     arguments = parser.parse_args()
     print_header(

@@ -65,13 +65,13 @@ def likeliest_cascade(state: SearchState) -> Draft | None:
     if not may_cascade(state):
         return None
     full, path = state.history.base, state.job.source.executor.new_folder() / "joined"
-    best = None
+    best, aim = None, max(_AIM, full.excess + _AIM / 2)  # which the base has passed with
     for cheap in state.history:
         if cheap.changes_structure and not cheap.recipe.cascade and state.checks.is_ranked(cheap):
             assert cheap.ranked and full.ranked
             for draft in drafts(cheap, full):
                 run = joined(cheap.ranked, full.ranked, draft.margin, path)
-                if state.checks.in_budgets(state.checks.forecast(run)) > _AIM:
+                if state.checks.in_budgets(state.checks.forecast(run)) > aim:
                     break
                 best = max(best or draft, draft, key=lambda each: each.speed)
     return best

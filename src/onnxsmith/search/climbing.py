@@ -13,19 +13,27 @@ _LIKELY = 0.8  # of the budget: the climb starts no higher
 
 
 def climb(trials: Trials, verifier: Verifier) -> None:
-    """Each that passes is left verified."""
-    history = trials.history
-    rungs = _rungs(trials)
-    draft = likeliest_cascade(trials.state)
-    if draft and draft.speed > WORTH_A_CHECK * max(each.speed for each in (history.base, *rungs)):
-        with trials.running():
-            if (cascade := _cascade(draft, trials, verifier)) and verifier.finalist(cascade):
+    """Each that passes is left verified. Of knobs and a cascade, the more promising is first."""
+    history, rungs, draft = trials.history, _rungs(trials), likeliest_cascade(trials.state)
+
+    def by_knobs() -> None:
+        for rung in (each for each in rungs if each.speed > WORTH_A_CHECK * reached()):
+            if not verifier.finalist(history[rung.recipe]):
                 return
-    for rung in rungs:
+
+    def by_cascade() -> None:
+        is_faster = draft and draft.speed > WORTH_A_CHECK * reached()
+        if draft and is_faster and (cascade := _cascade(draft, trials, verifier)):
+            verifier.finalist(cascade)
+
+    def reached() -> float:
+        return max(each.speed for each in history.open if each.is_verified)
+
+    likely = max((each.speed for each in rungs if each.excess <= _LIKELY), default=0)
+    is_cascade_first = draft and draft.speed > likely
+    for way in (by_cascade, by_knobs) if is_cascade_first else (by_knobs, by_cascade):
         with trials.running():
-            verifier.finalist(history[rung.recipe])
-        if not history[rung.recipe].is_verified:
-            return
+            way()
 
 
 def _rungs(trials: Trials) -> list[Trial]:
