@@ -238,7 +238,7 @@ def test_a_text_to_label_stays_text_and_earlier_labels_stay(tmp_path):
         split=SimpleNamespace(unlabelled=[Text("", (text,), None, steps) for text in texts]),
     )
     sides = [[[[np.eye(2)[[n]]]] for n in classes] for classes in ((0, 1, 1), (1, 1, 0))]
-    (path := tmp_path / "changed.csv").write_text("Label;Key;Input\nyes;s0;old\n")
+    (path := tmp_path / "changed.csv").write_text("To do;;\nLabel;Key;Input\nyes;s0;old\n")
     assert [offer_changed_samples(path, job, sides) for _ in range(2)] == [2, 0]
     with path.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.reader(file))

@@ -84,12 +84,6 @@ class Trial:
         return bool(recipe.cascade) or any(PASSES[name].changes_structure for name in recipe.passes)
 
     @property
-    def is_fitted(self) -> bool:
-        """To the split's fitting samples."""
-        cheaper = self.recipe.cascade.passes if self.recipe.cascade else ()
-        return any(name in PRUNINGS for name in (*self.recipe.passes, *cheaper))
-
-    @property
     def pays(self) -> bool:
         """False for a change to a recipe that has gained too little, or has failed."""
         return self.outcome != "failed" and (self.gain is None or self.gain > WORTH_KEEPING)
@@ -103,6 +97,12 @@ class Trial:
     def rejected(self, outcome: Outcome, reason: str = "") -> "Trial":
         is_verified = self.is_verified and outcome in BEATEN
         return replace(self, outcome=outcome, reason=reason, is_verified=is_verified)
+
+
+def is_fitted(recipe: Recipe) -> bool:
+    """To the split's fitting samples."""
+    cheaper = recipe.cascade.passes if recipe.cascade else ()
+    return any(name in PRUNINGS for name in (*recipe.passes, *cheaper))
 
 
 def blamed(drop: Drop, before: str) -> str:

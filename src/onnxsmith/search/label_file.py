@@ -5,6 +5,7 @@ import hashlib
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from onnxsmith.data.delimited import column_named, read_lines
@@ -73,7 +74,7 @@ def with_given_labels(samples: Samples, job: Job) -> Samples:
 
 
 def offer_changed_samples(path: Path, job: Job, sides: tuple[Predictions, Predictions]) -> int:
-    """Add those that it does not list yet, and keep all else. Returns how many are new."""
+    """Add those that it does not list yet, and keep all its rows. Returns how many are new."""
     (rows, entries), names, new = _read(path), _class_names(job), 0
     listed, header = {key for _, key, _ in entries}, [plain_name(name) for name in rows[0]]
     for [[first]], [[second]], sample in zip(*sides, job.split.unlabelled, strict=False):
@@ -95,10 +96,13 @@ def offer_changed_samples(path: Path, job: Job, sides: tuple[Predictions, Predic
 
 
 def _read(path: Path) -> tuple[list[list[str]], list[tuple[str, str, str]]]:
-    """All its rows; and each entry's place, key and label."""
+    """Its rows from the header on; and each entry's place, key and label."""
     lines = (
         [line for line in read_lines(path, _known)[1] if not line.is_blank] if path.exists() else []
     )
+    titles = takewhile(lambda line: _KEY not in map(plain_name, line.fields), lines)
+    if (count := len(list(titles))) < len(lines):  # as a spreadsheet's user may put above it
+        lines = lines[count:]
     if not lines:
         return [list(_COLUMNS)], []
     header = lines[0].fields

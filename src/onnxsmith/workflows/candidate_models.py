@@ -20,6 +20,7 @@ from onnxsmith.model.signature import Outputs
 from onnxsmith.progress import Prefixed, Progress
 from onnxsmith.recommending.scores import Scored, open_bundle
 from onnxsmith.recommending.shortlist import least_size
+from onnxsmith.search.history import is_fitted
 from onnxsmith.search.job import Settings
 from onnxsmith.search.source import open_source
 from onnxsmith.tasks.evidence import PairedHits, Resampled
@@ -102,6 +103,12 @@ class CandidateModel:
         search, seconds = self.manifest.search, READING_SHARE * self.executor.clock.limit
         seen = frozenset(search.tuning_digests.split())
         self.split = split_samples(self.known.samples, search.seed, seconds, self._quiet, seen)
+
+    @property
+    def unseen(self) -> Samples:
+        """The held-out samples, but for any that its winner was fitted to."""
+        borrowed = self.split.borrowed * is_fitted(self.manifest.variants[0].recipe)
+        return self.split.held_out.head(len(self.split.held_out) - borrowed)
 
     def own(self, names: list[str]) -> Samples:
         """Those samples, with its own preprocessing."""

@@ -163,7 +163,7 @@ class Contest:
         if not self._candidates:
             raise self._nobody_left()
         splits = [each.split for each in self._candidates]
-        held_out = [{sample.name for sample in split.held_out} for split in splits]
+        held_out = [{sample.name for sample in each.unseen} for each in self._candidates]
         if len(common := set.intersection(*held_out)) < MIN_SAMPLES / 2:
             self._executor.progress.warn(
                 "The samples are so few that calibration's are scored too."
