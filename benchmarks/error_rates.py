@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
-from cases import CASES, RESULTS, open_job, print_header, print_row
+from cases import CASES, IMAGES, RESULTS, Case, open_job, print_header, print_row
 from scoring import as_run
 
 from onnxsmith.data import split as splitting
@@ -43,7 +43,9 @@ from onnxsmith.search.state import SearchState
 from onnxsmith.tasks.evidence import Resampled
 from onnxsmith.tasks.predictions import Predictions
 
-BUDGETS = ("1%", "2%", "0.5%")
+BUDGETS = ("0.5%", "1%", "2%")
+# Its probabilities understate how often it is right, and so what a changed answer costs.
+LIGHT = Case("mobilenet-small", "hf:timm/mobilenetv3_small_100.lamb_in1k", IMAGES, 30)
 REWRITTEN = ("clean", "rewritten")
 
 
@@ -58,6 +60,10 @@ TEXT = [
 CANDIDATES = {
     "distilbert": TEXT,
     "resnet-50": with_knobs("openvino", ("clean",), "int8-static", *zip(RESIZINGS)),
+    "mobilenet-small": [
+        Recipe("openvino", "fp32", ("clean", *knob)) for knob in ((), *zip(RESIZINGS))
+    ]
+    + with_knobs("openvino", ("clean",), "int8-static", *zip(RESIZINGS)),
     "deimv2-femto": [
         Recipe("openvino", "fp32", REWRITTEN),
         *with_knobs("openvino", REWRITTEN, "int8-static", *zip(FEWER_QUERIES)),
@@ -182,7 +188,9 @@ class DrawnScore:
     def __getattr__(self, name):
         return getattr(self._score, name)
 
-    def fitted(self, *_):
+    def fitted(self, source, samples, progress):
+        if not isinstance(self._draw.population.evidence[source.recipe], Resampled):
+            self._score = self._score.fitted(source, samples, progress)
         return self
 
     def near_chance(self, *_):
@@ -272,6 +280,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(CANDIDATES)}")
     parser.add_argument("--runs", type=int, default=30, help="for each budget")
+    parser.add_argument("--budget", action="append", help=f"default: {BUDGETS}".replace("%", "%%"))
     parser.add_argument("--share", type=float, default=1, help="of the set's size, in each run")
     arguments = parser.parse_args()
     print_header(
@@ -287,9 +296,9 @@ def main():
         "Speed",
     )
     for name in arguments.models or CANDIDATES:
-        with open_job(CASES[name]) as job:
-            population, random = Population(CASES[name], job), np.random.default_rng(0)
-            for budget in map(Budget.parse, BUDGETS if arguments.runs else ()):
+        with open_job(case := CASES.get(name, LIGHT)) as job:
+            population, random = Population(case, job), np.random.default_rng(0)
+            for budget in map(Budget.parse, arguments.budget or BUDGETS):
                 draws = (Draw(population, arguments.share, random) for _ in range(arguments.runs))
                 winners = [winner_of(draw, budget) for draw in draws]
                 truths = [population.true_drop(each.recipe) for each in winners]

@@ -149,6 +149,13 @@ def test_unlabelled_samples_bound_the_drop_however_many_changed_ones_are_labelle
     assert np.median(highs) < (0.011 if share == 1 else 0.016)  # the labelled alone give 0.045
 
 
+def test_many_unchanged_answers_outweigh_two_unlucky_labels():
+    right, nothing = np.arange(60) < 45, PairedHits(*np.empty((2, 0), bool))
+    few = PairedHits(right, right & (np.arange(60) > 1))
+    drop = measure_drop([Part("top-1", PartlyLabelledHits(few, 3000, nothing, 5))], ONE_PERCENT)
+    assert (drop.verdict, drop.value) == ("proven", pytest.approx(7 / 2300))
+
+
 def graded(count, noise, seed=0):
     random = np.random.default_rng(seed)
     source = random.uniform(0.1, 0.6, count)

@@ -21,6 +21,7 @@ from onnxsmith.search.label_file import offer_changed_samples
 from onnxsmith.search.steps import knobs
 from onnxsmith.tasks.classification.scores import Top1
 from onnxsmith.tasks.classification.task import Classification
+from onnxsmith.tasks.rows import softmax
 
 import toy_transformers as nets
 import toys
@@ -205,7 +206,7 @@ def test_unlabelled_samples_give_a_proof_and_the_changed_ones_can_be_labelled(
     lines = [[*header, "note"], *([*row[:4], f" {row[2]}", "=seen"] for row in rows)]
     path.write_text("".join(";".join(line) + "\r\n" for line in lines), encoding="utf-8-sig")
     saved, second = path.read_bytes(), with_unlabelled(to_label=path).summary()["drop"]
-    assert (second["samples"], second["to_label"]) == (1245, 0)
+    assert (second["samples"], second["to_label"]) == (45, 0)
     assert second["high"] < first["high"]
     assert path.read_bytes() == saved
     path.write_text(f"key,label\n{rows[0][0]},giraffe\n")
@@ -233,16 +234,19 @@ def test_a_text_to_label_stays_text_and_earlier_labels_stay(tmp_path):
     )
     texts = ['=HYPERLINK("x")', "same", "a,\nb; ü"]
     job = SimpleNamespace(
-        task=Classification(0, 2, True, ("-no", "yes")),
+        task=Classification(0, 2, True, ("crane", "Crane")),
         score=Top1({"0": 0, "1": 1}, 2),
         split=SimpleNamespace(unlabelled=[Text("", (text,), None, steps) for text in texts]),
     )
     sides = [[[[np.eye(2)[[n]]]] for n in classes] for classes in ((0, 1, 1), (1, 1, 0))]
-    (path := tmp_path / "changed.csv").write_text("To do;;\nLabel;Key;Input\nyes;s0;old\n")
+    (path := tmp_path / "changed.csv").write_text(
+        "To do;;\nLabel;Key;Input;One answer\nyes;s0;old;\n"
+    )
     assert [offer_changed_samples(path, job, sides) for _ in range(2)] == [2, 0]
     with path.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.reader(file))
-    assert rows[1] == ["yes", "s0", "old"]
+    assert rows[1] == ["yes", "s0", "old", ""]
+    assert rows[2][3] == "crane (0)"
     assert [row[2] for row in rows[2:]] == [f"'{texts[0]}", texts[2]]
 
 
@@ -256,3 +260,15 @@ def test_the_flags_reach_the_search(cli, speeds, tmp_path):
     summary = json.loads(cli("optimize", "m.onnx", *flags.split(), *only).out)
     assert (summary["search"]["keep_structure"], summary["drop"]["unlabelled"]) == (True, 30)
     assert (tmp_path / "new.csv").read_text(encoding="utf-8-sig").startswith("key,input,")
+
+
+@pytest.mark.parametrize("sharpness", [0.8, 1.6])
+def test_a_model_that_is_less_sure_than_it_should_be_is_expected_to_lose_more(sharpness):
+    logits = toys.normal(1000, 5, scale=2)
+    labels = (sharpness * logits + np.random.default_rng(0).gumbel(size=logits.shape)).argmax(
+        axis=1
+    )
+    samples = [SimpleNamespace(label=label) for label in labels]
+    score = Top1({str(n): n for n in range(5)}, 5)
+    fitted = score.fitted([[[row[None]]] for row in softmax(logits)], samples, None)
+    assert fitted.drop_per_forecast == pytest.approx(sharpness * score.drop_per_forecast, rel=0.12)

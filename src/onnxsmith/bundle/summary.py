@@ -11,6 +11,7 @@ from onnxsmith.measure.budget import Budget
 
 _REJECTED = ("over budget", "too risky", "not proven")
 _OTHER_BUDGETS = (0.005, 0.02, 0.05)
+_NEAR_MISS = 0.05
 SAME_SPEED = 0.97
 
 
@@ -133,9 +134,11 @@ def gain(trial: TrialRecord, manifest: Manifest) -> float:
 
 
 def fastest_rejected(manifest: Manifest) -> TrialRecord | None:
-    """The best candidate that would have won, but for the budget."""
+    """The best candidate that would have won, but for the budget. A near miss, if there is one."""
     winner = cost(winning_trial(manifest), manifest)
     rejected = [t for t in manifest.trials if t.outcome in _REJECTED and cost(t, manifest) < winner]
+    most = max(_NEAR_MISS, 2 * manifest.search.budget.amount)
+    rejected = [each for each in rejected if _needed(each, manifest) <= most] or rejected
     best = min((cost(trial, manifest) for trial in rejected), default=0)
     ties = (trial for trial in rejected if SAME_SPEED * cost(trial, manifest) <= best)
     return min(ties, key=lambda trial: _needed(trial, manifest), default=None)
@@ -160,7 +163,7 @@ def frontier(manifest: Manifest) -> dict[Budget, TrialRecord]:
     for budget in (Budget(amount, own.relative) for amount in _OTHER_BUDGETS):
         within = [t for t in manifest.trials[1:] if _would_pass(t, budget, manifest)]
         within += [winning_trial(manifest)] * (budget.amount > own.amount)
-        if budget != own and manifest.variants[0].drop:
+        if budget != own and any(each.tuning_drop for each in manifest.trials):
             found[budget] = min((manifest.trials[0], *within), key=lambda t: cost(t, manifest))
     return found
 

@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import optimize, stats
@@ -102,14 +102,15 @@ def _fit_partly_labelled(hits: PartlyLabelledHits, relative: bool) -> Fit:
     source = np.concatenate([hits.labelled.source, same, hits.changed.source, lost])
     candidate = np.concatenate([hits.labelled.candidate, same, hits.changed.candidate, ~lost])
     at_worst = _fit_hits(PairedHits(source, candidate), relative)
-    if not hits.unknown:
-        return at_worst
+    drop = min(own.drop, at_worst.drop) if hits.unknown else at_worst.drop
+    fits = (own, at_worst) if hits.unknown else (at_worst,)
 
     def bounds(alpha: float, growth: float) -> tuple[float, float]:
-        high = min(each.bounds(alpha / 2, growth)[1] for each in (own, at_worst))
-        return own.bounds(alpha, growth)[0], max(high, own.drop)
+        high = min(each.bounds(alpha / len(fits), growth)[1] for each in fits)
+        return min(fits[0].bounds(alpha, growth)[0], drop), high
 
-    return replace(own, bounds=bounds)
+    lost_score = drop * (own.source if relative and own.source else 1)
+    return Fit(own.count, own.source, own.source - lost_score, drop, bounds)
 
 
 def _larger_root(a: float, b: float, c: float) -> float:

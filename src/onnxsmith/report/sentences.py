@@ -66,6 +66,7 @@ def conclusions(manifest: Manifest) -> Iterator[str]:
         yield f"Winner: {winner.recipe}, {_gain(manifest)}."
     yield from _whole_way(manifest)
     if drop := winner.drop:
+        more = f" and {drop.unlabelled:,} unlabelled" * bool(drop.unlabelled)
         remarks = "".join(f"; {name} {value:.4f}" for name, value in drop.remarks.items())
         yield (
             f"Drop: {budget.format(drop.value)}, where the budget is {budget} "
@@ -73,7 +74,7 @@ def conclusions(manifest: Manifest) -> Iterator[str]:
         )
         yield (
             f"95% bounds: {budget.format(drop.low)} to {budget.format(drop.high)}, on "
-            f"{drop.samples:,} held-out {drop.unit}; finalists checked: {search.finalists}."
+            f"{drop.samples:,} held-out {drop.unit}{more}; finalists checked: {search.finalists}."
         )
         yield from _what_decided(drop, manifest)
         for part in drop.also:
@@ -86,11 +87,10 @@ def _what_decided(drop: Drop, manifest: Manifest) -> Iterator[str]:
     if estimate and drop.high > budget.amount:
         value, bound = map(budget.format, (estimate.value, estimate.bound()))
         likely = f"about {value}, and 9 times in 10 under {bound}"
-        more = f", also on {drop.unlabelled:,} unlabelled samples" * bool(drop.unlabelled)
         if estimate.decided_by == "answers":
             yield (
                 f"These {drop.unit} are too few for {drop.score} to tell. What decided is how "
-                f"little the answers moved{more}: by both, the drop is {likely}."
+                f"little the answers moved: by both, the drop is {likely}."
             )
         else:
             yield f"What decided is {drop.score} itself: the drop is {likely}."

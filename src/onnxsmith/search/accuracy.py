@@ -129,7 +129,8 @@ class AccuracyChecks:
     def in_budgets(self, forecast: float) -> float:
         """Over 1, the held-out check is likely to fail."""
         budget, score = self.evaluator.budget, self.evaluator.score
-        share = min(_ROOM_FOR_DOUBT * ((score and score.drop_per_forecast) or 1), 1)
+        usual = (score and score.drop_per_forecast) or 1
+        share = min(_ROOM_FOR_DOUBT * usual, max(usual, 1))
         lost = share * forecast * (budget.relative or self._source_score)
         return lost / max(budget.amount, _LEAST_BUDGET)
 

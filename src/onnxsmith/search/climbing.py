@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from onnxsmith.measure.sequence import Sequence
+from onnxsmith.model.signature import Array
 from onnxsmith.search.cascades import Draft, drafts, joined, likeliest_cascade, margins
 from onnxsmith.search.history import WORTH_A_CHECK, Trial
 from onnxsmith.search.trials import Trials
@@ -23,8 +25,8 @@ def climb(trials: Trials, verifier: Verifier) -> None:
 
     def by_cascade() -> None:
         is_faster = draft and draft.speed > WORTH_A_CHECK * reached()
-        if draft and is_faster and (cascade := _cascade(draft, trials, verifier)):
-            verifier.finalist(cascade)
+        if draft and is_faster:
+            _climb_margins(draft, trials, verifier)
 
     def reached() -> float:
         return max(each.speed for each in history.open if each.is_verified)
@@ -51,8 +53,8 @@ def _rungs(trials: Trials) -> list[Trial]:
     return rungs[: likely + count][-count:]
 
 
-def _cascade(likeliest: Draft, trials: Trials, verifier: Verifier) -> Trial | None:
-    """With the least margin that passes. Both graphs' answers are read once, for all margins."""
+def _climb_margins(likeliest: Draft, trials: Trials, verifier: Verifier) -> None:
+    """Verify the least margin that passes. Both graphs' answers are read once, for all margins."""
     held_out, executor = trials.state.checks.held_out, trials.state.job.source.executor
     parts, count = (likeliest.cheap, likeliest.full), held_out.count_for(likeliest.cheap)
     executor.clock.begin("checking")
@@ -60,31 +62,37 @@ def _cascade(likeliest: Draft, trials: Trials, verifier: Verifier) -> Trial | No
     cheap, full = (held_out.trial_answers(each, trials.process(each), count) for each in parts)
     others = [held_out.unlabelled_answers(each, trials.process(each)) for each in parts]
     seen, sequence, folder = margins(cheap.predictions), verifier.sequence, executor.new_folder()
-    passed: list[tuple[Draft, Trial]] = []
+    passed: list[tuple[Draft, Trial, Sequence]] = []
     for draft in drafts(*parts):
         run = joined(cheap, full, draft.margin, folder / "labelled")
         more = (
             others[0] and others[1] and joined(others[0], others[1], draft.margin, folder / "more")
         )
         trial = verifier.if_close(held_out.judge(Trial(draft.recipe), run, more, sequence))
+        before, sequence = sequence, sequence.after(trial.drop, has_passed=not trial.outcome)
         if trial.outcome:
             break
-        passed.append((draft._replace(share=float(np.mean(seen < draft.margin))), trial))
-        sequence = sequence.after(trial.drop, has_passed=True)
-    if not passed:
-        verifier.sequence = sequence.after(trial.drop, has_passed=False)
-        return None
-    draft, trial = max(passed, key=lambda each: worth(each[0].speed, each[1]))
-    if trial.drop and trial.drop.verdict != "proven":
-        verifier.sequence = sequence
+        passed.append((draft._replace(share=float(np.mean(seen < draft.margin))), trial, before))
+    try:
+        if passed:
+            # Its check repeats the test that it has passed, on the graph itself.
+            draft, _, verifier.sequence = max(
+                passed, key=lambda each: worth(each[0].speed, each[1])
+            )
+            _verify_cascade(draft, seen < draft.margin, trials, verifier)
+    finally:
+        verifier.sequence = max(sequence, verifier.sequence, key=lambda each: each.restarts)
+
+
+def _verify_cascade(draft: Draft, is_unsure: Array, trials: Trials, verifier: Verifier) -> None:
+    samples = trials.state.checks.held_out.samples
     sure, unsure = (
-        held_out.samples.select([held_out.samples.items[at] for at in np.flatnonzero(side)])
-        for side in (seen >= draft.margin, seen < draft.margin)
+        [samples.items[at] for at in np.flatnonzero(side)] for side in (~is_unsure, is_unsure)
     )
-    trials.speeds.paths = (sure, unsure)
+    trials.speeds.paths = (samples.select(sure), samples.select(unsure))
     trials.run([proposal := trials.state.like_the_base(draft.recipe)])
-    built = trials.history.trial_of(proposal)
-    return built if built and not built.outcome else None
+    if (built := trials.history.trial_of(proposal)) and not built.outcome:
+        verifier.finalist(built)
 
 
 def worth(merit: float, trial: Trial) -> float:

@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import io
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
@@ -70,6 +71,10 @@ def with_given_labels(samples: Samples, job: Job) -> Samples:
                 )
             if label and given.setdefault(key, number) != number:
                 raise InputError(f"{where}: an earlier row gives this sample another label.")
+        if strays := given and given.keys() - set(map(_key, job.split.unlabelled)):
+            job.source.executor.progress.warn(
+                f"{path}: {len(strays):,} labelled rows match no sample, as those are prepared now."
+            )
     return samples.select([_Relabelled(s, given.get(_key(s)) if given else None) for s in samples])
 
 
@@ -130,12 +135,14 @@ def _key(sample: Sample) -> str:
 
 
 def _class_names(job: Job) -> list[str]:
-    """The model's own, or else those of --data."""
+    """The model's own, or else those of --data. One that two classes share gets its number."""
     assert job.score and job.score.numbering
     written = {number: label for label, number in job.score.numbering.items()}
     numbers = range(job.task.class_count or 0)
     own = [job.task.class_name(number) for number in numbers]
-    return own if own != list(map(str, numbers)) else [written.get(n, str(n)) for n in numbers]
+    names = own if own != list(map(str, numbers)) else [written.get(n, str(n)) for n in numbers]
+    counts = Counter(map(plain_name, names))
+    return [name + f" ({n})" * (counts[plain_name(name)] > 1) for n, name in enumerate(names)]
 
 
 def _as_text(cell: str) -> str:

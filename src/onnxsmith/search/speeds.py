@@ -129,7 +129,8 @@ class Speeds:
         sharing = {recipe}
         for trial in history:
             is_near = abs(math.log(trial.speed / before or 1e-9)) < abs(math.log(trial.speed or 1))
-            if trial.recipe != recipe and (is_near or self._rivals.get(trial.recipe) in sharing):
+            is_shared = is_near or self._rivals.get(trial.recipe) in sharing
+            if trial.recipe != recipe and is_shared and not trial.is_verified:  # which has its own
                 sharing.add(trial.recipe)
                 history.record(replace(trial, speedup=trial.speed * correction))
         return history[recipe]

@@ -146,7 +146,7 @@ class Psnr(LabelledScore):
 
     name: str = "PSNR"
     margin = 10
-    drop_per_forecast = None  # it depends on how far the source itself is from the targets
+    usual_drop = None  # it depends on how far the source itself is from the targets
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
         errors = []

@@ -14,8 +14,6 @@ from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.relative_error import output_errors
 
 CHANCE_MARGIN = 0.15  # of the way from guessing to a perfect score
-# Of the label-free loss, which counts each change against the candidate. Labels favour it in some.
-LABELLED_DROP = 0.7
 
 
 class Score:
@@ -23,7 +21,7 @@ class Score:
 
     name: str
     # Its drop for each unit of the task's forecast. None if the forecast says nothing of it.
-    drop_per_forecast: ClassVar[float | None] = 1
+    usual_drop: ClassVar[float | None] = 1
     is_graded: ClassVar[bool] = False  # a small change of an answer changes its score a little
     fewest_samples: ClassVar[int] = 30  # on which its drop tells anything
     reads_raw_outputs: ClassVar[bool] = False  # rather than what the task keeps of them
@@ -31,6 +29,11 @@ class Score:
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Evidence:
         raise NotImplementedError
+
+    @property
+    def drop_per_forecast(self) -> float | None:
+        """For this model, if the source's answers tell more than `usual_drop` does."""
+        return self.usual_drop
 
     def with_unlabelled(
         self, evidence: Evidence, source: Predictions, candidate: Predictions, samples: Samples
@@ -60,7 +63,8 @@ class LabelledScore(Score):
     """Of the whole set against its labels, by which guessing scores 0."""
 
     margin: ClassVar[float] = CHANCE_MARGIN
-    drop_per_forecast: ClassVar[float | None] = LABELLED_DROP
+    # The label-free loss counts each change against the candidate. Labels favour it in some.
+    usual_drop: ClassVar[float | None] = 0.7
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
         raise NotImplementedError

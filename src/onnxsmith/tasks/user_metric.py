@@ -38,7 +38,7 @@ class UserMetric(Score):
     output_names: tuple[str, ...]
     name: str = field(init=False)
 
-    drop_per_forecast = None
+    usual_drop = None
     reads_raw_outputs = True
 
     def __post_init__(self) -> None:

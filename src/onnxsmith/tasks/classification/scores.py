@@ -1,20 +1,23 @@
 """A classifier's metrics, with labels and without."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array
+from onnxsmith.progress import Progress
 from onnxsmith.tasks.class_labels import label_keys
 from onnxsmith.tasks.evidence import Evidence, Losses, PairedHits, PartlyLabelledHits
 from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.rows import paired_rows
-from onnxsmith.tasks.scores import CHANCE_MARGIN, LABELLED_DROP, Score
+from onnxsmith.tasks.scores import CHANCE_MARGIN, Score
 
+_DROP_IF_CALIBRATED, _SHARPNESSES = 0.85, (0.7, 2)
 _RIVALS = 10  # of the likeliest classes
 _ROWS_AT_ONCE = 1000
 _ALIKE_SHARE = 0.25
@@ -26,8 +29,28 @@ class Top1(Score):
     class_of: dict[str, int]
     classes: int
     name: str = "top-1"
+    # What the source's logits must be multiplied by, for its probabilities to fit the labels.
+    sharpness: float = field(default=1, compare=False)
 
-    drop_per_forecast = LABELLED_DROP
+    @property
+    def drop_per_forecast(self) -> float:
+        """A model that is less sure than it should be makes light of each answer that changes."""
+        return _DROP_IF_CALIBRATED * self.sharpness
+
+    def fitted(self, source: Predictions, samples: Samples, progress: Progress) -> Score:
+        from scipy.optimize import minimize_scalar
+
+        rows = list(islice(self._labelled_rows(source, samples), _ROWS_AT_ONCE))
+        if not any(truth for _, truth in rows):
+            return self
+        logits = np.log(np.concatenate([table for table, _ in rows]).clip(_LEAST_PROBABILITY))
+        right = logits[range(len(logits)), [each for _, truth in rows for each in truth]]
+
+        def misfit(sharpness: float) -> float:
+            return float(np.sum(np.log(np.exp(sharpness * logits).sum(axis=1)) - sharpness * right))
+
+        best = minimize_scalar(misfit, bounds=_SHARPNESSES, options={"xatol": 0.02})
+        return replace(self, sharpness=float(best.x))
 
     @property
     def numbering(self) -> dict[str, int]:
@@ -54,7 +77,14 @@ class Top1(Score):
         return PartlyLabelledHits(evidence, unchanged, hits, unknown)
 
     def hits(self, predictions: Predictions, samples: Samples) -> Array:
-        hits = []
+        rows = self._labelled_rows(predictions, samples)
+        return np.concatenate(
+            [table.argmax(axis=1) == truth if truth else np.empty(0, bool) for table, truth in rows]
+        )
+
+    def _labelled_rows(
+        self, predictions: Predictions, samples: Samples
+    ) -> Iterator[tuple[Array, list[int]]]:
         for [[probabilities]], sample in zip(predictions, samples, strict=True):
             truth = [self.class_of[key] for key in label_keys(sample.label)]
             if len(truth) != len(probabilities):
@@ -62,8 +92,7 @@ class Top1(Score):
                     f"{sample.name}: has {len(truth)} labels for {len(probabilities)} answers. "
                     "Give one label for each row, or score it with --metric."
                 )
-            hits.append(probabilities.argmax(axis=1) == truth if truth else np.empty(0, bool))
-        return np.concatenate(hits)
+            yield probabilities, truth
 
     def near_chance(self, source: Predictions, samples: Samples) -> float | None:
         value, chance = float(self.hits(source, samples).mean()), 1 / self.classes

@@ -35,7 +35,7 @@ class MeanAveragePrecision(LabelledScore):
 
     is_graded = True
     margin = 0.05  # a small detector that works can be under 0.15
-    drop_per_forecast = 0.5  # the median for small drops, in the table of docs/detection.md
+    usual_drop = 0.5  # the median for small drops, in the table of docs/detection.md
 
     @property
     def numbering(self) -> dict[int, int]:

@@ -21,7 +21,7 @@ class Matching(Score):
     name: str = "image-to-text top-1"
 
     is_blind_to_drift = True
-    drop_per_forecast = None  # a small turn of a vector may change its nearest text
+    usual_drop = None  # a small turn of a vector may change its nearest text
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> PairedHits:
         return PairedHits(
