@@ -14,11 +14,14 @@ from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.passes.base import Context
 from onnxsmith.passes.cascade import Gate, write_cascade
 from onnxsmith.passes.editing import Editor
+from onnxsmith.passes.int8.plans import write_plan
 from onnxsmith.passes.layers import layers
+from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.pruning.plans import UnitPlan, make_plan, parts_to_keep
 from onnxsmith.passes.pruning.refitting import rank_parts
 from onnxsmith.passes.pruning.units import find_units
 from onnxsmith.passes.pruning.variations import varied_feeds
+from onnxsmith.search.builds import Builds
 from onnxsmith.tasks.relative_error import answer_error
 
 import toy_transformers as nets
@@ -195,3 +198,22 @@ def test_a_cascade_answers_each_row_as_the_one_graph_that_it_should(
         wanted = np.where(is_unsure[rows, None], answer, guess)
         np.testing.assert_allclose(run(path, feed, engine)[0], wanted, rtol=1e-4, atol=1e-6)
     assert len(onnx.load(path).graph.node[-1].attribute[0].g.initializer) == 0  # weights are shared
+
+
+def test_a_fitted_layer_stays_in_float_under_an_earlier_calibration(tmp_path):
+    model = onnx.load(
+        applied(tmp_path, spare.query_decoder("logits"), "clean", "rewritten", feeds=QUERY_FEEDS)
+    )
+    fewer = applied(tmp_path, model, "layers-1", feeds=QUERY_FEEDS)
+    samples, plan = toys.samples_of(QUERY_FEEDS), tmp_path / "plan"
+    write_plan(tmp_path / "source/model.onnx", plan, samples, KeptFloat())
+    expected = toys.reference(fewer, QUERY_FEEDS[0])
+    path = applied(tmp_path, model, "layers-1", "int8-static", feeds=QUERY_FEEDS, plan=plan)
+    assert answer_error(expected, run(path, QUERY_FEEDS[0])) < 0.05
+
+
+def test_a_calibration_is_reused_only_where_no_later_pass_names_new_layers(monkeypatch):
+    monkeypatch.setattr(Builds, "_planned", lambda _, passes, *more: passes)
+    plan = Builds(None, Context(), None, None).plan
+    assert plan(("clean", "pointwise", "queries-50%", "int8-static")) == ("clean",)
+    assert plan(("pointwise", "unjoined", "fused", "int8-static")) == ("pointwise", "unjoined")

@@ -75,13 +75,15 @@ def query_decoder(ending, is_baked=False, quiet_layer=None):
     w = Writer(0)
     _, picked = w.TopK(w.Gather("x", 0, axis=2), [QUERIES], outputs=2)
     x = w.GatherND("x", w.Unsqueeze(picked, [2]), batch_dims=1)
+    side = None
     for layer in range(3):
+        side = w.linear(x, WIDTH, 1) if layer == 1 else side  # as a box head reads a layer's input
         if is_baked:
             x = w.Reshape(w.Relu(w.Reshape(x, [-1, QUERIES * WIDTH])), [-1, QUERIES, WIDTH])
         x = w.Add(x, w.Mul(nets.attention(w, x), 1e-4))
         inner = w.linear(x, WIDTH, WIDTH)
         x = w.Add(x, w.linear(inner if layer == quiet_layer else w.Relu(inner), WIDTH, WIDTH))
-    logits = w.Sub(w.linear(x, WIDTH, 1), 9.0)
+    logits = w.Sub(w.Add(w.linear(x, WIDTH, 1), side), 9.0)
     inputs = f"float[n, {PLACES}, {WIDTH}] x"
     if ending == "logits":
         return w.model(inputs, logits, f"n, {QUERIES}, 1")

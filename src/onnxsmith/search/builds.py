@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -100,7 +101,8 @@ class Builds:
 
     def plan(self, passes: Passes) -> Path:
         """The file with the INT8 calibration that the last of these passes follows."""
-        before = tuple(name for name in passes[:-1] if not PASSES[name].keeps_plan)
+        # Only from the end: a pass's new layers are numbered by all that came before it.
+        before = tuple(dropwhile(lambda name: PASSES[name].keeps_plan, passes[-2::-1]))[::-1]
         symmetric = PASSES[passes[-1]].is_symmetric
 
         samples, kept = self._context.calibration, self._context.kept

@@ -84,7 +84,7 @@ class Trials:
         if (distance or 0) <= (most := (usual or 0) + reader.allowed_distance * budget.amount):
             return trial
         return trial.rejected(
-            "too far", f"{reader.distance_name} is {distance:.2g}, over {most:.2g}"
+            "too far", f"{reader.distance_name} is {distance:.3g}, over {most:.3g}"
         )
 
     def record(self, trial: Trial) -> Trial:

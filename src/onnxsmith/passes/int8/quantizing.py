@@ -63,5 +63,9 @@ class MatricesInt8(StaticInt8):
 def planned_regions(editor: Editor, plan: Plan, kept: KeptFloat, scope: Scope) -> list[Region]:
     if editor.opset < _FIRST_OPSET_WITH_CHANNEL_SCALES:
         raise RefusedError(f"it needs opset {_FIRST_OPSET_WITH_CHANNEL_SCALES} or later")
-    planned = (region for region in find_regions(editor, kept) if region.name in plan)
+    planned = (
+        Region(tuple(layer for layer in region.layers if layer.name in plan[region.name].rounded))
+        for region in find_regions(editor, kept)
+        if region.name in plan  # a later pass may have added layers, which stay in float
+    )
     return [region for region in planned if region.is_in(scope)]
