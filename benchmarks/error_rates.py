@@ -43,7 +43,7 @@ from onnxsmith.search.state import SearchState
 from onnxsmith.tasks.evidence import Resampled
 from onnxsmith.tasks.predictions import Predictions
 
-BUDGETS = ("0.5%", "1%", "2%")
+BUDGETS, LIGHT_BUDGETS = ("0.5%", "1%", "2%"), ("2%", "3%", "4%", "5%")
 # Its probabilities understate how often it is right, and so what a changed answer costs.
 LIGHT = Case("mobilenet-small", "hf:timm/mobilenetv3_small_100.lamb_in1k", IMAGES, 30)
 REWRITTEN = ("clean", "rewritten")
@@ -280,7 +280,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(CANDIDATES)}")
     parser.add_argument("--runs", type=int, default=30, help="for each budget")
-    parser.add_argument("--budget", action="append", help=f"default: {BUDGETS}".replace("%", "%%"))
+    parser.add_argument("--budget", action="append", help="in place of the usual ones")
     parser.add_argument("--share", type=float, default=1, help="of the set's size, in each run")
     arguments = parser.parse_args()
     print_header(
@@ -298,7 +298,8 @@ def main():
     for name in arguments.models or CANDIDATES:
         with open_job(case := CASES.get(name, LIGHT)) as job:
             population, random = Population(case, job), np.random.default_rng(0)
-            for budget in map(Budget.parse, arguments.budget or BUDGETS):
+            usual = LIGHT_BUDGETS if case is LIGHT else BUDGETS
+            for budget in map(Budget.parse, arguments.budget or usual):
                 draws = (Draw(population, arguments.share, random) for _ in range(arguments.runs))
                 winners = [winner_of(draw, budget) for draw in draws]
                 truths = [population.true_drop(each.recipe) for each in winners]
