@@ -242,7 +242,7 @@ def test_without_labels_a_changed_answer_costs_the_sources_probability():
 def test_a_source_near_chance_is_warned_of_and_not_judged_by_its_labels(transcript):
     task, score = Classification(0, 2, logits=False), Top1({"0": 0, "1": 1}, 2)
     source = predictions([[1, 0]] * 20)
-    assert task.settle_score(score, source, labelled("0" * 20), transcript) is score
+    assert task.settle_score(score, source, labelled("0" * 20), transcript) == score
     assert not transcript.warnings
     chosen = task.settle_score(score, source, labelled("01" * 10), transcript)
     assert chosen == SourceProbability()
