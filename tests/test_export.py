@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxsmith
@@ -287,3 +288,7 @@ def test_d_fine_with_seeded_weights_matches_pytorch_at_batch_1_and_3(tmp_path):
             np.testing.assert_allclose(found[2], wanted["scores"], atol=1e-4)
             for label, box in zip(wanted["labels"][:100], wanted["boxes"].numpy(), strict=False):
                 assert np.abs(found[1][found[0] == int(label)] - box).max(axis=1).min() < 0.1
+    own, feeds = toys.reference(path, feed), [{name: each[:1] for name, each in feed.items()}]
+    knobs = ("pointwise", "queries-50%", "layers-1")
+    lighter = toys.applied(tmp_path, onnx.load(path), "clean", "rewritten", *knobs, feeds=feeds)
+    assert list(map(np.shape, toys.reference(lighter, feed))) == list(map(np.shape, own))
