@@ -134,6 +134,14 @@ def browser():
 
 
 @pytest.fixture
+def optimize(tmp_path, transcript):
+    def optimize(model, data, **options):
+        return onnxsmith.optimize(model, data, output=tmp_path / "out", **options)
+
+    return optimize
+
+
+@pytest.fixture
 def cli(capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

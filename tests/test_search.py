@@ -34,14 +34,6 @@ WEIGHTS = "onnxruntime int8-weights"
 
 
 @pytest.fixture
-def optimize(tmp_path, transcript):
-    def optimize(model, data, **options):
-        return onnxsmith.optimize(model, data, output=tmp_path / "out", **options)
-
-    return optimize
-
-
-@pytest.fixture
 def uncalibrated_only(monkeypatch):
     """Most tests have no need of calibration, and NNCF takes seconds to start."""
     from onnxsmith.workflows import optimize as workflow

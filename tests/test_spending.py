@@ -32,14 +32,6 @@ DYNAMIC = "onnxruntime int8-dynamic 1x64"
 
 
 @pytest.fixture
-def optimize(tmp_path, transcript):
-    def optimize(model, data, **options):
-        return onnxsmith.optimize(model, data, output=tmp_path / "out", **options)
-
-    return optimize
-
-
-@pytest.fixture
 def shown(capsys):
     def shown(bundle):
         show_result(bundle.path)
