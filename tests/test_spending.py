@@ -236,7 +236,8 @@ def test_a_text_to_label_stays_text_and_earlier_labels_stay(tmp_path):
     )
     assert [offer_changed_samples(path, job, sides) for _ in range(2)] == [2, 0]
     with path.open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.reader(file))
+        title, *rows = csv.reader(file)
+    assert title[0] == "To do"
     assert rows[1] == ["yes", "s0", "old", ""]
     assert rows[2][3] == "crane (0)"
     assert [row[2] for row in rows[2:]] == [f"'{texts[0]}", texts[2]]

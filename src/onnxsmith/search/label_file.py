@@ -81,7 +81,9 @@ def with_given_labels(samples: Samples, job: Job) -> Samples:
 def offer_changed_samples(path: Path, job: Job, sides: tuple[Predictions, Predictions]) -> int:
     """Add those that it does not list yet, and keep all its rows. Returns how many are new."""
     (rows, entries), names, new = _read(path), _class_names(job), 0
-    listed, header = {key for _, key, _ in entries}, [plain_name(name) for name in rows[0]]
+    listed = {key for _, key, _ in entries}
+    spelled = ([plain_name(name) for name in row] for row in rows)
+    header = next(row for row in spelled if _KEY in row)
     for [[first]], [[second]], sample in zip(*sides, job.split.unlabelled, strict=False):
         classes = {int(table[0].argmax()) for table in (first, second)} if len(first) == 1 else ()
         if len(classes) == 2 and (key := _key(sample)) not in listed:
@@ -101,11 +103,13 @@ def offer_changed_samples(path: Path, job: Job, sides: tuple[Predictions, Predic
 
 
 def _read(path: Path) -> tuple[list[list[str]], list[tuple[str, str, str]]]:
-    """Its rows from the header on; and each entry's place, key and label."""
+    """Its rows, with any titles above the header; and each entry's place, key and label."""
     lines = (
         [line for line in read_lines(path, _known)[1] if not line.is_blank] if path.exists() else []
     )
     titles = takewhile(lambda line: _KEY not in map(plain_name, line.fields), lines)
+    # The file is written with commas, so a line that names another separator must go.
+    rows = [line.fields for line in lines if not line.fields[0].lower().startswith("sep=")]
     if (count := len(list(titles))) < len(lines):  # as a spreadsheet's user may put above it
         lines = lines[count:]
     if not lines:
@@ -122,7 +126,7 @@ def _read(path: Path) -> tuple[list[list[str]], list[tuple[str, str, str]]]:
             key, label = ([*line.fields, *[""] * len(header)][at].strip() for at in places)
             yield line.where, key.lower(), label.removeprefix("'")
 
-    return [line.fields for line in lines], list(entries())
+    return rows, list(entries())
 
 
 def _known(fields: list[str]) -> int:
