@@ -34,7 +34,7 @@ from onnxsmith.errors import one_line
 from onnxsmith.host import this_host
 from onnxsmith.measure.timing import seconds_of, speed_ratio, time_in_turn, wait_until_quiet
 from onnxsmith.model.graph_files import read_structure
-from onnxsmith.search.history import is_fitted
+from onnxsmith.search.history import unseen_by
 from onnxsmith.tasks.embedding.scores import cosines
 from onnxsmith.tasks.embedding.task import Embedding
 
@@ -121,8 +121,7 @@ class Contest:
         cached_in = peer_folder(case, job, REFERENCE)
         self.referee = Referee(job, job.split.held_out, self.runners[REFERENCE], cached_in)
         self.winner = winning_trial(read_manifest(bundle))
-        borrowed = job.split.borrowed * is_fitted(self.winner.recipe)
-        count = len(job.split.held_out) - borrowed
+        count = len(unseen_by(self.winner.recipe, job.split))
         self.drops = {OURS: self.referee.drop(self.runners[OURS], count=count)}
         # Accuracy control starts from this one, and only takes layers back to float.
         start = TRANSFORMER_MODE if job.source.traits.has_attention else "NNCF"

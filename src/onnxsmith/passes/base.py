@@ -42,6 +42,7 @@ class Pass(ir.passes.InPlacePass):
     couples_rows = False  # a row's answer comes to depend on the others in its batch
     is_calibrated = False  # its graph clips what lies beyond the calibration set's ranges
     changes_structure = False  # it takes work away, and so answers differently even in float
+    is_fitted = False  # to the fitting samples, on which it may then not be checked
     follows_plan = False  # it writes any mix of INT8 and float from one calibration
     is_symmetric = False  # its plan has no zero points
     keeps_plan = False  # the layers and their ranges stay, so an earlier plan still holds

@@ -42,7 +42,7 @@ class AccuracyChecks:
         # Remembered, as the pace is, so that a second run makes the same choices from them.
         self.load_seconds = cache.remember(("load", source.identity), lambda: process.load_seconds)
         calibration, longest = job.split.calibration, self._executor.max_timeout
-        self._answers = answers = Answers(job, cache)
+        self._answers = answers = Answers(job, self.evaluator.tasks, cache)
         self._pace = answers.read(source, [process], calibration.head(_FEWEST_SAMPLES), longest)
         self._executor.clock.allow_for(self._pace.seconds_per_call)
         self.ranking = self._affordable(calibration, _RANKING_SHARE)

@@ -10,14 +10,15 @@ from onnxsmith.evaluation.scoring import read_samples
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.history import Trial
 from onnxsmith.search.job import Job
+from onnxsmith.tasks.base import Task
 
 
 class Answers:
     """The samples that are asked for follow one another in the split."""
 
-    def __init__(self, job: Job, cache: SearchCache) -> None:
+    def __init__(self, job: Job, tasks: Sequence[Task], cache: SearchCache) -> None:
         self._job, self._cache, self._executor = job, cache, job.source.executor
-        self._tasks = [job.reader, *(extra.task for extra in job.extras)]
+        self._tasks = tasks
         every = (*job.split.calibration, *job.split.held_out, *job.split.unlabelled)
         self._places = {id(sample): place for place, sample in enumerate(every)}
         self._runs: dict[object, Run] = {}

@@ -16,7 +16,7 @@ from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.graph_files import GRAPH_NAME
 from onnxsmith.passes.base import Context
 from onnxsmith.passes.cascade import Gate, write_cascade
-from onnxsmith.passes.catalogue import PASSES, PRUNINGS, apply_passes
+from onnxsmith.passes.catalogue import PASSES, apply_passes
 from onnxsmith.passes.int8.plans import write_plan
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.pruning import plans as pruning
@@ -132,7 +132,7 @@ class Builds:
         """The passes after the shared ones run in one worker, with no file between them."""
         shared = len(passes) - 1
         if not PASSES[passes[-1]].follows_plan:  # whose calibration needs the graph before it
-            while shared and passes[shared - 1] not in _SHARED and passes[shared] not in PRUNINGS:
+            while shared and not _starts_anew(passes[shared - 1], passes[shared]):
                 shared -= 1
         earlier, names = self.get(passes[:shared]), passes[shared:]
         target = self._executor.new_folder() / GRAPH_NAME
@@ -140,7 +140,7 @@ class Builds:
 
         def build() -> bool:
             plan = self.plan(passes) if PASSES[passes[-1]].follows_plan else None
-            if names[0] in PRUNINGS:
+            if PASSES[names[0]].is_fitted:
                 doing = "Measuring which channels and heads can go"
                 plan = self._planned(passes[:shared], doing, pruning.write_plan, self._context)
             self._executor.progress.working_on(f"Building {', '.join(names)}")
@@ -153,3 +153,8 @@ class Builds:
         except (WorkerError, InputError) as error:
             return f"building {', '.join(names)}: {error}"
         return Build.of(target) if has_changed else None
+
+
+def _starts_anew(before: str, name: str) -> bool:
+    """From a file, which other recipes share or its plan is made from."""
+    return before in _SHARED or PASSES[name].is_fitted

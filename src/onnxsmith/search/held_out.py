@@ -16,7 +16,7 @@ from onnxsmith.evaluation.scoring import join_runs
 from onnxsmith.measure.sequence import Sequence, alphas, early_looks, is_clear
 from onnxsmith.measure.verdict import Drop
 from onnxsmith.search.answers import Answers
-from onnxsmith.search.history import Trial, blamed, is_fitted
+from onnxsmith.search.history import Trial, blamed, unseen_by
 from onnxsmith.search.job import Job
 from onnxsmith.search.label_file import with_given_labels
 
@@ -63,7 +63,7 @@ class HeldOut:
         return self.samples.head(min(self._looks, default=len(self.samples)))
 
     def count_for(self, trial: Trial) -> int:
-        return self._unfitted if is_fitted(trial.recipe) else len(self.samples)
+        return min(len(self.samples), len(unseen_by(trial.recipe, self.job.split)))
 
     def source_answers(self, count: int) -> Run:
         """To the first so many."""

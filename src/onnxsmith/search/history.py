@@ -7,11 +7,13 @@ from pathlib import Path
 import msgspec
 
 from onnxsmith.bundle.manifest import Objective, Outcome, SlowPath
+from onnxsmith.data.samples import Samples
+from onnxsmith.data.split import Split
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.answers import Run
 from onnxsmith.evaluation.loaded_model import Loadable
 from onnxsmith.measure.verdict import Drop
-from onnxsmith.passes.catalogue import PASSES, PRUNINGS
+from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.search.builds import Build
 from onnxsmith.tasks.predictions import Predictions
 
@@ -99,10 +101,11 @@ class Trial:
         return replace(self, outcome=outcome, reason=reason, is_verified=is_verified)
 
 
-def is_fitted(recipe: Recipe) -> bool:
-    """To the split's fitting samples."""
+def unseen_by(recipe: Recipe, split: Split) -> Samples:
+    """The held-out samples, but for any that its passes were fitted to."""
     cheaper = recipe.cascade.passes if recipe.cascade else ()
-    return any(name in PRUNINGS for name in (*recipe.passes, *cheaper))
+    is_fitted = any(PASSES[name].is_fitted for name in (*recipe.passes, *cheaper))
+    return split.held_out.head(len(split.held_out) - split.borrowed * is_fitted)
 
 
 def blamed(drop: Drop, before: str) -> str:

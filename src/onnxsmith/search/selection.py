@@ -3,7 +3,7 @@
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.timer import THOROUGH, TIE_BREAK
 from onnxsmith.search.climbing import climb, worth
-from onnxsmith.search.history import CLOSE, TOO_LOSSY, WORTH_A_CHECK, Proposal, Trial
+from onnxsmith.search.history import CLOSE, TOO_LOSSY, WORTH_A_CHECK, WORTH_KEEPING, Proposal, Trial
 from onnxsmith.search.probing import Prober
 from onnxsmith.search.speeds import Times, ratio
 from onnxsmith.search.trials import Trials
@@ -139,7 +139,7 @@ class Selection:
             if not ratio(times[fastest.recipe], times[each.recipe]).is_clearly_faster
         ]
         equals = [each for each in ties if not any(_is_closer(other, each) for other in ties)]
-        best = max(equals, key=lambda t: (t.is_verified, not t.recipe.shapes, t.speed))
+        best = max(equals, key=lambda t: (t.is_verified, t.speed / _cost_of_shapes(t)))
         return best.recipe, fastest
 
     def _verify_standard_variant(self) -> None:
@@ -178,6 +178,11 @@ class Selection:
                 "only the shapes that were measured. If the loss is small, the winner may have "
                 "passed by luck: give more samples or a smaller budget, or use --require-proof."
             )
+
+
+def _cost_of_shapes(trial: Trial) -> float:
+    """A winner for fixed shapes needs a second variant, which must be checked and compiled too."""
+    return WORTH_KEEPING if trial.recipe.shapes else 1
 
 
 def _has_second_chance(trial: Trial, alike: list[Trial]) -> bool:

@@ -20,7 +20,7 @@ from onnxsmith.model.signature import Outputs
 from onnxsmith.progress import Prefixed, Progress
 from onnxsmith.recommending.scores import Scored, open_bundle
 from onnxsmith.recommending.shortlist import least_size
-from onnxsmith.search.history import is_fitted
+from onnxsmith.search.history import unseen_by
 from onnxsmith.search.job import Settings
 from onnxsmith.search.source import open_source
 from onnxsmith.tasks.evidence import PairedHits, Resampled
@@ -106,9 +106,7 @@ class CandidateModel:
 
     @property
     def unseen(self) -> Samples:
-        """The held-out samples, but for any that its winner was fitted to."""
-        borrowed = self.split.borrowed * is_fitted(self.manifest.variants[0].recipe)
-        return self.split.held_out.head(len(self.split.held_out) - borrowed)
+        return unseen_by(self.manifest.variants[0].recipe, self.split)
 
     def own(self, names: list[str]) -> Samples:
         """Those samples, with its own preprocessing."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from onnxsmith.data.samples import Samples
 from onnxsmith.model.signature import Array
+from onnxsmith.passes.covariance import Covariance
 from onnxsmith.passes.int8.regions import Region, Tensor
 from onnxsmith.passes.threads import numpy_threads
 from onnxsmith.passes.tracing import Snapshot
@@ -32,9 +33,7 @@ class _Tally:
     highs: list[Array] = field(default_factory=list)
     moments: list[Array] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
-    products: Array | float = 0.0
-    waiting: list[Array] = field(default_factory=list)  # one large product is quicker than many
-    origin: Array | None = None  # taken off first, or a large mean would drown the rest
+    covariance: Covariance | None = None
 
     @np.errstate(all="ignore")
     def count(self, tensor: Array, channel_axis: int) -> None:
@@ -48,16 +47,8 @@ class _Tally:
         self.moments.append(np.array([each.mean(axis=1) for each in (some, some**2, some != 0)]))
         self.rows.append(rows)
         if self.needs_covariance and len(channels) <= _MOST_CHANNELS_FOR_COVARIANCE:
-            if self.origin is None:
-                self.origin = some.mean(axis=1)
-            self.waiting.append((some.T - self.origin) * (rows / some.shape[1]) ** 0.5)
-            if sum(map(len, self.waiting)) >= _ROWS_FOR_MOMENTS:
-                self._multiply_waiting()
-
-    def _multiply_waiting(self) -> None:
-        if self.waiting:
-            centred, self.waiting = np.concatenate(self.waiting), []
-            self.products += (centred.T @ centred).astype(float)
+            self.covariance = self.covariance or Covariance(len(channels), np.float64)
+            self.covariance.add(some.T, rows / some.shape[1])
 
     def result(self) -> Activations | None:
         if not self.rows or not np.isfinite(self.moments).all():
@@ -66,10 +57,7 @@ class _Tally:
             return None
         mean, square, nonzero = np.average(self.moments, axis=0, weights=self.rows)
         lows, highs, rows = np.array(self.lows), np.array(self.highs), float(np.mean(self.rows))
-        covariance = None
-        if self.origin is not None:
-            self._multiply_waiting()
-            covariance = self.products / sum(self.rows) - np.outer(*[mean - self.origin] * 2)
+        covariance = self.covariance.result()[1] if self.covariance else None
         return Activations(lows, highs, mean, (square - mean**2).clip(0), nonzero, rows, covariance)
 
 

@@ -13,7 +13,7 @@ from onnxsmith.passes.pruning.units import find_units
 class Prune(EditorPass):
     percent: int  # of the layers' time
 
-    changes_structure = True
+    changes_structure = is_fitted = True
 
     def edit(self, editor: Editor) -> None:
         path = self.context.plan

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from onnxsmith.model.signature import Array, Feed
+from onnxsmith.passes.covariance import Covariance
 from onnxsmith.passes.layers import Layer
 from onnxsmith.passes.threads import numpy_threads
 from onnxsmith.passes.tracing import Snapshot
 
 _ROWS_A_COLUMN, _FEWEST_ROWS = 4, 4096
-_ROWS_AT_ONCE = 1024
 # Of the mean variance. With few rows a fit must stay near the old weights, or it learns noise.
 _RIDGE_A_COLUMN, _LEAST_RIDGE, _MOST_RIDGE = 0.3, 0.003, 0.3
 
@@ -23,38 +23,20 @@ class Moments:
         self._layer, self._columns = layer, layer.weights[0].size
         self._share = math.ceil(max(_ROWS_A_COLUMN * self._columns, _FEWEST_ROWS) / calls)
         self._random = np.random.default_rng(0)
-        self._waiting: list[Array] = []
-        self._origin: Array | None = None  # taken off first, or a large mean would drown the rest
-        self._sums = np.zeros(self._columns)
-        self._products = np.zeros((self._columns, self._columns), np.float32)
-        self.rows = 0
+        self._tally = Covariance(self._columns, np.float32)
 
     def count(self, tensor: Array) -> None:
         rows = self._patches(tensor) if self._layer.is_convolution else self._tokens(tensor)
-        self._waiting.append(rows[np.isfinite(rows).all(axis=1)])
-        if sum(map(len, self._waiting)) >= _ROWS_AT_ONCE:
-            self._multiply_waiting()
+        self._tally.add(rows[np.isfinite(rows).all(axis=1)])
 
     def result(self) -> tuple[Array, Array]:
         """The mean, and the covariance with a ridge. It can be asked for once."""
-        self._multiply_waiting()
-        offset = (self._sums / max(self.rows, 1)).astype(np.float32)
-        covariance = self._products / np.float32(max(self.rows, 1)) - np.outer(offset, offset)
-        del self._products
-        share = _RIDGE_A_COLUMN * self._columns / max(self.rows, 1)
+        mean, covariance = self._tally.result()
+        share = _RIDGE_A_COLUMN * self._columns / max(self._tally.rows, 1)
         ridge = np.clip(share, _LEAST_RIDGE, _MOST_RIDGE) * covariance.diagonal().mean()
         covariance[np.diag_indices(self._columns)] += max(ridge, 1e-12)
-        return offset + (0 if self._origin is None else self._origin), covariance
-
-    def _multiply_waiting(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        if any(map(len, waiting)):
-            rows = np.concatenate(waiting)
-            self._origin = rows.mean(axis=0) if self._origin is None else self._origin
-            rows -= self._origin
-            self._sums += rows.sum(axis=0)
-            self._products += rows.T @ rows
-            self.rows += len(rows)
+        del self._tally
+        return mean, covariance
 
     def _chosen(self, count: int) -> Array:
         return self._random.permutation(count)[: self._share]
