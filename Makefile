@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # With the heavy extras. The first stays without them, as most installs are.
 TORCH_VENV := .venv-torch
 TORCH_BIN := $(TORCH_VENV)/bin
-ALL_EXTRAS := dev,libraries,serve,torch,llm,ray,tensorrt-rtx,video,webgpu
+ALL_EXTRAS := audio,dev,libraries,serve,torch,llm,ray,tensorrt-rtx,video,webgpu
 HEADERS := build/headers
 VULKAN := build/vulkan
 PROMETHEUS := build/prometheus
@@ -18,11 +18,11 @@ TWO_AT_ONCE := --numprocesses 2 --dist worksteal
 # Or NumPy's and PyTorch's threads spin on the other test's core. The engines ignore it.
 ONE_THREAD := OMP_NUM_THREADS=1
 
-.PHONY: demo test full-tools test-full gpu-check lint bench bench-avx2 bench-kernels bench-holdout bench-error-rates bench-costs bench-start bench-serve bench-encode bench-differences bench-recommend bench-language bench-label-free backend-cases stubs constraints
+.PHONY: demo test full-tools test-full gpu-check lint bench bench-avx2 bench-kernels bench-holdout bench-error-rates bench-costs bench-start bench-serve bench-encode bench-differences bench-recommend bench-language bench-sequences bench-label-free backend-cases stubs constraints
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,serve,video]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[audio,dev,serve,video]'
 	touch $@
 
 $(TORCH_VENV)/installed: pyproject.toml constraints.txt
@@ -129,6 +129,9 @@ bench-recommend: $(TORCH_VENV)/installed
 
 bench-language: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/language.py $(MODELS)
+
+bench-sequences: $(KERNELS) $(TORCH_VENV)/installed
+	$(TORCH_BIN)/python benchmarks/sequences.py $(MODELS)
 
 bench-label-free: $(TORCH_VENV)/installed
 	$(TORCH_BIN)/python benchmarks/label_free.py

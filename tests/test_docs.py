@@ -15,11 +15,13 @@ from pathlib import Path
 import pytest
 from onnx import numpy_helper
 
+import onnxsmith
 from onnxsmith.cli.main import _parser
 from onnxsmith.data.generated import generated_samples
 from onnxsmith.model.graph_files import declared_signature
 
 import toy_detectors
+import toy_sequences
 import toys
 from docs import PAGES, ROOT, blocks, commands
 from serving import STORED
@@ -32,6 +34,8 @@ NOT_RUN = {
     "onnxsmith optimize hf:microsoft": "it takes many minutes",
     "onnxsmith optimize hf:HuggingFaceTB": "it takes many minutes",
     "onnxsmith optimize hf:distilbert/distilbert-base-cased": "test_trained_tasks.py has it",
+    "onnxsmith optimize hf:openai": "it takes many minutes",
+    "onnxsmith optimize hf:google-t5": "it takes many minutes",
     "--unlabelled": "test_spending.py has it",
     "onnxsmith recommend": "it takes many minutes",
     "zoo": "it needs the zoo's own host",
@@ -144,6 +148,26 @@ def test_language_models(tmp_path):
     shutil.copytree(STORED / "language", tmp_path / "SmolLM2-135M-Instruct.bundle")
     python = "\n".join(["import onnxsmith", *blocks("language", "python")])
     assert '"text_output"' in follow("language", tmp_path, f"python - <<'END'\n{python}\nEND")
+
+
+@pytest.mark.full
+def test_speech_and_text_to_text(tmp_path, speeds):
+    for number in range(12):
+        toy_sequences.record(
+            tmp_path / f"clips/{number}.wav", toy_sequences.spoken(toy_sequences.saying(number))
+        )
+    toy_sequences.record(tmp_path / "talk.mp3", toy_sequences.spoken("BOOK"), codec="libmp3lame")
+    (tmp_path / "texts.txt").write_text("\n".join(toys.sentences()))
+    for model, data, name in (
+        (toy_sequences.ctc(tmp_path / "ctc"), "clips", "whisper-tiny"),
+        (toy_sequences.copier(tmp_path / "copier"), "texts.txt", "t5-small"),
+    ):
+        onnxsmith.optimize(
+            model, tmp_path / data, output=tmp_path / f"{name}.bundle", precisions="fp32"
+        )
+    python = "\n".join(["import onnxsmith", *blocks("speech", "python")])
+    assert follow("speech", tmp_path, f"python - <<'END'\n{python}\nEND").count("BOOK") == 5
+    assert "<unk>" in follow("encoder-decoders", tmp_path)
 
 
 @pytest.mark.full

@@ -74,6 +74,31 @@ def test_each_spelling_of_attention_and_the_last_row(tmp_path, in_float, seed):
     assert error(model, path, feeds + [PADDED] * (reads is not None)) < 1e-4
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_convolutions_over_time_become_linear_layers(tmp_path, in_float, seed):
+    random = np.random.default_rng(seed)
+    taps, stride, dilation, before, after = random.integers((1, 1, 1, 0, 0), (5, 4, 3, 3, 3))
+    model = toys.model(
+        f"""g (float[n, 64, time] x) => (float[n, 70, frames] y, float[n, frames, 70] z) {{
+            a = Conv<strides=[{stride}], dilations=[{dilation}], pads=[{before}, {after}]>(x, v, b)
+            r = LeakyRelu<alpha=0.3>(a)
+            y = Conv<strides=[2]>(r, w)
+            z = Transpose<perm=[0, 2, 1]>(y)
+        }}""",
+        v=toys.normal(80, 64, taps, scale=0.1),
+        b=toys.normal(80),
+        w=toys.normal(70, 80, 2, scale=0.1),
+    )
+    feeds = [{"x": toys.normal(rows, 64, length)} for rows, length in ((1, 31), (3, 20), (1, 21))]
+    path = applied(tmp_path, model, "clean", KERNELS, feeds=feeds[:1])
+    assert (kinds(path), operators(path)["Conv"], operators(path)["Transpose"]) == (
+        ["l", "l"],
+        0,
+        2,
+    )
+    assert error(model, path, feeds) < 1e-4
+
+
 @pytest.mark.parametrize("name", library.INSTRUCTION_SETS)
 def test_int8_is_near_the_source_on_each_instruction_set(tmp_path, monkeypatch, name):
     monkeypatch.setenv(library.SWITCH, name)

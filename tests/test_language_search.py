@@ -55,6 +55,19 @@ def greedy_in_transformers(name, messages, count):
     return prompt, [token for token in tokens if token != model.config.eos_token_id]
 
 
+def test_the_output_layer_runs_on_the_last_token_unless_more_are_scored(weights, tmp_path):
+    import onnxruntime_genai as genai
+
+    bundle = optimized(weights, tmp_path, precisions="int8", max_drop="50%")
+    tokens = np.arange(40, 70)
+    [scored] = onnxsmith.load(bundle).run(None, {"input_ids": tokens[None]})
+    model = genai.Model(str((bundle.path / read_manifest(bundle.path).variants[0].graph).parent))
+    generator = genai.Generator(model, genai.GeneratorParams(model))
+    generator.append_tokens(tokens)
+    assert (scored.shape[1], generator.get_output("kept_logits").shape[1]) == (30, 1)
+    np.testing.assert_allclose(generator.get_output("logits"), scored[:, -1:], atol=0.05)
+
+
 def test_a_mix_wins_where_int4_loses_too_much_and_is_reported(tmp_path):
     bundle = optimized(DECODER, tmp_path, max_drop="1%", keep_samples=True)
     manifest = read_manifest(bundle.path)

@@ -13,6 +13,7 @@ from onnxsmith.data.samples import Samples
 from onnxsmith.errors import InputError
 from onnxsmith.measure.budget import Budget
 from onnxsmith.measure.drop import Part, measure_drop
+from onnxsmith.model.generation import control_feed
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Signature, TensorSpec
 from onnxsmith.tasks.catalogue import TASKS, AnyTask, choose_task
@@ -32,6 +33,9 @@ from onnxsmith.tasks.regression import Regression
 from onnxsmith.tasks.relative_error import answer_error
 from onnxsmith.tasks.reranking import Reranking
 from onnxsmith.tasks.segmentation.task import Segmentation
+from onnxsmith.tasks.speech.ctc import Alphabet
+from onnxsmith.tasks.speech.task import SpeechRecognition
+from onnxsmith.tasks.text_to_text.task import TextToText
 from onnxsmith.tasks.token_classification.task import TokenClassification
 from onnxsmith.tasks.user_metric import UserMetric, load_metric
 
@@ -144,6 +148,13 @@ def numbers(*shape):
 
 
 # A task of each kind, and its outputs for a seed. The suite below fails for a task that has none.
+def written(seed):
+    random = np.random.default_rng(seed)
+    tokens = random.integers(2, 50, (1, 6))
+    text = np.array([" ".join(f"w{each}" for each in tokens[0])], object)
+    return [text, tokens, random.random((1, 6)), *numbers(1, 50)(seed)]
+
+
 EXAMPLES = {
     "classification": (Classification(0, 5, logits=True), numbers(1, 5)),
     "multi-label": (MultiLabel(0, 5, logits=True), numbers(1, 5)),
@@ -162,9 +173,14 @@ EXAMPLES = {
     "segmentation": (Segmentation(0, "NCHW", 3, logits=True), numbers(1, 3, 4, 4)),
     "image-to-image": (ImageToImage(0, "NCHW"), numbers(1, 3, 4, 4)),
     "language": (LanguageModel(64, None, {}), numbers(1, 6, 40)),
+    "speech-recognition": (
+        SpeechRecognition(None, Alphabet(0, ("", " ", *"abc"))),
+        numbers(1, 30, 5),
+    ),
+    "text-to-text": (TextToText(0, (1,)), written),
     "outputs": (AnyOutputs(), numbers(1, 5)),
 }
-FEED = {"input_ids": np.arange(6)[None]}
+FEED = {"input_ids": np.arange(6)[None], **control_feed([0], 1, 20)}
 each_task = pytest.mark.parametrize("name", TASKS)
 
 

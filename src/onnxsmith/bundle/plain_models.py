@@ -15,11 +15,12 @@ from onnxsmith.cache.judging import engine_verdict
 from onnxsmith.cache.sources import Source, SourceFiles
 from onnxsmith.cache.store import Store
 from onnxsmith.engines.catalogue import CPU_ENGINES, ENGINES, engines_that, parse_device
-from onnxsmith.engines.loading import get_engine
+from onnxsmith.engines.loading import get_engine, read_signature
 from onnxsmith.engines.options import BuildOptions, parse_options
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import EngineError, InputError, OnnxsmithError, one_line
 from onnxsmith.evaluation.domain import integer_inputs
+from onnxsmith.model.generation import has_decoder, is_whole
 from onnxsmith.model.shape_ranges import End, ShapeRange, check_ranges, parse_ranges, shapes_at
 from onnxsmith.model.signature import Shapes, Signature
 from onnxsmith.model.weight_paths import weight_file
@@ -64,11 +65,14 @@ def plain_stages(
     source, facts = _open_source(path, caching.store)
     precision = _precision(load_options.precision, facts, name, device)
     wanted = Recipe(name, precision, device=device, threads=threads, options=load_options.options)
+    wanted = wanted.for_graph(path)
     if facts.is_compiled:
         _check_compiled(path, wanted)
         loader = ArtifactLoader(source, wanted, replace(caching, store=None))
         return facts.signature, [Stage(wanted, loader, is_source=True)]
-    as_it_is = [Recipe(each, facts.precision, threads=threads) for each in CPU_ENGINES]
+    as_it_is = [
+        Recipe(each, facts.precision, threads=threads).for_graph(path) for each in CPU_ENGINES
+    ]
     recipes = _at_shapes(wanted, load_options.ranges, facts.signature)
     recipes += [recipe for recipe in as_it_is if recipe not in recipes]
     stages = [
@@ -76,6 +80,8 @@ def plain_stages(
         for recipe in recipes
     ]
     if wanted.place != as_it_is[0].place and integer_inputs(facts.signature):
+        if wanted.decoder:
+            raise InputError(f"{path}: is an encoder-decoder. Give the engine to `optimize`.")
         reference = recipes.index(as_it_is[0])
         for stage in stages[:reference]:
             stage.domain_at_load = DomainAtLoad(stages[reference].loader)
@@ -86,6 +92,8 @@ def _open_source(path: Path, store: Store | None) -> tuple[Source, _Facts]:
     files = SourceFiles(file_digest, "has changed since it was loaded")
     graph = path.absolute()
     facts = _facts(path, files.add(graph), store)
+    if has_decoder(path) != is_whole(facts.signature):  # they were read before the decoder moved
+        facts = _read_facts(path, facts.graph)
     weights = {
         name: files.add(weight_file(path, name, size).absolute())
         for name, size in facts.weights.items()
@@ -113,7 +121,7 @@ def _read_facts(path: Path, graph: str) -> _Facts:
         graph=graph,
         signature=graph_files.signature_of(model) if is_compiled else _signature(path),
         precision=read_traits(path).precision,
-        weights=graph_files.external_locations(model),
+        weights=graph_files.external_locations(model) | graph_files.decoder_locations(path),
         is_compiled=is_compiled,
     )
     if file_digest(path) != graph:
@@ -125,7 +133,7 @@ def _signature(path: Path) -> Signature:
     faults = []
     for name in CPU_ENGINES:
         try:
-            return get_engine(name).read_signature(path)
+            return read_signature(name, path)
         except EngineError as error:
             faults.append(f"{name}: {one_line(error)}")
     raise InputError(f"{path}: no engine can run it. {'; '.join(faults)}")

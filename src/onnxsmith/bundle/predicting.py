@@ -10,6 +10,7 @@ from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array
 
 if TYPE_CHECKING:  # a plain file's start would wait for these imports
+    from onnxsmith.data.decoding import DecodingOptions
     from onnxsmith.data.samples import Sample
     from onnxsmith.tasks.pipeline import Pipeline, Result
 
@@ -36,22 +37,40 @@ class PredictionMethods:
         min_score: float = USUAL_MIN_SCORE,
         bgr: bool = False,
         prompt_name: str | None = None,
+        prompt: str | None = None,
+        language: str | None = None,
+        translate: bool | None = None,
+        timestamps: bool | None = None,
+        beams: int | None = None,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
     ) -> Any:
         """The answer to one input, or a list of answers to several, as `run --json` has them.
 
         Args:
             inputs: A text, or a pair as a tuple of two. An image as a path, a file's bytes, a
-                Pillow image, or a uint8 array of height, width and channels. Or any iterable of
-                these, which is sorted by length and run in batches.
+                Pillow image, or a uint8 array of height, width and channels. A recording as a
+                path, a file's bytes, an array of samples at the model's rate, or a dict of an
+                "array" and its "sampling_rate". Or any iterable of these.
             min_score: Leaves out a detector's weaker boxes.
             bgr: The arrays have blue first, as OpenCV reads them.
             prompt_name: One of the model's prompts, in place of its default.
+            prompt: A text to put before each input. For Whisper, one that the speech follows on.
+            language: Whisper's, as a code or an English name, or "auto" to detect it.
+            translate: Whisper writes English, whatever is spoken.
+            timestamps: A transcript gets its `segments`, with their times.
+            beams: How many texts an encoder-decoder follows at once; 1 is greedy.
+            max_tokens: The most that it writes, for a text or for one window of a recording.
+            temperature: Above 0, it draws its tokens by chance.
 
         Raises:
             InputError: For the first input that cannot be answered, which it names.
         """
-        is_one = self._is_one(inputs)
-        found = self._predictions([inputs] if is_one else inputs, min_score, bgr, prompt_name)
+        from onnxsmith.data.decoding import DecodingOptions
+
+        decoding, is_one = DecodingOptions.among(locals()), self._is_one(inputs)
+        inputs = [inputs] if is_one else inputs
+        found = self._predictions(inputs, min_score, bgr, prompt_name, decoding)
         answers = [session.answer(result) for session, result in found]
         return answers[0] if is_one else answers
 
@@ -81,13 +100,14 @@ class PredictionMethods:
             show_progress_bar: Has no effect.
             convert_to_numpy: Is always so.
         """
+        from onnxsmith.data.decoding import DecodingOptions
         from onnxsmith.tasks.embedding.sentence_modules import Normalize
 
         self._require("encode", "gives_vectors", "embedding")
         if truncate_dim is not None and truncate_dim < 1:
             raise InputError(f"truncate_dim is {truncate_dim}. Give 1 or more.")
         inputs = [inputs] if (is_one := self._is_one(inputs)) else inputs
-        found = self._predictions(inputs, 0, bgr, prompt_name, prompt)
+        found = self._predictions(inputs, 0, bgr, prompt_name, DecodingOptions(prompt=prompt))
         rows = (result.prediction[0][0, :truncate_dim] for _, result in found)
         if normalize_embeddings:
             rows = (Normalize()(row[np.newaxis])[0] for row in rows)
@@ -152,8 +172,8 @@ class PredictionMethods:
     def _takes_raw_inputs(self) -> "Pipeline":
         if (pipeline := self.pipeline).steps is None:
             raise InputError(
-                "The model has no preprocessing for text or images. Give tensors to `run`, or "
-                "optimize it with samples of its raw inputs."
+                "The model has no preprocessing for text, images or audio. Give tensors to `run`, "
+                "or optimize it with samples of its raw inputs."
             )
         return pipeline
 
@@ -170,7 +190,7 @@ class PredictionMethods:
         min_score: float,
         bgr: bool,
         prompt_name: str | None,
-        prompt: str | None = None,
+        decoding: "DecodingOptions",
     ) -> Iterator[tuple["PredictionMethods", "Result"]]:
         from onnxsmith.data.given_inputs import as_sample, is_text
 
@@ -180,7 +200,7 @@ class PredictionMethods:
             return (self.text_tower if takes_images and is_text(numbered[1]) else None) or self
 
         for session, numbered in groupby(enumerate(inputs), tower):
-            pipeline = session._takes_raw_inputs().with_options(min_score, prompt_name, prompt)
+            pipeline = session._takes_raw_inputs().with_options(min_score, prompt_name, decoding)
             steps = pipeline.steps
             assert steps is not None
             samples = (as_sample(given, f"Input {at}", steps, bgr) for at, given in numbered)

@@ -19,7 +19,7 @@ from onnxsmith.cache.remote import Remote
 from onnxsmith.cache.sources import Source
 from onnxsmith.cache.store import Store
 from onnxsmith.engines.base import Compatibility
-from onnxsmith.engines.loading import get_engine, load_compiled_runner, load_runner
+from onnxsmith.engines.loading import engine_of, load_compiled_runner, load_runner
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.model.signature import Runner
@@ -186,7 +186,7 @@ class ArtifactLoader:
         source.files.check()
         try:
             with store.new_folder(self._key.name) as (folder, lease):
-                engine = get_engine(self.recipe.engine)
+                engine = engine_of(self.recipe)
                 strings = engine.compile(
                     source.graph, self.recipe, source.signature, folder, timings_folder()
                 )

@@ -6,7 +6,7 @@ from typing import get_args
 from onnxsmith.cache.keys import Key
 from onnxsmith.cache.records import Record
 from onnxsmith.engines.base import Compatibility
-from onnxsmith.engines.loading import get_engine
+from onnxsmith.engines.loading import engine_of
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import OnnxsmithError, one_line
 
@@ -16,7 +16,7 @@ class CheckFailedError(OnnxsmithError):
 
 
 def engine_verdict(recipe: Recipe, strings: Sequence[str]) -> Compatibility:
-    engine = get_engine(recipe.engine)
+    engine = engine_of(recipe)
     try:
         states = [engine.compatibility(recipe, written) for written in set(strings)]
     except (OnnxsmithError, OSError) as error:

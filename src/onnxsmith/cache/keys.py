@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onnxsmith.cache.digests import digest
-from onnxsmith.engines.loading import get_engine
+from onnxsmith.engines.loading import engine_of
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.host import instruction_sets, this_host
 
@@ -50,7 +50,7 @@ class Key(Struct, frozen=True):
 def make_key(model: dict[str, str], recipe: Recipe, target: dict[str, str] | None = None) -> Key:
     """`model` has the digests of the graph, the weights and the probes. `target` is a platform
     other than this one."""
-    engine, host = get_engine(recipe.engine), this_host()
+    engine, host = engine_of(recipe), this_host()
     # An engine that compiles differently for another thread count names it in its platform.
     compiled = replace(recipe, threads=None, batch=1, max_rows=None, largest_batch=None)
     subject = {
@@ -62,5 +62,5 @@ def make_key(model: dict[str, str], recipe: Recipe, target: dict[str, str] | Non
     }
     hardware = {"CPU": host.cpu, "instruction sets": " ".join(instruction_sets())}
     own = target or engine.platform(recipe)
-    may_use_cpu = recipe.capabilities.default_device == "cpu"
+    may_use_cpu = recipe.capabilities.default_device == "cpu" or recipe.decoder
     return Key(subject, own | hardware if may_use_cpu else own)

@@ -39,7 +39,7 @@ def execute(arguments: Namespace) -> None:
     options["axes"] = dict(arguments.axes)
     source, output = options.pop("source"), options.pop("output")
     with live_progress():
-        from onnxsmith.model.locate import text_tower_beside
+        from onnxsmith.model.locate import parts_beside
         from onnxsmith.pytorch.records import ExportOptions
         from onnxsmith.workflows.export import export_file
 
@@ -47,5 +47,5 @@ def execute(arguments: Namespace) -> None:
     if arguments.json:
         show_json({"model": str(output), **asdict(exported)})
     else:
-        tower = text_tower_beside(output)
-        show(f"Wrote {output}{f', and its text tower {tower}' * tower.exists()}.")
+        parts = (f", and its {what} {p}" for p, what in parts_beside(output).items() if p.exists())
+        show(f"Wrote {output}{''.join(parts)}.")

@@ -3,7 +3,14 @@
 Each is an argument of the command's Python function, which holds the default and the check.
 """
 
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace, _ArgumentGroup
+from argparse import (
+    SUPPRESS,
+    ArgumentParser,
+    ArgumentTypeError,
+    BooleanOptionalAction,
+    Namespace,
+    _ArgumentGroup,
+)
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +18,8 @@ from typing import Any
 # Not from the table of tasks, whose imports would slow every command's start.
 TASK_HELP = (
     "classification, multi-label, regression, embedding, reranking, token-classification, "
-    "question-answering, detection, segmentation, image-to-image, language or outputs"
+    "question-answering, detection, segmentation, image-to-image, speech-recognition, "
+    "text-to-text, language or outputs"
 )
 
 
@@ -57,7 +65,9 @@ def add_engine_options(group: _ArgumentGroup) -> None:
 
 def add_data_flags(parser: ArgumentParser, task_help: str = TASK_HELP) -> None:
     add = optional(parser.add_argument_group("samples and scoring"))
-    add("--data", metavar="PATH", help="a file or a folder of texts, images, video or arrays")
+    add(
+        "--data", metavar="PATH", help="a file or a folder of texts, images, video, audio or arrays"
+    )
     add("--task", metavar="NAME", help=task_help)
     add(
         "--pooling",
@@ -88,8 +98,20 @@ def add_preprocessing_flags(parser: ArgumentParser) -> None:
     add("--tokenizer", metavar="PATH", help="a tokenizer.json, or its folder")
     add("--query-prompt", metavar="TEXT", help="goes before an embedding model's queries")
     add("--passage-prompt", metavar="TEXT", help="goes before its passages")
+    add_decoding_flags(parser)
     add_column_flags(parser)
     add_function_flags(parser)
+
+
+def add_decoding_flags(parser: ArgumentParser) -> Callable[..., object]:
+    """Returns what adds further ones to their group."""
+    add = optional(parser.add_argument_group("speech and text to text"))
+    add("--language", metavar="NAME", help="Whisper's, such as de or german; auto detects it")
+    add("--translate", action=BooleanOptionalAction, help="Whisper writes English")
+    add("--prompt", metavar="TEXT", help="goes before each text; for Whisper, before the speech")
+    add("--beams", type=int, metavar="N", help="1 is greedy (default: the model's own)")
+    add("--max-tokens", type=int, metavar="N", help="the most that it writes at a time")
+    return add
 
 
 def add_column_flags(parser: ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Answer texts, images, videos, tables or arrays with a model."""
+"""Answer texts, images, videos, recordings, tables or arrays with a model."""
 
 import sys
 import time
@@ -23,7 +23,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="or a plain .onnx file")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a text")
     parser.add_argument("--text", action="store_true", help="take every INPUT for a text")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=".json, .jsonl or .npz")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help=".json, .jsonl, .npz or .srt"
+    )
     parser.add_argument(
         "--draw", type=Path, metavar="FOLDER", help="save each image or video with its answer"
     )
@@ -39,12 +41,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="fail rather than fall back")
     parser.add_argument("--remote", metavar="URL", help="or a folder that `compile -o` has filled")
     parser.add_argument("--threads", type=int, metavar="N", help="default: as it was optimized")
+    add = flags.add_decoding_flags(parser)
+    add("--timestamps", action="store_true", help="give a transcript's segments, with their times")
+    add("--temperature", type=float, metavar="T", help="above 0, tokens are drawn by chance")
     flags.add_column_flags(parser)
     flags.add_function_flags(parser)
 
 
 def execute(arguments: Namespace) -> int:
     from onnxsmith.bundle.loading import load
+    from onnxsmith.data.decoding import DecodingOptions
     from onnxsmith.data.delimited import RowRules, column_names
     from onnxsmith.workflows import answer_files
     from onnxsmith.workflows.drawing import drawn
@@ -55,7 +61,9 @@ def execute(arguments: Namespace) -> int:
         answer_files.check_answer_file(output, arguments.inputs, arguments.bundle)
     rules = RowRules(every_row=True, header=arguments.header, columns=column_names(given))
     wants_arrays = bool(output) and output.suffix.lower() == ".npz"
-    options = RunOptions(arguments.min_score, arguments.prompt_name, rules, wants_arrays)
+    wants_times = {"timestamps": True} if output and output.suffix.lower() == ".srt" else {}
+    decoding = DecodingOptions.among(given | wants_times)
+    options = RunOptions(arguments.min_score, arguments.prompt_name, rules, wants_arrays, decoding)
     session = load(arguments.bundle, **{name: given[name] for name in _FOR_LOAD if name in given})
     inputs = [GivenText(each) if arguments.text else each for each in arguments.inputs]
     running = Running(session, inputs, options)

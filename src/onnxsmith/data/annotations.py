@@ -9,8 +9,9 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from onnxsmith.data.folders import FileFinder
 from onnxsmith.data.image_files import upright_size
-from onnxsmith.data.images import ImageFinder, ImageSample
+from onnxsmith.data.images import ImageSample
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.labels import TaskLabel
 from onnxsmith.data.records import json_text
@@ -72,7 +73,7 @@ def coco_images(path: Path, steps: Preprocessing) -> Iterator[ImageSample]:
     names |= {category.id: category.name for category in coco.categories}
     # COCO's own download keeps annotations/ beside the folders of images.
     folder = path.absolute().parent
-    finder = ImageFinder(folder.parent if folder.name.lower() == "annotations" else path.parent)
+    finder = FileFinder(folder.parent if folder.name.lower() == "annotations" else path.parent)
     for image in coco.images:
         file = finder.find(image.file_name, f"{path}, image {image.id}")
         label = None

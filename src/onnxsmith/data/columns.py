@@ -37,7 +37,10 @@ _PAIR_NAMES = (
     ("text", "textpair"),
 )
 _TEXT_NAMES = ("text", "sentence", "content", "review", "comment", "tweet", "query", "question")
-_FILE_NAMES = ("file", "filename", "filepath", "path", "image", "imagepath", "photo")
+_FILE_NAMES = (
+    *("file", "filename", "filepath", "path", "image", "imagepath", "photo"),
+    *("audio", "audiopath", "audiofile", "audiofilepath", "wav", "wavfilename"),
+)
 LABEL_NAMES = (
     "label",
     "labels",
@@ -50,8 +53,9 @@ LABEL_NAMES = (
     "sentiment",
 )
 _ANSWER_NAMES = ("answers", "answer")  # the labels of a question and its context
-_CAPTION_NAMES = ("caption", "text")  # those of an image
-_KNOWN_NAMES = {*chain(*_PAIR_NAMES), *_TEXT_NAMES, *_FILE_NAMES, *LABEL_NAMES}
+_CAPTION_NAMES = ("caption", "transcription", "transcript", "text", "sentence")  # those of a file
+_REFERENCE_NAMES = ("reference", "translation", "summary", "highlights", "output")  # of a text
+_KNOWN_NAMES = {*chain(*_PAIR_NAMES), *_TEXT_NAMES, *_FILE_NAMES, *LABEL_NAMES, *_REFERENCE_NAMES}
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Row:
     label: Any  # a text, a `TaskLabel`, or None
     id: RowId = None
     group: str | None = None  # the query or the context that it shares with other rows
-    content: bytes | None = None  # of an image that lies in the table itself
+    content: bytes | None = None  # of a file that lies in the table itself
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,8 @@ def columns_by_name(header: Sequence[str], path: Path, given: ColumnNames) -> Co
     rest = [at for at in range(len(names)) if at not in (*values, label, *ids)]
     if not values and (len(rest) == 1 or (len(rest) == 2 and label is not None)):
         values, rest = tuple(rest), []
+    if not values and not rest and label is not None and names[label] in _REFERENCE_NAMES:
+        values, label = (label,), None  # the only column is the input
     if rest and chosen in _LOOSE_QUERY_NAMES and not given.texts:
         query, text = (header[at] for at in values)
         raise InputError(
@@ -142,5 +148,5 @@ def columns_by_name(header: Sequence[str], path: Path, given: ColumnNames) -> Co
 def _label_names(chosen: tuple[str, ...]) -> tuple[str, ...]:
     if chosen == _QUESTION_NAMES:
         return (*_ANSWER_NAMES, *LABEL_NAMES)
-    is_image = len(chosen) == 1 and chosen[0] in _FILE_NAMES
-    return (*LABEL_NAMES, *_CAPTION_NAMES) if is_image else LABEL_NAMES
+    is_file = len(chosen) == 1 and chosen[0] in _FILE_NAMES
+    return (*LABEL_NAMES, *(_CAPTION_NAMES if is_file else _REFERENCE_NAMES * (len(chosen) < 2)))

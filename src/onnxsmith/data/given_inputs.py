@@ -9,18 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from onnxsmith.data.audio_preprocessing import AudioPreprocessing
 from onnxsmith.data.columns import LABEL_NAMES, input_names
 from onnxsmith.data.delimited import MAX_FIELD_CHARACTERS, id_columns, key_columns, plain_name
 from onnxsmith.data.image_files import reading_image
 from onnxsmith.data.images import ends_as_an_image
 from onnxsmith.data.input_files import RawInput, Upload
 from onnxsmith.data.inputs import Prepared, Preprocessing
+from onnxsmith.data.recordings import LEAST_RATE, MOST_RATE, Waveform
 from onnxsmith.data.samples import Sample
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.data.texts import Text
 from onnxsmith.data.video import is_video
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed
+
+_MOST_CHANNELS = 2  # more rows may as well be a batch of recordings
 
 
 @dataclass(frozen=True)
@@ -58,12 +62,14 @@ def as_sample(given: Any, name: str, steps: Preprocessing, bgr: bool = False) ->
     """`bgr` says that an array has its channels as OpenCV has them."""
     if steps.takes_text:
         return Text(name, _texts(given, name), None, steps, joined=True)
+    if isinstance(steps, AudioPreprocessing) and isinstance(given, np.ndarray | Mapping):
+        return RawInput(name, _waveform(given, name, steps.rate), steps)
     if isinstance(given, str | os.PathLike):
         if not os.path.isfile(path := os.path.expanduser(given)):  # noqa: PTH111, PTH113
             raise InputError(
                 f"{name}: {path[:200]!r} is no file, and the model takes {steps.noun}."
             )
-        if is_video(Path(path)):
+        if is_video(Path(path)) and not steps.takes_audio:
             raise InputError(f"{name}: is a video. Give its frames, or use `onnxsmith run`.")
         return RawInput(path, Path(path), steps)
     if isinstance(given, io.TextIOBase):
@@ -84,6 +90,7 @@ def as_sample(given: Any, name: str, steps: Preprocessing, bgr: bool = False) ->
             with reading_image(name):  # a copy, since the caller may seek in it or close it
                 return RawInput(name, given.copy(), steps)
     more = ", a Pillow image or a NumPy frame" * steps.takes_images
+    more += ", or a NumPy array of samples" * steps.takes_audio
     raise InputError(f"{name}: is a {type(given).__name__}. Give a file's path or bytes{more}.")
 
 
@@ -122,6 +129,32 @@ def _named_texts(given: Mapping[Any, Any], name: str) -> tuple[Any, ...]:
             "and `passage`, or `question` and `context`."
         )
     return tuple(values[names.index(each)] for each in wanted)
+
+
+def _waveform(given: Array | Mapping[Any, Any], name: str, usual_rate: int) -> Waveform:
+    """A dict is as in transformers and datasets. A bare array is at the model's own rate."""
+    samples, rate = given, usual_rate
+    if isinstance(given, Mapping):
+        samples, rate = given.get("array", given.get("raw", ())), given.get("sampling_rate", 0)
+    array = np.asarray(samples)
+    if not isinstance(rate, int | np.integer) or not LEAST_RATE <= rate <= MOST_RATE:
+        raise InputError(
+            f'{name}: give an "array" and its "sampling_rate", of {LEAST_RATE:,} to {MOST_RATE:,}.'
+        )
+    is_pcm, channels = array.dtype == np.int16, min(array.shape) if array.ndim == 2 else 1
+    if (
+        not (is_pcm or array.dtype.kind == "f")
+        or array.ndim not in (1, 2)
+        or channels > _MOST_CHANNELS
+    ):
+        raise InputError(
+            f"{name}: is {array.dtype} of shape {array.shape}. Give samples as floats or int16, in "
+            f"at most {_MOST_CHANNELS} channels, and several recordings as a list."
+        )
+    mono = array.mean(axis=int(np.argmin(array.shape))) if array.ndim == 2 and array.size else array
+    return Waveform(
+        name, np.asarray(mono.ravel() / (2**15 if is_pcm else 1), np.float32), int(rate)
+    )
 
 
 def _frame(array: Array, name: str, bgr: bool) -> Any:

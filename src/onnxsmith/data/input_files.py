@@ -4,14 +4,18 @@ import io
 import shutil
 import tempfile
 import uuid
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from onnxsmith.data.delimited import RowId
+from onnxsmith.data.columns import Row
+from onnxsmith.data.delimited import RowId, RowRules
+from onnxsmith.data.folders import FileFinder
 from onnxsmith.data.inputs import Prepared, Preprocessing
-from onnxsmith.data.samples import FileSample, Samples
+from onnxsmith.data.samples import FileSample, Sample, Samples, Unreadable
+from onnxsmith.errors import InputError
 from onnxsmith.model.packing import pack, unpack
 from onnxsmith.model.signature import Array, Feed
 
@@ -29,6 +33,9 @@ class InputFile(FileSample):
     kept_at: str | None = field(default=None, compare=False)
     group: str | None = None
     shown_as: str | None = None  # for a file that was made from a part of the user's
+
+    noun: ClassVar[str]  # this and the next for a kind that tables may list
+    suffixes: ClassVar[tuple[str, ...]]
 
     @property
     def name(self) -> str:
@@ -80,6 +87,38 @@ class Upload(io.BytesIO):
 
     def __repr__(self) -> str:
         return self._name
+
+
+def table_files(
+    table: Path,
+    rows: Iterable[Row],
+    kind: type[InputFile],
+    steps: Preprocessing,
+    rules: RowRules,
+    scratch: Path,
+) -> Iterator[Sample]:
+    """The files that a table names, or holds."""
+    finder, unpacked = FileFinder(table.parent), Path(tempfile.mkdtemp(dir=scratch))
+    for number, row in enumerate(rows):
+        if row.content and rules.every_row:
+            yield RawInput(row.where, Upload(row.content, row.where), steps, row.id)
+            continue
+        if row.content:  # worker processes read it from the disk
+            (path := unpacked / str(number)).write_bytes(row.content)
+            yield kind(path, row.label, steps, row.id, shown_as=row.where)
+            continue
+        name = row.values[0]
+        if len(row.values) > 1 or (name and not name.lower().endswith(kind.suffixes)):
+            raise InputError(
+                f"{row.where}: {name[:60]!r} is not {kind.noun}'s file name, and this model "
+                f"takes {steps.noun}. Give a file,label table or a folder of {steps.noun}."
+            )
+        try:
+            yield kind(finder.find(name, row.where), row.label, steps, row.id)
+        except InputError as error:
+            if not rules.every_row:
+                raise
+            yield Unreadable(row.where, str(error), row.id)
 
 
 def decoded_once(samples: Samples, scratch: Path) -> Samples:

@@ -1,4 +1,4 @@
-"""What every kind of raw input provides: how an image, a text or another file becomes a feed."""
+"""What every kind of raw input provides: how an image, a text or a recording becomes a feed."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 from msgspec import Struct
 
+from onnxsmith.data.decoding import DecodingOptions
 from onnxsmith.errors import InputError
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Array, Feed, Shapes, Signature
@@ -26,6 +27,7 @@ class Preprocessing(Struct, frozen=True, tag_field="kind"):
     noun: ClassVar[str]  # for its inputs, in messages
     takes_text: ClassVar[bool] = False
     takes_images: ClassVar[bool] = False
+    takes_audio: ClassVar[bool] = False
     suffixes: ClassVar[tuple[str, ...]] = ()  # of the files that only this kind reads
 
     if TYPE_CHECKING:
@@ -98,9 +100,13 @@ class Preprocessing(Struct, frozen=True, tag_field="kind"):
         """Those of the model's whole input picture, in shares of the image."""
         return np.asarray(self.to_original(np.array([[0.0, 0, 1, 1]]), upright_size)[0])
 
-    def with_prompt(self, name: str | None, text: str | None = None) -> Self:
-        """One of the model's own by its name, or else that text."""
+    def with_prompt(self, name: str) -> Self:
+        """One of the model's own."""
         raise InputError("The model takes no text, and so no prompt.")
+
+    def with_decoding(self, options: DecodingOptions) -> Self:
+        options.refuse_all_but()
+        return self
 
     def for_retrieval(self) -> tuple[Self, Self]:
         """For queries and for passages."""

@@ -2,6 +2,10 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from onnxsmith.data.audio_preprocessing import audio_preprocessing
+from onnxsmith.data.decoding import Decoding
 from onnxsmith.data.image_preprocessing import (
     ImageOptions,
     image_input,
@@ -15,6 +19,7 @@ from onnxsmith.data.text_settings import (
     text_preprocessing,
 )
 from onnxsmith.errors import InputError, UnimplementedError
+from onnxsmith.model.generation import encoder_inputs, is_whole
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Signature
 from onnxsmith.progress import current_progress
@@ -30,8 +35,16 @@ def choose_preprocessing(
     usual: ImageSettings | None = None,
 ) -> Preprocessing | None:
     """None where nothing says how. Defaults stand in only if the data is images."""
-    flagged = image != ImageOptions()
-    spec, inputs = image_input(signature), text_inputs(signature)
+    decoding = Decoding.of(model) if is_whole(signature) else None
+    flagged, signature = image != ImageOptions(), encoder_inputs(signature)
+    try:
+        audio = audio_preprocessing(model, signature, decoding)
+    except UnimplementedError as error:
+        if data_needs_it:
+            raise
+        current_progress().warn(f"It will take no recordings. {error}")
+        return None
+    spec, inputs = None if audio else image_input(signature), text_inputs(signature)
     if (flagged and spec is None) or (tokenizer and inputs is None):
         flags, kind = ("--tokenizer", "token ids") if tokenizer else ("the image flags", "images")
         raise InputError(
@@ -47,5 +60,5 @@ def choose_preprocessing(
             current_progress().warn(f"It will take no images. {error}")
             return None
     if inputs and (path := find_tokenizer(model, tokenizer)):
-        return text_preprocessing(inputs, signature, model, path)
-    return None
+        return replace(text_preprocessing(inputs, signature, model, path), decoding=decoding)
+    return audio

@@ -12,14 +12,18 @@ import numpy as np
 
 from onnxsmith.data import arrays, images
 from onnxsmith.data.annotations import coco_images
+from onnxsmith.data.audio import folder_recordings, table_recordings
+from onnxsmith.data.audio_preprocessing import AudioPreprocessing
 from onnxsmith.data.beir import qrels_of
 from onnxsmith.data.columns import Row
 from onnxsmith.data.delimited import SAMPLING, RowRules, opened_text
 from onnxsmith.data.features import FeatureRow, feature_rows, takes_features
+from onnxsmith.data.folders import visible_files
 from onnxsmith.data.image_preprocessing import image_input
-from onnxsmith.data.input_files import InputFile
+from onnxsmith.data.input_files import InputFile, table_files
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.recorded_runs import RecordedRun, recorded_runs
+from onnxsmith.data.recordings import AUDIO_SUFFIXES, is_audio
 from onnxsmith.data.samples import MAX_SAMPLES, Sample, Samples, group_lot, group_of
 from onnxsmith.data.tables import TABLE_SUFFIXES, read_rows
 from onnxsmith.data.text_preprocessing import TOKENIZER_NAME
@@ -34,6 +38,8 @@ from onnxsmith.progress import current_progress
 
 InMemory = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 _IMAGE_FORMS = "images or a folder of them, a table of their names, COCO JSON, data.yaml or a video"
+_AUDIO_FORMS = "WAV, FLAC, MP3, Ogg or M4A files, a folder of them, or a table of their names"
+_AUDIO_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # as Hugging Face has them
 _TEXT_FORMS = "TXT, CSV, TSV, xlsx, JSONL, JSON, Parquet, CoNLL or a BEIR folder"
 _COCO_KEY, _JSON_START = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*\{'), 100_000
 _ARRAY_FORMS = "an .npz or .npy, a folder of those, or a table of features"
@@ -42,7 +48,9 @@ _ARRAY_FORMS = "an .npz or .npy, a folder of those, or a table of features"
 def is_data_name(name: str | Path) -> bool:
     path = Path(name)
     is_listed = path.suffix.lower() in (*TABLE_SUFFIXES, *YAML_SUFFIXES)
-    return is_listed or _is_arrays(path) or images.is_image(path) or is_video(path)
+    return is_listed or any(
+        kind(path) for kind in (_is_arrays, images.is_image, is_audio, is_video)
+    )
 
 
 def data_files(
@@ -56,7 +64,7 @@ def data_files(
         own: The suffixes of further kinds of input, beside those of `steps`.
     """
     if suffixes := (*own, *(steps.suffixes if steps else ())):
-        among = [path] if path.is_file() else images.visible_files(path)
+        among = [path] if path.is_file() else visible_files(path)
         if found := [file for file in among if file.suffix.lower() in suffixes]:
             return found
     if path.is_file():
@@ -69,8 +77,8 @@ def data_files(
         return runs
     if qrels := qrels_of(path):
         return [qrels]
-    files = list(images.visible_files(path))
-    kinds = (_is_npz, images.is_image, arrays.is_npy, is_video)
+    files = list(visible_files(path))
+    kinds = (_is_npz, images.is_image, arrays.is_npy, is_audio, is_video)
     feeds, pictures, *others = (list(filter(kind, files)) for kind in kinds)
     if feeds and pictures:
         raise InputError(f"{path}: holds both images and .npz files. Give a folder of one kind.")
@@ -82,7 +90,11 @@ def data_files(
 def _advice(steps: Preprocessing | None) -> str:
     if steps is None:
         return "Give a table, or a file or folder of the model's inputs; docs/inputs.md lists them."
-    return f"Give {_TEXT_FORMS if steps.takes_text else _IMAGE_FORMS}; or {_ARRAY_FORMS}."
+    return f"Give {_forms(steps)}; or {_ARRAY_FORMS}."
+
+
+def _forms(steps: Preprocessing) -> str:
+    return _TEXT_FORMS if steps.takes_text else _AUDIO_FORMS if steps.takes_audio else _IMAGE_FORMS
 
 
 def needs_preprocessing(path: Path) -> bool:
@@ -107,6 +119,8 @@ def open_samples(
     seed: int,
     rules: RowRules = SAMPLING,
 ) -> Samples:
+    if steps and steps.takes_audio:
+        path = next(filter(Path.is_file, (path / name for name in _AUDIO_TABLES)), path)
     kind, stream = stream_samples(path, signature, steps, scratch, rules)
     items, available = _reservoir(stream, seed)
     unlabelled = [sample for sample in items if sample.label is None]
@@ -119,7 +133,7 @@ def open_samples(
         items=tuple(items),
         kind=kind,
         repeats=steps.batch if steps and kind != "arrays" else 1,
-        labels_from_folders=kind == "images" and path.is_dir(),
+        labels_from_folders=kind in ("images", "recordings") and path.is_dir(),
         available=available,
         class_names=listed_names(path) if path.suffix.lower() in YAML_SUFFIXES else {},
     )
@@ -134,6 +148,8 @@ def stream_samples(
 ) -> tuple[str, Iterator[Sample]]:
     """The kind of the samples, and all of them in the order of the file."""
     first, *_ = files = data_files(path, steps)
+    if isinstance(steps, AudioPreprocessing) and first.suffix.lower() in steps.suffixes:
+        return "recordings", folder_recordings(path, files, steps, rules, scratch)
     if steps and first.suffix.lower() in steps.suffixes:
         return steps.noun, (InputFile(file, None, steps) for file in files)
     if first.is_dir():
@@ -146,8 +162,8 @@ def stream_samples(
         return "arrays", arrays.archive_rows(path, signature, scratch)
     if first.suffix.lower() in TABLE_SUFFIXES and not is_coco(first, steps):
         return _table_samples(first, signature, steps, scratch, rules)
-    if not steps or not steps.takes_images:
-        raise _misfit(path, "images", signature, steps)
+    if not steps or not steps.takes_images or is_audio(first):
+        raise _misfit(path, "recordings" if is_audio(first) else "images", signature, steps)
     return "images", _image_samples(path, files, steps, scratch, rules)
 
 
@@ -159,7 +175,7 @@ def _image_samples(
             return (frame for video in files for frame in every_frame(video, steps))
         return sampled_frames(files, steps, scratch)
     if path.is_dir():
-        if any(map(is_video, images.visible_files(path))):
+        if any(map(is_video, visible_files(path))):
             current_progress().warn(f"{path}: has images, so its videos are left out. Name those.")
         return images.paired_images(path, files, steps, rules)
     if path.suffix.lower() in YAML_SUFFIXES:
@@ -187,7 +203,11 @@ def _table_samples(
         raise InputError(f"{path}: holds no samples. Put one on each line.")
     rows = chain([first], rest)
     if steps and steps.takes_images:
-        return "images", images.table_images(path, rows, steps, rules, scratch)
+        return "images", table_files(path, rows, images.ImageSample, steps, rules, scratch)
+    if isinstance(steps, AudioPreprocessing):
+        return "recordings", table_recordings(path, rows, steps, rules, scratch)
+    if _names_a_recording(first):
+        raise _misfit(path, "recordings", signature, steps)
     if not steps or not steps.takes_text or _names_an_image(first):
         raise _misfit(path, "images" if _names_an_image(first) else "text", signature, steps)
     texts = (Text(r.where, r.values, r.label, steps, id=r.id, group=r.group) for r in rows)
@@ -238,8 +258,16 @@ def _takes_tokens(signature: Signature) -> bool:
 
 
 def _misfit(path: Path, kind: str, signature: Signature, steps: Preprocessing | None) -> InputError:
-    if steps and steps.takes_text:
-        return InputError(f"{path}: holds no text, and the model takes text. Give {_TEXT_FORMS}.")
+    if steps and (steps.takes_text or steps.takes_audio or kind == "recordings"):
+        noun = steps.noun
+        return InputError(
+            f"{path}: holds no {noun}, and the model takes {noun}. Give {_forms(steps)}."
+        )
+    if kind == "recordings":
+        return InputError(
+            f"{path}: holds recordings, but nothing says how the model takes them. Put its "
+            "preprocessor_config.json beside it, or give arrays that you have prepared."
+        )
     if kind == "text" and text_inputs(signature):
         return InputError(
             f"{path}: is text, but the model came without a {TOKENIZER_NAME}. "
@@ -258,6 +286,10 @@ def _misfit(path: Path, kind: str, signature: Signature, steps: Preprocessing | 
 
 def _names_an_image(row: Row) -> bool:
     return images.ends_as_an_image(row.values[0])
+
+
+def _names_a_recording(row: Row) -> bool:
+    return row.values[0].lower().endswith(AUDIO_SUFFIXES) and " " not in row.values[0]
 
 
 def _is_npz(path: Path) -> bool:

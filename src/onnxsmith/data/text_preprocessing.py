@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from onnxsmith.data.decoding import Decoding, DecodingOptions
 from onnxsmith.data.inputs import Prepared, Preprocessing
 from onnxsmith.data.windows import Window, cut_into_windows
 from onnxsmith.errors import InputError, one_line
@@ -42,6 +43,7 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
     truncation_side: Side = "right"
     padding_side: Side = "right"
     overlap: int | None = None  # the tokens that windows of a long text share; None: it is cut
+    decoding: Decoding | None = None  # an encoder-decoder's, which refuses a text that is too long
 
     noun = "text"
     takes_text = True
@@ -81,17 +83,23 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
             ", padded on the left": self.pad_to_max and self.padding_side == "left",
         }
         words = "".join(text for text, applies in further.items() if applies)
+        names += f"; {self.decoding.describe()}" if self.decoding else ""
         return (
             f"{Path(self.tokenizer).name}, {length} {self.max_tokens} tokens{words}, into {names}"
         )
 
-    def with_prompt(self, name: str | None, text: str | None = None) -> Self:
-        if name is None or text is not None:
-            return replace(self, prompt=text or "")
+    def with_prompt(self, name: str) -> Self:
         if name not in (*self.prompts, QUERY_PROMPTS[0], PASSAGE_PROMPTS[0]):
             known = f"Choose from {', '.join(self.prompts)}" if self.prompts else "It has none"
             raise InputError(f"The model has no prompt named {name!r}. {known}.")
         return replace(self, prompt=self.prompts.get(name, ""))
+
+    def with_decoding(self, options: DecodingOptions) -> Self:
+        options.refuse_all_but(
+            "prompt", *("beams", "max_tokens", "temperature") * bool(self.decoding)
+        )
+        own = self if options.prompt is None else replace(self, prompt=options.prompt)
+        return replace(own, decoding=self.decoding.with_options(options)) if self.decoding else own
 
     def for_retrieval(self) -> tuple[Self, Self]:
         query, passage = (
@@ -142,6 +150,10 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
             encodings = [self._tokenizer.encode(self.prompt + texts[0], *texts[1:])]
         else:
             encodings = self._windows(texts, self.overlap)
+        if self.decoding and encodings[0].overflowing:
+            raise InputError(
+                f"has more than the {self.max_tokens:,} tokens that the model takes. Split it."
+            )
         return Prepared(list(map(self._feed_of, encodings)), texts, encodings)
 
     def prepare_all(self, inputs: Sequence[tuple[str, ...]]) -> list[Prepared]:
@@ -183,7 +195,7 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
             row = getattr(encoding, role)
             row = range(len(row)) if spec.role == "positions" else row
             feed[spec.name] = np.array([row] * self.batch, spec.dtype)
-        return feed
+        return feed | self.decoding.feed() if self.decoding else feed
 
     def _windows(self, texts: tuple[str, ...], overlap: int) -> list[Window]:
         whole = self._tokenizer.encode(*texts)

@@ -66,7 +66,7 @@ def prepare_texts(samples: Sequence[Sample]) -> list[Prepared] | None:
     """All at once, which is quicker. None unless they are whole texts of one preprocessing."""
     texts = [each for each in samples if isinstance(each, Text) and each.joined]
     steps = texts[0].preprocessing if len(texts) == len(samples) else None
-    if not isinstance(steps, TextPreprocessing) or steps.overlap is not None:
+    if not isinstance(steps, TextPreprocessing) or steps.overlap is not None or steps.decoding:
         return None
     if any(each.preprocessing is not steps for each in texts):
         return None

@@ -7,7 +7,8 @@ import msgspec
 from msgspec import Struct
 
 from onnxsmith.data.delimited import opened_text, text_lines
-from onnxsmith.data.images import is_image, visible_files
+from onnxsmith.data.folders import visible_files
+from onnxsmith.data.images import is_image
 from onnxsmith.errors import InputError, one_line
 
 YAML_SUFFIXES = (".yaml", ".yml")

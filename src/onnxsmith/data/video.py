@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +12,15 @@ from onnxsmith.data.image_files import MAX_PIXELS
 from onnxsmith.data.images import ImageSample
 from onnxsmith.data.input_files import RawInput
 from onnxsmith.data.inputs import Preprocessing
-from onnxsmith.errors import InputError, one_line
+from onnxsmith.data.media import opened_media, packets_to_the_end
+from onnxsmith.errors import InputError
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts")
-# A playlist under a video's name could otherwise make FFmpeg open other files, or URLs.
-_ONLY_THIS_FILE = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts", "protocol_whitelist": "none"}
+_FORMATS = "mov,matroska,avi,mpeg,mpegts"
 _MOST_SAMPLES = 600
 _STRETCHES = 40  # of neighbouring frames, which are too alike to go to both sides of the split
 _USUAL_RATE = 25
-# The others state no length, and FFmpeg only estimates one.
-_WITH_A_LENGTH, _LENGTH_TOLERANCE = ("mov", "matroska", "avi"), 1  # seconds
+_LENGTH_TOLERANCE = 1  # seconds
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,8 @@ def _frames(video: Path, step: int) -> Iterator[tuple[Moment, Any]]:
     with _opened(video) as (container, stream):
         rate, start = stream.guessed_rate or Fraction(_USUAL_RATE), None
         stream.thread_type = "AUTO"
-        for number, frame in enumerate(_decoded(video, container, stream, rate)):
+        packets = packets_to_the_end(video, container, stream, _LENGTH_TOLERANCE + float(1 / rate))
+        for number, frame in enumerate(each for packet in packets for each in packet.decode()):
             seconds = float(number / rate) if frame.time is None else frame.time
             start = seconds if start is None else start
             if number % step == 0:
@@ -79,19 +78,6 @@ def _frames(video: Path, step: int) -> Iterator[tuple[Moment, Any]]:
             raise InputError(f"{video}: holds no frames.")
 
 
-def _decoded(video: Path, container: Any, stream: Any, rate: Fraction) -> Iterator[Any]:
-    """FFmpeg takes the end of a file that is cut short for the end of the video."""
-    end = 0.0
-    for packet in container.demux():  # of every stream, since the sound may outlast the pictures
-        if (ticks := packet.dts if packet.pts is None else packet.pts) is not None:
-            end = max(end, float((ticks + (packet.duration or 0)) * packet.time_base))
-        if packet.stream is stream:
-            yield from packet.decode()
-    length = (container.duration or 0) / 1e6 * container.format.name.startswith(_WITH_A_LENGTH)
-    if length - end > _LENGTH_TOLERANCE + 1 / rate:
-        raise InputError(f"{video}: ends after {end:.1f} of its {length:.1f} s. Copy it again.")
-
-
 def _frame_count(video: Path) -> int:
     with _opened(video) as (container, stream):
         return max(1, stream.frames or sum(packet.size > 0 for packet in container.demux(stream)))
@@ -99,17 +85,9 @@ def _frame_count(video: Path) -> int:
 
 @contextmanager
 def _opened(video: Path) -> Iterator[tuple[Any, Any]]:
-    if not find_spec("av"):
-        raise InputError(f"{video}: is a video. Install onnxsmith's extra `video`.")
-    import av
-
-    try:
-        with video.open("rb") as file, av.open(file, container_options=_ONLY_THIS_FILE) as opened:
-            if (stream := next(iter(opened.streams.video), None)) is None:
-                raise InputError(f"{video}: has no pictures.")
-            if stream.width * stream.height > MAX_PIXELS:
-                raise InputError(f"{video}: has over {MAX_PIXELS:,} pixels a frame. Scale it down.")
-            yield opened, stream
-    except av.FFmpegError as error:
-        cause = one_line(error.strerror or error, 120)
-        raise InputError(f"{video}: is not a readable video ({cause}).") from error
+    with opened_media(video, "video", _FORMATS) as opened:
+        if (stream := next(iter(opened.streams.video), None)) is None:
+            raise InputError(f"{video}: has no pictures.")
+        if stream.width * stream.height > MAX_PIXELS:
+            raise InputError(f"{video}: has over {MAX_PIXELS:,} pixels a frame. Scale it down.")
+        yield opened, stream

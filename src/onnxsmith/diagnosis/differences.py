@@ -59,11 +59,9 @@ class _OneOutput:
         return ([[outputs[self.index]] for outputs in prediction] for prediction in self.answers)
 
 
-def differences(
-    signature: Signature, expected: Predictions, actual: Predictions
-) -> list[Difference]:
+def differences(names: list[str], expected: Predictions, actual: Predictions) -> list[Difference]:
     found = []
-    for index, spec in enumerate(signature.outputs):
+    for index, name in enumerate(names):
         sides = _OneOutput(expected, index), _OneOutput(actual, index)
         gaps, invalid = [], 0
         for [first], [second] in paired_outputs(*sides):
@@ -71,7 +69,7 @@ def differences(
             gaps.append(_largest_gap(wanted, got))
             invalid += max(0, count_invalid(got) - count_invalid(wanted))
         largest = None if None in gaps else max(gap or 0.0 for gap in gaps)
-        found.append(Difference(spec.name, AnyOutputs().distance(*sides), largest, invalid))
+        found.append(Difference(name, AnyOutputs().distance(*sides), largest, invalid))
     return found
 
 

@@ -146,6 +146,16 @@ def cpu_share(runner: Runner) -> float | None:
     return getattr(runner, "cpu_share", None)
 
 
+def encoder_of(runner: Runner) -> Runner:
+    """An encoder-decoder's first graph. Any other model is its own."""
+    return getattr(runner, "encoder", runner)
+
+
+def encoder_seconds(runner: Runner) -> float:
+    """That an encoder-decoder has spent in its encoder so far."""
+    return getattr(runner, "encoder_seconds", 0)
+
+
 def require_numbers(signature: Signature) -> None:
     for spec in (*signature.inputs, *signature.outputs):
         if spec.kind not in "biuf":

@@ -19,11 +19,19 @@ from onnxsmith.engines.recipe import Recipe
 from onnxsmith.engines.traces import traced_kernels
 from onnxsmith.errors import EngineError, InputError
 from onnxsmith.host import this_host
-from onnxsmith.model.decoders import LOGITS, TOKENS, DecoderConfig, read_decoder_config
+from onnxsmith.model.decoders import (
+    KEPT_LOGITS,
+    LOGITS,
+    ROWS_TO_KEEP,
+    TOKENS,
+    DecoderConfig,
+    read_decoder_config,
+)
 from onnxsmith.model.decoding import GREEDY, Sampling
+from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.model.signature import Feed, Outputs, Runner, Signature, TensorSpec
 
-_PART = 256  # tokens of a prompt at a time, since the graph gives logits for each
+_PART = 256  # tokens of a prompt at a time, so that other replies get their turn
 _COLDEST = 1e-4  # a lower temperature would overflow, and picks the likeliest token anyway
 _FATAL_ONLY = 4
 
@@ -38,6 +46,8 @@ class _Decoder:
         decoder = {"filename": graph.name, "session_options": options}
         config.overlay(json.dumps({"model": {"decoder": decoder}}))
         self._model = genai.Model(config)
+        # One that was built elsewhere, or by an earlier onnxsmith, gives every token's logits.
+        self._keeps_rows = KEPT_LOGITS in (spec.name for spec in declared_signature(graph).outputs)
 
     @engine_errors
     def __call__(self, names: Sequence[str] | None, feed: Feed, /) -> Outputs:
@@ -47,12 +57,13 @@ class _Decoder:
         if tokens.min() < 0 or tokens.max() >= config.vocab_size:
             raise InputError(f"its tokens go from 0 to {config.vocab_size - 1}")
         generator = self._generator(max_length=len(tokens))
+        feed = feed | {ROWS_TO_KEEP: np.array([_PART], np.int64)} if self._keeps_rows else feed
         for name in feed.keys() - {TOKENS}:
             generator.set_model_input(name, feed[name])
         parts = []
         for start in range(0, len(tokens), _PART):
             generator.append_tokens(tokens[start : start + _PART].astype(np.int32))
-            parts.append(generator.get_output(LOGITS))
+            parts.append(generator.get_output(KEPT_LOGITS if self._keeps_rows else LOGITS))
         return [np.concatenate(parts, axis=1, dtype=np.float32)]
 
     def tokens(

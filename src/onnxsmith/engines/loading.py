@@ -24,6 +24,19 @@ def get_engine(name: str) -> Engine:
         ) from error
 
 
+def engine_of(recipe: Recipe) -> Engine:
+    if recipe.decoder is None:
+        return get_engine(recipe.engine)
+    from onnxsmith.engines.generation.engine import BothEngines  # it needs the tokenizers
+
+    return BothEngines(get_engine(recipe.engine), get_engine(recipe.decoder.engine))
+
+
+def read_signature(engine: str, graph: Path) -> Signature:
+    """Of the whole model, if it has a decoder beside it."""
+    return engine_of(Recipe(engine, "fp32").for_graph(graph)).read_signature(graph)
+
+
 @cache
 def _instance(implementation: str) -> Engine:
     engine: Engine = resolve_name(implementation)()
@@ -31,11 +44,11 @@ def _instance(implementation: str) -> Engine:
 
 
 def load_runner(graph: Path, recipe: Recipe, signature: Signature) -> Runner:
-    return _joined(get_engine(recipe.engine).load(graph, recipe, signature), recipe, signature)
+    return _joined(engine_of(recipe).load(graph, recipe, signature), recipe, signature)
 
 
 def load_compiled_runner(folder: Path, recipe: Recipe, signature: Signature) -> Runner:
-    runners = get_engine(recipe.engine).load_compiled(folder, recipe, signature)
+    runners = engine_of(recipe).load_compiled(folder, recipe, signature)
     return _joined(runners, recipe, signature)
 
 

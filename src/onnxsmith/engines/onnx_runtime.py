@@ -160,7 +160,10 @@ def _options(recipe: Recipe) -> Any:
     options.intra_op_num_threads = recipe.threads_a_call
     if recipe.needs_kernels:
         library.instruction_set()  # its error says why, where ONNX Runtime's would not
+    if recipe.needs_kernels or recipe.decoder:  # whose other graph needs the cores next
         options.add_session_config_entry(_SPIN_TIME, _SPIN_MICROSECONDS)
+    if recipe.decoder:  # it would keep a plan for each length of input and of output
+        options.enable_mem_pattern = False
     if recipe.frugal:
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.add_session_config_entry(_NO_PREPACKING, "1")

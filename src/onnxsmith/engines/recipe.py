@@ -1,15 +1,23 @@
 """A recipe: the passes, the engine and the settings that make a variant of the source model."""
 
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from onnxsmith.engines.buckets import Buckets
-from onnxsmith.engines.catalogue import Capabilities, capabilities, parse_device, place_name
+from onnxsmith.engines.catalogue import (
+    ONNX_RUNTIME,
+    Capabilities,
+    capabilities,
+    parse_device,
+    place_name,
+)
 from onnxsmith.engines.options import BuildOptions
 from onnxsmith.host import usable_cores
 from onnxsmith.kernels.library import FAMILY
+from onnxsmith.model.generation import has_decoder
 from onnxsmith.model.shape_ranges import ShapeRange
 from onnxsmith.model.signature import Feed, Shapes, format_shape
 
@@ -19,6 +27,20 @@ class Cascade(Struct, frozen=True):
 
     passes: tuple[str, ...]  # of the cheaper graph
     margin: float  # the log of its likeliest class over the next, from which it is sure
+
+
+class DecoderRecipe(Struct, frozen=True):
+    """An encoder-decoder's second graph. It runs on the CPU, with the encoder's threads."""
+
+    engine: str
+    precision: str
+    passes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.engine} {' '.join(self.passes) or self.precision}"
+
+
+_PLAIN_DECODER = DecoderRecipe(ONNX_RUNTIME, "fp32")
 
 
 class Recipe(Struct, frozen=True):
@@ -40,6 +62,7 @@ class Recipe(Struct, frozen=True):
     profile: tuple[ShapeRange, ...] = ()  # all that it takes, unless `shapes` narrows it further
     options: BuildOptions = BuildOptions()
     cascade: Cascade | None = None
+    decoder: DecoderRecipe | None = None  # with one, the engine and the passes are the encoder's
 
     def __hash__(self) -> int:
         """Its shapes are dicts, which have none."""
@@ -47,6 +70,19 @@ class Recipe(Struct, frozen=True):
 
     def for_shapes(self, shapes: Shapes | None) -> "Recipe":
         return replace(self, shapes=shapes)
+
+    def for_graph(self, graph: Path) -> "Recipe":
+        """If that has a decoder beside it, the decoder gets the same, as far as the CPU can."""
+        if not has_decoder(graph):
+            return self
+        own = DecoderRecipe(self.engine, self.precision, self.passes)
+        return replace(self, decoder=own if self.device == "cpu" else _PLAIN_DECODER)
+
+    @property
+    def of_decoder(self) -> "Recipe":
+        assert self.decoder is not None
+        shared = {name: getattr(self, name) for name in ("threads", "streams", "frugal", "decoder")}
+        return Recipe(self.decoder.engine, self.decoder.precision, self.decoder.passes, **shared)
 
     @property
     def takes_every_shape(self) -> bool:
@@ -77,7 +113,7 @@ class Recipe(Struct, frozen=True):
     @property
     def needs_kernels(self) -> bool:
         """Whether its graph has onnxsmith's own operator, and so is no standard ONNX."""
-        return FAMILY in self.passes
+        return FAMILY in (*self.passes, *(self.decoder.passes if self.decoder else ()))
 
     @property
     def is_decoder(self) -> bool:
@@ -118,7 +154,10 @@ class Recipe(Struct, frozen=True):
             "batch": self.batch if self.batch > 1 else 0,
         }
         words += [f"{name}={count}" for name, count in counts.items() if count]
-        return " ".join(words + ["frugal"] * self.frugal)
+        words += ["frugal"] * self.frugal
+        if self.decoder and self.passes:
+            words.append(f"decoder({self.decoder})")
+        return " ".join(words)
 
 
 def recipe_on(place: str, precision: str, **fields: Any) -> Recipe:

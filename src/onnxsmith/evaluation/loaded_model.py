@@ -15,9 +15,9 @@ import numpy as np
 import psutil
 
 from onnxsmith.data.samples import Samples
-from onnxsmith.engines.base import Kernel, cpu_share
+from onnxsmith.engines.base import Kernel, cpu_share, encoder_of, encoder_seconds
 from onnxsmith.engines.batches import join_feeds
-from onnxsmith.engines.loading import get_engine, load_compiled_runner, load_runner
+from onnxsmith.engines.loading import engine_of, load_compiled_runner, load_runner
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import OnnxsmithError
 from onnxsmith.evaluation.answers import Answerer
@@ -42,10 +42,7 @@ class Loadable(NamedTuple):
 class Timing(NamedTuple):
     seconds: float  # a sample; for a decoder, each token after the first
     first_token: float = 0
-
-
-def read_signature(engine: str, graph: Path) -> Signature:
-    return get_engine(engine).read_signature(graph)
+    encoder_share: float = 0  # of an encoder-decoder's time
 
 
 def compile_if_possible(model: Loadable, folder: Path, timings: Path | None = None) -> None:
@@ -53,7 +50,7 @@ def compile_if_possible(model: Loadable, folder: Path, timings: Path | None = No
     graph, recipe, signature, _ = model
     unfinished = Path(tempfile.mkdtemp(dir=folder.parent))  # this process may be killed meanwhile
     try:
-        get_engine(recipe.engine).compile(graph, recipe, signature, unfinished, timings)
+        engine_of(recipe).compile(graph, recipe, signature, unfinished, timings)
     except (OnnxsmithError, OSError):
         shutil.rmtree(unfinished)
         unfinished.mkdir()
@@ -79,9 +76,9 @@ def find_loaded_domain(
     is_calibrated: bool,
     seconds: float,
 ) -> Domain:
-    runners = load_as_shipped(source), load_as_shipped(variant)
+    first, second = (encoder_of(load_as_shipped(each)) for each in (source, variant))
     experience = replace(experience, feeds=first_feeds(samples))
-    return find_domain(*runners, variant.recipe, experience, is_calibrated, seconds)
+    return find_domain(first, second, variant.recipe, experience, is_calibrated, seconds)
 
 
 def first_feeds(samples: Samples) -> list[Feed]:
@@ -92,7 +89,7 @@ def profile_kernels(graph: Path, recipe: Recipe, samples: Samples, runs: int) ->
     """On a feed of typical size."""
     feeds = list(islice(samples.feeds(), _PROFILED_AMONG))
     typical = sorted(feeds, key=feed_bytes)[len(feeds) // 2]
-    kernels = get_engine(recipe.engine).profile(graph, recipe, typical, runs)
+    kernels = engine_of(recipe).profile(graph, recipe, typical, runs)
     wait_until_quiet()
     return kernels
 
@@ -116,7 +113,7 @@ class LoadedModel(Answerer):
 
     def facts(self) -> tuple[dict[str, str], float | None]:
         """The engine's settings, and the share of the nodes that a provider left to the CPU."""
-        return get_engine(self._recipe.engine).settings(self._recipe), cpu_share(self._runner)
+        return engine_of(self._recipe).settings(self._recipe), cpu_share(self._runner)
 
     def warm_up(self, samples: Samples) -> None:
         """Hold feeds for `time_calls`, and run each shape once: engines prepare for a new one."""
@@ -142,9 +139,11 @@ class LoadedModel(Answerer):
             wait_until_quiet()
             return Timing(*np.mean(replies, axis=0).tolist())
         self._call_in_streams(range(first - unmeasured, first))
+        before = encoder_seconds(self._runner)
         seconds = seconds_of(self._call_in_streams, range(first, first + count))
         wait_until_quiet()
-        return Timing(seconds / (count * self._recipe.batch * self._recipe.streams))
+        share = (encoder_seconds(self._runner) - before) / (seconds * self._recipe.streams)
+        return Timing(seconds / (count * self._recipe.batch * self._recipe.streams), 0, share)
 
     def batch_cost(self, samples: Samples, copies: int) -> float:
         """What each further copy of a feed in one batch costs, as a share of a call of its own."""

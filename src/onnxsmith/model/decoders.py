@@ -11,6 +11,8 @@ from onnxsmith.errors import InputError
 
 CONFIG_NAME, TEMPLATE_NAME = "genai_config.json", "chat_template.jinja"
 TOKENS, LOGITS = "input_ids", "logits"
+# An input and an output of the decoders that onnxsmith builds, whose `logits` are the last token's.
+ROWS_TO_KEEP, KEPT_LOGITS = "num_logits_to_keep", "kept_logits"
 _COMPANIONS = (CONFIG_NAME, TEMPLATE_NAME, "tokenizer.json", "tokenizer_config.json")
 
 

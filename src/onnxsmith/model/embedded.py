@@ -8,6 +8,7 @@ from pathlib import Path
 
 import onnx
 
+from onnxsmith.model.generation import GENERATION_NAME
 from onnxsmith.model.graph_files import read_structure
 from onnxsmith.model.locate import (
     MODULES_NAME,
@@ -18,6 +19,7 @@ from onnxsmith.model.locate import (
 )
 
 KEY_PREFIX = "onnxsmith/"  # and then the name that the file would have
+_EMBEDDED = (*SIDECARS, MODULES_NAME, GENERATION_NAME)
 _OLD_YOLO_SIDE = 640
 _NO_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
@@ -29,7 +31,7 @@ def with_embedded_settings(model: ModelFiles, folder: Path) -> ModelFiles:
     files = {
         name: text
         for key, text in metadata.items()
-        if (name := key.removeprefix(KEY_PREFIX)) != key and name in (*SIDECARS, MODULES_NAME)
+        if (name := key.removeprefix(KEY_PREFIX)) != key and name in _EMBEDDED
     }
     if "imgsz" in metadata and "task" in metadata:
         files[ULTRALYTICS_NAME] = json.dumps(_literals(metadata))

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
 
 from onnxsmith.errors import InputError, one_line
+from onnxsmith.model.generation import decoder_beside, has_decoder
 from onnxsmith.model.signature import Signature, TensorSpec
 from onnxsmith.model.skeleton import read_skeleton
 from onnxsmith.model.weight_paths import weight_file
@@ -71,9 +72,16 @@ def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
                 yield from _tensors(child)
 
 
+def decoder_locations(path: Path) -> dict[str, int]:
+    """The same for an encoder's decoder, with its own file. Empty for any other graph."""
+    if not has_decoder(path):
+        return {}
+    return {decoder_beside(path).name: 0} | external_locations(read_structure(decoder_beside(path)))
+
+
 def weight_files(path: Path) -> dict[str, Path]:
-    """The model's external weight files by their relative names, each checked."""
-    locations = external_locations(read_structure(path))
+    """The model's further files by their relative names, each checked."""
+    locations = external_locations(read_structure(path)) | decoder_locations(path)
     return {name: weight_file(path, name, size) for name, size in locations.items()}
 
 
@@ -81,6 +89,8 @@ def copy_model(path: Path, folder: Path) -> Path:
     """Copy a model byte for byte, as plain files, into a folder of its own."""
     files = weight_files(path)
     name = GRAPH_NAME if GRAPH_NAME not in files else path.name
+    if decoder := files.pop(decoder_beside(path).name, None):
+        files[decoder_beside(Path(name)).name] = decoder
     for relative, original in {**files, name: path}.items():
         (folder / relative).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(original, folder / relative)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from onnxsmith.errors import InputError
 from onnxsmith.model.decoders import CONFIG_NAME
+from onnxsmith.model.generation import decoder_beside
 from onnxsmith.model.hub import download
 
 SIDECARS = (
@@ -21,6 +23,7 @@ SIDECARS = (
     "modules.json",
     "config_sentence_transformers.json",
     "1_Pooling/config.json",
+    "vocab.json",
 )
 # The settings and weights of sentence-transformers' modules, each in a folder such as 2_Dense.
 MODULE_FILES = ("[0-9]*_*/config.json", "[0-9]*_*/model.safetensors")
@@ -32,6 +35,7 @@ _TOWERS = (
     "text_model.onnx",
 )  # as Hugging Face's ONNX copies of CLIP have them
 _USUAL_NAMES = ("model.onnx", "onnx/model.onnx")
+_PART = re.compile(r"\.(text|decoder)\.onnx$")  # of the model that lies beside it
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 _TORCH_SUFFIXES = (".pt2", ".pt", ".pth", ".ckpt", ".bin")
 _LOADER_SUFFIXES = (".json", ".txt", ".model", ".py", ".jinja")  # which transformers reads too
@@ -90,6 +94,11 @@ class Checkpoint:
 def text_tower_beside(graph: Path) -> Path:
     """Where `export` writes it."""
     return graph.with_name(f"{graph.stem}.text.onnx")
+
+
+def parts_beside(graph: Path) -> dict[Path, str]:
+    """The further graphs that a model may have, with what each is."""
+    return {text_tower_beside(graph): "text tower", decoder_beside(graph): "decoder"}
 
 
 def read_json(path: Path) -> Any:
@@ -196,9 +205,7 @@ def _choose_graph(graphs: list[str], where: str) -> str:
     for name in (_TOWERS[0], f"onnx/{_TOWERS[0]}"):
         if name in graphs and name.replace(*_TOWERS) in graphs:
             return name
-    graphs = [
-        name for name in graphs if name.replace(".text.onnx", ".onnx") not in set(graphs) - {name}
-    ]
+    graphs = [name for name in graphs if _PART.sub(".onnx", name) not in set(graphs) - {name}]
     for name in _USUAL_NAMES:
         if name in graphs:
             return name

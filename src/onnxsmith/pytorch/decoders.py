@@ -4,11 +4,13 @@ import json
 import runpy
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -16,9 +18,18 @@ from onnxsmith.engines.catalogue import DECODER_ENGINE
 from onnxsmith.engines.loading import get_engine, load_runner
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError, UnimplementedError, one_line
-from onnxsmith.model.decoders import CONFIG_NAME, TOKENS, read_decoder_config
+from onnxsmith.model.decoders import (
+    CONFIG_NAME,
+    KEPT_LOGITS,
+    LOGITS,
+    ROWS_TO_KEEP,
+    TOKENS,
+    read_decoder_config,
+)
 from onnxsmith.model.decoding import Decoder, Sampling
 from onnxsmith.model.locate import Checkpoint, read_json
+from onnxsmith.passes.editing import Editor, Operand, constant, integers, operand, producer
+from onnxsmith.pytorch.generation import refuse_settings
 from onnxsmith.pytorch.records import Check, Exported
 from onnxsmith.tasks.relative_error import FP32_TOLERANCE, answer_error
 
@@ -71,6 +82,7 @@ def build_decoder(checkpoint: Checkpoint, trust_remote_code: bool, target: Path)
     window = getattr(config, "sliding_window", None)
     if window and not getattr(config, "layer_types", None):
         _slide_every_layer(target, window)
+    _keep_last_logits(target)
     built = read_json(path := target.with_name(CONFIG_NAME))
     built["search"] |= generation
     path.write_text(json.dumps(built, indent=4), encoding="utf-8")
@@ -83,12 +95,7 @@ def _generation_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     saved = read_json(path := path if path.is_file() else path.with_name("config.json"))
     saved = {name: value for name, value in saved.items() if value is not None}
     unusual = _UNIMPLEMENTED | (_UNIMPLEMENTED_SAMPLING if saved.get("do_sample") else {})
-    for name, usual in unusual.items():
-        if saved.get(name) and saved[name] != usual:
-            raise UnimplementedError(
-                f"{checkpoint.origin}: sets {name} in its {path.name}, which onnxsmith does not "
-                "implement, so its replies would differ. Remove it from a copy of the folder."
-            )
+    refuse_settings(saved, unusual, checkpoint.origin)
     return {name: saved.get(name, usual) for name, usual in _GENERATION.items()}
 
 
@@ -99,6 +106,34 @@ def _slide_every_layer(graph: Path, window: int) -> None:
         if attribute.name == "local_window_size":
             attribute.i = window
     graph.write_bytes(model.SerializeToString())
+
+
+def _keep_last_logits(graph: Path) -> None:
+    """The output layer runs on the last token, or on as many as an input asks for, to score them.
+
+    onnxruntime-genai knows that input by its name, and gives it 0 unless it is told otherwise.
+    """
+    editor = Editor(model := ir.load(graph))
+    add, [logits] = editor.add, (each for each in model.graph.outputs if each.name == LOGITS)
+    head, before = producer(logits), [logits]
+    while head and head.op_type != "MatMul":  # past a bias, a scale or a cap
+        before.append(next(each for each in head.inputs if each and constant(each) is None))
+        head = producer(before[-1])
+    assert head is not None and logits.shape is not None
+
+    def last(count: Operand, rows: ir.Value) -> ir.Value:
+        return add("Slice", rows, add("Neg", count), integers(sys.maxsize), integers(1))
+
+    model.graph.inputs.append(wanted := ir.val(ROWS_TO_KEEP, ir.DataType.INT64, [1]))
+    editor.set_input(head, 0, last(add("Max", wanted, integers(1)), operand(head, 0)))
+    batch, _, vocabulary = logits.shape
+    editor.insert_after(logits, partial(last, integers(1))).shape = ir.Shape([batch, 1, vocabulary])
+    for value in before:
+        value.shape = ir.Shape([batch, "kept", vocabulary])
+    logits.name = KEPT_LOGITS
+    model.graph.outputs.append(logits)
+    editor.finish(keep_shapes=True)
+    ir.save(model, graph)
 
 
 def _checks(checkpoint: Checkpoint, trust_remote_code: bool, graph: Path) -> tuple[Check, ...]:

@@ -39,11 +39,15 @@ def export_decoder(source: Checkpoint, options: ExportOptions, target: Path) -> 
 
 
 def export_to(source: Any, options: ExportOptions, target: Path) -> Exported:
-    """`target` must be alone in its folder. A text tower is written beside it."""
+    """`target` must be alone in its folder. A text tower, or a decoder, is written beside it."""
     model = open_torch_model(source, options)
     from onnxsmith.pytorch.exporting import export_checked
     from onnxsmith.pytorch.towers import has_towers
 
+    if model.generates:
+        from onnxsmith.pytorch.encoder_decoders import export_both
+
+        return export_both(model, target)
     exported = export_checked(model, target)
     if not has_towers(model.module.model):
         return exported

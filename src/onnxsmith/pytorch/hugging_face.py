@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from onnxsmith.tasks.embedding.sentence_modules import has_modules
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _VOCABULARY_HEADS = ("ForMaskedLM", "ForPreTraining", "ForCausalLM", "LMHeadModel")
+_UNUSED = re.compile("pooler|masked_spec_embed")  # the second hides frames, in training alone
 _EXAMPLE_TOKENS = 11
 _EXAMPLE_AUDIO = 16_000
 _SIDES = {2: "height", 3: "width"}
@@ -75,12 +77,12 @@ def _load_transformer(
         use_safetensors=None if options.allow_pickle else True,
         output_loading_info=True,
     )
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+    if missing := sorted(key for key in report["missing_keys"] if not _UNUSED.search(key)):
         raise InputError(
             f"{name}: lacks weights that {architecture} needs, such as {missing[0]}; they would be "
             "random. Correct `architectures` in its config.json."
         )
-    if report["missing_keys"] and hasattr(model, "pooler"):
+    if any("pooler" in key for key in report["missing_keys"]) and hasattr(model, "pooler"):
         model.pooler = None  # it would be random
     return model
 
@@ -142,16 +144,17 @@ def _transformer(
     )
     takes = inspect.signature(model.forward).parameters
     axes: Axes | None = None
+    has_two_halves = getattr(config, "is_encoder_decoder", False)
+    is_known = main_input == "input_ids" or config.model_type == "whisper"
+    generates = has_two_halves and is_known and model.can_generate() and example is None
     if example is None and main_input == "pixel_values":
         sides = options.image_size or _configured_sides(images, config, name)
         if has_free_sides:  # unequal, or the tracer takes them for one
             sides, axes = np.add(sides, (0, 64)), {"pixel_values": {0: "batch", **_SIDES}}
         example = {"pixel_values": _pictures(getattr(config, "num_channels", 3), sides)}
-    elif (
-        example is None
-        and main_input == "input_ids"
-        and not getattr(config, "is_encoder_decoder", False)
-    ):
+    elif example is None and main_input == "input_ids" and generates:
+        example = {"input_ids": np.arange(5, 5 + _EXAMPLE_TOKENS)[np.newaxis]}
+    elif example is None and main_input == "input_ids" and not has_two_halves:
         has_types = "token_type_ids" in takes and getattr(config, "type_vocab_size", 0) > 1
         ids = np.random.default_rng(0).integers(
             5, min(config.vocab_size, 1000), (2, _EXAMPLE_TOKENS)
@@ -162,6 +165,10 @@ def _transformer(
         if config.model_type.startswith("siglip"):  # it reads the last place of a padded text
             example = {"input_ids": np.resize(ids, (2, config.max_position_embeddings))}
             axes = {"input_ids": {0: "batch"}}
+    elif example is None and main_input == "input_features" and config.model_type == "whisper":
+        shape = (2, config.num_mel_bins, 2 * config.max_source_positions)
+        example = {"input_features": np.random.default_rng(0).uniform(-1, 1, shape).astype("f")}
+        axes = {"input_features": {0: "batch"}}
     elif example is None and main_input == "input_values":
         example = {
             "input_values": np.random.default_rng(0).normal(size=(2, _EXAMPLE_AUDIO)).astype("f")
@@ -187,7 +194,9 @@ def _transformer(
         return {key: value for key, value in outputs.items() if isinstance(value, torch.Tensor)}
 
     module = Flat(model, embed if is_tower else call, list(example))
-    return TorchModel(name, module, example, axes or usual_axes(example), library)
+    return TorchModel(
+        name, module, example, axes or usual_axes(example), library, generates=generates
+    )
 
 
 def _configured_sides(own: ImageSettings, config: Any, name: str) -> Any:

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from onnxsmith.data.audio_preprocessing import AudioPreprocessing
 from onnxsmith.data.image_files import trial_images
 from onnxsmith.data.image_preprocessing import ImageOptions, ImagePreprocessing
 from onnxsmith.data.preprocessing import choose_preprocessing
+from onnxsmith.data.recordings import trial_sounds
 from onnxsmith.data.text_preprocessing import TextPreprocessing
 from onnxsmith.errors import OnnxsmithError, one_line
 from onnxsmith.model.locate import MODULES_NAME
@@ -48,6 +50,9 @@ def check_with_library(model: TorchModel, runner: Runner, signature: Signature) 
             raw, feeds = list(map(Image.open, images)), list(map(steps.feed, images))
             if not _has_own_size(library, raw, feeds, steps):
                 return None
+        elif isinstance(steps, AudioPreprocessing):
+            _check_features(library, steps)
+            return None
         else:
             return None
         answers = [runner(None, feed) for feed in feeds]
@@ -64,6 +69,17 @@ def check_with_library(model: TorchModel, runner: Runner, signature: Signature) 
                 "onnxsmith does not know."
             )
     return name
+
+
+def _check_features(library: Library, steps: AudioPreprocessing) -> None:
+    for sound in trial_sounds(steps.rate):
+        [expected] = library.processor(sound.samples, sampling_rate=steps.rate)[steps.input]
+        [actual] = steps.feed(sound)[steps.input]
+        if not answer_error([np.ravel(expected)], [actual.ravel()]) <= FP32_TOLERANCE:
+            raise OnnxsmithError(
+                f"its {type(library.processor).__name__} gives other features than onnxsmith does. "
+                "Export it from a copy of the folder without its preprocessor_config.json."
+            )
 
 
 def _checked_texts(steps: TextPreprocessing, library: Library) -> list[str]:

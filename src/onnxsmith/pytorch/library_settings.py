@@ -36,6 +36,7 @@ _CONFIG_KEYS = (
     "sbert_ce_default_activation_function",
 )
 _TOKENIZER_KEYS = ("model_max_length", "truncation_side", "padding_side")
+_CTC_KEYS = ("pad_token", "word_delimiter_token", "do_lower_case")
 _PILLOW_FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}
 _MOST_PIXEL_ERROR = 0.02  # relative; filters round differently, and a shift of one pixel is more
 
@@ -46,7 +47,7 @@ class Library:
 
     files: dict[str, str] = field(default_factory=dict)  # the text of the settings, by name
     warnings: list[str] = field(default_factory=list)
-    processor: Any = None  # a tokenizer, an image processor, or timm's transform
+    processor: Any = None  # a tokenizer, a processor of images or sound, or timm's transform
     folder: Path | None = None
     trust_remote_code: bool = False
 
@@ -112,11 +113,15 @@ def of_transformers(
             )
             what = f"the processor {type(processor).__name__}"
             _add_images(library, settings, processor, prepare, what, channels)
+        elif has_processor and main_input in ("input_values", "input_features"):
+            extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, **trust)
+            library.files[CONFIG_NAME], library.processor = extractor.to_json_string(), extractor
+            if has_tokenizer:
+                _add_tokenizer(library, transformers.AutoTokenizer.from_pretrained(folder, **trust))
         elif has_tokenizer and main_input == "input_ids":
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
-            library.files[TOKENIZER_NAME] = tokenizer.backend_tokenizer.to_str()
-            settings = {key: getattr(tokenizer, key) for key in _TOKENIZER_KEYS}
-            library.files["tokenizer_config.json"] = json.dumps(settings)
+            _add_tokenizer(
+                library, tokenizer := transformers.AutoTokenizer.from_pretrained(folder, **trust)
+            )
             library.processor = tokenizer
     except Exception as error:  # these classes raise many types
         library.warnings.append(
@@ -125,6 +130,14 @@ def of_transformers(
         if has_processor:
             library.files[CONFIG_NAME] = json.dumps({"unimplemented": "an unreadable processor"})
     return library
+
+
+def _add_tokenizer(library: Library, tokenizer: Any) -> None:
+    if hasattr(tokenizer, "word_delimiter_token"):  # of a CTC model, which only writes
+        library.files["vocab.json"], keys = json.dumps(tokenizer.get_vocab()), _CTC_KEYS
+    else:
+        library.files[TOKENIZER_NAME], keys = tokenizer.backend_tokenizer.to_str(), _TOKENIZER_KEYS
+    library.files["tokenizer_config.json"] = json.dumps({k: getattr(tokenizer, k) for k in keys})
 
 
 @contextmanager

@@ -76,6 +76,7 @@ class TorchModel:
     axes: Axes
     library: Library = field(default_factory=Library)
     program: Any = None  # where it came as a traced program already
+    generates: bool = False  # an encoder-decoder, whose example is only its encoder's
     warnings: list[str] = field(default_factory=list)
     # The nearest sizes at which, by the tracer's word, the model's code takes another path.
     edges: list[tuple[FreeAxis, int]] = field(default_factory=list)

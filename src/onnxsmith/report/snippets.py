@@ -9,8 +9,8 @@ def python_lines(manifest: Manifest, folder: str) -> list[str]:
 
 
 def cpp_lines(variant: Variant, folder: str) -> list[str]:
-    """Empty for an accelerator, whose set-up is its vendor's, and for a decoder."""
+    """Empty for an accelerator, whose set-up is its vendor's, and where tokens are generated."""
     recipe = variant.recipe
-    if recipe.device != "cpu" or (write := recipe.capabilities.cpp_lines) is None:
+    if recipe.device != "cpu" or recipe.decoder or (write := recipe.capabilities.cpp_lines) is None:
         return []
     return write(f"{folder}/{variant.graph}", variant.settings, recipe.shapes)

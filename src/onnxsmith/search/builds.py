@@ -58,8 +58,9 @@ class Builds:
         context: Context,
         executor: Executor,
         cache: SearchCache,
+        name: str = GRAPH_NAME,
     ) -> None:
-        self._source = source
+        self._source, self._name = source, name
         self._context = context
         self._executor = executor
         self._cache = cache
@@ -135,7 +136,7 @@ class Builds:
             while shared and not _starts_anew(passes[shared - 1], passes[shared]):
                 shared -= 1
         earlier, names = self.get(passes[:shared]), passes[shared:]
-        target = self._executor.new_folder() / GRAPH_NAME
+        target = self._executor.new_folder() / self._name
         kept = KeptFloat(self._context.kept.patterns, float_layers)
 
         def build() -> bool:
@@ -147,7 +148,8 @@ class Builds:
             context = replace(self._context, kept=kept, plan=plan)
             return self._executor.call(apply_passes, names, earlier.graph, target, context)
 
-        key = ("build", earlier.digest, passes, self._sample_counts, kept, self._context.widens)
+        given = (passes, self._sample_counts, kept, self._context.widens)
+        key = ("build", earlier.digest, earlier.graph.name, *given)
         try:
             has_changed = self._cache.remember(key, build, folder=target.parent)
         except (WorkerError, InputError) as error:

@@ -10,13 +10,16 @@ from onnxsmith.evaluation.domain import Axis, Domain
 from onnxsmith.evaluation.domain_checks import Experience, find_domain
 from onnxsmith.evaluation.loaded_model import find_loaded_domain, first_feeds
 from onnxsmith.execution.worker import WorkerError
+from onnxsmith.model.generation import encoder_feed, encoder_inputs
 from onnxsmith.model.graph_files import write_with_input_sizes
 from onnxsmith.model.signature import Feed, Outputs, Signature, shapes_of
 from onnxsmith.passes.catalogue import PASSES
 from onnxsmith.search.builds import Build
+from onnxsmith.search.encoder_decoders import of_encoder
 from onnxsmith.search.history import Trial
 from onnxsmith.search.job import Job
 from onnxsmith.search.search import Findings
+from onnxsmith.tasks.outputs import AnyOutputs
 
 _TIME_SHARE, _LEAST_SECONDS, _MOST_SECONDS = 0.1, 15, 90  # for each variant
 _SECONDS_IF_INTERRUPTED = 3
@@ -48,6 +51,8 @@ def _domain(trial: Trial, job: Job, findings: Findings) -> Domain:
     experience = Experience(
         source.signature, job.task, *seen, wanted, pad_ids, trial.changes_structure
     )
+    if recipe.decoder:  # whose scales follow each call, so only the encoder has a domain to find
+        samples, experience = of_encoder(samples), _of_encoder(experience)
     is_calibrated = any(PASSES[name].is_calibrated for name in recipe.passes)
     executor.progress.working_on(f"Comparing {recipe} with the source at other inputs")
     try:
@@ -61,6 +66,14 @@ def _domain(trial: Trial, job: Job, findings: Findings) -> Domain:
         )
     experience = replace(experience, feeds=first_feeds(samples))
     return find_domain(_unused, _unused, recipe, experience, is_calibrated, seconds=0)
+
+
+def _of_encoder(whole: Experience) -> Experience:
+    signature, shapes = encoder_inputs(whole.signature), list(map(encoder_feed, whole.shapes))
+    statistics = encoder_feed(whole.statistics)
+    return replace(
+        whole, signature=signature, task=AnyOutputs(), shapes=shapes, statistics=statistics
+    )
 
 
 def _unused(names: Sequence[str] | None, feed: Feed, /) -> Outputs:

@@ -50,6 +50,7 @@ class Trial:
     merit: float = 0  # how many times better than the source it is, by the objective
     speedup: float | None = None
     first_token_speedup: float | None = None  # a decoder's `speedup` is that of the further tokens
+    encoder_share: float = 0  # of an encoder-decoder's time
     memory: int | None = None  # bytes
     change: str = ""
     gain: float | None = None  # in merit over its parent, measured side by side

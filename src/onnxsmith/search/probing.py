@@ -15,7 +15,6 @@ from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.relative_error import FP32_TOLERANCE
 
 _PROBES, _IMITATIONS = 2, 6
-_DECODER_TOKENS = 6  # each has a logit for the whole vocabulary
 
 
 @dataclass(frozen=True)
@@ -71,13 +70,10 @@ def _choices(job: Job) -> Iterator[tuple[list[Feed], int]]:
     if job.settings.keep_samples or not job.has_data:
         yield feeds, _PROBES
     imitations = [imitation(feed, job.split.statistics, seed) for seed, feed in enumerate(feeds)]
-    yield imitations, _IMITATIONS
+    yield list(map(job.task.as_probe, imitations)), _IMITATIONS
     generated = generated_samples(job.source.signature, _IMITATIONS, shapes_of(feeds[0]))
-    yield list(generated.feeds()), _IMITATIONS
+    yield list(map(job.task.as_probe, generated.feeds())), _IMITATIONS
 
 
 def _short_feeds(job: Job, count: int) -> list[Feed]:
-    feeds = first_feeds(job.split.calibration.head(count))
-    if job.source.model.is_decoder:
-        return [{name: row[:, :_DECODER_TOKENS] for name, row in feed.items()} for feed in feeds]
-    return feeds
+    return list(map(job.task.as_probe, first_feeds(job.split.calibration.head(count))))

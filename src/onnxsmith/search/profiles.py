@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from onnxsmith.model.generation import encoder_inputs
 from onnxsmith.model.shape_ranges import ShapeRange, shapes_at
 from onnxsmith.model.signature import Shapes, shapes_of
 from onnxsmith.search.job import Job
@@ -34,7 +35,7 @@ def make_profile(job: Job, batch: int, takes_batches: bool) -> tuple[ShapeRange,
         held.append(_with_rows(usual, most))
     return tuple(
         _range(spec.name, [shapes[spec.name] for shapes in (*held, usual)], usual[spec.name])
-        for spec in signature.inputs
+        for spec in encoder_inputs(signature).inputs
         if spec.is_dynamic
     )
 

@@ -10,6 +10,7 @@ from onnxsmith.bundle.manifest import RegionResult
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError
 from onnxsmith.execution.worker import WorkerError
+from onnxsmith.kernels.library import FAMILY
 from onnxsmith.passes.catalogue import PASSES, STATIC_QUANTIZERS
 from onnxsmith.passes.int8.plans import read_plan
 from onnxsmith.passes.naming import KeptFloat
@@ -17,6 +18,7 @@ from onnxsmith.search.accuracy import AccuracyChecks
 from onnxsmith.search.builds import Builds
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.decoder_sensitivity import measure_layers
+from onnxsmith.search.encoder_decoders import BuildsOfBoth, measure_both
 from onnxsmith.search.history import Trial
 from onnxsmith.search.job import Job
 from onnxsmith.search.sensitivity import measure_blocks, measure_seconds, measure_sensitivities
@@ -26,6 +28,8 @@ _PROFILE_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 2, 5, 41
 
 
 def is_mixable(recipe: Recipe) -> bool:
+    if recipe.decoder:
+        return all(FAMILY in each.passes for each in (recipe, recipe.decoder))
     return recipe.needs_kernels or any(PASSES[name].follows_plan for name in recipe.passes)
 
 
@@ -62,6 +66,8 @@ class Regions:
         """A brief look at the first that could be mixed, where no mix needed one; or why not."""
         if self.job.source.model.is_decoder:
             return "no mix of INT4 and INT8 was needed, or could win"
+        if self.job.source.recipe.decoder:
+            return "no mix was needed, and it takes long where tokens are generated"
         whole = next((each for each in trials if is_mixable(each.recipe) and each.speedup), None)
         try:
             return self._measure(whole, trials, _SURVEY_SHARE) if whole else ()
@@ -89,6 +95,9 @@ class Regions:
                 return _by_weights(
                     executor.call(measure_layers, graph, recipe, kept, *arguments), saved
                 )
+            if isinstance(self.builds, BuildsOfBoth):
+                both = (graph, self.job.source.build.graph, self.builds.decoder_steps)
+                return _by_weights(executor.call(measure_both, *both, kept, *arguments), saved)
             if recipe.needs_kernels:
                 return _by_weights(executor.call(measure_blocks, graph, kept, *arguments), saved)
             path, scope = (

@@ -19,6 +19,7 @@ from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.search.accuracy import AccuracyChecks
 from onnxsmith.search.builds import Builds
 from onnxsmith.search.cache import SearchCache
+from onnxsmith.search.encoder_decoders import BuildsOfBoth
 from onnxsmith.search.forms import Forms
 from onnxsmith.search.history import History, Proposal, Trial
 from onnxsmith.search.job import Job
@@ -114,6 +115,8 @@ def _prepare(job: Job, space: SearchSpace, source: Trial, cache: SearchCache) ->
     kept = KeptFloat(job.settings.keep_float)
     context = Context(checks.calibration, kept, None, job.reader, checks.fitting, space.widens)
     builds = Builds(job.source.build, context, executor, cache)
+    if source.recipe.decoder:
+        builds = BuildsOfBoth(job.source, context, cache)
     history = History(source, job.settings.objective)
     state = SearchState(job, space, history, checks, builds, Regions(job, checks, builds, cache))
     slots = executor.slots(job.source.build.size)
@@ -132,7 +135,8 @@ def try_and_select(trials: Trials, selection: Selection) -> None:
     while not selection.has_base:
         _try_all(trials, STEPS)
         selection.advance()
-    may_lose = state.space.may_lose and not state.job.source.model.is_decoder
+    source = state.job.source
+    may_lose = state.space.may_lose and not source.model.is_decoder and not source.recipe.decoder
     if may_lose and settings.wants_speed and not settings.keep_structure:
         _try_all(trials, RESTRUCTURING_STEPS)
         selection.climb()

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from onnxsmith.engines.catalogue import CPU_ENGINES, DECODER_ENGINE
+from onnxsmith.engines.loading import read_signature
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import InputError
-from onnxsmith.evaluation.loaded_model import Loadable, read_signature
+from onnxsmith.evaluation.loaded_model import Loadable
 from onnxsmith.evaluation.model_process import ModelProcess
 from onnxsmith.execution.executor import Executor
 from onnxsmith.execution.worker import WorkerError
@@ -80,7 +81,7 @@ def open_source(model: ModelFiles, threads: int | None, executor: Executor) -> S
         executor.progress.warn(
             f"The model runs, but the ONNX checker objects: {in_users_terms(fault)}"
         )
-    recipe = Recipe(engine, traits.precision, threads=threads)
+    recipe = Recipe(engine, traits.precision, threads=threads).for_graph(graph)
     return Source(model, traits, build, ModelProcess(Loadable(graph, recipe, signature), executor))
 
 

@@ -93,6 +93,8 @@ def search_space(
         return _for_a_decoder(source, settings, executor)
     if DECODER_ENGINE in settings.engines:
         raise InputError(f"{DECODER_ENGINE} runs only language models. Choose another --engine.")
+    if source.recipe.decoder and settings.shapes:
+        raise InputError("An encoder-decoder takes one input at a time. Leave out --shape.")
     engines = _usable_engines(settings, executor)
     own, traits = source.traits.precision, source.traits
     if traits.has_maps:
@@ -131,6 +133,9 @@ def search_space(
         last_resort = recipes("int8", "int8-nncf")
     if may_lower and not settings.wants_speed:
         uncalibrated = [*recipes("int8", "int8-storage"), *uncalibrated]
+    if source.recipe.decoder:  # whose activations change too much from token to token for one scale
+        uncalibrated = [each.for_graph(source.build.graph) for each in uncalibrated]
+        calibrated = last_resort = []
     rounds = _in_chosen_precisions(
         [uncalibrated, calibrated, last_resort], settings.precisions, has_data, executor
     )

@@ -82,7 +82,8 @@ def bucket_lengths(counts: Mapping[int, int], most: int) -> list[int]:
 
 def make_specialiser(job: Job) -> Specialiser:
     source, seen = job.source, job.split.shapes
-    if not any(spec.is_dynamic for spec in source.signature.inputs) or not seen:
+    is_dynamic = any(spec.is_dynamic for spec in source.signature.inputs)
+    if not is_dynamic or not seen or source.recipe.decoder:
         return Specialiser((), None)
     padding = find_padding(source.process, [shapes for shapes, _ in seen], job.split.calibration)
     if not job.settings.shapes:

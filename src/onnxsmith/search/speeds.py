@@ -155,7 +155,8 @@ def _is_in_doubt(gain: Ratio, length: Length) -> bool:
 
 
 def _beside(trial: Trial, own: list[Timing], rival: Trial, theirs: list[Timing]) -> Trial:
-    trial = replace(trial, speedup=rival.speed * ratio(own, theirs).value)
+    share = statistics.median(each.encoder_share for each in own)
+    trial = replace(trial, speedup=rival.speed * ratio(own, theirs).value, encoder_share=share)
     if not own[0].first_token:
         return trial
     firsts = ([each.first_token for each in side] for side in (own, theirs))

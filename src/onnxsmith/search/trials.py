@@ -175,9 +175,9 @@ class Trials:
             self.process(trial).discard()
             return trial.rejected("failed", str(error))
         source = self.history.source.recipe
-        is_like_source = (trial.recipe.place, trial.recipe.precision) == (
-            source.place,
-            source.precision,
+        is_like_source = all(
+            getattr(trial.recipe, name) == getattr(source, name)
+            for name in ("place", "precision", "decoder")
         )
         is_rewritten = trial.recipe.passes[-1:] == ("rewritten",)
         if is_like_source and is_rewritten and (trial.distance or 0) > FLOAT_ROUNDING:

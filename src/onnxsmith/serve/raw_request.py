@@ -3,12 +3,14 @@
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from onnxsmith.bundle.predicting import USUAL_MIN_SCORE
+from onnxsmith.data.decoding import USUAL_DECODING, DecodingOptions
 from onnxsmith.data.given_inputs import TokenIds, as_sample
 from onnxsmith.data.inputs import Prepared
 from onnxsmith.data.samples import Sample
@@ -21,6 +23,7 @@ from onnxsmith.serve.scheduler import Run
 from onnxsmith.serve.version import Version
 from onnxsmith.tasks.pipeline import Pipeline
 
+Made = TypeVar("Made")
 _SHORT_TEXT = 500  # characters; quicker to read than to hand to a thread
 _FEEDS_AT_ONCE = 32
 _FEW_INPUTS = 8
@@ -49,8 +52,11 @@ class RawRequest(InferenceRequest):
     inputs: Sequence[Raw]  # one image, or texts, each of which may be a pair
     min_score: float = USUAL_MIN_SCORE
     prompt_name: str | None = None
+    decoding: DecodingOptions = USUAL_DECODING
     needs_task: str | None = None  # for a route that only one task can answer
     _work: dict[Version, _Work] = field(default_factory=dict)
+
+    is_audio: ClassVar[bool] = False
 
     @property
     def _is_text(self) -> bool:
@@ -69,10 +75,10 @@ class RawRequest(InferenceRequest):
         super().check(version)
         if (steps := model.preprocessing) is None:
             raise RequestError(
-                f"{version} has no preprocessing for images or text. "
+                f"{version} has no preprocessing for images, text or audio. "
                 "Send tensors to /v2/models/NAME/infer."
             )
-        if steps.takes_text != self._is_text:
+        if steps.takes_text != self._is_text or steps.takes_audio != self.is_audio:
             raise RequestError(f"{version} takes {steps.noun}.")
         for number, given in enumerate(self.inputs, 1):
             if type(given) is tuple and (objection := model.task.objection_to_texts(len(given))):
@@ -86,7 +92,7 @@ class RawRequest(InferenceRequest):
         if len(self.inputs) <= _FEW_INPUTS and all(map(_is_short, self.inputs)):
             work = self._prepare(version)
         else:
-            work = await self._prepare_aside(version, deadline)
+            work = await prepared_aside(version, deadline, partial(self._prepare, version))
         feeds = [feed for _, prepared in work.inputs for feed in prepared.feeds]
         if len(feeds) == 1:
             return [await scheduler.run(feeds[0], deadline, can_wait)]
@@ -114,7 +120,7 @@ class RawRequest(InferenceRequest):
             raise FaultError(f"{version}: {error}") from error
 
     def likeness(self, *sides: tuple[Version, list[Run]]) -> float:
-        task = self._work[sides[0][0]].pipeline.task
+        task = sides[0][0].description.for_input(self._is_text).task
         pairs = zip(*(self.predictions(*side) for side in sides), strict=True)
         return sum(task.answer_likeness(*pair) for pair in pairs) / len(self.inputs)
 
@@ -129,7 +135,10 @@ class RawRequest(InferenceRequest):
             version.scheduler.work.output_seconds += time.perf_counter() - started
             return predictions
 
-        is_slow = self._work[version].pipeline.task.is_slow_to_read or len(runs) > _FEW_INPUTS
+        is_slow = (
+            version.description.for_input(self._is_text).task.is_slow_to_read
+            or len(runs) > _FEW_INPUTS
+        )
         return await aside(finish) if is_slow else finish()
 
     async def answers(self, version: Version, runs: list[Run]) -> list[dict[str, Any]]:
@@ -138,21 +147,11 @@ class RawRequest(InferenceRequest):
             model.task.answer(own, model.signature) for own in await self.finished(version, runs)
         ]
 
-    async def _prepare_aside(self, version: Version, deadline: float) -> _Work:
-        version.scheduler.preparing += 1
-        try:
-            async with asyncio.timeout(deadline - time.monotonic()):
-                return await aside(self._prepare, version)
-        except TimeoutError as error:
-            raise LateError from error
-        finally:
-            version.scheduler.preparing -= 1
-
     def _prepare(self, version: Version) -> _Work:
         started, model = time.perf_counter(), version.description.for_input(self._is_text)
         try:
             pipeline = model.task.pipeline(model.preprocessing)
-            pipeline = pipeline.with_options(self.min_score, self.prompt_name)
+            pipeline = pipeline.with_options(self.min_score, self.prompt_name, self.decoding)
             numbered = enumerate(self.inputs, 1)
             samples = [_sample(*each, pipeline, model.encoding) for each in numbered]
             inputs = []
@@ -170,6 +169,18 @@ class RawRequest(InferenceRequest):
         version.scheduler.work.input_seconds += time.perf_counter() - started
         self._work[version] = work = _Work(pipeline, inputs)
         return work
+
+
+async def prepared_aside(version: Version, deadline: float, work: Callable[[], Made]) -> Made:
+    """It counts against the version's queue meanwhile."""
+    version.scheduler.preparing += 1
+    try:
+        async with asyncio.timeout(deadline - time.monotonic()):
+            return await aside(work)
+    except TimeoutError as error:
+        raise LateError from error
+    finally:
+        version.scheduler.preparing -= 1
 
 
 def _is_short(given: Raw) -> bool:

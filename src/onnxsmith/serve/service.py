@@ -52,6 +52,13 @@ class Service:
             raise NotFoundError(f"No model {quoted(name)} is live here. These are: {served}.")
         return endpoint
 
+    def only_one_for(self, task: str) -> str:
+        """The model for a request that names none."""
+        names = [name for name in self.endpoints if self.listed(name)["task"] == task]
+        if len(names) != 1:
+            raise RequestError(f'Give the "model": {len(names)} for {task} are served here.')
+        return names[0]
+
     def lighter(self, name: str, pinned: str = "") -> Version | None:
         """The model's fallback. A request that pins a version has none."""
         other = self.endpoints.get(self.settings.fallbacks.get(name, ""))

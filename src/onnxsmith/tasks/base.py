@@ -15,6 +15,7 @@ from onnxsmith.data.texts import texts_of
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
 from onnxsmith.progress import Progress
+from onnxsmith.tasks.audio_pipeline import AudioPipeline
 from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.display import Difference, Shown, glimpse, moved_values, shortened
 from onnxsmith.tasks.pipeline import Pipeline
@@ -30,7 +31,7 @@ class Task(Struct, frozen=True, tag_field="kind"):
     A bundle stores its fields, so that `run` and the server can answer in its terms.
     """
 
-    own_input: ClassVar[type[Preprocessing] | None] = None  # for other input than images and text
+    own_input: ClassVar[type[Preprocessing] | None] = None  # for other input than the usual
     joins_pairs: ClassVar[bool] = True  # the two texts of a pair go into one feed
     pair_parts: ClassVar[str | None] = None  # what the two are, if it takes nothing but pairs
     takes_pairs: ClassVar[bool] = True
@@ -103,7 +104,7 @@ class Task(Struct, frozen=True, tag_field="kind"):
     # From outputs to an answer
 
     def pipeline(self, steps: Preprocessing | None) -> Pipeline:
-        return Pipeline(self, steps)
+        return (AudioPipeline if steps and steps.takes_audio else Pipeline)(self, steps)
 
     @property
     def scored_outputs(self) -> tuple[int, ...] | None:
@@ -138,6 +139,14 @@ class Task(Struct, frozen=True, tag_field="kind"):
     ) -> dict[str, Array]:
         """What `run` saves of one answer in an .npz file."""
         return outputs
+
+    def subtitles(self, prediction: Outputs) -> str:
+        """What `run` saves of one answer in an .srt file."""
+        raise InputError("Subtitles are for the task speech-recognition. Choose another output.")
+
+    def as_probe(self, feed: Feed) -> Feed:
+        """A made-up feed, or a sample's, in a form that is valid and quick to answer."""
+        return feed
 
     # Scoring
 
@@ -249,6 +258,9 @@ class Task(Struct, frozen=True, tag_field="kind"):
         """The part that `compare` keeps of each answer, to compare value by value."""
         return outputs
 
+    def compared_names(self, signature: Signature) -> list[str]:
+        return [spec.name for spec in signature.outputs]
+
     def matched_error(
         self, source: Predictions, candidate: Predictions
     ) -> tuple[float, str] | None:
@@ -287,7 +299,8 @@ class Task(Struct, frozen=True, tag_field="kind"):
         if steps:
             texts = self.example_texts()
             example = texts if len(texts) > 1 else texts[0]
-            return f"answer = session.predict({example if steps.takes_text else 'image.jpg'!r})"
+            file = "recording.wav" if steps.takes_audio else "image.jpg"
+            return f"answer = session.predict({example if steps.takes_text else file!r})"
         feed = ", ".join(f"{spec.name!r}: ..." for spec in signature.inputs)
         return f"outputs = session.run(None, {{{feed}}})"
 

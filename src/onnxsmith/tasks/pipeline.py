@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from onnxsmith.data.arrays import row_names
+from onnxsmith.data.decoding import USUAL_DECODING, DecodingOptions
 from onnxsmith.data.inputs import Prepared, Preprocessing
 from onnxsmith.data.samples import Sample, SomeRows, counted_rows, prepare
 from onnxsmith.data.texts import Text, prepare_texts, texts_of
@@ -47,15 +48,20 @@ class Pipeline:
     steps: Preprocessing | None
 
     def with_options(
-        self, min_score: float, prompt_name: str | None = None, prompt: str | None = None
+        self,
+        min_score: float,
+        prompt_name: str | None = None,
+        decoding: DecodingOptions = USUAL_DECODING,
     ) -> "Pipeline":
         if not isinstance(min_score, int | float | np.floating) or not 0 <= min_score <= 1:
             raise InputError(
                 f"The least score is {min_score}. Give a share from 0 to 1, such as 0.4."
             )
         steps, task = self.steps, self.task.at_least(min_score)
-        if (prompt_name, prompt) != (None, None):
-            steps = (steps or Preprocessing()).with_prompt(prompt_name, prompt)
+        if prompt_name is not None and decoding.prompt is None:
+            steps = (steps or Preprocessing()).with_prompt(prompt_name)
+        if decoding.given:
+            steps = (steps or Preprocessing()).with_decoding(decoding)
         return self if (task, steps) == (self.task, self.steps) else task.pipeline(steps)
 
     def prepare(self, samples: Sequence[Sample]) -> Sequence[Prepared | InputError]:

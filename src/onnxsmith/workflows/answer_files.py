@@ -1,10 +1,10 @@
-"""What `run` gives back, as JSON or as arrays in a file."""
+"""What `run` gives back, as JSON, arrays or subtitles in a file."""
 
 import os
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
@@ -21,7 +21,7 @@ from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.relative_error import as_array
 from onnxsmith.workflows.run import Answer, Running
 
-_SUFFIXES = (".json", ".jsonl", ".npz")
+_SUFFIXES = (".json", ".jsonl", ".npz", ".srt")
 
 
 def check_answer_file(path: Path, inputs: Sequence[str], bundle: Path) -> None:
@@ -60,6 +60,8 @@ def write_answers(path: Path, running: Running, answers: Iterable[Answer]) -> No
         with (unfinished := scratch / path.name).open("wb") as file:
             if path.suffix.lower() == ".npz":
                 _write_arrays(file, answers, scratch)
+            elif path.suffix.lower() == ".srt":
+                file.write(_subtitles(path, answers).encode())
             else:
                 file.writelines(as_json(running, answers))
         unfinished.replace(path)
@@ -69,6 +71,15 @@ def fields_of(answer: Answer) -> dict[str, Any]:
     if answer.error:
         return {"error": _valid(answer.error)}
     return answer.task.answer(answer.result.prediction, answer.signature)
+
+
+def _subtitles(path: Path, answers: Iterable[Answer]) -> str:
+    first, *others = islice(answers, 2)
+    if others:
+        raise InputError(
+            f"{path}: holds the subtitles of one recording. Give one, or a .json file."
+        )
+    return first.task.subtitles(first.result.prediction)
 
 
 def _write_lines(path: Path, answers: Iterable[Answer]) -> None:
@@ -102,7 +113,7 @@ def _valid(text: str) -> str:
 
 def _arrays(answer: Answer) -> dict[str, Array]:
     result, names = answer.result, [spec.name for spec in answer.signature.outputs]
-    outputs = dict(zip(names, map(as_array, result.outputs), strict=True))
+    outputs = dict(zip(names, map(as_array, result.outputs), strict=False))  # a transcript has none
     outputs = answer.task.arrays(outputs, result.prediction, answer.is_text)
     return {
         name: np.atleast_1d(output.astype(str) if output.dtype == object else output)

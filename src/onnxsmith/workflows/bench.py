@@ -16,6 +16,7 @@ from onnxsmith.documents import as_document
 from onnxsmith.errors import InputError
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import Executor, open_executor
+from onnxsmith.model.generation import has_decoder, whole_signature
 from onnxsmith.model.graph_files import declared_signature
 from onnxsmith.model.shape_ranges import parse_ranges
 from onnxsmith.progress import current_progress
@@ -128,7 +129,8 @@ def _subject(model: Any, options: ExportOptions, executor: Executor) -> Subject:
     if isinstance(found := find_model_or_bundle(model, options, executor), Path):
         return Subject.of_bundle(found)
     files = as_onnx(found, options, executor)
-    return Subject(files, declared_signature(files.graph))
+    signature = declared_signature(files.graph)
+    return Subject(files, whole_signature(signature) if has_decoder(files.graph) else signature)
 
 
 def _priced(models: Sequence[Figures], price: float) -> tuple[Figures, ...]:

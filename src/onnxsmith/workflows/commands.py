@@ -52,6 +52,7 @@ def search_flags(settings: Settings, options: DataOptions) -> Flags:
         "output-form": options.flags.output_form,
         **{flag: own and own.name for flag, own in options.functions._asdict().items()},
         **dict(zip(("query-prompt", "passage-prompt"), options.prompts, strict=True)),
+        **{name.replace("_", "-"): value for name, value in options.decoding.given.items()},
         "text-column": list(columns.texts),
         **{f"{role}-column": getattr(columns, role) for role in ("query", "label", "id")},
         "metric": metric

@@ -18,6 +18,7 @@ from onnxsmith.evaluation.answers import NoAnswerError
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.measure.budget import Budget
+from onnxsmith.model.generation import is_whole
 from onnxsmith.model.locate import Checkpoint, ModelFiles
 from onnxsmith.model.signature import TensorSpec
 from onnxsmith.progress import current_progress
@@ -64,6 +65,10 @@ def compare(
         sides = _open_sides(first, second, places, options.exporting, executor)
         a, b = sides[0], sides[-1]  # the same, if it is alone
         subjects = [a.subject, b.subject]
+        if is_whole(b.signature) and (layers or guests):
+            raise InputError(
+                "An encoder-decoder is compared by its text. Leave out --layers and --python."
+            )
         try:
             known = understand(_with_both_settings(*subjects), path, options, 0, executor)
             gate = gate.with_defaults(subjects, known)

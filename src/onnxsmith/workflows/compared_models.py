@@ -15,7 +15,7 @@ from onnxsmith.data.recorded_runs import RecordedRun
 from onnxsmith.data.samples import Sample
 from onnxsmith.diagnosis.tables import table_sizes
 from onnxsmith.engines.catalogue import CPU_ENGINES
-from onnxsmith.engines.loading import get_engine, load_runner
+from onnxsmith.engines.loading import load_runner, read_signature
 from onnxsmith.engines.recipe import Recipe, recipe_on
 from onnxsmith.errors import InputError, OnnxsmithError, one_line
 from onnxsmith.evaluation.answers import Answerer, NoAnswerError
@@ -84,6 +84,8 @@ def open_compared(
     if isinstance(found, ModelFiles):
         return _onnx_model(found, engine or CPU_ENGINES[0], executor)
     model = open_torch_model(found, options)
+    if model.generates:  # its export is held to PyTorch's logits and text as it is made
+        return _onnx_model(as_onnx(found, options, executor), CPU_ENGINES[0], executor)
     files = ModelFiles(model.name, model.name, Path(model.name))
     files = with_settings(files, model.library.files, executor.new_folder())
     name, subject = f"{model_name(found)} on PyTorch", Subject(files, model.signature())
@@ -94,8 +96,8 @@ def open_compared(
 def _onnx_model(files: ModelFiles, engine: str, executor: Executor) -> ComparedModel:
     graph = copy_model(files.graph, executor.new_folder())
     try:
-        recipe = recipe_on(engine, read_traits(graph).precision)
-        signature = get_engine(recipe.engine).read_signature(graph)
+        recipe = recipe_on(engine, read_traits(graph).precision).for_graph(graph)
+        signature = read_signature(recipe.engine, graph)
         if recipe.needs_profile and any(spec.is_dynamic for spec in signature.inputs):
             raise OnnxsmithError("its inputs are dynamic; compare a bundle, which has their ranges")
         runner = load_runner(graph, recipe, signature)

@@ -15,7 +15,7 @@ from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.execution.worker import WorkerError
 from onnxsmith.model.embedded import with_embedded_settings
 from onnxsmith.model.graph_files import GRAPH_NAME, external_locations, save_proto
-from onnxsmith.model.locate import Checkpoint, ModelFiles, locate_model, text_tower_beside
+from onnxsmith.model.locate import Checkpoint, ModelFiles, locate_model, parts_beside
 from onnxsmith.model.signature import format_shape
 from onnxsmith.progress import current_progress
 from onnxsmith.pytorch.entry import export_decoder, export_to, is_module
@@ -59,8 +59,9 @@ def export_file(source: Any, output: Path, options: ExportOptions) -> Exported:
         output.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(output.parent) as folder:
             exported = _export(found, options, folder / output.name, executor)
-            if not (folder / (tower := text_tower_beside(output)).name).exists() and tower.exists():
-                raise InputError(f"{tower}: would be taken for this model's text tower. Remove it.")
+            for part, what in parts_beside(output).items():
+                if not (folder / part.name).exists() and part.exists():
+                    raise InputError(f"{part}: would be taken for this model's {what}. Remove it.")
             # The graph last, since it names the weights file.
             for path in sorted(folder.iterdir(), key=lambda path: path.name == output.name):
                 shutil.move(path, output.with_name(path.name))

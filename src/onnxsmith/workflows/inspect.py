@@ -17,8 +17,8 @@ from onnxsmith.diagnosis.traps import find_traps
 from onnxsmith.diagnosis.weightless import all_graphs, all_nodes, constant_tensors, weightless
 from onnxsmith.documents import as_document
 from onnxsmith.engines.catalogue import ENGINES, is_installed
+from onnxsmith.engines.loading import read_signature
 from onnxsmith.errors import InputError
-from onnxsmith.evaluation.loaded_model import read_signature
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.execution.worker import WorkerError

@@ -34,6 +34,7 @@ def check_for_language(data: Path | None, settings: Settings, options: DataOptio
         "--metric": options.metric,
         "the flags of other tasks": options.flags != TaskFlags() or any(options.functions),
         "the prompts and the columns": any(options.prompts) or options.rules.columns.all,
+        "the flags of speech and text to text": options.decoding.given,
         "--ignore-output": options.ignored_outputs,
         "--reembed": options.reembed,
         "--tokenizer": options.tokenizer,

@@ -8,6 +8,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, cast, get_args
 
 import numpy as np
 
+from onnxsmith.data.decoding import DecodingOptions
 from onnxsmith.data.delimited import RowRules, column_names
 from onnxsmith.data.image_preprocessing import RESIZES, ImageOptions
 from onnxsmith.data.reading import InMemory, data_files, spool
@@ -47,6 +48,11 @@ class ModelFlags(TypedDict, total=False):
     tokenizer: PathLike | None
     query_prompt: str | None
     passage_prompt: str | None
+    language: str | None
+    translate: bool | None
+    prompt: str | None
+    beams: int | None
+    max_tokens: int | None
     text_columns: str | Sequence[str]
     query_column: str | None
     label_column: str | None
@@ -83,6 +89,7 @@ class DataOptions:
     prompts: tuple[str | None, str | None]  # of queries, and of passages
     rules: RowRules
     functions: UserFunctions
+    decoding: DecodingOptions
     score: Score | None = None  # in place of the task's own
     unlabelled: Path | None = None
 
@@ -126,6 +133,7 @@ def data_options(
         prompts=(flags.get("query_prompt"), flags.get("passage_prompt")),
         rules=RowRules(columns=column_names(flags)),
         functions=functions,
+        decoding=DecodingOptions.among(flags),
     )
 
 

@@ -128,7 +128,8 @@ class Reference:
 
     def _judged(self, actual: Run) -> dict[str, Any]:
         expected, gate = self._expected, self._gate
-        outputs = differences(self._first.signature, _outputs(expected), _outputs(actual))
+        names = self._reader.compared_names(self._first.signature)
+        outputs = differences(names, _outputs(expected), _outputs(actual))
         error, what = self._worst_error(outputs, actual)
         findings = [
             (False, f"{output.output!r} has {output.invalid_values:,} new NaN or infinite values")

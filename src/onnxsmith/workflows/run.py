@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxsmith.bundle.session import Session
+from onnxsmith.data.decoding import USUAL_DECODING, DecodingOptions
 from onnxsmith.data.delimited import RowId, RowRules
 from onnxsmith.data.reading import (
     data_files,
@@ -80,6 +81,7 @@ class RunOptions:
     prompt_name: str | None
     rules: RowRules
     keeps_outputs: bool
+    decoding: DecodingOptions = USUAL_DECODING
 
 
 class Running:
@@ -109,7 +111,8 @@ class Running:
             raise InputError(held_back[0].error)
 
     def _pipeline(self, own: Pipeline) -> Pipeline:
-        pipeline = own.with_options(self._options.min_score, self._options.prompt_name)
+        options = self._options
+        pipeline = own.with_options(options.min_score, options.prompt_name, options.decoding)
         if pipeline.steps:
             pipeline.steps.warm_up()
         return pipeline
@@ -158,7 +161,8 @@ class Running:
             yield _text(given, pipeline)
             return
         terms = (_signature(session), pipeline.steps, scratch, self._options.rules)
-        task, has_prompt = pipeline.task, self._options.prompt_name is not None
+        task, options = pipeline.task, self._options
+        has_prompt = (options.prompt_name, options.decoding.prompt) != (None, None)
         for sample in stream_samples(Path(given), *terms)[1]:
             if not isinstance(sample, Text):
                 yield sample

@@ -23,13 +23,15 @@ from onnxsmith.data.texts import join_pairs
 from onnxsmith.diagnosis.tables import table_sizes
 from onnxsmith.engines.catalogue import CPU_ENGINES
 from onnxsmith.engines.recipe import recipe_on
+from onnxsmith.errors import InputError
 from onnxsmith.execution.executor import Executor
+from onnxsmith.model.generation import is_whole
 from onnxsmith.model.graph_files import read_structure
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.shape_ranges import ShapeRange, check_ranges, shapes_at
 from onnxsmith.model.signature import Feed, feed_bytes, format_shape
 from onnxsmith.workflows.options import DataOptions
-from onnxsmith.workflows.understanding import Subject, find_preprocessing
+from onnxsmith.workflows.understanding import Subject, find_preprocessing, with_decoding
 
 _MOST_FEEDS, _MOST_BYTES, _GENERATED = 64, 50_000_000, 4
 
@@ -132,6 +134,7 @@ def _feeds(model: Subject, inputs: Inputs, executor: Executor) -> tuple[list[Fee
         if manifest
         else find_preprocessing(model, inputs.data, inputs.options)
     )
+    steps = with_decoding(steps, inputs.options)
     if inputs.data:
         samples = open_samples(
             inputs.data, signature, steps, executor.new_folder(), 0, inputs.options.rules
@@ -141,6 +144,8 @@ def _feeds(model: Subject, inputs: Inputs, executor: Executor) -> tuple[list[Fee
     probes = probe_feeds(path, manifest) if manifest else []
     if probes and not inputs.ranges:
         return probes, f"a bundle's probes, {_shapes(probes)}"
+    if is_whole(signature):
+        raise InputError("An encoder-decoder's time depends on what it writes. Give --data.")
     check_ranges(inputs.ranges, signature)
     guesses = guessed_shapes(signature)
     guesses |= steps.usual_shapes() if steps else {}

@@ -19,6 +19,7 @@ from onnxsmith.data.texts import join_pairs
 from onnxsmith.data.user_preprocessing import UserPreprocessing
 from onnxsmith.errors import InputError
 from onnxsmith.execution.executor import Executor
+from onnxsmith.model.generation import is_whole
 from onnxsmith.model.graph_files import weight_files
 from onnxsmith.model.locate import ModelFiles
 from onnxsmith.model.signature import Outputs, Signature
@@ -83,6 +84,8 @@ def understand(
     signature, progress = subject.signature, executor.progress
 
     def read_samples(steps: Preprocessing | None, data: Path | None = data) -> Samples:
+        if data is None and is_whole(signature):
+            raise InputError("An encoder-decoder's text is judged on real samples. Give --data.")
         if data is None:
             return generated_samples(signature, _GENERATED_SAMPLES, None, subject.table_sizes)
         progress.working_on("Reading the samples")
@@ -98,6 +101,7 @@ def understand(
         if not isinstance(steps, TextPreprocessing):
             raise InputError("The model takes no text. Leave out the prompts.")
         steps = steps.with_retrieval_prompts(*options.prompts)
+    steps = with_decoding(steps, options)
     samples, task = read_samples(steps), options.functions.put_into(subject.task)
     if task is None or options.task or replace(options.flags, postprocess=None) != TaskFlags():
         task = _task(subject, steps, samples, options, progress)
@@ -117,6 +121,11 @@ def understand(
         samples = join_pairs(samples)
     if objection := task.objection_to_texts(1 if samples.kind == "texts" else 0):
         raise InputError(f"{samples.items[0].name}: {objection} Give a table with both.")
+    if samples.kind == "text pairs" and is_whole(signature):
+        raise InputError(
+            f"{samples.origin}: holds pairs, but the model reads one text. Name it with "
+            "--text-column, and what it should become with --label-column."
+        )
     if options.metric:
         names = tuple(spec.name for spec in signature.outputs)
         return Understanding(steps, samples, task, UserMetric(options.metric, names))
@@ -128,6 +137,11 @@ def understand(
         return Understanding(steps, samples, task, score, extras)
     others = _like(samples, read_samples(steps, options.unlabelled), task, progress)
     return Understanding(steps, samples, task, score, extras, others)
+
+
+def with_decoding(steps: Preprocessing | None, options: DataOptions) -> Preprocessing | None:
+    given = options.decoding
+    return (steps or Preprocessing()).with_decoding(given) if given.given else steps
 
 
 def _like(labelled: Samples, others: Samples, task: Task, progress: Progress) -> Samples:
@@ -156,6 +170,11 @@ def _task(
     progress: Progress,
 ) -> Task:
     progress.working_on("Loading the source model")
+    if is_whole(subject.signature):  # whose settings tell its task
+        task = choose_task(Clues(subject.model, subject.signature, samples, [], steps=steps), None)
+        if options.task not in (None, task.name()) or options.flags != TaskFlags():
+            raise InputError(f"This encoder-decoder's task is {task.name()}. Choose no other.")
+        return task
     answers = subject.first_answers(samples)
     clues = Clues(subject.model, subject.signature, samples, answers, options.flags, steps)
     return choose_task(clues, options.task)

@@ -20,6 +20,7 @@ from onnxsmith.passes.fusion.quantization import (
     sample_rows,
 )
 from onnxsmith.passes.fusion.stacks import join_blocks, read_shapes_from_input
+from onnxsmith.passes.fusion.unfolding import unfold_convolutions
 from onnxsmith.passes.fusion.writing import Writer, connect
 from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.rewrites.formulas import restore_formulas
@@ -38,6 +39,8 @@ class FuseBlocks(Pass):
             for stack in join_blocks(editor, blocks)
             if any(_is_quantized(block, schemes) for block in stack)
         ]
+        if not stacks and self.context.kept.names:  # a mix may leave all of an encoder in float
+            return ir.passes.PassResult(model, modified=True)
         if not stacks:
             raise RefusedError(NO_LAYER)
         skippings = [find_skipping(editor, stack, self.context.calibration) for stack in stacks]
@@ -71,6 +74,7 @@ def _prepared(
     model: ir.Model, context: Context
 ) -> tuple[Editor, list[Block], dict[Linear, Scheme]]:
     restore_formulas(editor := Editor(model, context.calibration))
+    unfold_convolutions(editor, context.kept)
     editor = editor.renewed()
     blocks = find_blocks(editor)
     units = [unit for block in blocks for unit in _units(block, context.kept)]

@@ -6,7 +6,6 @@ how inputs are centred, smoothed (SmoothQuant) and grouped, by the rounding erro
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from onnxsmith.passes.tracing import Snapshot
 
 FINEST_GROUP, HIDDEN_GROUP, WIDEST_GROUP = 64, 256, 32768  # the operator's limits
 
-_CALLS, _ROWS_A_CALL = 24, 16
+_SAMPLES, _ROWS_A_CALL = 24, 16
 _STRENGTHS = (0, 0.25, 0.5, 0.75)
 _WORTH_FINER_GROUPS = 0.3  # of the squared error: they make a product up to a quarter slower
 _LARGEST_WEIGHT, _LEVELS = 127, 254
@@ -35,7 +34,7 @@ class Scheme:
 def sample_rows(source: Snapshot, names: set[str], calibration: Samples) -> dict[str, Array]:
     """Some finite rows of each tensor, evenly spread from its first, which is often special."""
     found = defaultdict(list)
-    for arrays in source.tensors(names, islice(calibration.feeds(), _CALLS)):
+    for arrays in source.tensors(names, calibration.head(_SAMPLES).feeds()):
         for name in names:
             rows = arrays[name].reshape(-1, arrays[name].shape[-1])
             rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _ROWS_A_CALL), dtype=int)]

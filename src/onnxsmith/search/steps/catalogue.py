@@ -5,6 +5,7 @@ from onnxsmith.search.steps.base import Step
 from onnxsmith.search.steps.graphs import CheckTheGraph, TryGathers, TryWithoutRewrites
 from onnxsmith.search.steps.knobs import CheapPasses, TurnKnobs
 from onnxsmith.search.steps.mixing import Mix, starts_of_mixes
+from onnxsmith.search.steps.pairing import PairAnew
 from onnxsmith.search.steps.precisions import AnyShape, Precisions, StandardFallback
 from onnxsmith.search.steps.tuning import Tune, best_of_each_kind
 
@@ -19,6 +20,7 @@ STEPS: tuple[Step, ...] = (
     Tune(starts_of_mixes),
     Mix(),
     Precisions(precisions.uncalibrated),
+    PairAnew(),
     Tune(best_of_each_kind),
     Precisions(precisions.last_resort),
     StandardFallback(),

@@ -105,13 +105,17 @@ def _without_and_with_gathers(state: SearchState, place: str) -> tuple[Proposal,
     )
     if recipe.device == "cpu" or not job.source.traits.samples_grids or not _sound_graph(state):
         return None
-    plain = replace(recipe, passes=("clean",), batch=source.batch)
+    plain = replace(recipe, passes=("clean",), batch=source.batch, decoder=source.decoder)
     return Proposal(plain), Proposal(replace(plain, passes=("clean", "gathers")))
 
 
 def _is_float_graph(trial: Trial) -> bool:
     passes = set(trial.recipe.passes)
-    return bool(trial.speedup and passes) and passes <= {"clean", "gathers", "rewritten"}
+    return (
+        bool(trial.speedup and passes)
+        and trial.change != "pairing"
+        and passes <= {"clean", "gathers", "rewritten"}
+    )
 
 
 def _strays(trial: Trial, other: Trial | None) -> bool:

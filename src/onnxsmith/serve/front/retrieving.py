@@ -14,7 +14,6 @@ from onnxsmith.serve.protocol.predictions import checked_texts
 from onnxsmith.serve.raw_request import OwnTokens, Raw, RawRequest
 from onnxsmith.serve.requests import aside
 from onnxsmith.serve.routing import Route
-from onnxsmith.serve.service import Service
 from onnxsmith.serve.worker.running import Description
 from onnxsmith.tasks.rows import sigmoid
 
@@ -35,7 +34,7 @@ async def embeddings(request: Request) -> Response:
 
 async def rerank(request: Request) -> Response:
     asked = retrieval.read_rerank(await request.body(), request.max_body)
-    route = Route(request.service, asked.model or _only_reranker(request.service), "")
+    route = Route(request.service, asked.model or request.service.only_one_for("reranking"), "")
     raw = RawRequest(asked.pairs, needs_task="reranking")
     origin, logits, tokens = await _table(request, route, raw, request.routing_key)
     scores = sigmoid(logits.ravel()).tolist()  # these clients expect one from 0 to 1
@@ -63,11 +62,3 @@ def _of_tokens(given: list[Any], model: Description) -> list[Raw]:
         else:
             inputs.append((retrieval.openai_text(number, ids),))
     return inputs
-
-
-def _only_reranker(service: Service) -> str:
-    live = ((name, endpoint.live) for name, endpoint in service.endpoints.items())
-    names = [name for name, own in live if own.has_started and own.description.task.ranks_pairs]
-    if len(names) != 1:
-        raise RequestError(f'Give the "model": {len(names)} rerankers are served here.')
-    return names[0]

@@ -6,6 +6,7 @@ A table of patterns, since Starlette's router adds about 12 microseconds to each
 import re
 from collections.abc import Awaitable, Callable
 
+from onnxsmith.serve.audio_request import AudioRequest
 from onnxsmith.serve.failures import (
     ForbiddenError,
     NotFoundError,
@@ -15,7 +16,7 @@ from onnxsmith.serve.failures import (
     WrongMethodError,
     quoted,
 )
-from onnxsmith.serve.front import generating, retrieving
+from onnxsmith.serve.front import generating, retrieving, transcribing
 from onnxsmith.serve.front.access import Claim, refuse_loading, require_local_name, require_token
 from onnxsmith.serve.front.exchange import Message, Receive, Request, Response, Send, naming
 from onnxsmith.serve.protocol import documents, predictions, rest
@@ -31,7 +32,8 @@ Handler = Callable[..., Awaitable[Response]]
 _MODEL = r"/models/([^/]+)(?:/versions/([^/]+))?"
 _FOR_PROBES = ("/v2/health/live", "/v2/health/ready")  # they need no token
 _CHAT = "/v1/chat/completions"
-_OPENAIS = (_CHAT, "/v1/completions", "/v1/embeddings", "/v1/responses")  # for their errors' form
+# These answer errors in OpenAI's form.
+_OPENAIS = (_CHAT, "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/audio/")
 _JSON_LENGTH = b"inference-header-content-length"
 
 
@@ -67,8 +69,8 @@ def _handle(method: str, path: str, request: Request) -> Awaitable[Response]:
             return handler(request, *match.groups(""))
     raise NotFoundError(
         f"There is no route {quoted(path)}. A model takes POST /v1/models/NAME:predict and "
-        f"/v2/models/NAME/infer; some take /v1/embeddings, /v1/rerank or {_CHAT}. GET "
-        "/v1/models lists them."
+        f"/v2/models/NAME/infer; some take /v1/embeddings, /v1/rerank, /v1/audio/transcriptions "
+        f"or {_CHAT}. GET /v1/models lists them."
     )
 
 
@@ -104,6 +106,8 @@ async def _predict(request: Request, name: str, pinned: str) -> Response:
     takes_text = bool(model.preprocessing and model.preprocessing.takes_text)
     image, texts = predictions.read_prediction(body, content_type, takes_text, request.max_body)
     raw = RawRequest(texts if image is None else [image], *parameters)
+    if image is not None and model.preprocessing and model.preprocessing.takes_audio:
+        raw = await AudioRequest([image], *parameters).measured()
     version, runs, origin = await route.ask(raw, request.routing_key, request.timeout)
     answers = await raw.answers(version, runs)
     return Response.of({**origin.fields(), "answers": answers}, headers=naming(origin))
@@ -159,6 +163,7 @@ _ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", f"/v2{_MODEL}/generate(_stream)?", generating.generate),
     ("POST", _CHAT, generating.chat),
     ("POST", "/v1/embeddings", retrieving.embeddings),
+    ("POST", "/v1/audio/(transcriptions|translations)", transcribing.transcribe),
     ("POST", "/v[12]/rerank", retrieving.rerank),
     ("GET", "/v1/models", _document(Service.listing)),
     ("GET", "/v1/models/([^/:]+)", _document(Service.listed)),

@@ -3,7 +3,7 @@
 import base64
 import codecs
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated
 from urllib.parse import parse_qsl
@@ -11,6 +11,8 @@ from urllib.parse import parse_qsl
 from msgspec import Meta, Struct
 
 from onnxsmith.bundle.predicting import USUAL_MIN_SCORE
+from onnxsmith.data.decoding import DecodingOptions
+from onnxsmith.errors import InputError
 from onnxsmith.serve.failures import RequestError, TooLargeError, quoted
 from onnxsmith.serve.protocol.rest import read_json
 
@@ -52,20 +54,28 @@ def read_prediction(
     raise RequestError("The body is not UTF-8, and this model takes text.")
 
 
-def read_parameters(query: bytes) -> tuple[float, str | None]:
-    """The least score, and the name of a prompt."""
-    given = dict(parse_qsl(query.decode("latin-1"), keep_blank_values=True))
+def read_parameters(query: bytes) -> tuple[float, str | None, DecodingOptions]:
+    """The least score, the name of a prompt, and how to decode."""
+    given = dict(parse_qsl(query.decode(errors="replace"), keep_blank_values=True))
     score, prompt_name = (
         as_number(given.pop("min_score", USUAL_MIN_SCORE)),
         given.pop("prompt_name", None),
     )
-    if given:
+    if unknown := given.keys() - set(names := DecodingOptions.__struct_fields__):
         raise RequestError(
-            f"Unknown parameter {quoted(min(given))}. Give min_score or prompt_name."
+            f"Unknown parameter {quoted(min(unknown))}. Give min_score, prompt_name, "
+            f"{', '.join(names)}."
         )
     if not 0 <= score <= 1:
         raise RequestError("Give min_score as a share from 0 to 1, such as 0.4.")
-    return score, prompt_name
+    return score, prompt_name, read_decoding(given)
+
+
+def read_decoding(given: Mapping[str, object]) -> DecodingOptions:
+    try:
+        return DecodingOptions.among(given)
+    except InputError as error:
+        raise RequestError(str(error)) from error
 
 
 def read_feedback(body: bytes, max_body: int) -> tuple[str, float]:

@@ -82,8 +82,9 @@ class Trial:
     async def _compare(self, request: InferenceRequest, runs: list[Run]) -> None:
         figures, is_shadow = self.records[self.rival].total, self.rollout.mode == "shadow"
         began = time.monotonic()
+        deadline = began + request.timeouts * self._timeout
         try:
-            own = await request.put(self.rival, began + self._timeout, can_wait=False)
+            own = await request.put(self.rival, deadline, can_wait=False)
         except NoAnswerError as error:
             self.rival.note_failure(error, is_its_own := not isinstance(error, UnavailableError))
             if is_shadow and is_its_own:

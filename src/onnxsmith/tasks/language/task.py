@@ -28,6 +28,7 @@ from onnxsmith.tasks.scores import Score
 
 NLL, LIKELIEST, LOG_PROBABILITY = range(3)  # the parts of a prediction, by position
 _KEPT = 32  # of the likeliest tokens; all their logits would be 100 MB a passage
+_PROBED_TOKENS = 6  # each has a logit for the whole vocabulary
 _LEAST_PROBABILITY = 1e-7
 
 
@@ -90,6 +91,9 @@ class LanguageModel(Task, frozen=True, tag="language"):
 
     def label_free_score(self) -> Score:
         return Perplexity()
+
+    def as_probe(self, feed: Feed) -> Feed:
+        return {name: row[:, :_PROBED_TOKENS] for name, row in feed.items()}
 
     def compared_outputs(self, outputs: Outputs) -> Outputs:
         """The last position's logits. All of them would be 50 MB a passage."""

@@ -1,0 +1,184 @@
+"""A recording as one channel at one rate, decoded only as far as it has been asked for."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import chain, groupby
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from onnxsmith.data.media import opened_media, packets_to_the_end
+from onnxsmith.errors import InputError
+from onnxsmith.model.signature import Array
+
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".aif", ".aiff")
+MOST_HOURS = 12
+LEAST_RATE, MOST_RATE = 4000, 768_000
+_FORMATS = "wav,w64,flac,mp3,ogg,mov,aac,aiff,matroska,avi,mpeg,mpegts"
+_LENGTH_TOLERANCE = 0.5  # seconds
+_STRAY_MP3_PACKETS = 3  # a tag at its end, or a join of two files, is taken for a damaged frame
+_UNKNOWN_SIZE = 0x7FFF0000  # programs that write a WAV file into a pipe state so much, or more
+# Encoders put a silent frame first, which holds the counts of frames and of bytes.
+_MP3_SIZE = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", re.DOTALL)
+_LONGEST_MP3_FRAME = 1441
+_BLOCK = 1 << 16  # samples
+
+
+@dataclass(frozen=True)
+class Waveform:
+    """Samples that a caller holds, of one channel."""
+
+    name: str
+    samples: Array
+    rate: int
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Sound = Path | IO[bytes] | Waveform
+
+
+class Recording:
+    def __init__(self, name: str, blocks: Iterator[Array], rate: int) -> None:
+        self.rate = rate
+        self.position = 0  # in samples
+        self._name, self._blocks = name, blocks
+        self._held: Array = np.empty(0, np.float32)
+
+    @property
+    def seconds(self) -> float:
+        """Up to the position."""
+        return self.position / self.rate
+
+    def peek(self, count: int) -> Array:
+        """The next so many samples, or those that are left."""
+        parts, size = [self._held], len(self._held)
+        while size < count and (block := next(self._blocks, None)) is not None:
+            parts.append(block)
+            size += len(block)
+        self._held = np.concatenate(parts)
+        if not self.position and not size:
+            raise InputError(f"{self._name}: holds no sound.")
+        if not np.isfinite(self._held).all():
+            raise InputError(f"{self._name}: has samples that are NaN or infinite.")
+        _refuse_if_too_long(self._name, (self.position + size) / self.rate)
+        return self._held[:count]
+
+    def skip(self, count: int) -> None:
+        self._held, self.position = self._held[count:], self.position + count
+
+
+def trial_sounds(rate: int) -> list[Waveform]:
+    """Made up, to try a model's preprocessing on: a rising tone in noise, at two lengths."""
+    times = np.arange(2 * rate) / rate
+    sound = 0.3 * np.sin(2000 * times**2) + np.random.default_rng(0).normal(0.01, 0.02, len(times))
+    return [
+        Waveform("a trial sound", sound[:count].astype("f"), rate) for count in (rate - 7, None)
+    ]
+
+
+def is_audio(path: Path) -> bool:
+    return path.suffix.lower() in AUDIO_SUFFIXES
+
+
+@contextmanager
+def open_recording(sound: Sound, rate: int) -> Iterator[Recording]:
+    if isinstance(sound, Waveform):
+        _refuse_if_too_long(sound, len(sound.samples) / sound.rate)
+        blocks = (sound.samples[at : at + _BLOCK] for at in range(0, len(sound.samples), _BLOCK))
+        if sound.rate != rate:
+            blocks = (each for each in _mono(_frames_of(sound, blocks), rate))
+        yield Recording(sound.name, blocks, rate)
+        return
+    with _opened(sound) as (container, stream):
+        yield Recording(str(sound), _mono(_decoded(sound, container, stream), rate), rate)
+
+
+def stated_seconds(sound: Path | IO[bytes]) -> float:
+    """From its header, so quickly. 0 where it does not say."""
+    with _opened(sound) as (container, _):
+        return float((container.duration or 0) / 1e6)
+
+
+@contextmanager
+def _opened(sound: Path | IO[bytes]) -> Iterator[tuple[Any, Any]]:
+    with opened_media(sound, "audio", _FORMATS) as container:
+        stream = next(iter(container.streams.audio), None)
+        if stream is None or not stream.codec_context or not stream.rate:
+            raise InputError(f"{sound}: holds no sound that can be decoded.")
+        if not LEAST_RATE <= stream.rate <= MOST_RATE:
+            raise InputError(
+                f"{sound}: has {stream.rate:,} samples a second, and only {LEAST_RATE:,} to "
+                f"{MOST_RATE:,} are read. Its header may be damaged."
+            )
+        _refuse_if_too_long(sound, (container.duration or 0) / 1e6)
+        yield container, stream
+
+
+def _refuse_if_too_long(name: object, seconds: float) -> None:
+    if seconds > 3600 * MOST_HOURS:
+        raise InputError(f"{name}: is longer than the limit of {MOST_HOURS} hours. Split it.")
+
+
+def _decoded(sound: Path | IO[bytes], container: Any, stream: Any) -> Iterator[Any]:
+    import av
+
+    kind, count, strays = container.format.name, 0, 0
+    if kind == "flac":
+        stream.codec_context.options = {"err_detect": "crccheck+explode"}
+    start = None  # of the first packet, in the file
+    for packet in packets_to_the_end(sound, container, stream, _LENGTH_TOLERANCE):
+        start = start or packet.pos
+        try:
+            yield from (frames := packet.decode())
+            count += sum(frame.samples for frame in frames)
+        except av.InvalidDataError:
+            if kind != "mp3" or (strays := strays + 1) > _STRAY_MP3_PACKETS:
+                raise
+    if kind == "flac" and count < (stream.duration or 0):  # FFmpeg passes over a damaged frame
+        raise InputError(f"{sound}: is damaged, and lacks a part of its sound. Copy it again.")
+    if (
+        _stated_size(sound, kind, start or 0) - container.size
+        > _LENGTH_TOLERANCE * (stream.bit_rate or 0) / 8
+    ):
+        raise InputError(
+            f"{sound}: ends after {count / stream.rate:.1f} s, too early. Copy it again."
+        )
+
+
+def _stated_size(sound: Path | IO[bytes], kind: str, start: int) -> int:
+    """In bytes; 0 if unknown. FFmpeg does not tell it, and estimates a length where it is wrong."""
+    with sound.open("rb") if isinstance(sound, Path) else nullcontext(sound) as file:
+        file.seek(first := max(0, start - _LONGEST_MP3_FRAME) * (kind == "mp3"))
+        header = file.read(_LONGEST_MP3_FRAME)
+    if kind == "mp3" and (found := _MP3_SIZE.search(header)):
+        return first + int.from_bytes(found[1])
+    size = int.from_bytes(header[4:8], "little") * header.startswith(b"RIFF")
+    return size if size < _UNKNOWN_SIZE else 0
+
+
+def _frames_of(sound: Waveform, blocks: Iterable[Array]) -> Iterator[Any]:
+    if not find_spec("av"):
+        raise InputError(f"{sound}: must be resampled. Install onnxsmith's extra `audio`.")
+    import av
+
+    for block in blocks:
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(block[np.newaxis]), "flt", "mono")
+        frame.sample_rate = sound.rate
+        yield frame
+
+
+def _mono(frames: Iterable[Any], rate: int) -> Iterator[Array]:
+    """The mean of the channels. Files that were joined may change their form on the way."""
+    import av
+
+    for _, alike in groupby(frames, lambda f: (f.format.name, f.layout.name, f.sample_rate)):
+        resampler = av.AudioResampler("flt", rate=rate)
+        for frame in chain(alike, [None]):  # which flushes it
+            for each in resampler.resample(frame):
+                yield each.to_ndarray().reshape(each.samples, -1).mean(axis=1)

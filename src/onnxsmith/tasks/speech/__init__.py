@@ -1,0 +1,1 @@
+"""Speech recognition: Whisper, and CTC models such as wav2vec2."""
