@@ -79,7 +79,7 @@ def test_samples_in_memory(session):
 def test_a_file_that_is_cut_short_is_named(session, tmp_path, name, codec):
     path = record(tmp_path / name, spoken(saying(0, 10)), codec=codec)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.raises(InputError, match=f"{name}: (ends after|is not readable)"):
+    with pytest.raises(InputError, match=f"{name}: (ends after|cannot be read as audio)"):
         session.predict(path)
 
 

@@ -226,7 +226,7 @@ def test_a_playlist_under_a_videos_name_opens_nothing(tmp_path, cli):
     video(tmp_path / "private.mp4")
     (tmp_path / "a.mp4").write_text("ffconcat version 1.0\nfile private.mp4\n")
     assert (
-        "not a readable video"
+        "cannot be read as video"
         in cli("run", toy_tasks.segmenter(tmp_path / "m"), "a.mp4", status=2).err
     )
 

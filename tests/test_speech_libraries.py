@@ -195,12 +195,11 @@ def test_whisper(tmp_path, clips):
         strict=False,
     ):
         assert session.predict(clip, **ours)["text"] == text_of(theirs(samples_of(clip), **own)[0])
-    long = np.concatenate([samples_of(each) for each in clips + clips[:2]])
+    long = np.concatenate([samples_of(each) for each in clips + clips])
+    assert len(long) > 35 * RATE  # more than one window
     answer = session.predict(long, timestamps=True)
     [segments] = theirs(long, return_timestamps=True, return_segments=True)["segments"]
-    assert (answer["language"], answer["duration"]) == ("en", len(long) / RATE) and len(
-        long
-    ) > 35 * RATE
+    assert (answer["language"], answer["duration"]) == ("en", len(long) / RATE)
     assert [each["text"] for each in answer["segments"]] == [
         text_of(each["tokens"]) for each in segments
     ]

@@ -28,7 +28,7 @@ def opened_media(source: Path | IO[bytes], extra: str, formats: str) -> Iterator
                 yield opened
     except (av.FFmpegError, OSError) as error:
         cause = one_line(error.strerror or error, 120)
-        raise InputError(f"{source}: is not readable {extra} ({cause}).") from error
+        raise InputError(f"{source}: cannot be read as {extra} ({cause}).") from error
 
 
 def packets_to_the_end(
