@@ -40,14 +40,15 @@ def device(engine, place):
 
 @pytest.fixture(params=["from the graph", "from an artifact"])
 def load(engine, device, place, tmp_path_factory, request):
-    def load(model, precision="fp32", **fields):
+    def load(model, precision="fp32", longest=8, **fields):
         if precision not in device.precisions:
             pytest.skip(f"{place} has no {precision}")
         source, folder = map(tmp_path_factory.mktemp, ("source", "artifact"))
         graph = toys.save(model, source / "model.onnx", save_as_external_data=True)
         signature = declared_signature(graph)
         if recipe_on(place, precision).needs_profile:
-            fields["profile"] = tuple(map(up_to_eight, filter(is_dynamic, signature.inputs)))
+            dynamic = (port for port in signature.inputs if port.is_dynamic)
+            fields["profile"] = tuple(up_to(longest, port) for port in dynamic)
         recipe = recipe_on(place, precision, **fields)
         if request.param == "from the graph":
             return load_runner(graph, recipe, signature)
@@ -60,12 +61,8 @@ def load(engine, device, place, tmp_path_factory, request):
     return load
 
 
-def is_dynamic(port):
-    return port.is_dynamic
-
-
-def up_to_eight(port):
-    sizes = [[port.fixed_size(axis) or n for axis in range(len(port.shape))] for n in (1, 1, 8)]
+def up_to(most, port):
+    sizes = [[port.fixed_size(axis) or n for axis in range(len(port.shape))] for n in (1, 1, most)]
     return ShapeRange(port.name, *map(tuple, sizes))
 
 
@@ -171,3 +168,23 @@ def test_a_failed_call_says_so_and_leaves_it_usable(load, threads):
         with pytest.raises(EngineError, match=r"(?i)shape"):
             runner(None, {"x": np.ones((2, 8), np.float32)})
         assert runner(None, {"x": np.ones((1, 8), np.float32)})[0].shape == (1, 8)
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+def test_a_first_call_with_one_key_does_not_spoil_attention(load, opset):
+    model = toys.model(
+        """attend (float[1, 6, 1, 64] q, float[1, 6, n, 64] k) => (float[1, 6, 1, 64] y) {
+            t = Transpose <perm = [0, 1, 3, 2]> (k)
+            s = MatMul(q, t)
+            w = Softmax <axis = 3> (s)
+            y = MatMul(w, k)
+        }""",
+        opset,
+    )
+    runner = load(model, longest=40)
+    for count in (1, 2, 40, 1, 17):
+        feed = {
+            "q": toys.normal(1, 6, 1, 64, scale=0.3),
+            "k": toys.normal(1, 6, count, 64, seed=count, scale=0.3),
+        }
+        assert answer_error(toys.reference(model, feed), runner(None, feed)) < 1e-3

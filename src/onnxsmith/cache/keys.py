@@ -11,7 +11,7 @@ from onnxsmith.engines.recipe import Recipe
 from onnxsmith.host import instruction_sets, this_host
 
 # Raise it with any change to what the engines' modules write, or to a record's fields.
-LAYOUT = 2
+LAYOUT = 3
 _HASHED = ("graph", "weights", "probes", "recipe", "options", "engine build", "instruction sets")
 
 

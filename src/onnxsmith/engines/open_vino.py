@@ -213,7 +213,21 @@ def _compiled(
     if shapes:
         model = model.clone()  # which shares the weights
         model.reshape({at: ov.PartialShape(list(shapes[name])) for at, name in enumerate(inputs)})
+    if recipe.device == "cpu" and any(map(_attends_over_any_length, model.get_ops())):
+        # After a first call with one key, its fused attention is wrong for 16 keys and more.
+        further["SNIPPETS_MODE"] = "DISABLE"
     return _core().compile_model(model, _own_name(recipe.device), _options(recipe) | further)
+
+
+def _attends_over_any_length(node: Any) -> bool:
+    match node.get_type_name():
+        case "Softmax":
+            shape, axis = node.get_input_partial_shape(0), node.get_attributes()["axis"]
+        case "ScaledDotProductAttention":
+            shape, axis = node.get_input_partial_shape(1), -2
+        case _:
+            return False
+    return bool(shape.rank.is_dynamic or shape[axis].is_dynamic)
 
 
 class _Requests:
