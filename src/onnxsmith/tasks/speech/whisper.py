@@ -13,6 +13,7 @@ from onnxsmith.tasks.speech.transcripts import Segment, Transcript
 
 _TICK = 0.02  # seconds from one timestamp to the next
 _LEAST_ADVANCE, _LEAST_REST = 1, 0.1  # seconds; of less at the end, it would only make up words
+_SILENCE = 1e-4  # of full scale. In such a window it hears "you", too surely for its own guard
 
 
 def transcribe(
@@ -32,7 +33,8 @@ def transcribe(
             continue
         feed = replace(steps, timestamps=is_timed, decoding=decoding).feed_for(samples)
         [tokens], count = (yield feed)[generation.SEQUENCE].tolist(), feed[generation.PROMPT].size
-        parts, done = _parts([each for each in tokens[count:] if each not in ends], zero, seconds)
+        heard = tokens[count:] if abs(samples).max() >= _SILENCE else []
+        parts, done = _parts([each for each in heard if each not in ends], zero, seconds)
         for begin, end, own in parts:
             if (text := steps.text_of(own)).strip():
                 segments.append(Segment(round(start + begin, 2), round(start + end, 2), text))
