@@ -5,6 +5,7 @@ Everyone has the same threads, decodes greedily, and is told the language.
 
 import argparse
 import csv
+import gc
 import json
 import statistics
 import subprocess
@@ -37,12 +38,22 @@ THREADS = this_host().cores
 
 def converted(checkpoint, folder):
     """CTranslate2's INT8 form of the same weights."""
-    from ctranslate2.converters import TransformersConverter
-
     if not (path := folder / "ctranslate2").exists():
-        TransformersConverter(checkpoint, copy_files=["tokenizer.json"]).convert(
-            path, quantization="int8"
-        )
+        # Apart, or PyTorch's threads would stay in the process that is timed.
+        command = [
+            Path(sys.executable).with_name("ct2-transformers-converter"),
+            "--model",
+            checkpoint,
+        ]
+        command += [
+            "--output_dir",
+            path,
+            "--quantization",
+            "int8",
+            "--copy_files",
+            "tokenizer.json",
+        ]
+        subprocess.run(command, check=True)
     return str(path)
 
 
@@ -89,19 +100,23 @@ def dynamic_peers(checkpoint, folder):
 
 
 def ctranslate2_peers(checkpoint, folder):
+    """Also on one thread, which is faster for so small a model."""
     import ctranslate2
     from tokenizers import Tokenizer
 
     path = converted(checkpoint, folder)
-    model = ctranslate2.Translator(path, compute_type="int8", intra_threads=THREADS)
     tokenizer = Tokenizer.from_file(f"{path}/tokenizer.json")
 
-    def translate(text):
+    def translate(model, text):
         tokens = [tokenizer.encode(PREFIX + text).tokens]
         [found] = model.translate_batch(tokens, beam_size=1, max_decoding_length=MOST_TOKENS)
         return tokenizer.decode(list(map(tokenizer.token_to_id, found.hypotheses[0])))
 
-    return {"CTranslate2 INT8": translate}
+    translator = partial(ctranslate2.Translator, path, compute_type="int8")
+    return {
+        "CTranslate2 INT8": partial(translate, translator(intra_threads=THREADS)),
+        "CTranslate2 INT8, one thread": partial(translate, translator(intra_threads=1)),
+    }
 
 
 @dataclass(frozen=True)
@@ -157,6 +172,7 @@ def race(contenders, inputs, count):
         wait_until_quiet()
         return seconds / count
 
+    gc.freeze()  # faster-whisper collects garbage for each file, and would go through all of ours
     blocks = [partial(block, answer) for answer in contenders.values()]
     time_in_turn(blocks, 0, min_rounds=1)
     return dict(zip(contenders, time_in_turn(blocks, 0, ROUNDS), strict=True))
@@ -189,8 +205,7 @@ def compare(name, pairs, reuse):
     references = references or list(map(contenders[SOURCE], inputs))
     for who, answer in contenders.items():
         speed = speed_ratio(times[OURS], times[who]).value
-        is_far_behind = who != SOURCE and speed > speed_ratio(times[OURS], times[SOURCE]).value
-        score = "" if is_far_behind else scored(name, list(map(answer, inputs)), references)
+        score = scored(name, list(map(answer, inputs)), references)
         print_row(who, f"{statistics.median(times[who]) * 1e3:.4g}", f"{speed:.2f}x", score)
 
 

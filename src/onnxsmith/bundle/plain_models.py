@@ -121,7 +121,7 @@ def _read_facts(path: Path, graph: str) -> _Facts:
         graph=graph,
         signature=graph_files.signature_of(model) if is_compiled else _signature(path),
         precision=read_traits(path).precision,
-        weights=graph_files.external_locations(model) | graph_files.decoder_locations(path),
+        weights=graph_files.further_files(path),
         is_compiled=is_compiled,
     )
     if file_digest(path) != graph:

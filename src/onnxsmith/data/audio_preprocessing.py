@@ -112,10 +112,10 @@ class AudioPreprocessing(Preprocessing, frozen=True, tag="audio"):
             )
 
     def windows(self, recording: Recording) -> Iterator[Array]:
-        """Each ends where it is quietest, so that a word is seldom cut in two."""
+        """For speech each ends where it is quietest, so that a word is seldom cut in two."""
         while len(samples := recording.peek(self.window + 1)):
             if len(samples) > self.window:
-                samples = samples[: self._quietest(samples[:-1])]
+                samples = samples[: self._quietest(samples[:-1]) if self.transcribes else -1]
             yield samples
             recording.skip(len(samples))
 

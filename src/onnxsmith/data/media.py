@@ -12,11 +12,15 @@ from onnxsmith.errors import InputError, one_line
 _WITH_A_LENGTH = ("mov", "matroska", "avi", "flac")
 
 
+def require_av(source: object, extra: str) -> None:
+    if not find_spec("av"):
+        raise InputError(f"{source}: is {extra}. Install onnxsmith's extra `{extra}`.")
+
+
 @contextmanager
 def opened_media(source: Path | IO[bytes], extra: str, formats: str) -> Iterator[Any]:
     """The container. `extra` is that of onnxsmith which reads it, and also names it in messages."""
-    if not find_spec("av"):
-        raise InputError(f"{source}: is {extra}. Install onnxsmith's extra `{extra}`.")
+    require_av(source, extra)
     import av
 
     # A playlist under another name could otherwise make FFmpeg open other files, or URLs.

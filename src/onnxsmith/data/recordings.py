@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from importlib.util import find_spec
 from itertools import chain, groupby
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from onnxsmith.data.media import opened_media, packets_to_the_end
+from onnxsmith.data.media import opened_media, packets_to_the_end, require_av
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array
 
@@ -92,7 +91,8 @@ def open_recording(sound: Sound, rate: int) -> Iterator[Recording]:
         _refuse_if_too_long(sound, len(sound.samples) / sound.rate)
         blocks = (sound.samples[at : at + _BLOCK] for at in range(0, len(sound.samples), _BLOCK))
         if sound.rate != rate:
-            blocks = (each for each in _mono(_frames_of(sound, blocks), rate))
+            require_av(sound, "audio")  # to resample it
+            blocks = (each for each in _mono(_frames_of(blocks, sound.rate), rate))
         yield Recording(sound.name, blocks, rate)
         return
     with _opened(sound) as (container, stream):
@@ -162,14 +162,12 @@ def _stated_size(sound: Path | IO[bytes], kind: str, start: int) -> int:
     return size if size < _UNKNOWN_SIZE else 0
 
 
-def _frames_of(sound: Waveform, blocks: Iterable[Array]) -> Iterator[Any]:
-    if not find_spec("av"):
-        raise InputError(f"{sound}: must be resampled. Install onnxsmith's extra `audio`.")
+def _frames_of(blocks: Iterable[Array], rate: int) -> Iterator[Any]:
     import av
 
     for block in blocks:
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(block[np.newaxis]), "flt", "mono")
-        frame.sample_rate = sound.rate
+        frame.sample_rate = rate
         yield frame
 
 

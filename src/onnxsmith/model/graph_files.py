@@ -72,17 +72,17 @@ def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
                 yield from _tensors(child)
 
 
-def decoder_locations(path: Path) -> dict[str, int]:
-    """The same for an encoder's decoder, with its own file. Empty for any other graph."""
+def further_files(path: Path) -> dict[str, int]:
+    """The least size of each weights file, and of an encoder's decoder and its weights."""
+    own = external_locations(read_structure(path))
     if not has_decoder(path):
-        return {}
-    return {decoder_beside(path).name: 0} | external_locations(read_structure(decoder_beside(path)))
+        return own
+    return own | {decoder_beside(path).name: 0} | further_files(decoder_beside(path))
 
 
 def weight_files(path: Path) -> dict[str, Path]:
     """The model's further files by their relative names, each checked."""
-    locations = external_locations(read_structure(path)) | decoder_locations(path)
-    return {name: weight_file(path, name, size) for name, size in locations.items()}
+    return {name: weight_file(path, name, size) for name, size in further_files(path).items()}
 
 
 def copy_model(path: Path, folder: Path) -> Path:

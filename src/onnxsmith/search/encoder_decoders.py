@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnxsmith.data.samples import Sample, Samples
 from onnxsmith.engines.generation.runner import EncoderDecoder, Layout
 from onnxsmith.engines.recipe import Recipe
+from onnxsmith.execution.executor import Executor
 from onnxsmith.model.generation import CROSS, decoder_beside, encoder_feed
 from onnxsmith.model.graph_files import GRAPH_NAME, external_locations, read_structure
 from onnxsmith.model.packing import pack, unpack
@@ -25,7 +26,6 @@ from onnxsmith.passes.tracing import Snapshot, open_session
 from onnxsmith.search.builds import Build, Builds
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.sensitivity import switched_sensitivities
-from onnxsmith.search.source import Source
 from onnxsmith.tasks.base import Task
 
 _RECORDED_SAMPLES, _STEPS_A_SAMPLE, _MOST_BYTES = 24, 24, 400_000_000
@@ -86,9 +86,11 @@ def record_steps(graph: Path, samples: Samples, folder: Path) -> int:
 class BuildsOfBoth(Builds):
     """`get` gives the encoder alone, and `of` a folder with both."""
 
-    def __init__(self, source: Source, context: Context, cache: SearchCache) -> None:
+    def __init__(
+        self, source: Build, context: Context, executor: Executor, cache: SearchCache
+    ) -> None:
         own = replace(context, calibration=of_encoder(context.calibration))
-        super().__init__(source.build, own, source.executor, cache)
+        super().__init__(source, own, executor, cache)
         self._samples = context.calibration
 
     @property

@@ -114,9 +114,9 @@ def _prepare(job: Job, space: SearchSpace, source: Trial, cache: SearchCache) ->
         )
     kept = KeptFloat(job.settings.keep_float)
     context = Context(checks.calibration, kept, None, job.reader, checks.fitting, space.widens)
-    builds = Builds(job.source.build, context, executor, cache)
-    if source.recipe.decoder:
-        builds = BuildsOfBoth(job.source, context, cache)
+    builds = (BuildsOfBoth if source.recipe.decoder else Builds)(
+        job.source.build, context, executor, cache
+    )
     history = History(source, job.settings.objective)
     state = SearchState(job, space, history, checks, builds, Regions(job, checks, builds, cache))
     slots = executor.slots(job.source.build.size)

@@ -1,6 +1,6 @@
 """What the tasks share whose answer is a text that the model writes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,8 @@ from onnxsmith.model import generation
 from onnxsmith.model.signature import Array, Feed, Outputs, Signature
 from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.display import Difference, Shown, shortened
-from onnxsmith.tasks.predictions import Prediction, paired_outputs
+from onnxsmith.tasks.evidence import Resampled
+from onnxsmith.tasks.predictions import Prediction, Predictions, paired_outputs
 from onnxsmith.tasks.relative_error import answer_error
 from onnxsmith.tasks.rows import mean_or_zero
 
@@ -105,3 +106,15 @@ class WritesText(Task, frozen=True):
 
     def show_answers(self, difference: Difference) -> list[Shown]:
         return [Shown([(shortened(text_in(own)), "")]) for own in difference.predictions]
+
+
+def resampled_texts(
+    counts: Callable[[str, str], object],
+    score: Callable[[Array], float],
+    sides: tuple[Predictions, Predictions],
+    references: Iterable[object],
+) -> Resampled:
+    """For a `score` of the sum of each text's `counts` against its reference."""
+    wanted = list(map(str, references))
+    first, second = (np.array(list(map(counts, map(text_in, own), wanted))) for own in sides)
+    return Resampled(len(wanted), lambda at: (score(first[at].sum(0)), score(second[at].sum(0))))

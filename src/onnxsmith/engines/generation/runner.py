@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
+from onnxsmith.data.text_preprocessing import TOKENIZER_NAME
 from onnxsmith.engines.base import cpu_share, engine_errors
 from onnxsmith.engines.generation.rules import Rules, log_sum_exp
 from onnxsmith.engines.generation.searches import Hypothesis, State, one_by_one, with_beams
@@ -40,7 +41,7 @@ class Layout:
     @classmethod
     def of(cls, graph: Path) -> "Layout":
         own = read_metadata(graph).custom_metadata_map
-        settings = [own.get(KEY_PREFIX + name, "") for name in (GENERATION_NAME, "tokenizer.json")]
+        settings = [own.get(KEY_PREFIX + name, "") for name in (GENERATION_NAME, TOKENIZER_NAME)]
         if not all(settings):
             raise InputError(
                 f"{graph}: has {decoder_beside(graph).name} beside it, but is no encoder that "

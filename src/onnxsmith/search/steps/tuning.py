@@ -15,6 +15,7 @@ from onnxsmith.search.steps.base import Step, with_pass
 Change = tuple[str, Callable[[Recipe], Recipe]]  # with its name
 
 _MUCH = 0.2  # of the weights
+_HOPELESS = 3  # budgets that it is expected to lose; no tuning mends that
 _BATCHES, _DEVICE_STREAMS = (4, 16), (1, 4)
 _LONGEST_BATCH_SECONDS = 2  # for the source
 
@@ -42,7 +43,8 @@ class Tune(Step):
 def best_of_each_kind(state: SearchState) -> list[Trial]:
     """Of the two best kinds, unless the second is too far behind for a change to matter."""
     history = state.history
-    near = (each for each in history.open if each.merit >= CLOSE * history.best.merit)
+    hopeful = [each for each in history.open if each.excess <= _HOPELESS]
+    near = (each for each in hopeful if each.merit >= CLOSE * hopeful[0].merit)
     best: dict[object, Trial] = {}
     for trial in (each for each in near if each is not history.source):
         best.setdefault(_kind(trial.recipe), trial)

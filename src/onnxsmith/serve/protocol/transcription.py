@@ -12,7 +12,8 @@ from onnxsmith.serve.failures import RequestError, quoted
 from onnxsmith.serve.protocol.predictions import read_decoding
 from onnxsmith.tasks.speech.transcripts import Transcript, as_srt, as_vtt
 
-_TIMED, _UNTIMED = ("verbose_json", "srt", "vtt"), ("json", "text")
+_SUBTITLES = {"srt": as_srt, "vtt": as_vtt}
+_TIMED, _UNTIMED = ("verbose_json", *_SUBTITLES), ("json", "text")
 _JSON, _TEXT = b"application/json", b"text/plain; charset=utf-8"
 _MOST_FIELDS = 64
 _FORM = "Send a form with a file and a model, as `curl -F file=@FILE -F model=NAME` does."
@@ -27,9 +28,10 @@ class Transcription(NamedTuple):
     def answer(self, transcript: Transcript) -> tuple[bytes, bytes]:
         """The body and its type."""
         segments = transcript.segments or []
-        texts = {"text": f"{transcript.text}\n", "srt": as_srt(segments), "vtt": as_vtt(segments)}
-        if self.form in texts:
-            return texts[self.form].encode(), _TEXT
+        if self.form == "text":
+            return f"{transcript.text}\n".encode(), _TEXT
+        if self.form in _SUBTITLES:
+            return _SUBTITLES[self.form](segments).encode(), _TEXT
         usage = {"type": "duration", "seconds": math.ceil(transcript.seconds or 0)}
         document: dict[str, object] = {"text": transcript.text, "usage": usage}
         if self.form == "verbose_json":

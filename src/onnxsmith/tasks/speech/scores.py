@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from onnxsmith.errors import InputError
 from onnxsmith.tasks.evidence import Resampled
 from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.scores import LabelledScore, Score
-from onnxsmith.tasks.texts import text_in
+from onnxsmith.tasks.texts import resampled_texts, text_in
 
 # Thai, Lao, Tibetan, Burmese, Khmer, kana and Han have no spaces, so each character is a word.
 _UNSPACED = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
@@ -45,23 +45,18 @@ def error_rate(counts: object) -> float:
     return float(errors / max(words, 1))
 
 
-def _resampled(source: Predictions, candidate: Predictions, references: list[str]) -> Resampled:
-    first, second = (
-        np.array(list(map(word_errors, map(text_in, own), references)))
-        for own in (source, candidate)
-    )
-    return Resampled(len(first), lambda at: (1 - error_rate(first[at]), 1 - error_rate(second[at])))
+_resampled = partial(resampled_texts, word_errors, lambda counts: 1 - error_rate([counts]))
 
 
 @dataclass(frozen=True)
 class WordAccuracy(LabelledScore):
     name: str = "1 - WER"
     # Of two words between which the source could hardly choose, both are often wrong.
-    usual_drop = 0.3
+    usual_drop = 0.2
     is_graded = True
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
-        return _resampled(source, candidate, [str(each.label) for each in samples])
+        return _resampled((source, candidate), (each.label for each in samples))
 
 
 @dataclass(frozen=True)
@@ -70,4 +65,4 @@ class WordAgreement(Score):
     is_graded = True
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
-        return _resampled(source, candidate, list(map(text_in, source)))
+        return _resampled((source, candidate), map(text_in, source))

@@ -113,10 +113,17 @@ class _SpeechPipeline(AudioPipeline):
     ) -> Generator[Feed, Outputs, Transcript]:
         segments: list[Segment] = []
         for window in self.steps.windows(recording):
-            outputs = yield (feed := self.steps.feed_for(window))
+            # On past the window's end, to one length: an engine's memory grows with each new one.
+            heard = recording.peek(self.steps.window)
+            outputs = yield (feed := self.steps.feed_for(heard))
             [reading] = self._checked(sample, Prepared([feed]), [outputs])
-            seconds = (self.steps.window if self.steps.pads else len(window)) / recording.rate
-            segments += alphabet.segments(Written(*reading).tokens, recording.seconds, seconds)
+            tokens, length = (
+                Written(*reading).tokens,
+                self.steps.window if self.steps.pads else len(heard),
+            )
+            if len(window) < len(heard):
+                tokens, length = tokens[: round(len(tokens) * len(window) / length)], len(window)
+            segments += alphabet.segments(tokens, recording.seconds, length / recording.rate)
         text = " ".join(each.text for each in segments)
         return Transcript(
             text, recording.seconds, None, segments if self.steps.timestamps else None

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from onnxsmith.model.signature import Array
 from onnxsmith.tasks.evidence import Resampled
 from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.scores import LabelledScore, Score
-from onnxsmith.tasks.texts import text_in
+from onnxsmith.tasks.texts import resampled_texts, text_in
 
 _LONGEST_RUN, _RECALL_WEIGHT = 6, 4  # characters; the square of beta
 
@@ -44,26 +44,19 @@ def agreement(counts: Array) -> float:
     return chrf(counts) if counts.any() else 1
 
 
-def _resampled(source: Predictions, candidate: Predictions, references: list[str]) -> Resampled:
-    first, second = (
-        np.array(list(map(character_counts, map(text_in, own), references)))
-        for own in (source, candidate)
-    )
-    return Resampled(
-        len(references), lambda at: (agreement(first[at].sum(0)), agreement(second[at].sum(0)))
-    )
+_resampled = partial(resampled_texts, character_counts, agreement)
 
 
 @dataclass(frozen=True)
 class Chrf(LabelledScore):
     name: str = "chrF"
     # A label favours neither of two wordings between which the source could hardly choose.
-    usual_drop = 0.2
+    usual_drop = 0.15
     is_graded = True
     margin = 0.1  # unrelated sentences share about so much
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
-        return _resampled(source, candidate, [str(each.label) for each in samples])
+        return _resampled((source, candidate), (each.label for each in samples))
 
 
 @dataclass(frozen=True)
@@ -72,4 +65,4 @@ class ChrfToSource(Score):
     is_graded = True
 
     def evidence(self, source: Predictions, candidate: Predictions, samples: Samples) -> Resampled:
-        return _resampled(source, candidate, list(map(text_in, source)))
+        return _resampled((source, candidate), map(text_in, source))
