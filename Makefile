@@ -57,7 +57,7 @@ $(PROMETHEUS):
 	-mkdir -p build && cd build && apt-get download prometheus && dpkg --extract prometheus_*.deb prometheus
 	rm -f build/prometheus_*.deb
 
-full-tools: $(TORCH_VENV)/installed $(HEADERS) $(VULKAN) $(PROMETHEUS)
+full-tools: $(TORCH_VENV)/installed $(ENCODERS)/onnx/installed $(HEADERS) $(VULKAN) $(PROMETHEUS)
 
 test-full: $(KERNELS) full-tools
 	$(ONE_THREAD) $(TORCH_BIN)/pytest -m "full and not alone" $(TWO_AT_ONCE)

@@ -205,7 +205,8 @@ def compare(name, pairs, reuse):
     references = references or list(map(contenders[SOURCE], inputs))
     for who, answer in contenders.items():
         speed = speed_ratio(times[OURS], times[who]).value
-        score = scored(name, list(map(answer, inputs)), references)
+        # The search has scored the source, which takes the longest.
+        score = "" if who == SOURCE else scored(name, list(map(answer, inputs)), references)
         print_row(who, f"{statistics.median(times[who]) * 1e3:.4g}", f"{speed:.2f}x", score)
 
 

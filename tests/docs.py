@@ -4,14 +4,24 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {
+    "README": ROOT / "README.md",
+    **{
+        path.relative_to(ROOT / "docs").with_suffix("").as_posix(): path
+        for path in sorted(ROOT.glob("docs/**/*.md"))
+    },
+}
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
+def blocks(page):
+    """Each one's language and code, in order."""
+    return re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
+
+
+def lines_of(shell_code):
+    """Without their comments."""
+    return list(filter(None, (re.sub(r"\s+# .*", "", line) for line in shell_code.splitlines())))
 
 
 def commands(page):
-    """Its shell lines, without their comments."""
-    lines = (line for block in blocks(page, "sh") for line in block.splitlines())
-    return [command for line in lines if (command := re.sub(r"\s+# .*", "", line))]
+    return [line for language, code in blocks(page) if language == "sh" for line in lines_of(code)]

@@ -1,12 +1,11 @@
-"""Run an FP16 graph on the CPU as a GPU would store it.
-
-ONNX Runtime's CPU provider computes an FP16 graph in FP32 and drops the casts in between, which
-hides every overflow. Here the graph is FP32 throughout, and each FP16 tensor is rounded.
-"""
+"""Check a graph's FP16 tensors, and make such graphs in the common way."""
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import TensorProto, helper, numpy_helper
+
+from onnxsmith.passes.fp16.emulating import emulate_rounding, fp16_values
 
 FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
 
@@ -24,43 +23,11 @@ def fp16_tensors(model):
 
 
 def really_rounded(path):
-    model = onnx.load(path)
-    graph, halves, nodes = model.graph, fp16_tensors(model), []
-    for tensor in graph.initializer:
-        if tensor.data_type == HALF:
-            array = numpy_helper.to_array(tensor).astype(np.float32)
-            tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    for node in graph.node:
-        if node.op_type == "DequantizeLinear" and node.input[0] in stored:
-            graph.initializer.append(_dequantized(node, stored, node.output[0] in halves))
-            continue
-        nodes.append(node)
-        if node.op_type == "Cast" and node.output[0] in halves:
-            next(each for each in node.attribute if each.name == "to").i = FLOAT
-        for at, name in enumerate(node.output):
-            if name in halves:
-                node.output[at] = f"{name}/exact"
-                # With a node in between: two casts in a row would be taken out.
-                nodes += [
-                    helper.make_node("Cast", [f"{name}/exact"], [f"{name}/half"], to=HALF),
-                    helper.make_node("Identity", [f"{name}/half"], [f"{name}/stored"]),
-                    helper.make_node("Cast", [f"{name}/stored"], [name], to=FLOAT),
-                ]
-    graph.ClearField("node")
-    graph.ClearField("value_info")
-    graph.node.extend(nodes)
-    return model
-
-
-def _dequantized(node, stored, is_half):
-    """Once, where ONNX Runtime would do it in each call."""
-    codes, steps, zeros = (numpy_helper.to_array(stored[name]) for name in node.input)
-    axis = next((each.i for each in node.attribute if each.name == "axis"), 1)
-    shape = [-1 if at == axis else 1 for at in range(codes.ndim)]
-    values = (codes.astype(np.float32) - zeros.reshape(shape)) * steps.reshape(shape)
-    rounded = values.astype(np.float16).astype(np.float32) if is_half else values
-    return numpy_helper.from_array(rounded, node.output[0])
+    """As a search emulates it, which goes by the types that our passes declare."""
+    model = ir.load(path)
+    assert {value.name for value in fp16_values(model)} == fp16_tensors(onnx.load(path))
+    emulate_rounding(model)
+    return ir.to_proto(model)
 
 
 def naive_fp16(model):

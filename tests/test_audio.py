@@ -9,6 +9,7 @@ import pytest
 
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
+from onnxsmith.data.audio_preprocessing import AudioPreprocessing
 from onnxsmith.data.recordings import open_recording
 from onnxsmith.errors import InputError
 from onnxsmith.tasks.speech.ctc import Alphabet
@@ -188,6 +189,21 @@ def test_one_long_recording_gives_a_sample_for_each_window(model, optimize, tmp_
     manifest = read_manifest(optimize(model, path, engines="onnxruntime").path)
     assert 11 <= manifest.search.tuning_samples + manifest.search.checking_samples <= 15
     assert manifest.variants[0].drop.score == "1 - WER against the source's text"
+
+
+def test_every_whole_window_is_heard_at_one_length(model, monkeypatch):
+    """An engine's memory grows with each new length."""
+    lengths, feed_for = [], AudioPreprocessing.feed_for
+
+    def noted(steps, samples):
+        lengths.append(len(samples))
+        return feed_for(steps, samples)
+
+    session, text = onnxsmith.load(model), saying(1, 160)
+    session.predict(spoken(TEXT))
+    monkeypatch.setattr(AudioPreprocessing, "feed_for", noted)
+    assert session.predict(spoken(text))["text"].replace(" ", "") == text.replace(" ", "")
+    assert len(lengths) > 4 and set(lengths[:-1]) == {30 * toy_sequences.RATE}
 
 
 @pytest.mark.usefixtures("speeds")

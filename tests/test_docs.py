@@ -22,19 +22,19 @@ from onnxsmith.model.graph_files import declared_signature
 
 import toy_detectors
 import toy_sequences
+import toy_tasks
 import toys
-from docs import PAGES, ROOT, blocks, commands
+from conftest import lacking
+from docs import PAGES, ROOT, blocks, commands, lines_of
 from serving import STORED
 
 # These are only parsed. Other tests cover what they do, on smaller models or on stand-ins.
 NOT_RUN = {
     "pip install": "the Makefile and test_deployment.py install it",
     "--engine tensorrt": "it needs a GPU",
-    "--target sm89": "it needs a bundle from a GPU",
     "onnxsmith optimize hf:microsoft": "it takes many minutes",
     "onnxsmith optimize hf:HuggingFaceTB": "it takes many minutes",
     "onnxsmith optimize hf:distilbert/distilbert-base-cased": "test_trained_tasks.py has it",
-    "onnxsmith optimize hf:openai": "it takes many minutes",
     "onnxsmith optimize hf:google-t5": "it takes many minutes",
     "--unlabelled": "test_spending.py has it",
     "onnxsmith recommend": "it takes many minutes",
@@ -43,8 +43,13 @@ NOT_RUN = {
 }
 
 
-def runnable(page):
-    return [line for line in commands(page) if not any(words in line for words in NOT_RUN)]
+def script_of(page, python):
+    """In the page's order. Without a `python`, its Python is left out."""
+    for language, code in blocks(page):
+        if language == "sh":
+            yield from (line for line in lines_of(code) if not any(w in line for w in NOT_RUN))
+        elif language == "python" and python:
+            yield f"{python} - <<'END'\nimport onnxsmith\n{code}END"
 
 
 def parsers(parser):
@@ -87,12 +92,13 @@ def test_every_link_leads_somewhere():
     )
 
 
-def follow(page, folder, then=""):
+def follow(page, folder, then="", python=None, stand_ins=()):
     """On free ports, with brief searches and timings, waiting for a server as a reader would."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     changes = {
+        **dict(stand_ins),
         r"^(onnxsmith serve.*?)( &)?$": rf"\1 --port {port} --grpc-port 0 &",
         r"^(onnxsmith optimize.*)$": r"\1 --time-limit 30s",
         r"^(onnxsmith bench)": r"\1 --starts 2 --duration 0.1s",
@@ -100,17 +106,17 @@ def follow(page, folder, then=""):
         r"^curl (?=localhost)": "curl --fail --retry 90 --retry-all-errors --retry-delay 1 ",
         "localhost:8000": f"localhost:{port}",
     }
-    script = "\n".join([*runnable(page), then])
+    script = "\n".join([*script_of(page, python), then])
     for old, new in changes.items():
         script = re.sub(old, new, script, flags=re.M)
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "ONNXSMITH_REGISTRY": str(folder / f"registry-{page}"),
+        "ONNXSMITH_REGISTRY": str(folder / f"registry-{Path(page).name}"),
         "no_proxy": "localhost",
     }
     script = script.replace("~/", f"{folder}/")
     command = ["bash", "-eux", "-o", "pipefail", "-c", script]
-    with (log := folder / f"{page}.log").open("w") as output:
+    with (log := folder / f"{Path(page).name}.log").open("w") as output:
         shell = subprocess.Popen(
             command, cwd=folder, env=environment, stdout=output, start_new_session=True
         )
@@ -129,25 +135,51 @@ def clone(tmp_path):
 
 
 @pytest.mark.full
-def test_the_readme_and_serving(clone):
-    python = re.sub(r"(session\.predict.*)", r"print(\1)", "\n".join(blocks("README", "python")))
-    out = follow("README", clone, f"python - <<'END'\n{python}\nEND")
-    assert "'label': 'POSITIVE'" in out and '"embedding":[' in out
+def test_the_readme_and_the_guide_to_embeddings(clone):
+    if not (with_optimum := ROOT / "build/encoders/onnx/bin/python").exists():
+        lacking("it needs the environment with Optimum that `make test-full` sets up")
+    assert "(2, 384)" in follow("README", clone, python="python")
     assert '"embedding":[' in follow("serving", clone)
+    rows = [("query", "passage", "label"), *toy_tasks.judged_pairs()]
+    (clone / "judged.tsv").write_text("\n".join("\t".join(map(str, row)) for row in rows))
+    toy = {r"hf:cross-encoder/\S+": str(toy_tasks.reranker(clone / "reranker"))}
+    out = follow("guides/embeddings", clone, python=with_optimum, stand_ins=toy)
+    for printed in (
+        "cosine 0.",
+        "corpus_id",
+        "relevance_score",
+        "dimensions 384",
+        "shape (1, 384)",
+    ):
+        assert printed in out
 
 
 @pytest.mark.full
-def test_the_tutorial(clone):
-    out = follow("tutorial", clone, then="wait")
-    assert "POSITIVE" in out and "a drill" in out
+def test_the_guide_to_serving(clone):
+    out = follow("guides/serving", clone, then="wait", python="python")
+    assert "POSITIVE" in out and "'input_ids'" in out and "a drill" in out
     assert re.search(r'\d+ "model_version":"1"', out)
+
+
+@pytest.mark.full
+def test_the_guide_to_detectors(tmp_path):
+    pytest.importorskip("tensorrt_rtx", reason="`make test-full` installs it")
+    toy_detectors.scenes(tmp_path)
+    shutil.copy(STORED / "scene.png", tmp_path / "street.jpg")
+    # test_export.py exports D-FINE itself.
+    toy = {r"onnxsmith export hf:\S+ -o": f"cp {next(STORED.glob('boxes/source-*/model.onnx'))}"}
+    out = follow("guides/detection", tmp_path, python="python", stand_ins=toy)
+    assert re.search(r"^blue 0\.\d+ \[", out, re.M) and re.search(
+        "runs on (onnxr|openv|tensorrt)", out
+    )
+    for made in ("drawn/*", "engines/*/0.engine", "detector.onnx", "models/dfine/config.pbtxt"):
+        assert list(tmp_path.glob(made))
 
 
 @pytest.mark.full
 def test_language_models(tmp_path):
     shutil.copytree(STORED / "language", tmp_path / "SmolLM2-135M-Instruct.bundle")
-    python = "\n".join(["import onnxsmith", *blocks("language", "python")])
-    assert '"text_output"' in follow("language", tmp_path, f"python - <<'END'\n{python}\nEND")
+    assert '"text_output"' in follow("language", tmp_path, python="python")
 
 
 @pytest.mark.full
@@ -158,15 +190,11 @@ def test_speech_and_text_to_text(tmp_path, speeds):
         )
     toy_sequences.record(tmp_path / "talk.mp3", toy_sequences.spoken("BOOK"), codec="libmp3lame")
     (tmp_path / "texts.txt").write_text("\n".join(toys.sentences()))
-    for model, data, name in (
-        (toy_sequences.ctc(tmp_path / "ctc"), "clips", "whisper-tiny"),
-        (toy_sequences.copier(tmp_path / "copier"), "texts.txt", "t5-small"),
-    ):
-        onnxsmith.optimize(
-            model, tmp_path / data, output=tmp_path / f"{name}.bundle", precisions="fp32"
-        )
-    python = "\n".join(["import onnxsmith", *blocks("speech", "python")])
-    assert follow("speech", tmp_path, f"python - <<'END'\n{python}\nEND").count("BOOK") == 5
+    toy = {"hf:openai/whisper-tiny": f"{toy_sequences.ctc(tmp_path / 'ctc')} --precision fp32"}
+    assert follow("guides/speech", tmp_path, python="python", stand_ins=toy).count("BOOK") == 4
+    assert "BOOK" in (tmp_path / "talk.srt").read_text()
+    copier, output = toy_sequences.copier(tmp_path / "copier"), tmp_path / "t5-small.bundle"
+    onnxsmith.optimize(copier, tmp_path / "texts.txt", output=output, precisions="fp32")
     assert "<unk>" in follow("encoder-decoders", tmp_path)
 
 
@@ -181,11 +209,10 @@ def test_the_registry(tmp_path, int8_bundle):
 @pytest.mark.full
 def test_the_pages_on_images(tmp_path):
     toy_detectors.scenes(tmp_path)
-    images = (tmp_path / "images").rename(tmp_path / "photos")
-    shutil.copy(next(images.iterdir()), tmp_path / "street.jpg")
+    (tmp_path / "images").rename(tmp_path / "photos")
     shutil.copytree(STORED / "boxes", tmp_path / "model.bundle")
     source = next(STORED.glob("boxes/source-*/model.onnx"))
-    for name in ("model", "edited", "detector"):
+    for name in ("model", "edited"):
         shutil.copy(source, tmp_path / f"{name}.onnx")
     (tmp_path / "ort-next").symlink_to(sys.prefix)
 
@@ -196,7 +223,7 @@ def test_the_pages_on_images(tmp_path):
             tensor = numpy_helper.from_array(array)
             (recorded / f"{kind}_{number}.pb").write_bytes(tensor.SerializeToString())
 
-    for page in ("accelerators", "bench", "cache", "detection", "diagnosis", "pytorch"):
+    for page in ("accelerators", "bench", "cache", "diagnosis", "pytorch"):
         follow(page, tmp_path)
-    for made in ("baseline.json", "artifacts", "drawn", "resnet18.onnx"):
+    for made in ("baseline.json", "artifacts", "resnet18.onnx"):
         assert (tmp_path / made).exists()

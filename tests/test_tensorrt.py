@@ -85,7 +85,21 @@ def test_compile_builds_for_another_gpu(cli, model, tmp_path):
     [index] = tmp_path.glob("fleet/*.index.json")
     assert len(json.loads(index.read_text())) == 2
     assert "Choose from sm75, sm80" in cli("compile", model, *flags, "sm90", status=2).err
-    assert "-o DIR" in cli("compile", model, *flags[:2], "--target", "sm89", status=2).err
+    assert "remote='model.sm89'" in cli("compile", model, *flags[:2], "--target", "8.9").out
+    assert list(tmp_path.glob("model.sm89/*/0.engine"))
+
+
+def test_from_samples_to_engines_for_a_gpu_that_is_not_here(cli, model, tmp_path):
+    np.savez("data.npz", **toys.classifier_data())
+    assert (
+        "No engine for" not in cli("optimize", model, "--data", "data.npz", "--target", "sm89").err
+    )
+    built = json.loads(cli("compile", "model.bundle", "--target", "sm89", "--json").out)
+    assert {each["recipe"].split()[1] for each in built["artifacts"]} == {"int8-symmetric", "fp16"}
+    plans = list(tmp_path.glob("model.sm89/*/0.engine"))
+    assert len(plans) == len(built["artifacts"]) and {p.read_bytes()[:4] for p in plans} == {
+        b"vtrt"
+    }
 
 
 @pytest.mark.parametrize(

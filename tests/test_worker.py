@@ -50,6 +50,13 @@ def test_it_keeps_an_object_and_outlives_errors_and_printing(executor):
     assert worker.ask(60, sorted, reverse=True) == ["c", "b", "a"]
 
 
+def test_no_thread_waits_on_its_standard_input(executor):
+    """On Windows, importing NumPy would wait for ever behind one."""
+    worker = executor.new_worker(is_fresh=True)
+    assert worker.call(60, os.read, 0, 1) == b""
+    assert worker.call(60, operator.add, 1, 2) == 3
+
+
 @pytest.mark.parametrize(
     ("call", "reason"),
     [

@@ -312,7 +312,7 @@ def test_a_search_ends_in_a_bundle_that_knows_its_gpu(model, tmp_path, speeds, c
     session = onnxsmith.load(bundle, strict=True)
     assert (session.info.engine, session.info.measured_here) == ("tensorrt", True)
     assert session.run(None, {"x": toys.normal(8, 64)})[0].shape == (8, 4)
-    assert "made on other hardware (Stand-in GPU)" in info_elsewhere(bundle, STAND_IN_GPU="Other")
+    assert "made on other hardware: Stand-in GPU" in info_elsewhere(bundle, STAND_IN_GPU="Other")
     without = info_elsewhere(bundle, STAND_IN_GPU="none")
     assert "engine='onnxruntime'" in without and "CUDA_ERROR_NO_DEVICE" in without
     if IS_RTX:

@@ -153,7 +153,7 @@ def _energy(measurement: Measurement) -> Energy:
     info = measurement.starts[-1].info
     recipe = recipe_on(info.engine, info.precision)
     try:
-        counters = counters_for(recipe.device_kind in recipe.capabilities.nvidia_on)
+        counters = counters_for(recipe.is_nvidia)
     except NoCounterError as error:
         return Energy(None, note=str(error))
     joules, idle = measurement.ask(Loaded.energy, counters, _ENERGY_SECONDS)

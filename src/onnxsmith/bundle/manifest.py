@@ -100,6 +100,7 @@ class Variant(Struct, frozen=True):
     drop: Drop | None  # None for the source, and where there was no data
     hardware: str | None = None  # the device that it was measured on, unless that is the CPU
     domain: Domain | None = None  # None for the source and a decoder; in format 1, found at load
+    target: str | None = None  # the GPU that it was emulated for, and has never run on
 
 
 class FileRecord(Struct, frozen=True):
@@ -143,6 +144,22 @@ class Manifest(Struct, frozen=True, kw_only=True):
     variants: tuple[Variant, ...]  # best first; the last is the source model
     files: dict[str, FileRecord]
     text_tower: "Manifest | None" = None  # of a model such as CLIP; its files are among these too
+    # Earlier searches for the same model, the latest first. Their files are among these too.
+    other_hardware: "tuple[Manifest, ...]" = ()
+    report: str | None = None  # the file of such a one's page
+
+    @property
+    def searches(self) -> "tuple[Manifest, ...]":
+        return (self, *self.other_hardware)
+
+    @property
+    def used_files(self) -> list[str]:
+        """By this search and its text tower."""
+        used = [name for variant in self.variants for name in (variant.graph, *variant.files)]
+        used += [variant.probes.file for variant in self.variants if variant.probes]
+        used += self.preprocessing.files.values() if self.preprocessing else ()
+        used += self.text_tower.used_files if self.text_tower else ()
+        return [*used, self.report] if self.report else used
 
     @property
     def has_winner(self) -> bool:
@@ -209,15 +226,12 @@ def _fault(manifest: Manifest) -> str | None:
     for name in manifest.files:
         if leaves_its_folder(name) or len(PureWindowsPath(name).parts) < 2:
             return f"{name!r} lies outside the bundle's parts"
-    used = [name for variant in manifest.variants for name in (variant.graph, *variant.files)]
-    used += [variant.probes.file for variant in manifest.variants if variant.probes]
-    if tower := manifest.text_tower:
-        if not tower.files.items() <= manifest.files.items():
-            return "a file of its text tower has no checksum"
-        if fault := _fault(tower):
+    for part in filter(None, (manifest.text_tower, *manifest.other_hardware)):
+        if not part.files.items() <= manifest.files.items():
+            return "a file of its text tower, or for other hardware, has no checksum"
+        if fault := _fault(part):
             return fault
-    steps = manifest.preprocessing
-    used += steps.files.values() if steps else ()
-    if missing := manifest.task.missing_from(steps):
+    if missing := manifest.task.missing_from(manifest.preprocessing):
         return f"it names no {missing}"
-    return next((f"{name!r} has no checksum" for name in used if name not in manifest.files), None)
+    unknown = (name for name in manifest.used_files if name not in manifest.files)
+    return next((f"{name!r} has no checksum" for name in unknown), None)

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from onnxsmith.bundle.hardware import hardware_name
 from onnxsmith.bundle.manifest import REPORT_NAME, Manifest, TrialRecord, read_manifest
 from onnxsmith.documents import as_document
 from onnxsmith.measure.budget import Budget
@@ -32,9 +33,9 @@ class Bundle:
         return self._best.recipe.precision
 
     @property
-    def speedup(self) -> float:
-        """How many times faster than the source model it ran where it was made."""
-        return self._best.speedup or 1.0
+    def speedup(self) -> float | None:
+        """How many times as fast as the source it ran where it was made. None for a target."""
+        return None if self._best.target else self._best.speedup or 1.0
 
     @property
     def drop(self) -> float | None:
@@ -82,13 +83,12 @@ class Bundle:
             "search": manifest.search,
             "trials": manifest.trials,
             "regions": manifest.regions,
-            "text_tower": tower
-            and {
-                "recipe": tower.variants[0].recipe,
-                "speedup": tower.variants[0].speedup,
-                "drop": tower.variants[0].drop,
-                "verdict": verdict_sentence(tower),
-            },
+            "target": self._best.target,
+            "text_tower": tower and _brief(tower),
+            "other_hardware": [
+                {"hardware": hardware_name(each.variants[0]), **_brief(each)}
+                for each in manifest.other_hardware
+            ],
         }
         return as_document(summary)
 
@@ -96,10 +96,19 @@ class Bundle:
         return str(self.path)
 
     def __repr__(self) -> str:
-        return (
-            f"<Bundle {str(self.path)!r}: {self.engine} {self.precision}, "
-            f"{self.speedup:.2f}x, {self.verdict}>"
-        )
+        return f"<Bundle {str(self.path)!r}: {headline(self._manifest)}, {self.verdict}>"
+
+
+def _brief(manifest: Manifest) -> dict[str, Any]:
+    best = manifest.variants[0]
+    figures = {"recipe": best.recipe, "speedup": best.speedup, "drop": best.drop}
+    return figures | {"verdict": verdict_sentence(manifest)}
+
+
+def headline(manifest: Manifest) -> str:
+    best = manifest.variants[0]
+    speed = "speed not measured" if best.target else f"{best.speedup or 1:.2f}x"
+    return f"{best.recipe.place} {best.recipe.precision}, {speed}"
 
 
 def verdict_sentence(manifest: Manifest) -> str:
@@ -133,8 +142,20 @@ def gain(trial: TrialRecord, manifest: Manifest) -> float:
     return cost(manifest.trials[0], manifest) / cost(trial, manifest)
 
 
+def best_first(manifest: Manifest) -> list[TrialRecord]:
+    """Emulated ones have no cost. They go first, behind their winner."""
+
+    def place(trial: TrialRecord) -> tuple[bool, bool, float]:
+        is_winner = bool(trial.recipe.emulates) and trial.outcome == "winner"
+        return not is_winner, not trial.recipe.emulates, cost(trial, manifest)
+
+    return sorted(manifest.trials, key=place)
+
+
 def fastest_rejected(manifest: Manifest) -> TrialRecord | None:
     """The best candidate that would have won, but for the budget. A near miss, if there is one."""
+    if any(each.recipe.emulates for each in manifest.trials):
+        return None
     winner = cost(winning_trial(manifest), manifest)
     rejected = [t for t in manifest.trials if t.outcome in _REJECTED and cost(t, manifest) < winner]
     most = max(_NEAR_MISS, 2 * manifest.search.budget.amount)
@@ -159,7 +180,9 @@ def _needed(trial: TrialRecord, manifest: Manifest) -> float:
 
 def frontier(manifest: Manifest) -> dict[Budget, TrialRecord]:
     """The best of the trials for each of some other budgets: a forecast, unless it has a `drop`."""
-    own, found = manifest.search.budget, {}
+    own, found = manifest.search.budget, dict[Budget, TrialRecord]()
+    if any(each.recipe.emulates for each in manifest.trials):
+        return found
     for budget in (Budget(amount, own.relative) for amount in _OTHER_BUDGETS):
         within = [t for t in manifest.trials[1:] if _would_pass(t, budget, manifest)]
         within += [winning_trial(manifest)] * (budget.amount > own.amount)

@@ -9,37 +9,46 @@ from msgspec.structs import replace
 from onnxsmith.bundle.answering import bundled_preprocessing
 from onnxsmith.bundle.checksums import file_record
 from onnxsmith.bundle.domains import DomainAtLoad
-from onnxsmith.bundle.manifest import Manifest, Variant, read_manifest
+from onnxsmith.bundle.hardware import hardware_name, is_measured_here, local_manifest
+from onnxsmith.bundle.manifest import Manifest, Variant
 from onnxsmith.bundle.plain_models import LoadOptions
 from onnxsmith.bundle.probes import LEAST_TOLERANCE, probe_feeds, replay_probes
 from onnxsmith.bundle.stages import FallbackChain, Stage
 from onnxsmith.cache.artifacts import ArtifactLoader, Caching
 from onnxsmith.cache.digests import digest
 from onnxsmith.cache.sources import Source, SourceFiles
-from onnxsmith.engines.loading import get_engine
-from onnxsmith.errors import InputError, OnnxsmithError
+from onnxsmith.errors import InputError
 from onnxsmith.evaluation.guard import Guard
-from onnxsmith.host import this_host
 from onnxsmith.model.signature import Runner
 
 
 def bundle_chain(
     path: Path, caching: Caching, strict: bool, threads: int | None, load_options: LoadOptions
 ) -> FallbackChain:
-    manifest = read_manifest(path)
+    manifest = local_manifest(path)
+    refuse_load_options(path, load_options)
+    chain, best = chain_of(path, manifest, caching, strict, threads), manifest.variants[0]
+    if not chain.stages[0].measured_here and len(chain.stages) > 1:
+        caching.warn(
+            f"was made {'for' if best.target else 'on'} other hardware: {hardware_name(best)}. So "
+            f"its speed and drop count as not measured here. `onnxsmith optimize {path.name} "
+            "--data SAMPLES` adds variants for this machine."
+        )
+    return chain
+
+
+def refuse_load_options(path: Path, load_options: LoadOptions) -> None:
     if load_options != LoadOptions():
         raise InputError(
             f"{path}: a bundle has its own engine, precision and shapes. Give them to `optimize`."
         )
-    chain = _chain(str(path), path.resolve(), manifest, caching, strict, threads)
-    if not chain.stages[0].measured_here and len(chain.stages) > 1:
-        best = manifest.variants[0]
-        made_on = best.hardware or f"{best.host.cpu}: {' '.join(best.host.features)}"
-        caching.warn(
-            f"was made on other hardware ({made_on}), so its "
-            "speed and drop count as not measured here. Run `onnxsmith optimize` here."
-        )
-    return chain
+
+
+def chain_of(
+    path: Path, manifest: Manifest, caching: Caching, strict: bool, threads: int | None
+) -> FallbackChain:
+    """Of one of the bundle's searches."""
+    return _chain(str(path), path.resolve(), manifest, caching, strict, threads)
 
 
 def _chain(
@@ -82,24 +91,12 @@ def _stages(folder: Path, manifest: Manifest, caching: Caching, threads: int | N
         is_source = variant is manifest.variants[-1]
         loader = ArtifactLoader(source, recipe, caching)
         guard = Guard(variant.domain) if variant.domain else None
-        stages.append(Stage(recipe, loader, is_source, _is_measured_here(variant), guard=guard))
+        stages.append(Stage(recipe, loader, is_source, is_measured_here(variant), guard=guard))
     at_load = DomainAtLoad(stages[-1].loader, partial(probe_feeds, folder, manifest), manifest)
     for stage in stages[:-1]:
         if not stage.guard and not manifest.task.keeps_state:
             stage.domain_at_load = at_load
     return stages
-
-
-def _is_measured_here(variant: Variant) -> bool:
-    if variant.hardware is None:
-        return variant.host.has_same_hardware(this_host())
-    try:
-        here = get_engine(variant.recipe.engine).device(variant.recipe.device)
-    except (OnnxsmithError, OSError):
-        return True  # it will not run at all, and the fallback says why
-    return here.hardware == variant.hardware and (
-        here.is_accelerator or variant.host.has_same_hardware(this_host())
-    )
 
 
 def _held(folder: Path, manifest: Manifest, names: Iterable[str]) -> SourceFiles:

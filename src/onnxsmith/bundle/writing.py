@@ -9,13 +9,13 @@ import hashlib
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
 
-from onnxsmith.bundle.checksums import file_record
+from onnxsmith.bundle.checksums import file_record, verify_files
 from onnxsmith.bundle.manifest import (
     MANIFEST_NAME,
     REPORT_NAME,
@@ -29,7 +29,7 @@ from onnxsmith.errors import InputError
 from onnxsmith.files import sync_file
 from onnxsmith.scratch import is_scratch_name, scratch_folder
 
-_PART_NAME = re.compile(r"(source|graph|probes|tokenizer)-[0-9a-f]{12}")
+_PART_NAME = re.compile(r"(source|graph|probes|tokenizer|report)-[0-9a-f]{12}")
 _LOCK_NAME = ".lock"
 
 
@@ -87,12 +87,16 @@ class Staging:
 
     def add_bundle(self, folder: Path) -> Manifest:
         """Copy all its parts in, under their own names."""
-        manifest = read_manifest(folder)
-        for name in manifest.files.keys() - self.files.keys():
+        self.add_files(folder, manifest := read_manifest(folder), manifest.files)
+        return manifest
+
+    def add_files(self, folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+        """Of another bundle."""
+        for name in (name for name in names if name not in self.files):
+            verify_files(folder, manifest, [name])
             (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
             sync_file(shutil.copyfile(folder / name, self._folder / name))
-        self.files |= manifest.files
-        return manifest
+            self.files[name] = manifest.files[name]
 
     def commit(self, manifest: Manifest, report: str | None = None) -> None:
         written = {MANIFEST_NAME: manifest.encode()}

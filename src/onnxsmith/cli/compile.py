@@ -2,6 +2,7 @@
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from functools import partial
+from pathlib import Path
 
 from rich.filesize import decimal
 
@@ -41,3 +42,6 @@ def execute(arguments: Namespace) -> None:
             show(f"  wrote {artifact['metadata']}")
     if result["cache"]:
         show(f"The cache is {result['cache']}.")
+    else:
+        folder = str(Path(result["artifacts"][0]["metadata"]).parent)
+        show(f"On the GPU: onnxsmith.load({arguments.model!r}, remote={folder!r})")

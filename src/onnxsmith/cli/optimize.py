@@ -9,7 +9,9 @@ from onnxsmith.cli.terminal import live_progress, prints_aside, show_json
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="an .onnx or .pt2 file, a folder, hf:ORG/NAME or zoo:NAME"
+        "model",
+        metavar="MODEL",
+        help="an .onnx or .pt2 file, a folder, hf:ORG/NAME, zoo:NAME or a bundle",
     )
     add = flags.optional(parser)
     add("-o", "--output", metavar="BUNDLE", help="the folder to write (default: NAME.bundle)")
@@ -22,6 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--unlabelled", metavar="PATH", help="more samples like --data, without labels")
     add("--to-label", metavar="FILE.csv", help="list those whose class changes; read their labels")
     add("--objective", metavar="NAME", help="latency (the default), throughput, memory or size")
+    add("--target", metavar="GPU", help="such as sm89: for an NVIDIA GPU that is not here")
     repeated = partial(add, action="append")
     repeated("--keep-float", metavar="PATTERN", help="keep layers with such names out of INT8")
     repeated("--shape", dest="shapes", metavar="INPUT=MIN:OPT:MAX", help="such as x=1x8:1x32:4x256")

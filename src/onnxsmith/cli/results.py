@@ -7,7 +7,7 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from onnxsmith.bundle.manifest import REPORT_NAME, Manifest, TrialRecord, read_manifest
-from onnxsmith.bundle.summary import cost, fastest_rejected, verdict_sentence
+from onnxsmith.bundle.summary import best_first, fastest_rejected, verdict_sentence
 from onnxsmith.cli.terminal import plain, show, show_table
 from onnxsmith.errors import one_line
 from onnxsmith.quantities import format_figure
@@ -34,6 +34,8 @@ def show_result(path: Path, verbose: bool = False) -> None:
 
 def _next_command(manifest: Manifest, bundle: str) -> list[str]:
     """One that works as it is pasted, and so needs no file of the user's."""
+    if target := manifest.variants[0].target:
+        return ["compile", bundle, "--target", target]
     takes_text = manifest.preprocessing and manifest.preprocessing.takes_text
     usual = ["run", bundle, *manifest.task.example_texts()] if takes_text else ["bench", bundle]
     return manifest.task.command_to_try(bundle) or usual
@@ -41,7 +43,7 @@ def _next_command(manifest: Manifest, bundle: str) -> list[str]:
 
 def show_findings(path: Path, verbose: bool = False) -> None:
     manifest = read_manifest(path)
-    trials = sorted(manifest.trials, key=lambda trial: cost(trial, manifest))
+    trials = best_first(manifest)
     trials = trials if verbose else _that_matter(trials, manifest)
     footprint = "Memory" if manifest.search.objective == "memory" else "Size"
     header = (
@@ -68,17 +70,17 @@ def show_findings(path: Path, verbose: bool = False) -> None:
         show(line)
 
 
-def _that_matter(best_first: list[TrialRecord], manifest: Manifest) -> list[TrialRecord]:
+def _that_matter(ordered: list[TrialRecord], manifest: Manifest) -> list[TrialRecord]:
     """What the bundle holds, the best that lost too much, and the best of each other kind."""
     rejected = fastest_rejected(manifest)
-    kept = [t for t in best_first if t.outcome in ("winner", "fallback") or t is rejected]
+    kept = [t for t in ordered if t.outcome in ("winner", "fallback") or t is rejected]
     kinds: dict[tuple[str, str], TrialRecord] = {}
-    for trial in (*kept, *best_first):
+    for trial in (*kept, *ordered):
         kinds.setdefault((trial.recipe.place, trial.recipe.precision), trial)
-    others = [trial for trial in best_first if trial not in kept]
+    others = [trial for trial in ordered if trial not in kept]
     others.sort(key=lambda trial: trial not in kinds.values())
     shown = kept + others[: max(0, _FEW - len(kept))]
-    return [trial for trial in best_first if trial in shown]
+    return [trial for trial in ordered if trial in shown]
 
 
 def _times(trial: TrialRecord, manifest: Manifest) -> dict[str, float | None]:
@@ -114,7 +116,7 @@ def _show_modules(manifest: Manifest) -> None:
         cells = (
             module.name,
             f"{module.sensitivity:.0%}",
-            f"{module.milliseconds_saved:.2f}",
+            f"{module.milliseconds_saved:.2f}" * (not manifest.variants[0].target),
             f"{kept} of {len(module.layers)}" if winner.float_layers or is_mixable(winner) else "",
             module.repairs,
         )

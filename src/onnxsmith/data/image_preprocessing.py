@@ -100,7 +100,7 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
     def most_decoded_bytes(self) -> int | None:
         if self.resize == "none":
             return None
-        width = self._longest_fitted if self.resize == "fit" else self.width
+        width = self.longest_fitted if self.resize == "fit" else self.width
         return self.height * width * len(self.mean)
 
     def feed_of(self, decoded: list[Array]) -> Feed:
@@ -172,13 +172,13 @@ class ImagePreprocessing(Preprocessing, frozen=True, tag="image"):
         return picture, size, (-cut((size[0] - self.width) / 2), -cut((size[1] - self.height) / 2))
 
     @property
-    def _longest_fitted(self) -> int:
+    def longest_fitted(self) -> int:
         return self.longest_side or _MOST_ELONGATION * self.height
 
     def _fitted(self, upright_size: _Pair) -> _Pair:
         """The shorter side gets its length, unless the longer would then pass its limit."""
         shorter, longer = sorted(upright_size)
-        limit = self._longest_fitted
+        limit = self.longest_fitted
         exact = self.height if longer / shorter * self.height <= limit else limit * shorter / longer
         sides = [round(exact), longer if round(exact) == shorter else int(exact * longer / shorter)]
         first, second = (max(side - side % self.multiple, self.multiple) for side in sides)

@@ -142,6 +142,23 @@ class Samples:
 NO_SAMPLES = Samples("", (), "none")
 
 
+@dataclass(frozen=True)
+class _Given:
+    name: str
+    feed: Feed
+    label: None = None
+
+    def feeds(self) -> list[Feed]:
+        return [self.feed]
+
+
+def given_samples(feeds: Sequence[Feed]) -> Samples:
+    """A few that are in memory already."""
+    return Samples(
+        "", tuple(_Given(f"input {at}", each) for at, each in enumerate(feeds)), "arrays"
+    )
+
+
 def feed_digest(feed: Feed) -> bytes:
     """Equal for feeds that the model cannot tell apart."""
     digest = hashlib.sha256()

@@ -135,6 +135,11 @@ class TextPreprocessing(Preprocessing, frozen=True, tag="text"):
         return len(real) - int(real[-1:].sum())
 
     @property
+    def tokenizer_as_used(self) -> Any:
+        """With the casing that other files had set, and cutting a long text."""
+        return replace(self, overlap=None)._tokenizer
+
+    @property
     def _tokenizer(self) -> Any:
         """It cuts no text that is to be read in windows."""
         sides = (self.truncation_side, self.padding_side if self.pad_to_max else None)

@@ -39,6 +39,7 @@ class Device(Struct, frozen=True):
     kernels: tuple[str, ...] = ()
     is_accelerator: bool = True
     problem: str | None = None  # why it cannot be used, and what to install
+    architecture: str = ""  # as after --target
 
 
 class Kernel(NamedTuple):
@@ -80,6 +81,10 @@ class Engine(ABC):
     @abstractmethod
     def load(self, graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
         """One runner for each of the recipe's `compiled_shapes`."""
+
+    def load_bare(self, graph: Path, signature: Signature) -> Runner:
+        """On the CPU with its default settings, as a program without onnxsmith would."""
+        raise NotImplementedError
 
     def other_devices(self) -> list[Device]:
         """Beside the default one."""

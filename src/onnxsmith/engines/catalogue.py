@@ -35,7 +35,8 @@ class Capabilities:
     cpp_lines: Callable[[str, dict[str, str], Shapes | None], list[str]] | None = None
 
 
-ONNX_RUNTIME, DECODER_ENGINE = "onnxruntime", "onnxruntime-genai"
+ONNX_RUNTIME, OPENVINO, TENSORRT = "onnxruntime", "openvino", "tensorrt"
+DECODER_ENGINE = "onnxruntime-genai"
 ENGINES = {
     ONNX_RUNTIME: Capabilities(
         "onnxsmith.engines.onnx_runtime:OnnxRuntime",
@@ -48,7 +49,7 @@ ENGINES = {
         nvidia_on=("cuda", "tensorrt", "nvtensorrtrtx"),
         cpp_lines=cpp.onnx_runtime,
     ),
-    "openvino": Capabilities(
+    OPENVINO: Capabilities(
         "onnxsmith.engines.open_vino:OpenVino",
         install="run `pip install openvino`",
         is_reference=True,
@@ -57,7 +58,7 @@ ENGINES = {
         provider="OpenVINOExecutionProvider",
         cpp_lines=cpp.open_vino,
     ),
-    "tensorrt": Capabilities(
+    TENSORRT: Capabilities(
         "onnxsmith.engines.tensor_rt:TensorRt",
         packages=("tensorrt", "tensorrt_rtx"),
         install="install onnxsmith's extra `tensorrt`, or `tensorrt-rtx` for an RTX GPU",
@@ -80,6 +81,7 @@ ENGINES = {
 CPU_ENGINES = tuple(name for name, engine in ENGINES.items() if engine.is_reference)
 PRECISIONS = ("fp32", "bf16", "fp16", "int8", "int4")
 _DEVICE = re.compile(r"[a-z\d_]{1,64}(\.[a-z\d]{1,8}){0,2}", re.ASCII)
+_OLDEST_TARGET = 75  # that TensorRT runs on
 _ALIASES = {"directml": "dml"}
 _UNKNOWN = Capabilities("")  # a newer onnxsmith's bundle may name an engine that this one lacks
 
@@ -120,6 +122,17 @@ def parse_device(written: str) -> tuple[str, str]:
             "`onnxsmith engines` lists them."
         )
     return name, _ALIASES.get(device, device)
+
+
+def parse_target(written: str) -> str:
+    """From sm89, SM_89 or the compute capability 8.9."""
+    found = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", written.strip().lower(), re.ASCII)
+    if not found or int("".join(found.groups())) < _OLDEST_TARGET:
+        raise InputError(
+            f"Unknown target {written!r}. Give an NVIDIA GPU's compute capability from "
+            f"sm{_OLDEST_TARGET} on, such as sm89 for an L4 or an RTX 4090."
+        )
+    return f"sm{int(found[1])}{found[2]}"
 
 
 def parse_place(written: str) -> str:

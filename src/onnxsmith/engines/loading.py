@@ -25,6 +25,8 @@ def get_engine(name: str) -> Engine:
 
 
 def engine_of(recipe: Recipe) -> Engine:
+    if recipe.emulates:
+        return _instance("onnxsmith.engines.nvidia.emulation:Emulator")
     if recipe.decoder is None:
         return get_engine(recipe.engine)
     from onnxsmith.engines.generation.engine import BothEngines  # it needs the tokenizers

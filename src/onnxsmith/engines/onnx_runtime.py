@@ -1,11 +1,13 @@
 """ONNX Runtime, on the CPU or on an execution provider's device."""
 
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
+from msgspec.structs import replace
 
 from onnxsmith.engines import providers
 from onnxsmith.engines.base import (
@@ -68,10 +70,10 @@ class OnnxRuntime(Engine):
         return Signature(inputs, outputs)
 
     def load(self, graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
-        return [
-            _runner(graph, _options_at(shapes, recipe, signature), recipe)
-            for shapes in recipe.compiled_shapes
-        ]
+        return [_runner(graph, options, own) for own, options in _sessions(recipe, signature)]
+
+    def load_bare(self, graph: Path, signature: Signature) -> Runner:
+        return partial(run_session, ort.InferenceSession(graph, providers=[CPU_PROVIDER]))
 
     def compile(
         self,
@@ -83,11 +85,9 @@ class OnnxRuntime(Engine):
     ) -> list[str]:
         """For the CPU the optimised graph, and for a provider that compiles an EPContext model."""
         strings = []
-        for shapes, path in zip(
-            recipe.compiled_shapes, _compiled_graphs(folder, recipe), strict=True
-        ):
-            options = _options_at(shapes, recipe, signature)
-            if recipe.device == "cpu":
+        for number, (own, options) in enumerate(_sessions(recipe, signature)):
+            path = folder / f"{number}.onnx"
+            if own.device == "cpu":
                 options.optimized_model_filepath = str(path)
                 entries = {_OPTIMIZED_WEIGHTS: f"{path.name}.data", _NO_PREPACKING: "1"}
             else:  # not ModelCompiler, which aborts with a provider that does not compile
@@ -99,7 +99,7 @@ class OnnxRuntime(Engine):
                 }
             for name, value in entries.items():
                 options.add_session_config_entry(name, value)
-            runner = _runner(graph, options, recipe)
+            runner = _runner(graph, options, own)
             if isinstance(runner, ProviderRunner) and path.exists():
                 (folder / _CPU_SHARE).write_text(str(runner.cpu_share), encoding="utf-8")
                 strings += self.compatibility_strings(path, recipe)
@@ -107,13 +107,10 @@ class OnnxRuntime(Engine):
 
     def load_compiled(self, folder: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
         runners = []
-        for shapes, path in zip(
-            recipe.compiled_shapes, _compiled_graphs(folder, recipe), strict=True
-        ):
-            options = _options_at(shapes, recipe, signature)
-            if recipe.device == "cpu":
+        for number, (own, options) in enumerate(_sessions(recipe, signature)):
+            if own.device == "cpu":
                 options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            runners.append(runner := _runner(path, options, recipe))
+            runners.append(runner := _runner(folder / f"{number}.onnx", options, own))
             if isinstance(runner, ProviderRunner):
                 runner.cpu_share = float((folder / _CPU_SHARE).read_text(encoding="utf-8"))
         return runners
@@ -170,15 +167,15 @@ def _options(recipe: Recipe) -> Any:
     return options
 
 
-def _options_at(shapes: Shapes | None, recipe: Recipe, signature: Signature) -> Any:
-    options = _options(recipe)
-    for name, size in _named_sizes(shapes, signature).items() if shapes else ():
-        options.add_free_dimension_override_by_name(name, size)
-    return options
-
-
-def _compiled_graphs(folder: Path, recipe: Recipe) -> list[Path]:
-    return [folder / f"{number}.onnx" for number in range(len(recipe.compiled_shapes))]
+def _sessions(recipe: Recipe, signature: Signature) -> Iterator[tuple[Recipe, Any]]:
+    """For each of its `compiled_shapes`: where it runs, and with which options."""
+    for shapes in recipe.compiled_shapes:
+        options = _options(recipe)
+        for name, size in _named_sizes(shapes, signature).items() if shapes else ():
+            options.add_free_dimension_override_by_name(name, size)
+        is_rest = recipe.buckets and not shapes and recipe.device != "cpu"  # what fits no bucket
+        is_left = is_rest and providers.find(recipe.device).known.needs_fixed_shapes
+        yield replace(recipe, device="cpu") if is_left else recipe, options
 
 
 def _session(graph: Path, options: Any) -> Any:

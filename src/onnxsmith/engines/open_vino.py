@@ -70,6 +70,9 @@ class OpenVino(Engine):
     def load(self, graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
         return [_Requests(each, signature) for each in _compilers(graph, recipe, signature)]
 
+    def load_bare(self, graph: Path, signature: Signature) -> Runner:
+        return _Requests(partial(_core().compile_model, graph, "CPU"), signature)
+
     def compile(
         self,
         graph: Path,
@@ -213,13 +216,17 @@ def _compiled(
     if shapes:
         model = model.clone()  # which shares the weights
         model.reshape({at: ov.PartialShape(list(shapes[name])) for at, name in enumerate(inputs)})
-    if recipe.device == "cpu" and any(map(_attends_over_any_length, model.get_ops())):
-        # After a first call with one key, its fused attention is wrong for 16 keys and more.
+    if recipe.device == "cpu" and attends_over_any_length(model):
         further["SNIPPETS_MODE"] = "DISABLE"
     return _core().compile_model(model, _own_name(recipe.device), _options(recipe) | further)
 
 
-def _attends_over_any_length(node: Any) -> bool:
+def attends_over_any_length(model: Any) -> bool:
+    """After a first call with one key, its fused attention is wrong for 16 keys and more."""
+    return any(map(_has_any_number_of_keys, model.get_ops()))
+
+
+def _has_any_number_of_keys(node: Any) -> bool:
     match node.get_type_name():
         case "Softmax":
             shape, axis = node.get_input_partial_shape(0), node.get_attributes()["axis"]

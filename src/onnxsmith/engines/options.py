@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from onnxsmith.errors import InputError
 from onnxsmith.quantities import parse_size
@@ -16,6 +17,10 @@ class BuildOptions(Struct, frozen=True, omit_defaults=True):
     workspace: int | None = None  # bytes
     optimization_level: int | None = None
     timing_iterations: int | None = None
+
+    def as_settings(self) -> dict[str, str]:
+        chosen = {name: str(value) for name, value in asdict(self).items() if value is not None}
+        return {"strongly_typed": "1", "tf32": "0", **chosen}
 
 
 def parse_options(given: Mapping[str, str | int] | None) -> BuildOptions:

@@ -64,6 +64,7 @@ def provider_options(recipe: Recipe) -> dict[str, str]:
 def open_on_provider(graph: Path, options: Any, recipe: Recipe) -> ProviderRunner:
     provider, chosen = providers.find(recipe.device), None
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    options.enable_mem_pattern &= provider.known.plans_memory
     if _CUDA in ort.get_available_providers():
         _load_cuda_libraries()
     if provider.device is None:

@@ -20,7 +20,9 @@ class Known:
     int8: tuple[str, ...] = ()  # the families of quantizers whose graphs it has kernels for
     options: dict[str, str] = field(default_factory=dict)
     options_for: dict[str, dict[str, str]] = field(default_factory=dict)  # by precision
-    runs_alone: bool = False  # its sessions share one unguarded queue, and crash side by side
+    runs_alone: bool = False  # its sessions share an unguarded queue or allocator
+    plans_memory: bool = True  # it supports ONNX Runtime's memory patterns
+    needs_fixed_shapes: bool = False  # it takes no node of a graph with dynamic axes
     profile_option: str | None = None  # without it, each new shape would be compiled in a call
 
 
@@ -50,7 +52,14 @@ KNOWN = {
         int8=_SYMMETRIC,
         profile_option="nv_profile_{}_shapes",
     ),
-    "dml": Known("a GPU with DirectX 12", build="onnxruntime-directml", system="win32", kind="GPU"),
+    "dml": Known(
+        "a GPU with DirectX 12",
+        build="onnxruntime-directml",
+        system="win32",
+        kind="GPU",
+        runs_alone=True,
+        plans_memory=False,
+    ),
     "coreml": Known(
         "onnxruntime's build for macOS",
         system="darwin",
@@ -58,7 +67,11 @@ KNOWN = {
         options={"ModelFormat": "MLProgram"},  # the older format computes in FP16 unasked
     ),
     "qnn": Known(
-        "a Qualcomm NPU or GPU", plugin="onnxruntime-qnn", kind="NPU", int8=("int8-nncf",)
+        "a Qualcomm NPU or GPU",
+        plugin="onnxruntime-qnn",
+        kind="NPU",
+        int8=("int8-nncf",),
+        needs_fixed_shapes=True,
     ),
     "openvino": Known(
         "an Intel CPU, GPU or NPU and its driver",

@@ -17,6 +17,7 @@ from onnxsmith.engines.installs import clash, switch_to
 from onnxsmith.engines.provider_table import KNOWN, Known
 from onnxsmith.errors import EngineError, one_line
 from onnxsmith.host import system_release
+from onnxsmith.model.metadata import read_metadata
 
 _STATES: dict[str, Compatibility] = {
     "EP_SUPPORTED_OPTIMAL": "optimal",
@@ -24,6 +25,7 @@ _STATES: dict[str, Compatibility] = {
     "EP_UNSUPPORTED": "unsupported",
     "EP_NOT_APPLICABLE": "not applicable",
 }
+_COMPATIBILITY_KEY = "ep_compatibility_info."
 _PLUGINS = ("onnxruntime_ep_", "onnxruntime_qnn")  # the starts of their modules' names
 _NO_ACCELERATORS = ("cpu", "azure")
 _KINDS = ("NPU", "GPU", "CPU")  # a provider's name alone means its first device, in this order
@@ -74,7 +76,9 @@ def describe(name: str) -> Device:
     provider = find(name)
     known = provider.known
     if provider.device is None:
-        all_hardware = bindings.get_hardware_devices()
+        all_hardware: list[Any] = getattr(
+            bindings, "get_hardware_devices", list
+        )()  # new since 1.24
         own = [each for each in all_hardware if each.type.name == known.kind]
         own = [each for each in own if known.vendor in (None, each.vendor_id)]
         kind, hardware = known.kind, _hardware_name(own[0]) if own else known.kind
@@ -82,7 +86,8 @@ def describe(name: str) -> Device:
         kind, hardware = provider.device.device.type.name, _hardware_name(provider.device.device)
     # An NPU takes an FP32 graph too, but does not compute it so.
     precisions = ("fp32",) * (kind != "NPU") + ("fp16",) + ("int8",) * bool(known.int8)
-    return Device(name, hardware, precisions, ("fp16", *known.int8), is_accelerator=kind != "CPU")
+    kernels = ("fp16", *known.int8, *["buckets"] * known.needs_fixed_shapes)
+    return Device(name, hardware, precisions, kernels, is_accelerator=kind != "CPU")
 
 
 def platform_of(name: str) -> dict[str, str]:
@@ -100,7 +105,8 @@ def platform_of(name: str) -> dict[str, str]:
 
 
 def compatibility_strings(graph: Path, name: str) -> list[str]:
-    written = bindings.get_compatibility_info_from_model(str(graph), find(name).name)
+    """From the metadata: the builds for DirectML and MIGraphX have no call that reads them."""
+    written = read_metadata(graph).custom_metadata_map.get(_COMPATIBILITY_KEY + find(name).name)
     return [written] if written else []
 
 

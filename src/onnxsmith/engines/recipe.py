@@ -63,6 +63,7 @@ class Recipe(Struct, frozen=True):
     options: BuildOptions = BuildOptions()
     cascade: Cascade | None = None
     decoder: DecoderRecipe | None = None  # with one, the engine and the passes are the encoder's
+    emulates: str | None = None  # a target: the CPU runs it in that GPU's place. Never shipped
 
     def __hash__(self) -> int:
         """Its shapes are dicts, which have none."""
@@ -109,6 +110,10 @@ class Recipe(Struct, frozen=True):
     @property
     def needs_profile(self) -> bool:
         return self.device_kind in self.capabilities.needs_profile_on
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.device_kind in self.capabilities.nvidia_on
 
     @property
     def needs_kernels(self) -> bool:

@@ -3,8 +3,6 @@
 import hashlib
 from pathlib import Path
 
-from msgspec.structs import asdict
-
 from onnxsmith.engines.base import (
     Compatibility,
     Device,
@@ -12,6 +10,7 @@ from onnxsmith.engines.base import (
     require_numbers,
 )
 from onnxsmith.engines.nvidia.building import build, parse, targets
+from onnxsmith.engines.nvidia.emulation import tensorrt_device
 from onnxsmith.engines.nvidia.gpu import device_names, open_gpu
 from onnxsmith.engines.nvidia.library import IS_RTX, LOG, NAME, failure, trt
 from onnxsmith.engines.nvidia.running import EngineRunner
@@ -27,9 +26,8 @@ class TensorRt(Engine):
         return str(trt.__version__) + " (RTX)" * IS_RTX
 
     def device(self, name: str) -> Device:
-        return Device(
-            name, open_gpu(name).name, ("fp32", "fp16", "int8"), ("fp16", "int8-symmetric")
-        )
+        gpu = open_gpu(name)
+        return tensorrt_device(name, gpu.name, gpu.architecture)
 
     def other_devices(self) -> list[Device]:
         return [self.device(name) for name in device_names()[1:]]
@@ -41,10 +39,7 @@ class TensorRt(Engine):
         return super().read_signature(graph)
 
     def settings(self, recipe: Recipe) -> dict[str, str]:
-        chosen = {
-            name: str(value) for name, value in asdict(recipe.options).items() if value is not None
-        }
-        return {"strongly_typed": "1", "tf32": "0", **chosen}
+        return recipe.options.as_settings()
 
     def load(self, graph: Path, recipe: Recipe, signature: Signature) -> list[Runner]:
         plan = _built_here(graph, recipe, signature, None)

@@ -37,6 +37,7 @@ class Loadable(NamedTuple):
     recipe: Recipe
     signature: Signature
     artifact: Path | None = None  # the folder of its compiled form, which the first load fills
+    is_bare: bool = False  # with the engine's default settings, in place of the recipe's
 
 
 class Timing(NamedTuple):
@@ -47,7 +48,7 @@ class Timing(NamedTuple):
 
 def compile_if_possible(model: Loadable, folder: Path, timings: Path | None = None) -> None:
     """Make the folder. If it is left empty, the graph runs or fails uncompiled, as in `load`."""
-    graph, recipe, signature, _ = model
+    graph, recipe, signature, *_ = model
     unfinished = Path(tempfile.mkdtemp(dir=folder.parent))  # this process may be killed meanwhile
     try:
         engine_of(recipe).compile(graph, recipe, signature, unfinished, timings)
@@ -59,6 +60,8 @@ def compile_if_possible(model: Loadable, folder: Path, timings: Path | None = No
 
 def load_as_shipped(model: Loadable) -> Runner:
     """Through its compiled form, as `load` does: an engine may answer differently from that."""
+    if model.is_bare:
+        return engine_of(model.recipe).load_bare(model.graph, model.signature)
     artifact = model.artifact or Path(tempfile.mkdtemp(), "compiled")  # in the worker's own folder
     if not artifact.exists():
         compile_if_possible(model, artifact)

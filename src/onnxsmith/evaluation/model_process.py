@@ -84,7 +84,7 @@ class ModelProcess:
             self._worker.close()
         self._worker = None
 
-    def discard(self) -> None:
+    def close(self) -> None:
         """Also remove the compiled form, which is as large as the model, if it is quick to make."""
         self.unload()
         if self.model.artifact and self.recipe.device == "cpu":

@@ -18,8 +18,12 @@ def start_module(
     `onnxsmith.optimize(...)` once more in every worker.
     """
     paths = {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    python = sys.executable
+    if sys.platform == "win32" and sys.prefix != sys.base_prefix:
+        # A virtual environment's python.exe only starts the real one, under another process id.
+        python, paths["__PYVENV_LAUNCHER__"] = sys._base_executable, python
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, *arguments],
+        [python, "-P", "-m", module, *arguments],
         env=os.environ | paths | (environment or {}),
         # Out of Ctrl-C's reach. In a session of its own, Linux would ignore its `nice`.
         process_group=0,

@@ -6,7 +6,7 @@ import pickle
 import sys
 import threading
 from queue import SimpleQueue
-from typing import Any
+from typing import IO, Any
 
 from onnxsmith.errors import EngineError, InputError, OnnxsmithError, one_line
 from onnxsmith.execution.processes import become_worker
@@ -18,19 +18,23 @@ def main() -> None:
     # Libraries print; that must not reach the pipe that carries the replies.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    # Nor may the requests stay on stdin. On Windows a library that looks at it as it is loaded, as
+    # NumPy's and SciPy's do, waits for ever behind the thread that reads it.
+    pipe = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
     requests: SimpleQueue[bytes] = SimpleQueue()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    threading.Thread(target=_listen, args=(pipe, requests), daemon=True).start()
     held: list[Any] = []
     while True:
         replies.write(_reply(requests.get(), held))
         replies.flush()
 
 
-def _listen(requests: SimpleQueue[bytes]) -> None:
+def _listen(pipe: IO[bytes], requests: SimpleQueue[bytes]) -> None:
     """In a thread, so that the pipe's end is noticed in the middle of a long call too."""
     try:
         while True:
-            requests.put(pickle.load(sys.stdin.buffer))
+            requests.put(pickle.load(pipe))
     finally:
         os._exit(0)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxsmith.bundle.manifest import Manifest, RegionResult, TrialRecord
-from onnxsmith.bundle.summary import cost, gain, verdict_sentence, winning_trial
+from onnxsmith.bundle.summary import best_first, gain, verdict_sentence, winning_trial
 from onnxsmith.engines.base import Kernel
 from onnxsmith.model.layer_weights import LayerWeights
 from onnxsmith.model.signature import format_shape
@@ -40,7 +40,7 @@ class Material:
 
 
 def bundle_page(manifest: Manifest, material: Material) -> str:
-    trials = sorted(manifest.trials, key=lambda trial: cost(trial, manifest))
+    trials = best_first(manifest)
     winner, best = winning_trial(manifest), manifest.variants[0]
     sides = {"source": material.before, "bundle": material.after}
     profiled = {name: side for name, side in sides.items() if not isinstance(side, str)}

@@ -62,7 +62,7 @@ def modules_of(
 
 
 def module_remarks(regions: Sequence[RegionResult], manifest: Manifest) -> Iterator[str]:
-    if regions and regions[0].is_estimated:
+    if regions and regions[0].is_estimated and not manifest.variants[0].target:
         yield "The saving is that of the whole model, shared out by multiplications."
     if regions and manifest.search.keep_float:
         yield "Layers that --keep-float pins are in float too; their loss was not measured."

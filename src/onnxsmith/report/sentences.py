@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rich.filesize import decimal
 
+from onnxsmith.bundle.hardware import hardware_name
 from onnxsmith.bundle.manifest import Manifest, TrialRecord
 from onnxsmith.bundle.summary import (
     SAME_SPEED,
@@ -11,6 +12,7 @@ from onnxsmith.bundle.summary import (
     fastest_rejected,
     frontier,
     gain,
+    headline,
     holds_samples,
     verdict_sentence,
     winning_trial,
@@ -62,6 +64,11 @@ def conclusions(manifest: Manifest) -> Iterator[str]:
     elif len(manifest.variants) == 1:
         better = "clearly faster" if wants_speed else "smaller"
         yield f"Winner: {winner.recipe}. No candidate was both {better} and within budget."
+    elif winner.target:
+        yield (
+            f"Winner: {winner.recipe}, the lowest precision within the budget. Its drop is "
+            f"measured by emulation on the CPU. Its speed on {winner.target} is not measured."
+        )
     else:
         yield f"Winner: {winner.recipe}, {_gain(manifest)}."
     yield from _whole_way(manifest)
@@ -139,9 +146,10 @@ def _whole_way(manifest: Manifest) -> Iterator[str]:
 
 def _text_tower(tower: Manifest) -> str:
     winner, drop = winning_trial(tower), tower.variants[0].drop
+    speed = "" if winner.recipe.emulates else f", {winner.speedup or 1:.2f}x its source"
     lost = f" It loses {drop.phrase(tower.search.budget)}." if drop else ""
     return (
-        f"The text tower runs as {winner.recipe}, {winner.speedup or 1:.2f}x its source: "
+        f"The text tower runs as {winner.recipe}{speed}: "
         f"{verdict_sentence(tower)}.{lost} All else here is of the image tower."
     )
 
@@ -180,6 +188,8 @@ def remarks(manifest: Manifest) -> Iterator[str]:
     yield from _other_budgets(manifest)
     yield from _on_a_device(manifest)
     yield from _domain(manifest)
+    for other in manifest.other_hardware:
+        yield f"It also holds a winner for {hardware_name(other.variants[0])}: {headline(other)}."
     if most := winner.recipe.largest_batch:
         yield (
             f"It does not pay on batches of over {most}, which run on "
@@ -212,6 +222,11 @@ def _on_a_device(manifest: Manifest) -> Iterator[str]:
         share = winning_trial(manifest).cpu_share
         left = "" if share is None else f"; {share:.0%} of its nodes fall back to the CPU"
         yield f"It runs on {winner.hardware}, and its time includes the transfers{left}."
+    if winner.target and winner.recipe.precision == "int8":
+        yield (
+            "On a small model at batch 1, INT8 can be slower than FP16. `onnxsmith optimize "
+            "BUNDLE` on the GPU times both; --precision fp16 chooses without it."
+        )
     if profiled := next(
         (v for v in manifest.variants if v.recipe.profile and not v.recipe.shapes), None
     ):

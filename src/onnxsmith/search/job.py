@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnxsmith.bundle.manifest import Objective
+from onnxsmith.bundle.tuning import EarlierBundle
 from onnxsmith.data.inputs import Preprocessing
 from onnxsmith.data.split import Split
 from onnxsmith.engines.options import BuildOptions
@@ -26,6 +27,7 @@ class Settings:
     keep_float: tuple[str, ...] = ()
     shapes: tuple[ShapeRange, ...] = ()
     threads: int | None = None
+    target: str | None = None  # a GPU that is not here, and is emulated
     engine_options: BuildOptions = field(default_factory=BuildOptions)
     keep_samples: bool = False
     keep_structure: bool = False
@@ -49,6 +51,7 @@ class Job:
     split: Split
     extras: tuple[Extra, ...] = ()
     text_tower: Path | None = None  # a bundle of it, which becomes a part of this one
+    earlier: EarlierBundle | None = None  # whose searches the new bundle keeps
 
     @property
     def has_data(self) -> bool:

@@ -15,6 +15,7 @@ from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.relative_error import FP32_TOLERANCE
 
 _PROBES, _IMITATIONS = 2, 6
+_ROOM_FOR_A_GPU = 2  # it may also sum in FP16, which the emulation does in FP32
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Prober:
             return trial
         answers = process.answer(list(self.feeds))
         tried = list(map(Tried, self.feeds, self.source_answers, answers))
-        allowed = [probe_tolerance(self.task, each) for each in tried]
+        room = _ROOM_FOR_A_GPU if trial.recipe.emulates else 1
+        allowed = [room * probe_tolerance(self.task, each) for each in tried]
         nearest = sorted(range(len(tried))[: self.shippable], key=allowed.__getitem__)[:_PROBES]
         path = process.executor.new_folder() / "probes.npz"
         write_probes(path, process.model.signature, [tried[at] for at in nearest])

@@ -41,6 +41,7 @@ class Regions:
     checks: AccuracyChecks
     builds: Builds
     cache: SearchCache
+    shares: dict[str, float] = field(default_factory=dict)  # of all that INT8 saves, by layer
     _measured: dict[tuple[str, ...], tuple[RegionResult, ...]] = field(default_factory=dict)
 
     def for_a_mix(
@@ -122,6 +123,8 @@ class Regions:
         regions = self.cache.remember(
             ("regions", whole.identity, share), measure, list[RegionResult]
         )
+        whole_saving = sum(each.milliseconds_saved for each in regions) or 1
+        self.shares |= {each.name: each.milliseconds_saved / whole_saving for each in regions}
         total = sum(each.sensitivity for each in regions) or 1
         return tuple(replace(each, sensitivity=each.sensitivity / total) for each in regions)
 

@@ -137,7 +137,8 @@ def try_and_select(trials: Trials, selection: Selection) -> None:
         selection.advance()
     source = state.job.source
     may_lose = state.space.may_lose and not source.model.is_decoder and not source.recipe.decoder
-    if may_lose and settings.wants_speed and not settings.keep_structure:
+    is_timed = settings.wants_speed and not settings.target  # else nothing tells what they gain
+    if may_lose and is_timed and not settings.keep_structure:
         _try_all(trials, RESTRUCTURING_STEPS)
         selection.climb()
 
@@ -208,6 +209,9 @@ def _findings(trials: Trials, selection: Selection, stopped_by: Stop | None) -> 
         regions=state.regions.behind(state.history.base),
         stopped_by=stopped_by,
     )
+    if state.job.settings.target:  # what a region saves would follow from assumed speeds
+        unsaved = (msgspec.structs.replace(each, milliseconds_saved=0) for each in findings.regions)
+        return replace(findings, regions=tuple(unsaved), survey="no mix was needed")
     if stopped_by:
         return replace(findings, survey=f"the search was stopped by the {stopped_by}")
     try:

@@ -72,6 +72,8 @@ class Selection:
         self._verify_dynamic_shape_variant()
         if self.winner.recipe.needs_kernels and self._wants_speed:
             self._verify_standard_variant()
+        if self.winner.recipe.emulates and self.winner.recipe.precision == "int8":
+            self._verify_fp16_variant()
 
     def _to_prove_before(self, best: Trial) -> Trial | None:
         """The safest of those that are closer to the source, and the best of their precision.
@@ -159,13 +161,26 @@ class Selection:
                 if self._verifier.fallback(trial).is_verified or checks == _FALLBACK_CHECKS:
                     return
 
+    def _verify_fp16_variant(self) -> None:
+        """For a GPU on which emulated INT8 turns out to miss its probes."""
+        tried = (each for each in self._history if each.recipe.precision == "fp16" and each.speedup)
+        fixed = next(tried, None)
+        trial = fixed and (self._for_any_shape(fixed.recipe) if fixed.recipe.shapes else fixed)
+        if trial and trial.outcome in (None, "slower"):
+            self._verifier.fallback(trial)
+
+    def _for_any_shape(self, recipe: Recipe) -> Trial | None:
+        if not self._history.has_tried(proposal := Proposal(recipe, is_dynamic=True)):
+            self._trials.run([proposal])
+        return self._history.trial_of(proposal)
+
     def _verify_dynamic_shape_variant(self) -> None:
         """The base's graph on the same engine, for other shapes."""
-        if not self._base or not self._base.shapes:
-            return
-        if not self._history.has_tried(proposal := Proposal(self._base, is_dynamic=True)):
-            self._trials.run([proposal])
-        if not (trial := self._history.trial_of(proposal)):
+        if (
+            not self._base
+            or not self._base.shapes
+            or not (trial := self._for_any_shape(self._base))
+        ):
             return
         if trial.outcome in (None, "slower") and trial.speed > 1:
             trial = self._verifier.fallback(trial)

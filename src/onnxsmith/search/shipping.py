@@ -1,5 +1,6 @@
 """Turn a search's findings into a bundle."""
 
+import dataclasses
 from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -65,6 +66,8 @@ def write_bundle(
             files=stage.files,
             text_tower=stage.add_bundle(job.text_tower) if job.text_tower else None,
         )
+        if job.earlier:
+            manifest = job.earlier.joined(replace(manifest, task=job.earlier.manifest.task), stage)
         stage.commit(manifest, report(manifest))
 
 
@@ -79,7 +82,16 @@ def _shipped(findings: Findings, job: Job) -> list[Trial]:
         goes_further = (last.recipe.shapes or takes_larger or needs_no_device) and not recipe.shapes
         needs_no_kernels = last.recipe.needs_kernels and not recipe.needs_kernels
         takes_other_lengths = last.changes_structure and len(job.split.shapes) > 1
-        if goes_further or takes_other_lengths or (needs_no_kernels and job.settings.wants_speed):
+        is_finer = last.recipe.emulates and (last.recipe.precision, recipe.precision) == (
+            "int8",
+            "fp16",
+        )
+        if (
+            goes_further
+            or is_finer
+            or takes_other_lengths
+            or (needs_no_kernels and job.settings.wants_speed)
+        ):
             shipped.append(trial)
     return list({each.recipe: each for each in (*shipped, findings.source)}.values())
 
@@ -103,13 +115,14 @@ def _variant(
     return Variant(
         graph=f"{part}/{build.graph.name}",
         files=tuple(f"{part}/{name}" for name in sorted(build.files)),
-        recipe=replace(trial.recipe, largest_batch=trial.largest_batch),
+        recipe=replace(trial.recipe, largest_batch=trial.largest_batch, emulates=None),
         settings=trial.engine_settings,
         host=job.source.executor.host,
         probes=probes,
-        speedup=trial.speedup,
+        speedup=None if trial.recipe.emulates else trial.speedup,
         drop=trial.drop,
-        hardware=trial.hardware,
+        hardware=None if trial.recipe.emulates else trial.hardware,
+        target=trial.recipe.emulates,
         domain=domain,
     )
 
@@ -142,6 +155,9 @@ def _record(trial: Trial, shipped: list[Trial], findings: Findings, job: Job) ->
             reason = "the search was stopped"
         elif trial.changes_structure:
             reason = "it gains too little, or a safer one failed"
+    if trial.recipe.emulates:
+        trial = dataclasses.replace(trial, speedup=None)
+        reason = "taken to be; nothing was timed" if outcome == "slower" else reason
     source = findings.source_time or Timing(0)
     first_speedup = trial.first_token_speedup or float(trial is findings.source)
     return TrialRecord(

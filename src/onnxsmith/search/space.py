@@ -20,6 +20,7 @@ from onnxsmith.passes.catalogue import DECODER_QUANTIZERS, PASSES
 from onnxsmith.search.availability import EngineStatus, probe, probe_all
 from onnxsmith.search.job import Settings
 from onnxsmith.search.source import Source
+from onnxsmith.search.targets import target_status
 
 _UNCALIBRATED_INT8 = (library.FAMILY, "int8-dynamic", "int8-dynamic-per-tensor", "int8-weights")
 _DEVICE_STREAMS = 2  # one call's copies overlap the other's work
@@ -58,6 +59,9 @@ class SearchSpace:
 def _usable_engines(settings: Settings, executor: Executor) -> list[EngineStatus]:
     """The accelerators first: they are the likeliest to win."""
     executor.progress.working_on("Looking for engines")
+    if settings.target:
+        executor.clock.allow_more()
+        return [target_status(settings.target, executor)]
     if named := settings.engines or (() if settings.wants_speed else CPU_ENGINES):
         statuses = [probe(place, executor) for place in named]
     else:
@@ -93,6 +97,8 @@ def search_space(
         return _for_a_decoder(source, settings, executor)
     if DECODER_ENGINE in settings.engines:
         raise InputError(f"{DECODER_ENGINE} runs only language models. Choose another --engine.")
+    if source.recipe.decoder and settings.target:
+        raise InputError("An encoder-decoder is optimized where it runs. Leave out --target.")
     if source.recipe.decoder and settings.shapes:
         raise InputError("An encoder-decoder takes one input at a time. Leave out --shape.")
     engines = _usable_engines(settings, executor)
@@ -158,7 +164,7 @@ def plain_recipe(
     """With the engine's settings that the objective is most likely to want."""
     recipe = recipe_on(place, precision, passes=passes, threads=settings.threads)
     if recipe.capabilities.takes_options:
-        recipe = replace(recipe, options=settings.engine_options)
+        recipe = replace(recipe, options=settings.engine_options, emulates=settings.target)
     if settings.objective == "throughput":
         cores = max(1, executor.host.cores // (settings.threads or 1))
         return replace(recipe, streams=cores if recipe.device == "cpu" else _DEVICE_STREAMS)

@@ -16,6 +16,7 @@ from onnxsmith.measure.timing import SLOW_CALL_SECONDS, Ratio, speed_ratio
 from onnxsmith.search.cache import SearchCache
 from onnxsmith.search.history import WORTH_KEEPING, History, Trial
 from onnxsmith.search.state import SearchState
+from onnxsmith.search.targets import AssumedTimer
 
 Times = dict[Recipe, list[Timing]]  # by round
 
@@ -35,6 +36,9 @@ class Speeds:
         self._progress = state.job.source.executor.progress
         self._wants_speed = state.job.settings.wants_speed
         self._timer = Timer(state.checks.ranking, state.checks.seconds_per_call)
+        if state.job.settings.target:
+            terms = (state.checks.ranking, state.checks.seconds_per_call)
+            self._timer = AssumedTimer(*terms, state.regions.shares)
         self._source_times = [Timing(state.checks.seconds_per_call)]  # until it has been timed
         self._rivals: dict[Recipe, Recipe] = {}  # beside which each was timed last
         # The held-out samples that the cascade under test is sure of, and the others.

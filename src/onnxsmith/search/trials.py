@@ -90,7 +90,7 @@ class Trials:
     def record(self, trial: Trial) -> Trial:
         if trial.outcome and trial.recipe in self._processes:
             process = self._processes[trial.recipe]
-            process.unload() if trial.is_verified else process.discard()
+            process.unload() if trial.is_verified else process.close()
         return self.history.record(trial)
 
     def unload(self, sparing: Iterable[Recipe | None] = ()) -> None:
@@ -100,7 +100,7 @@ class Trials:
         if self._job.source.build.size > _LARGE_MODEL_BYTES:
             for trial in self.history:
                 if trial.recipe in self._processes.keys() - kept and not trial.loadable:
-                    self._processes[trial.recipe].discard()
+                    self._processes[trial.recipe].close()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -172,7 +172,7 @@ class Trials:
                 _, cpu_share = process.ask(self._executor.max_timeout, LoadedModel.facts)
                 trial = replace(trial, cpu_share=cpu_share)
         except ModelError as error:
-            self.process(trial).discard()
+            self.process(trial).close()
             return trial.rejected("failed", str(error))
         source = self.history.source.recipe
         is_like_source = all(
@@ -192,6 +192,8 @@ class Trials:
             trial = trial.rejected("slower" if self._job.settings.wants_speed else "larger")
         trial = self.record(trial)
         found = f"{trial.merit:.2f}x" if trial.merit else ""
+        if trial.recipe.emulates:
+            found = "emulated" * (trial.outcome != "failed")
         verdict = ": ".join(filter(None, (trial.outcome, trial.reason)))
         if trial.is_offered:
             said = ", ".join(filter(None, (found, verdict)))

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
+import sys
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -76,12 +77,16 @@ def _on_a_signal() -> asyncio.Future[None]:
 
     def stop() -> None:
         for number in _SIGNALS:
-            loop.remove_signal_handler(number)
+            if sys.platform != "win32":
+                loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_DFL)  # the workers end with this process
         stopping.set_result(None)
 
     for number in _SIGNALS:
-        loop.add_signal_handler(number, stop)
+        if sys.platform == "win32":  # whose event loop takes no handlers
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop))
+        else:
+            loop.add_signal_handler(number, stop)
     return stopping
 
 

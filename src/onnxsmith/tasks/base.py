@@ -18,6 +18,7 @@ from onnxsmith.progress import Progress
 from onnxsmith.tasks.audio_pipeline import AudioPipeline
 from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.display import Difference, Shown, glimpse, moved_values, shortened
+from onnxsmith.tasks.heads import Head
 from onnxsmith.tasks.pipeline import Pipeline
 from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.relative_error import answer_error, relative_distance
@@ -147,6 +148,10 @@ class Task(Struct, frozen=True, tag_field="kind"):
     def as_probe(self, feed: Feed) -> Feed:
         """A made-up feed, or a sample's, in a form that is valid and quick to answer."""
         return feed
+
+    def head(self, answer: Outputs) -> Head | None:
+        """None unless transformers' libraries can be told to read such an answer as it does."""
+        return None
 
     # Scoring
 

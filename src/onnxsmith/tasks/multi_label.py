@@ -17,6 +17,7 @@ from onnxsmith.tasks.classification.recognition import (
 from onnxsmith.tasks.classification.task import ClassScores
 from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.evidence import Losses, Resampled
+from onnxsmith.tasks.heads import Head, class_head
 from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.rows import class_rows, paired_rows, sigmoid
 from onnxsmith.tasks.scores import LabelledScore, Score, resampled_f1
@@ -44,6 +45,11 @@ class MultiLabel(ClassScores, frozen=True, tag="multi-label"):
     def forecast(self, source: Iterable[Prediction], candidate: Iterable[Prediction]) -> float:
         earned, lost = label_losses(source, candidate)
         return float(lost.sum() / (earned.sum() or len(earned) or 1))
+
+    def head(self, answer: Outputs) -> Head | None:
+        kind = "multi_label_classification"
+        head = class_head(self.output, answer, self.class_names, problem_type=kind)
+        return head if self.logits else None
 
     def label_free_score(self) -> Score:
         return LabelAgreement()

@@ -16,6 +16,7 @@ from onnxsmith.tasks.classification.recognition import (
 )
 from onnxsmith.tasks.clues import CLASS_OUTPUTS, Clues
 from onnxsmith.tasks.evidence import Resampled
+from onnxsmith.tasks.heads import Head, class_head
 from onnxsmith.tasks.predictions import Predictions
 from onnxsmith.tasks.scores import LabelledScore, Score
 
@@ -37,6 +38,9 @@ class Regression(OneOutputTask, frozen=True, tag="regression"):
     def read(self, feed: Feed, outputs: Outputs) -> Outputs:
         output = np.atleast_1d(outputs[self.output])
         return [output.reshape(len(output), -1 if output.size else 1)]
+
+    def head(self, answer: Outputs) -> Head | None:
+        return class_head(self.output, answer, problem_type="regression")
 
     def labelled_score(self, samples: Samples, progress: Progress) -> Score | None:
         if samples.labels_from_folders:

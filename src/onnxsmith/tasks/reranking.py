@@ -19,6 +19,7 @@ from onnxsmith.tasks.classification.recognition import all_rows, class_outputs
 from onnxsmith.tasks.clues import CLASS_OUTPUTS, Clues
 from onnxsmith.tasks.display import Difference, Shown
 from onnxsmith.tasks.evidence import Losses, Resampled
+from onnxsmith.tasks.heads import Head, class_head
 from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.ranking import DEPTH, DISCOUNTS, Ndcg, dcg, grade_of, places_by_query
 from onnxsmith.tasks.regression import Correlation, true_values
@@ -105,6 +106,11 @@ class Reranking(OneOutputTask, frozen=True, tag="reranking"):
         return samples.select(
             [replace(s, group=s.texts[0]) for s in samples if isinstance(s, Text)]
         )
+
+    def head(self, answer: Outputs) -> Head | None:
+        activation = "activation.Sigmoid" if self.has_sigmoid and self.logits else "linear.Identity"
+        named = {"activation_fn": f"torch.nn.modules.{activation}"}
+        return class_head(self.output, answer, sentence_transformers=named)
 
     def label_free_score(self) -> Score:
         return RankAgreement()

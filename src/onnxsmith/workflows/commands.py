@@ -45,6 +45,7 @@ def search_flags(settings: Settings, options: DataOptions) -> Flags:
         "keep-float": list(settings.keep_float),
         "shape": list(settings.shapes),
         "threads": settings.threads,
+        "target": settings.target,
         "engine-option": [f"{n}={v}" for n, v in engine_options.items() if v is not None],
         "task": options.task,
         "pooling": options.flags.pooling,

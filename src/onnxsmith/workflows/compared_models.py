@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxsmith.bundle.hardware import local_manifest
 from onnxsmith.bundle.loading import load
-from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.data.recorded_runs import RecordedRun
 from onnxsmith.data.samples import Sample
 from onnxsmith.diagnosis.tables import table_sizes
@@ -111,7 +111,7 @@ def _onnx_model(files: ModelFiles, engine: str, executor: Executor) -> ComparedM
 
 
 def _bundle(folder: Path, executor: Executor) -> ComparedModel:
-    session, best = load(folder, strict=True), read_manifest(folder).variants[0]
+    session, best = load(folder, strict=True), local_manifest(folder).variants[0]
     name = f"{folder.resolve().name} ({best.recipe})"
     graph = cache(lambda: copy_model(folder / best.graph, executor.new_folder()))
     recipe = recipe_on(best.recipe.place, best.recipe.precision, profile=best.recipe.profile)

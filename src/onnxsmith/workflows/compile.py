@@ -6,16 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from onnxsmith.bundle.hardware import manifest_for_target
 from onnxsmith.bundle.loading import fallback_chain, warn
 from onnxsmith.bundle.plain_models import LoadOptions
 from onnxsmith.bundle.stages import Stage
+from onnxsmith.bundle.variants import chain_of, refuse_load_options
 from onnxsmith.cache.artifacts import CacheUse, Caching
 from onnxsmith.cache.location import compiled_folder, size_limit
 from onnxsmith.cache.records import Record
 from onnxsmith.cache.remote import write_for_fleet
 from onnxsmith.cache.store import Store
 from onnxsmith.cache.targets import compile_for_target
-from onnxsmith.engines.catalogue import engines_that
+from onnxsmith.engines.catalogue import engines_that, parse_target
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.progress import current_progress
 
@@ -37,22 +39,29 @@ def compile(
     """Compile what `load` would with the same arguments, so that it finds all in the cache.
 
     The artifacts are also copied to the folder `output`, which `load` takes as its `remote`.
-    With a `target` such as "sm89", they are built for that GPU instead, and go there alone.
+    With a `target` such as "sm89", they are built for that GPU instead, and go there alone;
+    by default to NAME.TARGET.
     Returns the document that `onnxsmith compile --json` prints.
     """
     store = Store(compiled_folder(), size_limit())
+    path, caching = Path(model).expanduser(), Caching(store, partial(warn, model))
+    target = target and parse_target(target)
+    if target and output is None:
+        output = f"{path.resolve().stem}.{target}"
     fleet = None if output is None else _fleet_folder(os.fspath(output), store)
     current_progress().working_on("Compiling")
-    caching = Caching(store, partial(warn, model))
-    if target and not engine and Path(model).expanduser().is_file():
+    if target and not engine and path.is_file():
         engine = _CROSS_COMPILERS[0]
     load_options = LoadOptions.parse(engine, precision, shapes, engine_options)
     strict = strict or load_options != LoadOptions()  # a fallback is not what was asked for
-    chain = fallback_chain(model, caching, strict, threads, load_options)
+    if target and not path.is_file():
+        refuse_load_options(path, load_options)
+        chain = chain_of(path, manifest_for_target(path, target), caching, strict, threads)
+    else:
+        chain = fallback_chain(model, caching, strict, threads, load_options)
     tower = chain.text_tower() if chain.text_tower else None
-    if target:
-        every = [*chain.stages, *(tower.stages if tower else ())]
-        artifacts = _for_target(every, target.strip().lower().replace("_", ""), fleet)
+    if target and fleet:
+        artifacts = _for_target([*chain.stages, *(tower.stages if tower else ())], target, fleet)
         return {"cache": None, "artifacts": artifacts, "fallback": None}
     stages, fallback = chain.start(defer=False)
     if tower:
@@ -85,9 +94,7 @@ def _artifact(stage: Stage, store: Store, fleet: Path | None) -> dict[str, Any]:
     return _described(record, opened.cache, opened.reason, metadata)
 
 
-def _for_target(stages: list[Stage], target: str, fleet: Path | None) -> list[dict[str, Any]]:
-    if fleet is None:
-        raise InputError("What is built for a target does not run here. Give -o DIR for it.")
+def _for_target(stages: list[Stage], target: str, fleet: Path) -> list[dict[str, Any]]:
     if not (stages := [stage for stage in stages if stage.recipe.engine in _CROSS_COMPILERS]):
         names = " or ".join(_CROSS_COMPILERS)
         raise InputError(f"--target is for the engine {names}, which this does not run on.")

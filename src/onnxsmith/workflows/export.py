@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.execution.clock import Clock
 from onnxsmith.execution.executor import Executor, open_executor
 from onnxsmith.execution.worker import WorkerError
+from onnxsmith.exporting.records import ExportedVariant
+from onnxsmith.exporting.sentences import export_sentences
 from onnxsmith.model.embedded import with_embedded_settings
 from onnxsmith.model.graph_files import GRAPH_NAME, external_locations, save_proto
 from onnxsmith.model.locate import Checkpoint, ModelFiles, locate_model, parts_beside
@@ -22,6 +25,7 @@ from onnxsmith.pytorch.entry import export_decoder, export_to, is_module
 from onnxsmith.pytorch.records import Exported, ExportOptions
 from onnxsmith.scratch import scratch_folder
 from onnxsmith.workflows import zoo
+from onnxsmith.workflows.export_bundle import export_bundle
 from onnxsmith.workflows.options import PathLike, image_side
 
 _EXPORT_SECONDS = 3600
@@ -36,16 +40,54 @@ def export(
     image_size: int | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
+    format: str | None = None,
+    with_preprocessing: bool = False,
+    any_shape: bool = False,
+    data: PathLike | None = None,
+    target: str | None = None,
 ) -> Path:
-    """Write a PyTorch model as ONNX, once the file has given PyTorch's answers at several shapes.
+    """Write a PyTorch model as ONNX, or a bundle's best portable variant as plain files.
 
-    `source` is a `torch.nn.Module`, a .pt2 file, a Hugging Face folder or "hf:ORG/NAME".
+    `source` is a `torch.nn.Module`, a .pt2 file, a Hugging Face folder, "hf:ORG/NAME" or a bundle.
     `example_inputs` is a tensor, or a tuple or dict of them; transformers and timm need none.
     `axes` names an input's free axes, as in {"state": {1: "batch"}}, in place of the usual.
+    `format` and the arguments after it are for a bundle, as the flags of `onnxsmith export`.
+    Nothing is written until it has given the source's answers. What was found is logged.
     """
-    options = ExportOptions(example_inputs, image_size, trust_remote_code, allow_pickle, axes)
-    export_file(source, path := Path(output).expanduser(), options)
+    exported = export_any(
+        source,
+        path := Path(output).expanduser(),
+        example_inputs=example_inputs,
+        axes=axes,
+        image_size=image_size,
+        trust_remote_code=trust_remote_code,
+        allow_pickle=allow_pickle,
+        format=format,
+        with_preprocessing=with_preprocessing,
+        any_shape=any_shape,
+        data=data,
+        target=target,
+    )
+    if isinstance(exported, ExportedVariant):
+        for sentence in export_sentences(exported):
+            current_progress().say(sentence)
     return path
+
+
+def export_any(source: Any, output: Path, **options: Any) -> Exported | ExportedVariant:
+    tracing = {
+        each.name: options.pop(each.name) for each in fields(ExportOptions) if each.name in options
+    }
+    if isinstance(source, str | os.PathLike) and holds_bundle(bundle := Path(source).expanduser()):
+        if tracing.pop("example_inputs", None) is not None or any(tracing.values()):
+            raise InputError(f"{bundle}: is a bundle. Leave out the flags for PyTorch models.")
+        return export_bundle(bundle, output, **options)
+    if options.pop("format", None) not in (None, "onnx") or any(options.values()):
+        raise InputError(
+            "--format, --with-preprocessing, --any-shape, --data and --target are for a bundle, "
+            "which this is not. Make one with `onnxsmith optimize`."
+        )
+    return export_file(source, output, ExportOptions(**tracing))
 
 
 def export_file(source: Any, output: Path, options: ExportOptions) -> Exported:

@@ -80,7 +80,7 @@ def apply_gates(bundle: Path, live: Manifest | None, limits: Limits) -> Iterator
 
 
 def _drop_gate(manifest: Manifest, info: SessionInfo, limit: Budget) -> Gate:
-    *optimized, _ = manifest.variants
+    optimized = [variant for search in manifest.searches for variant in search.variants[:-1]]
     if not optimized:
         return Gate("drop", True, "none: it is the source model")
     drops = [variant.drop for variant in optimized if variant.drop]

@@ -31,6 +31,7 @@ def check_for_language(data: Path | None, settings: Settings, options: DataOptio
     unused = {
         "--objective throughput": settings.objective == "throughput",
         "--shape": settings.shapes,
+        "--target": settings.target,
         "--metric": options.metric,
         "the flags of other tasks": options.flags != TaskFlags() or any(options.functions),
         "the prompts and the columns": any(options.prompts) or options.rules.columns.all,

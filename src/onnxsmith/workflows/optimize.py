@@ -11,7 +11,7 @@ from onnxsmith.bundle.summary import Bundle
 from onnxsmith.bundle.writing import check_destination
 from onnxsmith.cache.location import timings_folder
 from onnxsmith.data.reading import InMemory
-from onnxsmith.engines.catalogue import PRECISIONS
+from onnxsmith.engines.catalogue import PRECISIONS, parse_target
 from onnxsmith.engines.options import parse_options
 from onnxsmith.errors import InputError, OnnxsmithError
 from onnxsmith.evaluation.model_process import ModelError
@@ -29,6 +29,7 @@ from onnxsmith.search.search import Findings, search, source_alone
 from onnxsmith.search.shipping import write_bundle
 from onnxsmith.search.source import Source, open_source
 from onnxsmith.search.space import search_space
+from onnxsmith.search.targets import check_for_target
 from onnxsmith.workflows.commands import command_line, search_flags
 from onnxsmith.workflows.export import as_onnx, find_model, model_name
 from onnxsmith.workflows.language import check_for_language
@@ -47,6 +48,7 @@ from onnxsmith.workflows.options import (
 from onnxsmith.workflows.preparation import job_without_samples, prepare_job
 from onnxsmith.workflows.reporting import report_of
 from onnxsmith.workflows.towers import with_text_tower
+from onnxsmith.workflows.tuning import check_for_tuning, earlier_bundle
 
 
 def optimize(
@@ -54,37 +56,48 @@ def optimize(
     data: PathLike | InMemory | None = None,
     *,
     output: PathLike | None = None,
-    max_drop: str = "1%",
+    max_drop: str | None = None,
     require_proof: bool = False,
     unlabelled: PathLike | InMemory | None = None,
     to_label: PathLike | None = None,
     keep_structure: bool = False,
-    objective: str = "latency",
+    objective: str | None = None,
     time_limit: str | float | None = None,
     engines: str | Iterable[str] = (),
     precisions: str | Iterable[str] = (),
     keep_float: str | Iterable[str] = (),
     shapes: str | Iterable[str] = (),
     threads: int | None = None,
+    target: str | None = None,
     engine_options: Mapping[str, str | int] | None = None,
     task: str | None = None,
     keep_samples: bool = False,
     use_cache: bool = True,
-    seed: int = 0,
+    seed: int | None = None,
     example_inputs: Any = None,
     ray: str | None = None,
     **flags: Unpack[ScoringFlags],
 ) -> Bundle:
     """Write a bundle of the fastest candidate that is measured to stay within `max_drop`.
 
-    `model` is a path, "hf:ORG/NAME", "zoo:NAME", an `onnx.ModelProto` or a `torch.nn.Module`.
+    `model` is a path, "hf:ORG/NAME", "zoo:NAME", an `onnx.ModelProto` or a `torch.nn.Module`;
+    or a bundle, which gets variants for this machine or the `target` beside its others.
     `data` is a path, a dict of arrays with the samples along their first axis, or an iterable
     of feeds. The other arguments are the flags of `onnxsmith optimize`. Progress is logged to the
     "onnxsmith" logger. Raises `InputError` for anything that the caller has to correct.
     """
     clock = Clock(None if time_limit is None else parse_time_limit(time_limit))
+    if earlier := earlier_bundle(model):  # what it was asked for holds, unless another is given
+        before = earlier.manifest.search
+        max_drop, objective = max_drop or str(before.budget), objective or before.objective
+        keep_float, shapes = keep_float or before.keep_float, shapes or before.shapes
+        require_proof |= before.require_proof
+        keep_structure |= before.keep_structure
+        seed = before.seed if seed is None else seed
+    max_drop, objective = "1%" if max_drop is None else max_drop, objective or "latency"
     settings = replace(
-        search_settings(max_drop, objective, engines, precisions, threads, keep_samples, seed),
+        search_settings(max_drop, objective, engines, precisions, threads, keep_samples, seed or 0),
+        target=target and parse_target(target),
         require_proof=require_proof,
         keep_structure=keep_structure,
         to_label=None if to_label is None else Path(to_label).expanduser(),
@@ -93,7 +106,11 @@ def optimize(
         use_cache=use_cache,
         engine_options=parse_options(engine_options),
     )
-    options = data_options(task, example_inputs, **flags)
+    options = replace(data_options(task, example_inputs, **flags), earlier=earlier)
+    if earlier:
+        check_for_tuning(earlier, data is not None, options)
+    if settings.target:
+        check_for_target(settings, has_data=data is not None)
     exporting = options.exporting
     if data is None and (options.metric or require_proof):
         raise InputError("A metric or a proof needs samples. Give --data.")
@@ -110,13 +127,19 @@ def optimize(
             require_llm_extra(os.fspath(model))
             check_for_language(path, settings, options)
             exporting = replace(exporting, as_decoder=True)
-        found = find_model(model, exporting, executor, prefer_torch=exporting.as_decoder)
-        destination = Path(output or f"{model_name(found)}.bundle").expanduser()
+        if earlier:
+            found, usual = earlier.model, earlier.folder
+        else:
+            found = find_model(model, exporting, executor, prefer_torch=exporting.as_decoder)
+            usual = Path(f"{model_name(found)}.bundle")
+        destination = Path(output or usual).expanduser()
         check_destination(destination)
         files = as_onnx(found, exporting, executor)
         given = {"data": path, **search_flags(settings, options)}
         given |= {"time-limit": time_limit, "output": destination}
-        command = command_line("optimize", [files.origin], given)
+        command = command_line(
+            "optimize", [earlier.folder.resolve().name if earlier else files.origin], given
+        )
         executor.nodes = nodes  # the export has run here
         make_bundle(files, path, settings, options, destination, command, executor)
     return Bundle(destination)
@@ -165,7 +188,7 @@ def make_bundle(
     if model.is_decoder:
         check_for_language(data, settings, options)
     tower = None
-    if model.text_tower:
+    if model.text_tower or (options.earlier and options.earlier.text_tower):
         executor.clock.begin("on the text tower")
         tower, data, options = with_text_tower(model, data, settings, options, executor, _part)
     executor.clock.begin("reading")
@@ -198,7 +221,9 @@ def make_bundle(
             executor.progress.warn("Interrupted: the bundle is written without its report.")
             return None
 
-    write_bundle(replace(job, text_tower=tower), findings, destination, report)
+    # A text tower's earlier searches lie within those of its image tower, which has a command.
+    job = replace(job, text_tower=tower, earlier=options.earlier if command else None)
+    write_bundle(job, findings, destination, report)
     if settings.to_label and (sides := findings.winner.unlabelled_predictions):
         new = offer_changed_samples(settings.to_label, job, sides)
         executor.progress.say(f"{new:,} changed samples were added to {settings.to_label}.")

@@ -8,6 +8,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, cast, get_args
 
 import numpy as np
 
+from onnxsmith.bundle.tuning import EarlierBundle
 from onnxsmith.data.decoding import DecodingOptions
 from onnxsmith.data.delimited import RowRules, column_names
 from onnxsmith.data.image_preprocessing import RESIZES, ImageOptions
@@ -92,6 +93,7 @@ class DataOptions:
     decoding: DecodingOptions
     score: Score | None = None  # in place of the task's own
     unlabelled: Path | None = None
+    earlier: EarlierBundle | None = None  # which has settled the preprocessing and the task
 
 
 def data_options(

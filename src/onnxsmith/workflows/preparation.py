@@ -1,5 +1,6 @@
 """Make a search's job out of the source model and the user's data."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from onnxsmith.data.generated import generated_samples, guessed_shapes
@@ -27,6 +28,8 @@ def prepare_job(source: Source, data: Path | None, settings: Settings, options: 
         source.signature,
         lambda samples: source.process.ask(executor.max_timeout, Answerer.answer_samples, samples),
     )
+    if earlier := options.earlier:
+        subject = replace(subject, preprocessing=earlier.preprocessing, task=earlier.manifest.task)
     known = understand(subject, data, options, settings.seed, executor)
     samples = known.samples
     if known.score is None:

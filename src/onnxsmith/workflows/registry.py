@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from onnxsmith.bundle.manifest import Manifest, read_manifest
+from onnxsmith.bundle.summary import headline
 from onnxsmith.errors import BundleError, InputError
 from onnxsmith.measure.budget import Budget
 from onnxsmith.progress import current_progress
@@ -136,9 +137,11 @@ def _warn_of_other_preprocessing(live: Manifest, new: Manifest) -> None:
 
 def _describe(manifest: Manifest) -> str:
     best = manifest.variants[0]
-    words = [f"{best.recipe.place} {best.recipe.precision}", f"{best.speedup or 1:.2f}x"]
+    words = [headline(manifest)]
     if best.drop:
         words.append(f"drop {manifest.search.budget.format(best.drop.value)}")
+    if others := len(manifest.other_hardware):
+        words.append(f"and variants for {others} more")
     return ", ".join(words)
 
 

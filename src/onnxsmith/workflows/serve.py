@@ -1,6 +1,7 @@
 """`serve`: check what the user has asked for, and run the server."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -21,7 +22,7 @@ from onnxsmith.registry.records import check_name
 from onnxsmith.registry.registry import Registry
 from onnxsmith.serve.settings import Settings, Thresholds
 
-_EXTRA = ("grpc", "httptools", "jinja2", "prometheus_client", "uvicorn", "uvloop")
+_EXTRA = ("grpc", "httptools", "jinja2", "prometheus_client", "uvicorn")
 _LAST_PORT, _MANY = 65535, 1_000_000
 _RANGES = {
     **dict.fromkeys(("port", "grpc_port"), (0, _LAST_PORT)),
@@ -51,7 +52,10 @@ def serve(
     _check_names(source, models, settings)
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # a worker is a new program, not a copy
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-    import uvloop
+    if sys.platform == "win32":  # for which there is no uvloop
+        from asyncio import run
+    else:
+        from uvloop import run
 
     from onnxsmith.serve.server import run_server
 
@@ -61,7 +65,7 @@ def serve(
             from onnxsmith.serve.worker.replicas import Fleet
 
             settings = replace(settings, spawn=Fleet(settings.replicas, settings.max_queue).spawn)
-        uvloop.run(run_server(source, models, settings, on_ready))
+        run(run_server(source, models, settings, on_ready))
 
 
 def _named(bundles: Sequence[Path]) -> dict[str, Path]:

@@ -41,7 +41,6 @@ def with_text_tower(
     make_bundle: MakeBundle,
 ) -> tuple[Path, Path | None, DataOptions]:
     """That tower's bundle, and the data and the options that are left for the image tower."""
-    assert model.text_tower is not None
     folder, progress = executor.new_folder(), Prefixed(executor.progress, "The text tower")
     has_images = data is not None and (
         not needs_preprocessing(data) or holds_images(data, options.rules)
@@ -56,11 +55,8 @@ def with_text_tower(
             msgspec.json.Encoder().encode_lines(kept)
         )
         rules = SAMPLING
-    files = replace(model, graph=model.text_tower, origin=f"{model.origin}, text tower")
-    # The first folder holds what was unpacked from the image tower's file.
-    files = with_embedded_settings(
-        replace(files, sidecar_folders=files.sidecar_folders[1:]), folder
-    )
+    earlier = options.earlier and options.earlier.text_tower
+    files = earlier.model if earlier else _text_model(model, folder)
     share = _SHARE_OF_BUDGET if has_images else 1
     budget = Budget(share * settings.budget.amount, settings.budget.relative)
     own_settings = replace(
@@ -71,7 +67,12 @@ def with_text_tower(
         require_proof=settings.require_proof and bool(own_data),
     )
     own_options = replace(
-        options, image=ImageOptions(), rules=rules, metric=None, functions=NO_FUNCTIONS
+        options,
+        image=ImageOptions(),
+        rules=rules,
+        metric=None,
+        functions=NO_FUNCTIONS,
+        earlier=earlier,
     )
     with open_executor(Clock(_SHARE_OF_TIME * executor.clock.limit), progress) as own:
         own.nodes = executor.nodes
@@ -82,6 +83,13 @@ def with_text_tower(
             vectors = worker.call(executor.max_timeout, _vectors, bundle, list(texts.values()))
         options = replace(options, score=Matching(tuple(texts), *vectors))
     return bundle, data if has_images else None, options
+
+
+def _text_model(model: ModelFiles, folder: Path) -> ModelFiles:
+    assert model.text_tower is not None
+    files = replace(model, graph=model.text_tower, origin=f"{model.origin}, text tower")
+    # The first folder holds what was unpacked from the image tower's file.
+    return with_embedded_settings(replace(files, sidecar_folders=files.sidecar_folders[1:]), folder)
 
 
 def _captions(data: Path, options: DataOptions) -> dict[str, str]:

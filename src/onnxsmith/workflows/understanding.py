@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Self
 
 from onnxsmith.bundle.answering import bundled_preprocessing
-from onnxsmith.bundle.manifest import Manifest, read_manifest
+from onnxsmith.bundle.hardware import local_manifest
+from onnxsmith.bundle.manifest import Manifest
 from onnxsmith.data.generated import generated_samples
 from onnxsmith.data.image_preprocessing import ImageOptions
 from onnxsmith.data.image_settings import ImageSettings
@@ -51,7 +52,7 @@ class Subject:
 
     @classmethod
     def of_bundle(cls, folder: Path) -> Self:
-        manifest, files = read_manifest(folder), ModelFiles(folder.stem, folder.name, folder)
+        manifest, files = local_manifest(folder), ModelFiles(folder.stem, folder.name, folder)
         steps = bundled_preprocessing(folder, manifest)
         return cls(files, manifest.signature, None, steps, manifest.task, manifest)
 
@@ -94,9 +95,9 @@ def understand(
             data, signature, steps, executor.new_folder(), seed, options.rules
         )
 
-    steps = options.functions.put_into(subject.preprocessing) or find_preprocessing(
-        subject, data, options
-    )
+    steps = options.functions.put_into(subject.preprocessing)
+    if not steps and not options.earlier:
+        steps = find_preprocessing(subject, data, options)
     if options.prompts != (None, None):
         if not isinstance(steps, TextPreprocessing):
             raise InputError("The model takes no text. Leave out the prompts.")
@@ -113,7 +114,7 @@ def understand(
     task = task.after(steps)
     if steps:
         progress.say(f"Preprocessing: {steps.describe()}")
-    how = "" if options.task else " (inferred; --task overrides it)"
+    how = "" if options.task or options.earlier else " (inferred; --task overrides it)"
     progress.say(f"Task: {task.describe(signature)}{how}")
     if data is None:
         return Understanding(steps, samples, task, None)

@@ -49,6 +49,8 @@ class TryWithoutRewrites(Step):
             is_dynamic = not recipe.shapes and not recipe.buckets
             if trial.outcome == "failed" and is_dynamic:  # so its other forms have failed too
                 yield Proposal(plain)
+            elif recipe.emulates:  # whose speed is not known
+                continue
             elif _is_float_graph(trial) and recipe.place not in seen and trial.is_offered:
                 seen.add(recipe.place)
                 is_lossy = trial.outcome == "over budget"
@@ -59,6 +61,8 @@ class TryWithoutRewrites(Step):
 def graph_for(state: SearchState, place: str) -> Passes:
     """A tie goes to the rewritten graph: it computes less, which may show only in INT8."""
     passes = _sound_graph(state)
+    if passes and state.job.settings.target and state.job.source.traits.samples_grids:
+        return ("clean", "gathers", *passes[1:])  # emulation cannot see a faulty GridSample
     if pair := _without_and_with_gathers(state, place):
         plain, gathered = map(state.history.trial_of, pair)
         if gathered and gathered.pays and not _strays(gathered, plain):
@@ -103,7 +107,8 @@ def _without_and_with_gathers(state: SearchState, place: str) -> tuple[Proposal,
     recipe: Recipe = plain_recipe(
         place, _float_precision(state), job.settings, (), job.source.executor
     )
-    if recipe.device == "cpu" or not job.source.traits.samples_grids or not _sound_graph(state):
+    is_real_accelerator = recipe.device != "cpu" and not recipe.emulates
+    if not is_real_accelerator or not job.source.traits.samples_grids or not _sound_graph(state):
         return None
     plain = replace(recipe, passes=("clean",), batch=source.batch, decoder=source.decoder)
     return Proposal(plain), Proposal(replace(plain, passes=("clean", "gathers")))

@@ -72,6 +72,8 @@ def _is_affected_alike(tried: Recipe, recipe: Recipe) -> bool:
 
 
 def _changes(state: SearchState, recipe: Recipe) -> Iterator[Change]:
+    if recipe.emulates:  # only timing could tell whether one pays
+        return
     if state.job.settings.wants_speed:
         yield from _to_the_graph(state, recipe)
         yield from _to_the_calls(state, recipe)

@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import socket
 import subprocess
+import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from itertools import count
@@ -60,13 +61,19 @@ class Process(asyncio.Protocol):
                 "onnxsmith.execution.worker_main",
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,  # the server's own is for the one JSON document
-                pass_fds=[theirs.fileno()],
+                pass_fds=[] if sys.platform == "win32" else [theirs.fileno()],
                 bufsize=0,
             )
             assert child.stdin is not None
-            pickle.dump(pickle.dumps(("call", serve_on, (theirs.fileno(),))), child.stdin)
+            if sys.platform == "win32":
+                handle = theirs.share(child.pid)
+            else:
+                handle = theirs.fileno()
+            pickle.dump(pickle.dumps(("call", serve_on, (handle,))), child.stdin)
         loop = asyncio.get_running_loop()
-        return (await loop.create_unix_connection(lambda: cls(child), sock=own))[1]
+        # On Windows a pair of sockets is a connection over loopback.
+        connect = loop.create_connection if sys.platform == "win32" else loop.create_unix_connection
+        return (await connect(lambda: cls(child), sock=own))[1]
 
     def send(self, arguments: tuple[Any, ...], on_reply: Callable[[Any], None]) -> None:
         """`on_reply` is never called if the process ends first."""

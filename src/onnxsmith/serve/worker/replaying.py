@@ -1,6 +1,5 @@
 """The service that runs answered requests again on the source model, and measures the drop."""
 
-import os
 import pickle
 from collections import deque
 from dataclasses import dataclass, replace
@@ -8,9 +7,11 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
+import psutil
 
+from onnxsmith.bundle.hardware import local_manifest
 from onnxsmith.bundle.loading import usual_chain
-from onnxsmith.bundle.manifest import Manifest, read_manifest
+from onnxsmith.bundle.manifest import Manifest
 from onnxsmith.bundle.session import Session
 from onnxsmith.data.samples import Samples
 from onnxsmith.measure.budget import Budget
@@ -21,7 +22,7 @@ from onnxsmith.tasks.predictions import Prediction, Predictions
 _WINDOW, _WINDOW_BYTES = 300, 64_000_000
 _JUDGED_EVERY = 10  # samples; also the fewest that are judged
 _ALPHA = 0.0005  # the window is judged again and again
-_LOWEST_PRIORITY = 19
+_LOWEST_PRIORITY = getattr(psutil, "IDLE_PRIORITY_CLASS", 19)  # Windows has classes
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ class Replaying:
     concurrency, description = 1, None
 
     def __init__(self, path: Path) -> None:
-        os.nice(_LOWEST_PRIORITY)  # on Linux, the threads started from here on inherit it
-        manifest = read_manifest(path)
+        psutil.Process().nice(_LOWEST_PRIORITY)  # on Linux, the threads started later inherit it
+        manifest = local_manifest(path)
         chain = usual_chain(path, lambda _: None, threads=1)
         self._source = Session(replace(chain, stages=chain.stages[-1:]), background=False)
         self._task, self._score = manifest.task, manifest.task.label_free_score()

@@ -7,6 +7,7 @@ import os
 import pickle
 import socket
 import struct
+import sys
 import threading
 import traceback
 from collections.abc import Iterator
@@ -30,9 +31,12 @@ class Service(Protocol):
     def __call__(self, *arguments: Any) -> Any: ...
 
 
-def serve_on(descriptor: int) -> None:
-    connection = socket.socket(fileno=descriptor)
-    with os.fdopen(descriptor, "rb", closefd=False) as requests, _then_exit():
+def serve_on(handle: Any) -> None:
+    if sys.platform == "win32":
+        connection = socket.fromshare(handle)
+    else:
+        connection = socket.socket(fileno=handle)
+    with connection.makefile("rb") as requests, _then_exit():
         ticket, (make, arguments) = pickle.load(requests)
         try:
             service: Service = make(*arguments)

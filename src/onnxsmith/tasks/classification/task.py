@@ -24,6 +24,7 @@ from onnxsmith.tasks.classification.scores import (
 )
 from onnxsmith.tasks.clues import CLASS_OUTPUTS, Clues
 from onnxsmith.tasks.display import SHOWN_LINES, Difference, Shown
+from onnxsmith.tasks.heads import Head, class_head
 from onnxsmith.tasks.predictions import Prediction
 from onnxsmith.tasks.rows import class_rows, have_one_shape, mean_or_zero, softmax, sum_to_one
 from onnxsmith.tasks.scores import Score
@@ -134,6 +135,9 @@ class Classification(ClassScores, frozen=True, tag="classification"):
     @property
     def class_scores(self) -> Literal["logits", "probabilities"]:
         return "logits" if self.logits else "probabilities"
+
+    def head(self, answer: Outputs) -> Head | None:
+        return class_head(self.output, answer, self.class_names) if self.logits else None
 
     def label_free_score(self) -> Score:
         return SourceProbability()

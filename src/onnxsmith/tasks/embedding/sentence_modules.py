@@ -1,5 +1,6 @@
 """What sentence-transformers does after the transformer: pooling, and then further layers."""
 
+import json
 import math
 import re
 from collections.abc import Callable
@@ -109,6 +110,50 @@ def read_modules(model: ModelFiles) -> SentenceModules:
         )
     layers = tuple(_layer(model, *each) for each in modules[1:])
     return SentenceModules(_poolings(model, pooling), pooling.get("include_prompt", True), layers)
+
+
+def module_files(modules: SentenceModules, width: int) -> dict[str, bytes]:
+    """As sentence-transformers saves them, in the form that its older versions read too."""
+    from safetensors.numpy import save
+
+    pooling: dict[str, Any] = {
+        "word_embedding_dimension": width,
+        "include_prompt": modules.pools_prompt,
+    }
+    if modules.poolings == tuple(each for each in _POOLINGS if each in modules.poolings):
+        pooling |= {
+            f"pooling_mode_{flag}": n in modules.poolings for n, (_, flag) in _POOLINGS.items()
+        }
+    else:
+        pooling["pooling_mode"] = [_POOLINGS[each][0] for each in modules.poolings]
+    parts, width = [("Pooling", pooling, dict[str, Array]())], width * len(modules.poolings)
+    for layer in modules.layers:
+        parts.append(_saved(layer, width))
+        width = layer(np.ones((1, width), np.float32)).shape[1]
+    files, folders = {}, {"": "Transformer"}
+    for number, (kind, settings, weights) in enumerate(parts, 1):
+        folders[folder := f"{number}_{kind}"] = kind
+        files[f"{folder}/config.json"] = json.dumps(settings, indent=2).encode()
+        files |= {f"{folder}/{_WEIGHTS_NAME}": save(weights)} if weights else {}
+    listed = [
+        {"idx": at, "name": str(at), "path": folder, "type": f"sentence_transformers.models.{kind}"}
+        for at, (folder, kind) in enumerate(folders.items())
+    ]
+    return files | {"modules.json": json.dumps(listed, indent=2).encode()}
+
+
+def _saved(layer: Layer, width: int) -> tuple[str, dict[str, Any], dict[str, Array]]:
+    if isinstance(layer, Normalize):
+        return "Normalize", {}, {}
+    weights, bias = _floats(layer.weights), _floats(layer.bias)
+    if isinstance(layer, LayerNorm):
+        return "LayerNorm", {"dimension": width}, {"norm.weight": weights, "norm.bias": bias}
+    arrays = {"linear.weight": weights.reshape(-1, width), "linear.bias": bias}
+    function = f"torch.nn.{layer.activation}"
+    settings = {"in_features": width, "out_features": len(bias), "activation_function": function}
+    if layer.residual:
+        arrays["residual.weight"] = _floats(layer.residual).reshape(-1, width)
+    return "Dense", settings | ({} if layer.residual is None else {"use_residual": True}), arrays
 
 
 def _listed(model: ModelFiles) -> list[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """Pool an embedding model's outputs into vectors, as sentence-transformers does."""
 
+import json
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any, Self, get_args
@@ -38,8 +39,10 @@ from onnxsmith.tasks.embedding.sentence_modules import (
     Pooling,
     SentenceModules,
     has_modules,
+    module_files,
     read_modules,
 )
+from onnxsmith.tasks.heads import Head
 from onnxsmith.tasks.predictions import Prediction, Predictions
 from onnxsmith.tasks.ranking import grade_of
 from onnxsmith.tasks.rows import as_rows, mean_or_zero, paired_rows
@@ -169,6 +172,20 @@ class Embedding(OneOutputTask, frozen=True, tag="embedding"):
         if samples.kind != "text pairs":
             return super().arranged(samples, progress)
         return samples.select([s.with_retrieval_prompts() for s in samples if isinstance(s, Text)])
+
+    def head(self, answer: Outputs) -> Head | None:
+        width = np.shape(answer[self.output])[-1]
+        poolings = (self.pooling or "cls", *self.more_poolings)
+        files = module_files(
+            SentenceModules(poolings, self.prompt_tokens is None, self.layers), width
+        )
+        if self.dimensions:
+            files[SENTENCE_CONFIG_NAME] = json.dumps({"truncate_dim": self.dimensions}).encode()
+        names, config = (
+            {self.output: "last_hidden_state"},
+            {"hidden_size": width, "num_attention_heads": 1},
+        )
+        return Head("BertModel", names, config, files, self.pooling is None, takes_prompts=True)
 
     def label_free_score(self) -> Score:
         return Cosine()

@@ -17,6 +17,7 @@ from onnxsmith.tasks.base import Task
 from onnxsmith.tasks.classification.scores import lost_by_changed_answers
 from onnxsmith.tasks.clues import Clues
 from onnxsmith.tasks.display import Difference, Shown, shortened
+from onnxsmith.tasks.heads import Head
 from onnxsmith.tasks.predictions import Prediction, paired_parts
 from onnxsmith.tasks.question_answering.answers import Span, best_answer, possible_answers
 from onnxsmith.tasks.question_answering.scores import AnswerAgreement, SquadF1, word_f1
@@ -109,6 +110,10 @@ class QuestionAnswering(Task, frozen=True, tag="question-answering"):
                 f"{left_out:,} questions have no answer in their context, and are left out."
             )
         return samples.select(answerable)
+
+    def head(self, answer: Outputs) -> Head | None:
+        names = dict(zip(self.outputs, ("start_logits", "end_logits"), strict=True))
+        return Head("BertForQuestionAnswering", names)
 
     def label_free_score(self) -> Score:
         return AnswerAgreement()

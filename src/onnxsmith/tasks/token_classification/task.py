@@ -16,6 +16,7 @@ from onnxsmith.tasks.base import OneOutputTask
 from onnxsmith.tasks.classification.scores import lost_by_changed_answers
 from onnxsmith.tasks.clues import CLASS_OUTPUTS, Clues
 from onnxsmith.tasks.display import SHOWN_VALUES, Difference, Shown, shortened
+from onnxsmith.tasks.heads import Head, class_head
 from onnxsmith.tasks.predictions import Prediction, paired_parts
 from onnxsmith.tasks.rows import have_one_shape, mean_or_zero, softmax
 from onnxsmith.tasks.scores import Score
@@ -123,6 +124,9 @@ class TokenClassification(OneOutputTask, frozen=True, tag="token-classification"
 
     def example_texts(self) -> tuple[str, ...]:
         return ("Paris is the capital of France.",)
+
+    def head(self, answer: Outputs) -> Head | None:
+        return class_head(self.output, answer, self.class_names, of="Token")
 
     def label_free_score(self) -> Score:
         return TagAgreement(self._outside, self.aggregation)

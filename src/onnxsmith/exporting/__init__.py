@@ -1,0 +1,1 @@
+"""Take a bundle's best portable variant out, as files that need no onnxsmith."""
