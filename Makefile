@@ -11,6 +11,7 @@ PROMETHEUS := build/prometheus
 MLSERVER := build/mlserver
 ENCODERS := build/encoders
 C_FILES := $(wildcard src/onnxsmith/kernels/native/*) $(wildcard tests/*.c benchmarks/*.c)
+ARM := build/arm
 KERNELS := build/kernels-built
 # The tests start thousands of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,7 +19,7 @@ TWO_AT_ONCE := --numprocesses 2 --dist worksteal
 # Or NumPy's and PyTorch's threads spin on the other test's core. The engines ignore it.
 ONE_THREAD := OMP_NUM_THREADS=1
 
-.PHONY: demo test full-tools test-full gpu-check lint bench bench-avx2 bench-kernels bench-holdout bench-error-rates bench-costs bench-start bench-serve bench-encode bench-differences bench-recommend bench-language bench-sequences bench-label-free backend-cases stubs constraints
+.PHONY: demo test full-tools test-full gpu-check arm-check platform-check lint bench bench-avx2 bench-kernels bench-holdout bench-error-rates bench-costs bench-start bench-serve bench-encode bench-differences bench-recommend bench-language bench-sequences bench-label-free backend-cases stubs constraints
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -66,6 +67,30 @@ test-full: $(KERNELS) full-tools
 # With the Python that has your GPU's packages. It installs and downloads nothing.
 gpu-check:
 	PYTHONPATH="$(abspath src)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu_check.py $(ENGINES)
+
+$(BIN)/uv: $(VENV)/installed
+	$(BIN)/pip install --quiet uv && touch $@
+
+# An aarch64 Python, Debian's C library, which is new enough for OpenVINO, and the wheels.
+$(ARM)/installed: $(BIN)/uv
+	micromamba create --quiet --yes --prefix $(abspath $(ARM)) --channel conda-forge \
+		--platform linux-aarch64 python=3.11 libstdcxx
+	cd $(ARM) && apt-get download libc6-arm64-cross && dpkg --extract libc6-arm64-cross_*.deb debian
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --target $(ARM)/packages \
+		--python-platform aarch64-manylinux_2_35 --constraint constraints.txt --requirement pyproject.toml
+	touch $@
+
+arm-check: $(ARM)/installed
+	$(BIN)/python benchmarks/arm_check.py $(ARM)
+
+# Whether the dependencies resolve to wheels on other systems. grpcio has none for Windows on Arm.
+RESOLVE := MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile --quiet pyproject.toml --extra audio \
+	--python-version 3.12 --only-binary :all: --python-platform
+platform-check: $(BIN)/uv
+	$(RESOLVE) x86_64-pc-windows-msvc --extra serve >/dev/null
+	$(RESOLVE) aarch64-pc-windows-msvc >/dev/null
+	$(RESOLVE) aarch64-apple-darwin --extra serve >/dev/null
+	$(RESOLVE) aarch64-manylinux_2_35 --extra serve >/dev/null
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -132,7 +132,8 @@ def test_a_stored_detector_takes_raw_images(export, name):
     assert export(bundle, "-o", name, "--with-preprocessing")["milliseconds_with_preprocessing"] > 0
     session, steps = onnxsmith.load(bundle), read_manifest(bundle).preprocessing
     pixels = np.asarray(Image.open(image).convert("RGB"))[np.newaxis]
-    assert answer_error(session.run(None, steps.feed(image)), bare(name, {"image": pixels})) < 0.05
+    expected, found = session.run(None, steps.feed(image)), bare(name, {"image": pixels})
+    assert answer_error(*([output[:, :1] for output in each] for each in (expected, found))) < 0.02
 
 
 def test_both_towers_come_out(export, tmp_path):

@@ -46,7 +46,8 @@ def test_a_pow_layer_norm_survives_where_a_naive_conversion_does_not(tmp_path, c
     assert in_fp16(path) == ["MatMul", "MatMul"]
     assert 1e-5 < error(model, path, feed) < 0.002
     assert error(model, path, {"x": np.zeros((1, 64), np.float32)}) == 0  # the epsilon is kept
-    assert error(model, toys.save(naive_fp16(model), tmp_path / "naive.onnx"), feed) > 0.3
+    naive = onnx.shape_inference.infer_shapes(naive_fp16(model))
+    assert error(model, toys.save(naive, tmp_path / "naive.onnx"), feed) > 0.3
 
 
 @pytest.mark.parametrize("gain", [1e6, 1e-8])

@@ -31,6 +31,8 @@ FILTERS = ["bilinear", "bicubic", "linear", "lanczos", "hamming", "box", "neares
 
 def settings(seed):
     random = np.random.default_rng(seed)
+    geometry = GEOMETRIES[seed % len(GEOMETRIES)]
+    filters = FILTERS[:-2] if "crops_first" in geometry else FILTERS  # its crop may have even sides
     channels = 1 if (colour := str(random.choice(["RGB", "BGR", "L"]))) == "L" else 3
     return ImagePreprocessing(
         input="image" if seed % 2 else "pixels",
@@ -40,13 +42,13 @@ def settings(seed):
         colour=colour,
         height=24,
         width=20,
-        filter=FILTERS[seed % len(FILTERS)],
+        filter=filters[seed % len(filters)],
         scale=1 / 255,
         mean=(0.4, 0.5, 0.6)[:channels],
         std=(0.2, 0.25, 0.3)[:channels],
         sizes_input=TensorSpec("sizes", "tensor(int64)", ["n", 2]),
         mask_input=TensorSpec("pixel_mask", "tensor(int64)", ["n", "h", "w"]),
-        **{"resize_to": None, **GEOMETRIES[seed % len(GEOMETRIES)]},
+        **{"resize_to": None, **geometry},
     )
 
 
@@ -70,13 +72,15 @@ def test_it_matches_the_bundles_own_preprocessing(seed):
     core, exact = openvino.Core(), {"INFERENCE_PRECISION_HINT": "f32"}
     compiled = core.compile_model(core.read_model(built.SerializeToString()), "CPU", exact)
     # With a side of a power of two, floats and integers give the same sizes.
-    for shape in ((64, random.integers(20, 60)), (random.integers(8, 15), 16), (128, 128)):
-        pixels = random.integers(0, 256, (*shape, 3), np.uint8)
+    shapes = [(64, random.integers(20, 60)), (random.integers(8, 15), 16), (128, 128)]
+    if steps.filter in ("nearest", "box"):  # an odd side leaves no pixel midway between two
+        shapes = [(63, 45), (13, 15)]
+    for shape in shapes:
+        # Pillow scales some images down first and then across, which shows only where it clips.
+        pixels = random.integers(64, 192, (*shape, 3), np.uint8)
         expected, batch = steps.feed(Image.fromarray(pixels)), np.stack([pixels] * 2)
         for x, sizes, mask in (toys.reference(built, {"image": batch}), compiled(batch).to_tuple()):
             levels = np.abs(x + expected[steps.input]) * 255 * min(steps.std)
-            # Without smoothing, a pixel midway between two may take either.
-            share = 0.85 if steps.filter in ("nearest", "box") else 1
-            assert np.quantile(levels, share) <= 1.01 and np.median(levels) < 0.01
+            assert levels.max() <= 1.01 and np.median(levels) < 0.01
             assert (sizes == expected["sizes"]).all()
             assert mask.shape == expected["pixel_mask"].shape and mask.all()

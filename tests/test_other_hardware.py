@@ -128,17 +128,14 @@ def test_a_target_is_measured_by_emulation_and_claims_no_speed(cli, tmp_path):
     assert "KIND_GPU" in Path("models/model/config.pbtxt").read_text()
 
 
-def test_sensitive_layers_stay_in_fp16(optimize, tmp_path):
-    model = toys.save(toys.outlier_classifier(), tmp_path / "model.onnx")
-    bundle = optimize(model, toys.outlier_data(), target="sm89")
+def test_sensitive_layers_stay_in_fp16(optimize):
+    options = {"target": "sm89", "max_drop": "8%", "task": "outputs"}
+    bundle = optimize(toys.fragile_chain(), {"x": toys.normal(200, 32)}, **options)
     manifest = read_manifest(bundle.path)
     best = manifest.variants[0]
-    assert best.recipe.precision == "fp16" or best.recipe.float_layers
-    assert best.drop.value <= 0.01
-    whole = (
-        t for t in manifest.trials if t.recipe.precision == "int8" and not t.recipe.float_layers
-    )
-    assert {trial.outcome for trial in whole} <= {"over budget", "too risky", "unchecked"}
+    assert best.recipe.precision == "int8" and "fragile" in best.recipe.float_layers
+    assert 0 < best.drop.value <= 0.08
+    assert not any(region.milliseconds_saved for region in manifest.regions)
 
 
 def test_a_target_joins_a_bundle_for_this_cpu(int8_bundle, tmp_path):

@@ -12,6 +12,7 @@ from onnxsmith.bundle.manifest import FORMAT_VERSION, read_manifest
 from onnxsmith.host import this_host
 from onnxsmith.tasks.relative_error import answer_error
 
+import toy_sequences
 import toys
 
 STORED = Path(__file__).with_name("bundles")
@@ -87,3 +88,18 @@ def test_format_2_has_a_prompt_and_layers_after_the_pooling(cli):
     vector = np.tanh(toys.normal(4, 128, scale=0.1) @ pooled + toys.normal(4))
     found = json.loads(out)["answers"][0]["embedding"]
     np.testing.assert_allclose(found, vector / np.linalg.norm(vector), atol=1e-4)
+
+
+def test_format_2_transcribes_and_generates():
+    heard = onnxsmith.load(FORMAT_2 / "speech", strict=True).predict(toy_sequences.spoken("BOOK"))
+    assert heard["text"] == "BOOK"
+    written = onnxsmith.load(FORMAT_2 / "text-to-text", strict=True).predict("w3 w1 w4")
+    assert written["text"] == "w3 w1 w4"
+
+
+def test_format_2_has_a_search_for_a_gpu_beside_the_cpus():
+    gpu, cpu = read_manifest(FORMAT_2 / "two-machines").searches
+    assert (gpu.variants[0].target, cpu.variants[0].recipe.device) == ("sm89", "cpu")
+    feed = {"x": toys.normal(1, 64)}
+    found = onnxsmith.load(FORMAT_2 / "two-machines", strict=True).run(None, feed)
+    assert answer_error(toys.reference(toys.classifier(), feed), found) < 0.01
