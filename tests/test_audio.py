@@ -10,7 +10,7 @@ import pytest
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.data.audio_preprocessing import AudioPreprocessing
-from onnxsmith.data.recordings import open_recording
+from onnxsmith.data.recordings import open_recording, stated_seconds
 from onnxsmith.errors import InputError
 from onnxsmith.tasks.speech.ctc import Alphabet
 from onnxsmith.tasks.speech.scores import word_errors
@@ -60,7 +60,7 @@ def test_samples_in_memory(session):
     samples, fast = spoken(TEXT), spoken(TEXT, 48_000)
     forms = [samples, samples.astype(float), (samples * 2**15).astype(np.int16)]
     forms += [np.stack([samples] * 2, axis) for axis in (0, 1)]
-    forms += [{key: fast, "sampling_rate": 48_000} for key in ("array", "raw")]
+    forms += [{"array": fast, "sampling_rate": 48_000}, {"raw": fast, "sampling_rate": 48e3}]
     assert [each["text"] for each in session.predict(forms)] == [TEXT] * 7
     assert session.predict(samples[:1])["text"] == ""
     for given, cause in [
@@ -68,6 +68,7 @@ def test_samples_in_memory(session):
         (np.stack([samples] * 3), "several recordings as a list"),
         (samples[:0], "holds no sound"),
         (samples * np.nan, "NaN"),
+        (samples * 32767, "outside -1..1"),
     ]:
         with pytest.raises(InputError, match=cause):
             session.predict(given)
@@ -75,13 +76,36 @@ def test_samples_in_memory(session):
 
 @pytest.mark.parametrize(
     ("name", "codec"),
-    [("a.wav", None), ("a.flac", "flac"), ("a.mp3", "libmp3lame"), ("a.m4a", "aac")],
+    [
+        ("a.wav", None),
+        ("a.flac", "flac"),
+        ("a.mp3", "libmp3lame"),
+        ("a.m4a", "aac"),
+        ("a.aiff", "pcm_s16be"),
+    ],
 )
 def test_a_file_that_is_cut_short_is_named(session, tmp_path, name, codec):
     path = record(tmp_path / name, spoken(saying(0, 10)), codec=codec)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.raises(InputError, match=f"{name}: (ends after|cannot be read as audio)"):
+    with pytest.raises(InputError, match=f"{name}: (ends after|has only|cannot be read as audio)"):
         session.predict(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.mp3", "libmp3lame"), ("a.ogg", "libopus"), ("a.webm", "libopus")]
+)
+def test_a_hole_in_the_middle_is_named(session, tmp_path, name, codec):
+    path = record(tmp_path / name, spoken(saying(0, 40)), codec=codec)
+    third = len(content := path.read_bytes()) // 3
+    path.write_bytes(content[:third] + bytes(third) + content[2 * third :])
+    with pytest.raises(InputError, match=f"{name}: (has only|cannot be read as audio)"):
+        session.predict(path)
+
+
+def test_a_stream_that_states_no_length_is_measured(session, tmp_path):
+    path = record(tmp_path / "a.webm", spoken(TEXT), codec="libopus", live="1")
+    assert stated_seconds(path) == pytest.approx(2.4, abs=0.05)
+    assert session.predict(path)["text"] == TEXT
 
 
 def test_damage_is_named_but_a_tag_a_join_or_a_piped_header_is_none(session, tmp_path):

@@ -193,6 +193,10 @@ def test_a_segment_that_the_window_cuts_off_is_heard_again(tokens, times, done):
     assert ([(start, end) for start, end, _ in parts], found) == (times, done)
 
 
+def test_what_follows_the_limit_of_tokens_is_heard_again():
+    assert _parts([100, 5, 200], ZERO, 30, has_ended=False) == ([(0, 2, [5])], 2)
+
+
 def scripted_whisper(model, next_logits):
     """The toy's tokens, of which the last few stand for Whisper's special ones."""
     last = len(VOCABULARY) - 1
@@ -216,6 +220,7 @@ def scripted_whisper(model, next_logits):
 def test_whispers_guards(model):
     assert scripted_whisper(model, lambda at, end, _: {5: 30, end: 29.9}).count("w2") < 20
     assert scripted_whisper(model, lambda at, end, _: {5: 30}).count("w2") == 100  # it is sure
+    assert scripted_whisper(model, lambda at, end, _: {5: 2}).count("w2") < 50  # as on noise
     assert (
         scripted_whisper(model, lambda at, end, silence: {[silence, 5, end][at]: 2 + 9 * (not at)})
         == ""

@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -137,7 +138,7 @@ def _waveform(given: Array | Mapping[Any, Any], name: str, usual_rate: int) -> W
     if isinstance(given, Mapping):
         samples, rate = given.get("array", given.get("raw", ())), given.get("sampling_rate", 0)
     array = np.asarray(samples)
-    if not isinstance(rate, int | np.integer) or not LEAST_RATE <= rate <= MOST_RATE:
+    if not isinstance(rate, Real) or rate % 1 or not LEAST_RATE <= int(rate) <= MOST_RATE:
         raise InputError(
             f'{name}: give an "array" and its "sampling_rate", of {LEAST_RATE:,} to {MOST_RATE:,}.'
         )

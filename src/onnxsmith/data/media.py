@@ -1,5 +1,6 @@
 """Open a file of sound or video with FFmpeg's libraries."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
@@ -27,6 +28,8 @@ def opened_media(source: Path | IO[bytes], extra: str, formats: str) -> Iterator
     options = {"format_whitelist": formats, "protocol_whitelist": "none"}
     try:
         with source.open("rb") if isinstance(source, Path) else nullcontext(source) as file:
+            if not file.seek(0, os.SEEK_END):
+                raise InputError(f"{source}: is empty.")
             file.seek(0)
             with av.open(file, "r", container_options=options, metadata_errors="replace") as opened:
                 yield opened

@@ -18,11 +18,12 @@ AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aa
 MOST_HOURS = 12
 LEAST_RATE, MOST_RATE = 4000, 768_000
 _FORMATS = "wav,w64,flac,mp3,ogg,mov,aac,aiff,matroska,avi,mpeg,mpegts"
-_LENGTH_TOLERANCE = 0.5  # seconds
+_LENGTH_TOLERANCE, _FLAC_TOLERANCE = 0.5, 0.001  # seconds; FLAC states its samples exactly
+_LOUDEST = 100  # times full scale
 _STRAY_MP3_PACKETS = 3  # a tag at its end, or a join of two files, is taken for a damaged frame
 _UNKNOWN_SIZE = 0x7FFF0000  # programs that write a WAV file into a pipe state so much, or more
-# Encoders put a silent frame first, which holds the counts of frames and of bytes.
-_MP3_SIZE = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", re.DOTALL)
+# Encoders put a silent frame first, which holds the count of frames.
+_MP3_FRAMES = re.compile(rb"(?:Xing|Info)\0\0\0[\x01\x03\x07\x0b\x0f](.{4})", re.DOTALL)
 _LONGEST_MP3_FRAME = 1441
 _BLOCK = 1 << 16  # samples
 
@@ -65,6 +66,8 @@ class Recording:
             raise InputError(f"{self._name}: holds no sound.")
         if not np.isfinite(self._held).all():
             raise InputError(f"{self._name}: has samples that are NaN or infinite.")
+        if size and np.abs(self._held).max() > _LOUDEST:
+            raise InputError(f"{self._name}: has samples far outside -1..1. Scale them to that.")
         _refuse_if_too_long(self._name, (self.position + size) / self.rate)
         return self._held[:count]
 
@@ -100,9 +103,13 @@ def open_recording(sound: Sound, rate: int) -> Iterator[Recording]:
 
 
 def stated_seconds(sound: Path | IO[bytes]) -> float:
-    """From its header, so quickly. 0 where it does not say."""
-    with _opened(sound) as (container, _):
-        return float((container.duration or 0) / 1e6)
+    """Without decoding it: from its header, or from its packets if it was written as a stream."""
+    with _opened(sound) as (container, stream):
+        if container.duration:
+            return float(container.duration / 1e6)
+        packets = (each for each in container.demux(stream) if each.pts is not None)
+        ends = (each.pts + (each.duration or 0) for each in packets)
+        return float((max(ends, default=0) - (stream.start_time or 0)) * stream.time_base)
 
 
 @contextmanager
@@ -126,40 +133,49 @@ def _refuse_if_too_long(name: object, seconds: float) -> None:
 
 
 def _decoded(sound: Path | IO[bytes], container: Any, stream: Any) -> Iterator[Any]:
+    """FFmpeg passes over much damage without a word, so what comes out is counted."""
     import av
 
-    kind, count, strays = container.format.name, 0, 0
+    kind, seconds, strays = container.format.name, 0.0, 0
     if kind == "flac":
         stream.codec_context.options = {"err_detect": "crccheck+explode"}
-    start = None  # of the first packet, in the file
+    first = last = None
     for packet in packets_to_the_end(sound, container, stream, _LENGTH_TOLERANCE):
-        start = start or packet.pos
+        if packet.pts is not None:
+            first, last = packet if first is None else first, packet
         try:
             yield from (frames := packet.decode())
-            count += sum(frame.samples for frame in frames)
+            seconds += sum(frame.samples / frame.sample_rate for frame in frames)
         except av.InvalidDataError:
             if kind != "mp3" or (strays := strays + 1) > _STRAY_MP3_PACKETS:
                 raise
-    if kind == "flac" and count < (stream.duration or 0):  # FFmpeg passes over a damaged frame
-        raise InputError(f"{sound}: is damaged, and lacks a part of its sound. Copy it again.")
-    if (
-        _stated_size(sound, kind, start or 0) - container.size
-        > _LENGTH_TOLERANCE * (stream.bit_rate or 0) / 8
-    ):
+    if first is None or last is None:
+        return
+    whole = _whole_seconds(sound, container, stream, first, last)
+    if whole - seconds > (_FLAC_TOLERANCE if kind == "flac" else _LENGTH_TOLERANCE):
         raise InputError(
-            f"{sound}: ends after {count / stream.rate:.1f} s, too early. Copy it again."
+            f"{sound}: has only {seconds:.1f} of its {whole:.1f} s of sound, so it is cut short, "
+            "damaged or has gaps. Copy it again, or convert it to WAV."
         )
 
 
-def _stated_size(sound: Path | IO[bytes], kind: str, start: int) -> int:
-    """In bytes; 0 if unknown. FFmpeg does not tell it, and estimates a length where it is wrong."""
+def _whole_seconds(
+    sound: Path | IO[bytes], container: Any, stream: Any, first: Any, last: Any
+) -> float:
+    """By the header or the packets' times; 0 if unknown. FFmpeg estimates where a header is off."""
+    kind, own = container.format.name, float((stream.duration or 0) * stream.time_base)
+    if kind.startswith(("ogg", "matroska")):
+        ticks = max(last.pts, stream.duration or 0) - first.pts
+        return float(ticks * stream.time_base)
     with sound.open("rb") if isinstance(sound, Path) else nullcontext(sound) as file:
-        file.seek(first := max(0, start - _LONGEST_MP3_FRAME) * (kind == "mp3"))
+        file.seek(max(0, (first.pos or 0) - _LONGEST_MP3_FRAME) * (kind == "mp3"))
         header = file.read(_LONGEST_MP3_FRAME)
-    if kind == "mp3" and (found := _MP3_SIZE.search(header)):
-        return first + int.from_bytes(found[1])
-    size = int.from_bytes(header[4:8], "little") * header.startswith(b"RIFF")
-    return size if size < _UNKNOWN_SIZE else 0
+    if kind == "mp3" and (found := _MP3_FRAMES.search(header)):
+        return float(int.from_bytes(found[1]) * first.duration * stream.time_base)
+    if header.startswith(b"RIFF") and kind == "wav" and stream.bit_rate:
+        size = int.from_bytes(header[4:8], "little")
+        return own + 8 * (size - container.size) / stream.bit_rate if size < _UNKNOWN_SIZE else 0
+    return own if kind in ("flac", "aiff") else 0
 
 
 def _frames_of(blocks: Iterable[Array], rate: int) -> Iterator[Any]:

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
 import numpy as np
@@ -128,10 +129,14 @@ class EncoderDecoder:
         if not self._loops(found):
             return found
         warmer = (each for each in _FALLBACK_TEMPERATURES if each > temperature)
-        for other in map(partial(one_by_one, state, rules), warmer):
-            if not self._loops(other) and other.mean >= _LEAST_LOG_PROBABILITY:
+        unlikely = []
+        for other in filterfalse(self._loops, map(partial(one_by_one, state, rules), warmer)):
+            if other.mean >= _LEAST_LOG_PROBABILITY:
                 return other
-        return found  # the speaker may well have repeated it
+            unlikely.append(other)
+        if found.tokens[-1] in self._settings.eos_token_id:
+            return found  # the speaker may well have repeated it
+        return max(unlikely, key=lambda each: each.mean, default=found)
 
     def _loops(self, found: Hypothesis) -> bool:
         text = self._text(found).encode()

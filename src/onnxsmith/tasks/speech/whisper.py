@@ -33,8 +33,9 @@ def transcribe(
             continue
         feed = replace(steps, timestamps=is_timed, decoding=decoding).feed_for(samples)
         [tokens], count = (yield feed)[generation.SEQUENCE].tolist(), feed[generation.PROMPT].size
-        heard = tokens[count:] if abs(samples).max() >= _SILENCE else []
-        parts, done = _parts([each for each in heard if each not in ends], zero, seconds)
+        heard = tokens[count:] if abs(samples).max() >= _SILENCE and seconds >= _LEAST_REST else []
+        written = [each for each in heard if each not in ends]
+        parts, done = _parts(written, zero, seconds, has_ended=written != heard)
         for begin, end, own in parts:
             if (text := steps.text_of(own)).strip():
                 segments.append(Segment(round(start + begin, 2), round(start + end, 2), text))
@@ -51,12 +52,13 @@ def transcribe(
 
 
 def _parts(
-    tokens: list[int], zero: int, seconds: float
+    tokens: list[int], zero: int, seconds: float, has_ended: bool = True
 ) -> tuple[list[tuple[float, float, list[int]]], float]:
     """Each segment's start, end and tokens; and up to where the window is dealt with.
 
     Two timestamps in a row end a segment and start the next. If the tokens do not close with a
     lone one, what follows the last such pair was cut off by the window, and is heard again.
+    So is what follows the last whole segment if the limit of tokens has cut the text.
     """
     runs = [list(run) for _, run in groupby(tokens, lambda token: token >= zero)]
 
@@ -69,7 +71,7 @@ def _parts(
         for at, run in enumerate(runs)
         if run[0] < zero
     ]
-    if not parts or (runs[-1][0] >= zero and len(runs[-1]) == 1):
+    if not parts or (has_ended and runs[-1][0] >= zero and len(runs[-1]) == 1):
         return parts, seconds
     whole = parts if runs[-1][0] >= zero else parts[:-1]
     return (whole, whole[-1][1]) if whole and whole[-1][1] >= _LEAST_ADVANCE else (parts, seconds)
