@@ -71,10 +71,12 @@ gpu-check:
 $(BIN)/uv: $(VENV)/installed
 	$(BIN)/pip install --quiet uv && touch $@
 
-# An aarch64 Python, Debian's C library, which is new enough for OpenVINO, and the wheels.
+# An aarch64 Python and its wheels; a C library that is new enough for OpenVINO; and a QEMU that
+# emulates /proc/cpuinfo, without which ONNX Runtime crashes.
 $(ARM)/installed: $(BIN)/uv
 	micromamba create --quiet --yes --prefix $(abspath $(ARM)) --channel conda-forge \
 		--platform linux-aarch64 python=3.11 libstdcxx
+	micromamba create --quiet --yes --prefix $(abspath $(ARM))/qemu --channel conda-forge 'qemu-execve-aarch64>=9'
 	cd $(ARM) && apt-get download libc6-arm64-cross && dpkg --extract libc6-arm64-cross_*.deb debian
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --target $(ARM)/packages \
 		--python-platform aarch64-manylinux_2_35 --constraint constraints.txt --requirement pyproject.toml

@@ -58,7 +58,15 @@ def main():
         )
         # Workers start `sys.executable`, which so is this script.
         python, system = folder / "python", arm / "debian/usr/aarch64-linux-gnu"
-        emulator = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", system, "-0", python]
+        emulator = [
+            arm / "qemu/bin/qemu-execve-aarch64",
+            "-cpu",
+            "neoverse-n1",
+            "-L",
+            system,
+            "-0",
+            python,
+        ]
         command = shlex.join(map(str, [*emulator, arm / "bin/python3"]))
         python.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         python.chmod(0o755)
