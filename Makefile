@@ -141,7 +141,7 @@ PEERS_onnx := 'sentence-transformers<6' 'optimum-onnx==0.1.*' 'transformers==4.5
 PEERS_openvino := 'optimum-intel==2.4.*' datasets
 $(ENCODERS)/%/installed: $(TORCH_VENV)/installed
 	$(PYTHON) -m venv --clear $(@D)
-	echo $(abspath $(TORCH_VENV))/lib/*/site-packages > $$(echo $(@D)/lib/*/site-packages)/borrowed.pth
+	printf '%s\n' $(abspath $(TORCH_VENV))/lib/*/site-packages $(abspath src) > $$(echo $(@D)/lib/*/site-packages)/borrowed.pth
 	$(@D)/bin/pip install --quiet $(PEERS_$*)
 	touch $@
 

@@ -183,10 +183,11 @@ from optimum.onnxruntime import pipeline
 from sentence_transformers import CrossEncoder, SentenceTransformer
 texts, pairs = json.loads(sys.argv[1])
 encode = lambda name: SentenceTransformer(name, backend="onnx").encode(texts).tolist()
+tag = pipeline("token-classification", "tagger", aggregation_strategy="first")
 found = {
     **{name: encode(name) for name in ("sentences", "kernels", "pooled")},
     "reranker": CrossEncoder("reranker", backend="onnx").predict(pairs).tolist(),
-    "tagger": pipeline("ner", "tagger", aggregation_strategy="first")("Ann Lee in Oslo"),
+    "tagger": tag("Ann Lee in Oslo"),
     "answerer": pipeline("question-answering", "answerer")(question="w1", context="w2 Ann Lee w3"),
 }
 print(json.dumps(found, default=float))

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -67,6 +67,7 @@ class LibraryFolder:
                 "model_input_names": [n for n in _INPUTS.values() if self._is_given(n)],
                 "model_max_length": steps.max_tokens,
                 "pad_token": tokenizer.id_to_token(steps.pad_id),
+                **_special_tokens(tokenizer),
                 "padding_side": steps.padding_side,
                 "truncation_side": steps.truncation_side,
             },
@@ -85,6 +86,17 @@ class LibraryFolder:
     def _is_given(self, name: str) -> bool:
         """The libraries pool by the mask, even if the graph takes none."""
         return name != _INPUTS["type_ids"] or any(each.name == name for each in self.steps.inputs)
+
+
+def _special_tokens(tokenizer: Any) -> dict[str, str]:
+    """The pipelines for tags and for answers look for these two."""
+    model, encoding = json.loads(tokenizer.to_str())["model"], tokenizer.encode("a")
+    unknown = None if model.get("unk_id") is None else tokenizer.id_to_token(model["unk_id"])
+    found = {
+        "unk_token": model.get("unk_token", unknown),
+        "cls_token": encoding.tokens[0] if encoding.special_tokens_mask[:1] == [1] else None,
+    }
+    return {role: token for role, token in found.items() if token}
 
 
 def text_steps(steps: Preprocessing | None, signature: Signature) -> TextPreprocessing | None:
