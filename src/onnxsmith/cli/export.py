@@ -67,4 +67,5 @@ def execute(arguments: Namespace) -> None:
     elif arguments.json:
         show_json(as_document(exported))
     else:
-        show("\n".join(export_sentences(exported)))
+        for sentence in export_sentences(exported):
+            show(sentence)
