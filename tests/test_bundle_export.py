@@ -40,9 +40,10 @@ def export(cli, monkeypatch):
     return lambda *arguments: json.loads(cli("export", *arguments, "--json").out)
 
 
-def bare(path, feed):
+def bare(path, feed, settings=None):
+    """On a CPU with BF16, an export may name settings that OpenVINO needs."""
     if Path(path).suffix == ".xml":
-        return list(openvino.compile_model(str(path), "CPU")(feed).to_tuple())
+        return list(openvino.compile_model(str(path), "CPU", settings or {})(feed).to_tuple())
     return onnxruntime.InferenceSession(path).run(None, feed)
 
 
@@ -129,10 +130,12 @@ def test_names_stay_text_in_tritons_config():
 @pytest.mark.parametrize("name", ["boxes.onnx", "boxes.xml"])
 def test_a_stored_detector_takes_raw_images(export, name):
     bundle, image = STORED / "format-1/boxes", STORED / "format-1/scene.png"
-    assert export(bundle, "-o", name, "--with-preprocessing")["milliseconds_with_preprocessing"] > 0
+    result = export(bundle, "-o", name, "--with-preprocessing")
+    assert result["milliseconds_with_preprocessing"] > 0
     session, steps = onnxsmith.load(bundle), read_manifest(bundle).preprocessing
     pixels = np.asarray(Image.open(image).convert("RGB"))[np.newaxis]
-    expected, found = session.run(None, steps.feed(image)), bare(name, {"image": pixels})
+    expected = session.run(None, steps.feed(image))
+    found = bare(name, {"image": pixels}, result["settings"])
     assert answer_error(*([output[:, :1] for output in each] for each in (expected, found))) < 0.02
 
 

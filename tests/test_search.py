@@ -365,7 +365,7 @@ def test_a_metric_decides_and_no_sample_is_kept_if_so_asked(optimize, speeds):
     [
         ({"x": [[1], [1, 2]]}, {}, "give a list of dicts"),
         ({"wrong": np.ones((20, 64))}, {"engines": "onnxruntime"}, "^the given data.npz: has no"),
-        (None, {"seed": None}, "The seed is None"),
+        (None, {"seed": 0.5}, "The seed is 0.5"),
     ],
 )
 def test_mistakes_in_python(optimize, data, options, message):
