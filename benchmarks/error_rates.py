@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
-from cases import CASES, IMAGES, RESULTS, Case, open_job, print_header, print_row
+from cases import CASES, IMAGES, Case, open_job, print_header, print_row
 from scoring import as_run
 
 from onnxsmith.data import split as splitting
@@ -109,7 +109,7 @@ def stored_answers(case, job, samples):
 
 class Population:
     def __init__(self, case, job):
-        self.job = job
+        self.job, self.scratch = job, job.source.executor.new_folder()
         self.samples = job.split.held_out.select([*job.split.calibration, *job.split.held_out])
         self.answers = stored_answers(case, job, self.samples)
         self.source, _ = self.answers[job.source.recipe]
@@ -137,7 +137,7 @@ class Population:
         if not recipe.cascade:
             return Stored(recipe, (self.answers[recipe][0][at] for at in places))
         parts = (as_run(self.rows(each, places)) for each in parts_of(recipe))
-        run = cascades.joined(*parts, recipe.cascade.margin, RESULTS / f"cascade-{id(self)}")
+        run = cascades.joined(*parts, recipe.cascade.margin, self.scratch / "cascade")
         return Stored(recipe, run.predictions)
 
     def seconds(self, recipe, places):
