@@ -244,7 +244,7 @@ class NoProcess:
     def unload(self):
         pass
 
-    discard = unload
+    close = unload
 
 
 def winner_of(draw, budget):
