@@ -17,6 +17,8 @@ from tritonclient.grpc import model_config_pb2 as schema
 
 import onnxsmith
 from onnxsmith.bundle.manifest import read_manifest
+from onnxsmith.evaluation.timer import BRIEF
+from onnxsmith.exporting.choosing import Chooser, UnfitError
 from onnxsmith.exporting.graphs import run_row_by_row
 from onnxsmith.exporting.triton import triton_config
 from onnxsmith.model.signature import Signature, TensorSpec
@@ -91,6 +93,48 @@ def test_a_file_that_strays_is_left_out(export, int8_bundle, monkeypatch):
     assert "relative error" in found["left_out"][0]["reason"]
 
 
+def test_an_ir_needs_a_setting_only_where_all_else_is_slower(cli, int8_bundle, monkeypatch):
+    def tried(self, answered, engine, is_bare):
+        """As on a CPU with BF16, where the source strays with OpenVINO's defaults."""
+        if is_bare and not answered.variant.recipe.passes:
+            raise UnfitError("it strays")
+        return real(self, answered, engine, is_bare)
+
+    def speed(self, exported, answered, feeds):
+        really_timed(self, exported, answered, feeds)
+        return kept if answered.variant.recipe.passes else 2
+
+    real, really_timed = Chooser._tried, Chooser._speed
+    monkeypatch.setattr(Chooser, "_tried", tried)
+    monkeypatch.setattr(Chooser, "_speed", speed)
+    monkeypatch.setattr("onnxsmith.exporting.choosing.THOROUGH", BRIEF)
+    for kept, precision, hint in ((0.5, "int8", None), (0.1, "fp32", "f32")):  # noqa: B007
+        flags = ("-o", "toy.xml", "--any-shape", "--json")
+        found = json.loads(cli("export", int8_bundle.path, *flags).out)
+        assert found["precision"] == precision
+        assert found["settings"].get("INFERENCE_PRECISION_HINT") == hint
+
+
+def test_a_gpus_int8_graph_is_right_on_bare_onnx_runtime(export, optimize):
+    """The product of this layer's two scales is too small for FP16."""
+    model = toys.model(
+        """g (float[1, 16, 8, 8] x) => (float[1, 16, 8, 8] y) {
+            a = Conv<pads=[1, 1, 1, 1]>(x, w1, b)
+            c = Relu(a)
+            d = Conv<pads=[1, 1, 1, 1]>(c, w2, b)
+            e = Relu(d)
+            y = Conv<pads=[1, 1, 1, 1]>(e, w3)
+        }""",
+        b=toys.normal(16),
+        **{f"w{n}": toys.normal(16, 16, 3, 3, seed=n, scale=0.01) for n in (1, 2, 3)},
+    )
+    x = toys.normal(60, 16, 8, 8)
+    bundle = optimize(model, {"x": x}, target="sm89", max_drop="5%", task="outputs")
+    assert export(bundle.path, "-o", "gpu.onnx")["precision"] == "int8"
+    feed = {"x": x[:1]}
+    assert answer_error(toys.reference(model, feed), bare("gpu.onnx", feed)) < 0.05
+
+
 def test_dynamic_int8_answers_each_row_alone(tmp_path):
     quantized = toys.applied(tmp_path, toys.classifier(), "clean", "int8-dynamic")
     run_row_by_row(model := ir.load(quantized))
@@ -156,6 +200,9 @@ def test_both_towers_come_out(export, tmp_path):
         ("-o full", "in the way"),
         ("-o full/model.xml", "model.bin: is in the way"),
         ("-o full/model.bin", "is a file"),
+        ("-o full/model.bin/a.onnx", "cannot be written"),
+        ("-o full/mine.onnx", "own source model"),
+        ("-o a.plan", "built by `onnxsmith compile`"),
         ("-o a.onnx --with-preprocessing", "prepares images"),
         ("-o a.onnx --target sm89", "no variant for an NVIDIA GPU"),
         ("-o a.onnx --image-size 8", "is a bundle"),
@@ -165,6 +212,7 @@ def test_a_bad_request_writes_nothing(cli, int8_bundle, tmp_path, flags, message
     shutil.copytree(int8_bundle, "toy.bundle")
     Path("full").mkdir()
     Path("full/model.bin").write_text("mine")
+    shutil.copy(next(Path("toy.bundle").glob("source-*/model.onnx")), "full/mine.onnx")
     before = set(tmp_path.rglob("*"))
     assert message in cli("export", "toy.bundle", *flags.split(), status=2).err
     assert set(tmp_path.rglob("*")) == before and Path("full/model.bin").read_text() == "mine"

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 import onnxsmith
-from onnxsmith import InputError, OnnxsmithWarning
+from onnxsmith import InputError, OnnxsmithError, OnnxsmithWarning
 from onnxsmith.bundle.manifest import read_manifest
 from onnxsmith.engines.catalogue import parse_target
 from onnxsmith.host import this_host
@@ -99,6 +99,24 @@ def test_what_is_refused_leaves_the_bundle_alone(int8_bundle, options, message):
     with pytest.raises(InputError, match=message):
         onnxsmith.optimize(int8_bundle, **{"data": toys.classifier_data(), **options})
     assert read_manifest(int8_bundle.path) == before
+
+
+def test_a_stopped_search_leaves_a_better_winner(int8_bundle, speeds, transcript, tmp_path):
+    bundle = shutil.copytree(int8_bundle, tmp_path / "toy.bundle")
+    speeds["openvino fp32 1x64"] = 2
+    transcript.press_ctrl_c_at("Checking")
+    with pytest.raises(OnnxsmithError, match="stays as it was"):
+        onnxsmith.optimize(bundle, toys.classifier_data(), precisions="fp32")
+    assert read_manifest(bundle) == read_manifest(int8_bundle.path)
+    assert onnxsmith.load(bundle, strict=True).info.precision == "int8"
+
+
+def test_a_target_that_finds_nothing_leaves_the_cpus_winner(int8_bundle, tmp_path):
+    bundle = shutil.copytree(int8_bundle, tmp_path / "toy.bundle")
+    options = {"target": "sm89", "precisions": "fp16", "max_drop": "0.01%", "require_proof": True}
+    with pytest.raises(OnnxsmithError, match="Nothing for sm89"):
+        onnxsmith.optimize(bundle, toys.classifier_data(), **options)
+    assert read_manifest(bundle) == read_manifest(int8_bundle.path)
 
 
 def test_targets_as_people_write_them():

@@ -84,7 +84,7 @@ def test_compile_builds_for_another_gpu(cli, model, tmp_path):
         assert plan[:4] == b"vtrt" and record["compatibility"] == [plan[:64].hex()]
     [index] = tmp_path.glob("fleet/*.index.json")
     assert len(json.loads(index.read_text())) == 2
-    assert "Choose from sm75, sm80" in cli("compile", model, *flags, "sm90", status=2).err
+    assert "ahead only for sm75, sm80" in cli("compile", model, *flags, "sm90", status=2).err
     assert "remote='model.sm89'" in cli("compile", model, *flags[:2], "--target", "8.9").out
     assert list(tmp_path.glob("model.sm89/*/0.engine"))
 

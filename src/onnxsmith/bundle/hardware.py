@@ -1,5 +1,6 @@
 """Which of a bundle's searches is for which machine."""
 
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def manifest_for_target(folder: Path, target: str) -> Manifest:
     if not searches:
         raise InputError(
             f"{folder}: has no variant for an NVIDIA GPU. Add one with "
-            f"`onnxsmith optimize {folder} --data SAMPLES --target {target}`."
+            f"`onnxsmith optimize {shlex.quote(str(folder))} --data SAMPLES --target {target}`."
         )
     return max(searches, key=lambda each: each.variants[0].target == target)
 

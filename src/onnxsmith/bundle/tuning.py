@@ -1,5 +1,6 @@
 """Add a search on further hardware to a bundle."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,7 +37,7 @@ class EarlierBundle:
     def text_tower(self) -> "EarlierBundle | None":
         return EarlierBundle(self.folder, tower) if (tower := self.manifest.text_tower) else None
 
-    def joined(self, new: Manifest, stage: Staging) -> Manifest:
+    def joined(self, new: Manifest, stage: Staging, say: Callable[[str], None]) -> Manifest:
         """With its searches, but for one on the same hardware, which the new one replaces."""
         now = read_manifest(self.folder)  # another machine may have added its own meanwhile
         if _identity(now) != _identity(self.manifest):
@@ -44,6 +45,8 @@ class EarlierBundle:
         kept, own = [], hardware_name(new.variants[0])
         for search in now.searches:
             if hardware_name(search.variants[0]) == own:
+                self._check_replacing(search, new, stage.destination)
+                say(f"It replaces the earlier winner here, {search.variants[0].recipe}.")
                 continue
             stage.add_files(self.folder, now, search.used_files)
             if search is now and (page := self.folder / REPORT_NAME).is_file():
@@ -52,6 +55,16 @@ class EarlierBundle:
             files = {name: stage.files[name] for name in search.used_files}
             kept.append(replace(search, files=files, other_hardware=()))
         return replace(new, other_hardware=tuple(kept), files=stage.files)
+
+    def _check_replacing(self, old: Manifest, new: Manifest, destination: Path) -> None:
+        before, now = (each.variants[0].speedup or 0 for each in (old, new))
+        is_better = new.search.objective in ("latency", "throughput") and now > before
+        is_in_place = destination.resolve() == self.folder.resolve()
+        if new.search.stopped_by and is_in_place and not is_better:
+            raise OnnxsmithError(
+                "The search was stopped before it bettered the earlier one on this hardware, so "
+                f"{self.folder} stays as it was. Give it more time, or -o for a new bundle."
+            )
 
 
 def _identity(manifest: Manifest) -> object:

@@ -1,5 +1,6 @@
 """The stages of a bundle: its variants, each with the checks that it must pass."""
 
+import shlex
 from collections.abc import Iterable
 from functools import cache, partial
 from pathlib import Path
@@ -31,8 +32,8 @@ def bundle_chain(
     if not chain.stages[0].measured_here and len(chain.stages) > 1:
         caching.warn(
             f"was made {'for' if best.target else 'on'} other hardware: {hardware_name(best)}. So "
-            f"its speed and drop count as not measured here. `onnxsmith optimize {path.name} "
-            "--data SAMPLES` adds variants for this machine."
+            "its speed and drop count as not measured here. `onnxsmith optimize "
+            f"{shlex.quote(path.name)} --data SAMPLES` adds variants for this machine."
         )
     return chain
 

@@ -70,7 +70,7 @@ class Staging:
     def __init__(self, folder: Path, destination: Path) -> None:
         self.files: dict[str, FileRecord] = {}
         self._folder = folder
-        self._destination = destination
+        self.destination = destination
 
     def add_part(self, kind: str, files: dict[str, Path]) -> str:
         """Copy files in, under the given relative names. Returns the part's folder name."""
@@ -105,18 +105,18 @@ class Staging:
         for name, content in written.items():
             (self._folder / name).write_bytes(content)
             sync_file(self._folder / name)
-        check_destination(self._destination)  # it has been a while
-        if not self._destination.exists():
-            self._folder.rename(self._destination)
+        check_destination(self.destination)  # it has been a while
+        if not self.destination.exists():
+            self._folder.rename(self.destination)
             return
-        with FileLock(self._destination / _LOCK_NAME):
+        with FileLock(self.destination / _LOCK_NAME):
             # For a moment there is no report, rather than one of the other bundle.
-            (self._destination / REPORT_NAME).unlink(missing_ok=True)
+            (self.destination / REPORT_NAME).unlink(missing_ok=True)
             for name in (*manifest.files, *written):
-                (self._destination / name).parent.mkdir(parents=True, exist_ok=True)
-                (self._folder / name).replace(self._destination / name)
+                (self.destination / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._folder / name).replace(self.destination / name)
             in_use = {name.partition("/")[0] for name in manifest.files}
-            for path in self._destination.iterdir():
+            for path in self.destination.iterdir():
                 if _PART_NAME.fullmatch(path.name) and path.name not in in_use:
                     shutil.rmtree(path, ignore_errors=True)
 

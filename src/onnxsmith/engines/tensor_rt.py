@@ -70,7 +70,10 @@ class TensorRt(Engine):
                 "install tensorrt-rtx in its place."
             )
         if target not in targets():
-            raise InputError(f"Unknown target {target!r}. Choose from {', '.join(targets())}.")
+            raise InputError(
+                f"TensorRT-RTX builds ahead only for {', '.join(targets())}. For {target}, `load` "
+                "builds the engine on that GPU."
+            )
         return {"engine": f"{NAME} {trt.__version__}", "GPU": f"any {target}"}
 
     def load_compiled(self, folder: Path, recipe: Recipe, signature: Signature) -> list[Runner]:

@@ -12,15 +12,22 @@ from msgspec.structs import replace
 
 from onnxsmith.bundle.manifest import Manifest
 from onnxsmith.data.samples import given_samples
-from onnxsmith.engines.catalogue import ONNX_RUNTIME, OPENVINO, TENSORRT
+from onnxsmith.engines.catalogue import ONNX_RUNTIME, OPENVINO
 from onnxsmith.engines.loading import get_engine
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.errors import OnnxsmithError, one_line
+from onnxsmith.evaluation.domain import Domain
 from onnxsmith.evaluation.loaded_model import Loadable, LoadedModel
 from onnxsmith.evaluation.model_process import ModelProcess
 from onnxsmith.evaluation.timer import THOROUGH, Timer
 from onnxsmith.execution.executor import Executor
-from onnxsmith.exporting.graphs import Edit, fix_sizes, run_row_by_row, write_edited
+from onnxsmith.exporting.graphs import (
+    Edit,
+    add_biases_apart,
+    fix_sizes,
+    run_row_by_row,
+    write_edited,
+)
 from onnxsmith.exporting.records import ExportedVariant, Format, LeftOut, Request
 from onnxsmith.exporting.variants import Answered
 from onnxsmith.measure.timing import LEAST_DIFFERENCE, seconds_of, speed_ratio
@@ -53,6 +60,10 @@ class Choice:
     edits: tuple[Edit, ...]
     result: ExportedVariant
 
+    @property
+    def speedup(self) -> float:
+        return self.result.speedup or 0
+
 
 @dataclass
 class Chooser:
@@ -69,21 +80,20 @@ class Chooser:
     left_out: list[LeftOut] = field(default_factory=list)
 
     def best(self) -> Choice:
-        """With default settings if any variant is right so. OpenVINO's may mean BF16."""
-        choices = list(self._passing(is_bare=True))
-        if not choices and self.request.format == "openvino":
-            choices = list(self._passing(is_bare=False))
-        if not choices:
+        """One that needs a setting only if the others are slower than both it and the source."""
+        if not (choices := list(self._passing())):
             reasons = "; ".join(f"{each.variant}: {each.reason}" for each in self.left_out)
             raise OnnxsmithError(f"No variant can be exported so. {reasons}.")
+        bare = [each for each in choices if not each.result.settings]
         if choices[0].result.gpu or self.manifest.search.objective in ("size", "memory"):
-            return choices[0]
-        best, *bolder = choices[::-1]
-        for each in bolder:
-            if (each.result.speed or 0) > (1 + LEAST_DIFFERENCE) * (best.result.speed or 0):
-                best = each
+            return (bare or choices)[0]
+        best = _fastest(choices)
+        if bare and _fastest(bare).speedup * (1 + LEAST_DIFFERENCE) > min(1, best.speedup):
+            best = _fastest(bare)
         for each in choices[: choices.index(best)]:
-            reason = f"it is no faster there ({each.result.speedup:.2f}x the source)"
+            reason = f"it is no faster there ({each.speedup:.2f}x the source)"
+            if each.result.settings:
+                reason = "it strays there with the default settings"
             self.left_out.append(LeftOut(each.result.variant, each.result.engine, reason))
         return best
 
@@ -93,8 +103,7 @@ class Chooser:
         graph, executor = self.folder / answered.variant.graph, self.executor
         path = executor.new_folder() / f"{self.stem}{'.xml' if engine == OPENVINO else '.onnx'}"
         signature, ports = executor.call(_write, graph, path, edits)
-        recipe = Recipe(engine, "fp32", emulates="gpu" if engine == TENSORRT else None)
-        return Written(Loadable(path, recipe, signature, is_bare=is_bare), ports)
+        return Written(Loadable(path, Recipe(engine, "fp32"), signature, is_bare=is_bare), ports)
 
     def check(self, errors: Sequence[float], own_errors: Sequence[float], room: float) -> None:
         """Both are from the source's answers."""
@@ -111,22 +120,31 @@ class Chooser:
             task.disagreement(self.feeds[at], expected[at], actual[at][:count]) for at in places
         ]
 
-    def _passing(self, is_bare: bool) -> Iterator[Choice]:
+    def _passing(self) -> Iterator[Choice]:
         for answered in self.variants:
             recipe = answered.variant.recipe
             if reason := self._objection(answered):
-                self.left_out += [LeftOut(str(recipe), None, reason)] * is_bare
+                self.left_out.append(LeftOut(str(recipe), None, reason))
                 continue
-            for engine in (TENSORRT,) if recipe.is_nvidia else ENGINES[self.request.format]:
+            for engine in (ONNX_RUNTIME,) if recipe.is_nvidia else ENGINES[self.request.format]:
                 self.executor.progress.working_on(f"Checking {recipe} on {engine}")
                 try:
-                    yield self._tried(answered, engine, is_bare)
+                    yield self._with_fewest_settings(answered, engine)
                 except OnnxsmithError as error:
                     self.executor.clock.check()
                     self.left_out.append(LeftOut(str(recipe), engine, one_line(error)))
                     continue
                 if recipe.is_nvidia:  # nothing is timed, so the bundle's order holds
                     return
+
+    def _with_fewest_settings(self, answered: Answered, engine: str) -> Choice:
+        """OpenVINO's defaults may mean BF16, and an IR cannot say otherwise."""
+        try:
+            return self._tried(answered, engine, is_bare=True)
+        except UnfitError:
+            if self.request.format != "openvino":
+                raise
+            return self._tried(answered, engine, is_bare=False)
 
     def _objection(self, answered: Answered) -> str | None:
         recipe, request = answered.variant.recipe, self.request
@@ -150,6 +168,8 @@ class Chooser:
             edits.append(partial(fix_sizes, sizes))
         if variant.recipe.max_rows and not variant.recipe.shapes:
             edits.append(run_row_by_row)
+        if (is_for_gpu := variant.recipe.is_nvidia) and variant.recipe.precision == "int8":
+            edits.append(add_biases_apart)
         written = self.write(answered, engine, edits := [*edits, *self.edits], is_bare)
         feeds = [self.feeds[at] for at in answered.answers]
         with closing(ModelProcess(written.model, self.executor)) as process:
@@ -158,18 +178,22 @@ class Chooser:
                 self.errors(source.answers, each) for each in (answers, answered.answers)
             )
             self.check(errors, own, FP32_TOLERANCE)
-            kept = None if engine == TENSORRT else self._speed(process, answered, feeds)
             settings = (
                 {} if is_bare else process.ask(self.executor.max_timeout, LoadedModel.facts)[0]
             )
+            kept = None if is_for_gpu else self._speed(process, answered, feeds)
         # A call goes to the first variant that takes it.
         bundled = {at: a for each in self.variants[::-1] for at, a in each.answers.items()}
         speedup = kept and kept * (variant.speedup or 1)
+        # A graph with its preprocessing makes its own values.
+        domain = (
+            Domain(answered.domain.sizes) if self.request.with_preprocessing else answered.domain
+        )
         result = ExportedVariant(
             variant=str(variant.recipe),
             precision=variant.recipe.precision,
-            engine=ONNX_RUNTIME if engine == TENSORRT else engine,
-            gpu=variant.target or variant.hardware if engine == TENSORRT else None,
+            engine=engine,
+            gpu=variant.target or variant.hardware if is_for_gpu else None,
             error=statistics.fmean(self.errors(bundled, answers)),
             inputs=len(feeds),
             from_samples=self.from_samples,
@@ -178,8 +202,8 @@ class Chooser:
             else speedup / (self.manifest.variants[0].speedup or 1),
             speedup=speedup,
             is_drop_measured=max(errors) <= FP32_TOLERANCE
-            or bool(variant.drop and engine in (variant.recipe.place, TENSORRT)),
-            limits=(*answered.domain.limits(), *map(str, () if sizes else variant.recipe.profile)),
+            or bool(variant.drop and (is_for_gpu or engine == variant.recipe.place)),
+            limits=tuple(domain.limits()),
             settings=settings,
         )
         return Choice(answered, written, tuple(edits), result)
@@ -200,6 +224,15 @@ class Chooser:
             exported.unload()
             times = timer.measure([first, second], THOROUGH)
         return speed_ratio(*([each.seconds for each in side] for side in times)).value
+
+
+def _fastest(choices: list[Choice]) -> Choice:
+    """A tie goes to the later, which is the safer."""
+    best, *bolder = choices[::-1]
+    for each in bolder:
+        if each.speedup > (1 + LEAST_DIFFERENCE) * best.speedup:
+            best = each
+    return best
 
 
 def _write(graph: Path, target: Path, edits: Sequence[Edit]) -> tuple[Signature, Signature]:

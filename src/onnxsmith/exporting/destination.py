@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, get_args
 
+from onnxsmith.bundle.checksums import file_record
+from onnxsmith.bundle.manifest import Manifest
+from onnxsmith.bundle.writing import check_writable
 from onnxsmith.errors import InputError
 from onnxsmith.exporting.records import Format
 from onnxsmith.model.locate import parts_beside
@@ -23,6 +26,8 @@ class Destination:
 
     @classmethod
     def of(cls, bundle: Path, path: Path, written: str | None) -> Self:
+        if path.suffix.lower() in (".engine", ".plan", ".trt"):
+            raise InputError(f"{path}: TensorRT's engines are built by `onnxsmith compile`.")
         implied = _FORMAT_OF_SUFFIX.get(path.suffix.lower())
         known = (
             each for each in get_args(Format) if each == (written or implied or "onnx").lower()
@@ -50,24 +55,31 @@ class Destination:
     def stem(self) -> str:
         return "model" if self.is_folder else self.path.stem
 
-    def check(self, has_text_tower: bool) -> None:
+    def check(self, manifest: Manifest) -> None:
         path = self.path
         if path.exists() and path.is_dir() != self.is_folder:
             raise InputError(
                 f"{path}: is a {'file' if self.is_folder else 'folder'}. Choose another name."
             )
-        if self.format == "triton":
-            models = [self.name, *[f"{self.name}-text"] * has_text_tower]
-            taken = [path / each for each in models if (path / each).exists()]
-        elif self.is_folder:
-            taken = [path] if path.exists() and any(path.iterdir()) else []
-        else:  # as the weights or as another graph, these would count as a part of it
-            own = {path.with_suffix(".bin"), *parts_beside(path)}
-            is_again = path.exists() and (has_text_tower or self.format == "openvino")
-            wrong = ".bin" if self.format == "onnx" else ".onnx"
-            taken = [p for p in own if p.suffix != wrong and p.exists() and not is_again]
-        if taken:
+        if path.is_file() and file_record(path) == manifest.files[manifest.variants[-1].graph]:
+            raise InputError(f"{path}: is the bundle's own source model. Choose another -o.")
+        if taken := [each for each in self._must_be_free(manifest) if each.exists()]:
             raise InputError(f"{taken[0]}: is in the way. Remove it, or choose another -o.")
+        check_writable(self.folder)
+
+    def _must_be_free(self, manifest: Manifest) -> list[Path]:
+        path = self.path
+        if self.format == "triton":
+            names = [self.name, f"{self.name}-text"] if manifest.text_tower else [self.name]
+            return [path / name for name in names]
+        if self.is_folder:
+            return [path] if path.exists() and any(path.iterdir()) else []
+        if path.exists() and (manifest.text_tower or self.format == "openvino"):
+            return []  # an earlier export, whose other files are replaced with it
+        # These would be taken for its weights, or for another of its graphs.
+        if self.format == "openvino":
+            return [path.with_suffix(".bin")]
+        return list(parts_beside(path))
 
     def write(self, files: Files) -> None:
         """All are whole before any is moved in, and a graph comes after its weights."""

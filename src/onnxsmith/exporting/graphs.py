@@ -1,6 +1,7 @@
 """Put into a graph what `load` otherwise does around it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -8,7 +9,7 @@ from onnx_ir.passes.common import NameFixPass
 
 from onnxsmith.evaluation.domain import Axis
 from onnxsmith.model.graph_files import copy_model, has_maps, read_structure, save_model
-from onnxsmith.passes.editing import Editor, integers
+from onnxsmith.passes.editing import Editor, constant, integers, producer
 
 Edit = Callable[[ir.Model], None]
 
@@ -30,6 +31,24 @@ def fix_sizes(sizes: Mapping[Axis, int], model: ir.Model) -> None:
         if value.shape is not None:
             own = (sizes.get((value.name or "", at), size) for at, size in enumerate(value.shape))
             value.shape = ir.Shape(own)
+
+
+def add_biases_apart(model: ir.Model) -> None:
+    """Or ONNX Runtime would quantize an INT8 layer's FP16 bias in FP16, where that overflows."""
+    editor = Editor(model)
+    for node in list(editor.nodes("Conv", "ConvTranspose", "Gemm")):
+        stored = producer(node.inputs[1], "DequantizeLinear")
+        weights = constant(stored.inputs[0]) if stored else None
+        bias = constant(node.inputs[2]) if len(node.inputs) > 2 else None
+        if weights is None or bias is None:
+            continue
+        if node.op_type == "Gemm":
+            bias = bias * bias.dtype.type(node.attributes.get_float("beta", 1.0))
+        else:
+            bias = bias.reshape(-1, *[1] * (weights.ndim - 2))
+        node.resize_inputs(2)
+        editor.insert_after(node.outputs[0], partial(editor.add, "Add", bias))
+    editor.finish(keep_shapes=True)
 
 
 def run_row_by_row(model: ir.Model) -> None:

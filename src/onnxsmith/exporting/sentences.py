@@ -13,9 +13,10 @@ def export_sentences(result: ExportedVariant) -> Iterator[str]:
     yield f"Wrote {result.path}, from the variant {result.variant}."
     settings = ", ".join(f"{name}={value}" for name, value in result.settings.items())
     how = f"{result.engine} with {settings or 'default settings'}"
-    how = f"the CPU in place of {result.gpu}" if result.gpu else how
+    how += f", on the CPU in place of {result.gpu}" if result.gpu else ""
     inputs = f"{result.inputs} {'samples' if result.from_samples else 'probes'}"
-    yield f"Reloaded on {how}, it is within {result.error:.1g} of the bundle on {inputs}."
+    yield f"It was reloaded on {how}."
+    yield f"On {inputs}, its outputs' relative error to the bundle's is {result.error:.2g}."
     if settings:
         yield "It needs those settings: with its defaults the engine answers otherwise on this CPU."
     elif result.engine == "openvino":
@@ -27,7 +28,8 @@ def export_sentences(result: ExportedVariant) -> Iterator[str]:
     for each in result.left_out:
         yield f"Not {each.variant}{f' on {each.engine}' * bool(each.engine)}: {each.reason}."
     if not result.is_drop_measured:
-        yield f"Its drop on {result.engine} is not measured. `onnxsmith compare` measures it."
+        engine = result.engine
+        yield f"Its drop on {engine} is not measured. A search with --engine {engine} measures one."
     if result.limits:
         yield (
             "The bundle sends other calls to the source model, which this file cannot do. Keep "

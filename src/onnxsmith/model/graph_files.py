@@ -22,6 +22,7 @@ SINGLE_FILE_LIMIT = 1_500_000_000
 _OTHER_FORMATS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`.",
     b"PK\x03\x04": "is a zip archive (a PyTorch checkpoint?), not ONNX. Name it .pt or .pt2.",
+    b"<?xml": "is XML (OpenVINO's IR?), not ONNX. Give the model that it was made from.",
     b"<": "is a web page, not ONNX. Download the raw file.",
 }
 

@@ -67,7 +67,8 @@ def write_bundle(
             text_tower=stage.add_bundle(job.text_tower) if job.text_tower else None,
         )
         if job.earlier:
-            manifest = job.earlier.joined(replace(manifest, task=job.earlier.manifest.task), stage)
+            manifest = replace(manifest, task=job.earlier.manifest.task)
+            manifest = job.earlier.joined(manifest, stage, executor.progress.say)
         stage.commit(manifest, report(manifest))
 
 

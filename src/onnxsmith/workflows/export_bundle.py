@@ -49,7 +49,7 @@ def export_bundle(
     )
     _refuse_generators(bundle, manifest)
     place, tower = Destination.of(bundle, output, format), manifest.text_tower
-    place.check(tower is not None)
+    place.check(manifest)
     if place.format == "triton":
         triton.check_for_triton(manifest.signature)
     try:
@@ -64,7 +64,7 @@ def export_bundle(
             own = dataclasses.replace(request, with_preprocessing=False)
             text, more = _exported(bundle, tower, own, None, place, "text", executor)
             result, files = replace(result, text_tower=text), {**files, **more}
-        place.check(tower is not None)
+        place.check(manifest)
         place.write(files)
     return result
 
@@ -110,7 +110,7 @@ def _exported(
     if not (source := variants[-1]).answers:
         cause = source.fault or "it takes none of the inputs. Give --data"
         raise BundleError(f"{bundle}: its source model does not run here: {cause}.")
-    stem = ".".join(filter(None, (place.stem, part * (request.format != "triton"))))
+    stem = f"{place.stem}.{part}" if part and request.format != "triton" else place.stem
     chooser = Chooser(bundle, manifest, request, stem, executor, feeds, data is not None, variants)
     files: dict[str, Path | bytes] = {}
     if text:
@@ -125,7 +125,7 @@ def _exported(
     files |= {each.name: each for each in graph.parent.iterdir()}
     path = place.folder / graph.name
     if request.format == "triton":
-        path = place.folder / (name := "-".join(filter(None, (place.name, part))))
+        path = place.folder / (name := f"{place.name}-{part}" if part else place.name)
         config = triton.triton_config(name, result.engine, choice.written.ports, bool(result.gpu))
         files = {f"{name}/{triton.VERSION_NAME}/{own}": each for own, each in files.items()}
         files[f"{name}/{triton.CONFIG_NAME}"] = config.encode()

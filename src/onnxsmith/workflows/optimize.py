@@ -48,7 +48,7 @@ from onnxsmith.workflows.options import (
 from onnxsmith.workflows.preparation import job_without_samples, prepare_job
 from onnxsmith.workflows.reporting import report_of
 from onnxsmith.workflows.towers import with_text_tower
-from onnxsmith.workflows.tuning import check_for_tuning, earlier_bundle
+from onnxsmith.workflows.tuning import check_for_tuning, check_searched_this_cpu, earlier_bundle
 
 
 def optimize(
@@ -209,6 +209,8 @@ def make_bundle(
             raise OnnxsmithError(f"The time is up. {kept} Give a longer --time-limit.")
         executor.progress.say(kept)
         raise KeyboardInterrupt
+    if options.earlier and found_nothing and command:
+        check_searched_this_cpu(options.earlier, settings)
 
     def report(manifest: Manifest) -> str | None:
         nonlocal findings

@@ -8,7 +8,9 @@ from typing import Any
 from onnxsmith.bundle.manifest import holds_bundle, read_manifest
 from onnxsmith.bundle.tuning import EarlierBundle
 from onnxsmith.data.image_preprocessing import ImageOptions
-from onnxsmith.errors import InputError
+from onnxsmith.engines.catalogue import parse_device
+from onnxsmith.errors import InputError, OnnxsmithError
+from onnxsmith.search.job import Settings
 from onnxsmith.tasks.clues import TaskFlags
 from onnxsmith.workflows.options import DataOptions
 
@@ -35,4 +37,15 @@ def check_for_tuning(earlier: EarlierBundle, has_data: bool, options: DataOption
         raise InputError(
             f"{earlier.folder}: has settled {what}, so that all machines answer alike. Leave out "
             "those flags, or optimize the model itself."
+        )
+
+
+def check_searched_this_cpu(earlier: EarlierBundle, settings: Settings) -> None:
+    """A search that ends with the source counts as this CPU's, and would replace its winner."""
+    devices = {parse_device(name)[1] for name in settings.engines}
+    if settings.target or (devices and "cpu" not in devices):
+        place = settings.target or " or ".join(settings.engines)
+        raise OnnxsmithError(
+            f"Nothing for {place} beat the source within the budget, so {earlier.folder} stays "
+            "as it was."
         )

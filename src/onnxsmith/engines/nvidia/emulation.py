@@ -44,9 +44,6 @@ class Emulator(Engine):
             self.compile(graph, recipe, signature, Path(folder))
             return self.load_compiled(Path(folder), recipe, signature)
 
-    def load_bare(self, graph: Path, signature: Signature) -> Runner:
-        return self.load(graph, Recipe(TENSORRT, "fp32"), signature)[0]
-
     def compile(
         self,
         graph: Path,
