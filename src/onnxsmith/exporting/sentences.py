@@ -7,6 +7,7 @@ from onnxsmith.exporting.records import ExportedVariant
 from onnxsmith.measure.timing import LEAST_DIFFERENCE
 
 _NOISE = 3 * LEAST_DIFFERENCE
+_STRIKING = 0.05
 
 
 def export_sentences(result: ExportedVariant) -> Iterator[str]:
@@ -17,6 +18,8 @@ def export_sentences(result: ExportedVariant) -> Iterator[str]:
     inputs = f"{result.inputs} {'samples' if result.from_samples else 'probes'}"
     yield f"It was reloaded on {how}."
     yield f"On {inputs}, its outputs' relative error to the bundle's is {result.error:.2g}."
+    if not result.from_samples and result.error > _STRIKING:
+        yield "Probes are made up, so INT8 errs more on them. --data compares on your samples."
     if settings:
         yield "It needs those settings: with its defaults the engine answers otherwise on this CPU."
     elif result.engine == "openvino":
