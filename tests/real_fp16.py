@@ -24,7 +24,7 @@ def fp16_tensors(model):
 
 def really_rounded(path):
     """As a search emulates it, which goes by the types that our passes declare."""
-    model = ir.load(path)
+    model = ir.external_data.load_to_model(ir.load(path))
     assert {value.name for value in fp16_values(model)} == fp16_tensors(onnx.load(path))
     emulate_rounding(model)
     return ir.to_proto(model)
