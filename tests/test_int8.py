@@ -196,10 +196,12 @@ def test_the_harm_is_found_where_it_is(tmp_path):
     )
     assert len(sensitivities) == 6
     assert sensitivities["fragile"] > 0.9 * sum(sensitivities.values())
+    # The profilers count whole microseconds, and a layer takes less for a few rows.
+    many_rows = toys.samples_of([{"x": toys.normal(16384, 32)}])
     for engine in CPU_ENGINES:
-        seconds = measure_seconds(graph, Recipe(engine, "fp32"), plan, samples, runs=3)
+        seconds = measure_seconds(graph, Recipe(engine, "fp32"), plan, many_rows, runs=3)
         assert seconds.keys() == sensitivities.keys()
-        assert sum(seconds.values()) > 0
+        assert min(seconds.values()) > 0
 
 
 def test_float_goes_to_the_regions_that_buy_most_for_least():
