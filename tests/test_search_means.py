@@ -176,6 +176,33 @@ def test_a_misjudged_winner_leaves_no_error_in_those_timed_beside_it(optimize, s
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(("truly", "drift", "wins"), [(1.2, 0.8, True), (1.01, 1.2, False)])
+def test_a_changed_structure_wins_by_its_time_beside_the_base(
+    optimize, speeds, monkeypatch, truly, drift, wins
+):
+    """Its brief timing promises a fifth, and then the source's speed drifts."""
+    base = "onnxruntime fp32 rewritten 1x3x16x16"
+    merged = "onnxruntime fp32 rewritten merged-45% 1x3x16x16"
+    speeds[base] = 2
+    steady = Timer.measure
+
+    def measure(timer, processes, length, speedup=1):
+        speeds[merged] = 2 * (1.2 if length == BRIEF else truly)
+        times, names = steady(timer, processes, length), [str(each.recipe) for each in processes]
+        if merged in names and names[0].endswith("(source)"):
+            times[0] = [Timing(drift * each.seconds) for each in times[0]]
+        return times
+
+    monkeypatch.setattr(Timer, "measure", measure)
+    pixels = np.concatenate([nets.striped_pixels(seed) for seed in range(40)])
+    options = {"engines": "onnxruntime", "precisions": "fp32", "task": "outputs"}
+    manifest = optimize(nets.vision_model(0), {"pixels": pixels}, **options)
+    assert str(manifest.variants[0].recipe) == (merged if wins else base)
+    found = {str(each.recipe): each.speedup for each in manifest.trials}
+    assert (found[base], found[merged]) == pytest.approx((2, 2 * truly))
+
+
+@pytest.mark.full
 def test_throughput_is_timed_with_streams_and_batches(optimize, tmp_path, capsys):
     """With the real stopwatch, so only what was tried is known beforehand."""
     manifest = optimize(

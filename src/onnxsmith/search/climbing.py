@@ -19,17 +19,16 @@ def climb(trials: Trials, verifier: Verifier) -> None:
     history, rungs, draft = trials.history, _rungs(trials), likeliest_cascade(trials.state)
 
     def by_knobs() -> None:
-        for rung in (each for each in rungs if each.speed > WORTH_A_CHECK * reached()):
-            if not verifier.finalist(history[rung.recipe]):
+        for rung in (history[each.recipe] for each in rungs):  # a check corrects their speeds
+            if is_worth_a_check(rung.speed) and not verifier.finalist(rung):
                 return
 
     def by_cascade() -> None:
-        is_faster = draft and draft.speed > WORTH_A_CHECK * reached()
-        if draft and is_faster:
+        if draft and is_worth_a_check(draft.speed):
             _climb_margins(draft, trials, verifier)
 
-    def reached() -> float:
-        return max(each.speed for each in history.open if each.is_verified)
+    def is_worth_a_check(speed: float) -> bool:
+        return speed > WORTH_A_CHECK * history.best_verified.speed
 
     likely = max((each.speed for each in rungs if each.excess <= _LIKELY), default=0)
     is_cascade_first = draft and draft.speed > likely

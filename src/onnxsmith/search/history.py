@@ -146,6 +146,10 @@ class History:
         return self.open[0]
 
     @property
+    def best_verified(self) -> Trial:
+        return next(each for each in self.open if each.is_verified)
+
+    @property
     def base(self) -> Trial:
         """The best verified one with the source's structure, from which work is then taken."""
         return next(each for each in self.open if each.is_verified and not each.changes_structure)

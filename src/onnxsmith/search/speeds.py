@@ -120,19 +120,24 @@ class Speeds:
             history.record(_beside(history[recipe], times[recipe], history[rival], times[rival]))
             self._rivals[recipe] = rival
 
-    def against_the_source(self, recipe: Recipe) -> Trial:
-        """The timings that chose a winner flatter it, so its figure comes from a new one."""
+    def confirm(self, recipe: Recipe, rival: Recipe) -> Trial:
+        """The timings that chose a finalist flatter it, so its figure comes from a new one, beside
+        the verified `rival` that it would replace. Two timings beside the source can differ by
+        more than it gains."""
         history, source, before = self._history, self._history.source, self._history[recipe].speed
-        self.update(self.measure([source.recipe, recipe], THOROUGH), source.recipe)
+        times = self.measure([*[source.recipe] * bool(recipe.cascade), rival, recipe], THOROUGH)
+        self.update({each: times[each] for each in (rival, recipe)}, rival)
         if recipe.cascade:
             slow = ratio(self._on_slow_path[recipe], self._on_slow_path[source.recipe]).value
             share = len(self.paths[1]) / sum(map(len, self.paths))
             history.record(replace(history[recipe], slow_path=SlowPath(share, slow)))
         correction = history[recipe].speed / before
-        # Its error is shared by those nearer to it than to the source, and all timed beside them.
+        # Its error is shared by all that were timed beside it. An error against the source is also
+        # shared by those nearer to it than to the source.
         sharing = {recipe}
         for trial in history:
             is_near = abs(math.log(trial.speed / before or 1e-9)) < abs(math.log(trial.speed or 1))
+            is_near = is_near and rival == source.recipe
             is_shared = is_near or self._rivals.get(trial.recipe) in sharing
             if trial.recipe != recipe and is_shared and not trial.is_verified:  # which has its own
                 sharing.add(trial.recipe)

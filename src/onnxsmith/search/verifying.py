@@ -1,4 +1,4 @@
-"""Verify one trial: its held-out check, its probes, and its speed beside the source."""
+"""Verify one trial: its held-out check, its probes, and a new timing."""
 
 from dataclasses import replace
 
@@ -20,7 +20,9 @@ class Verifier:
         """Whether it is verified. It is the next in the sequence of tests."""
         if trial.is_verified:
             return True
-        self._trials.unload(sparing=[trial.recipe])
+        history = self._trials.history
+        rival = (history.best_verified if self._job.settings.wants_speed else history.source).recipe
+        self._trials.unload(sparing=[trial.recipe, rival])
         trial = self._checked(trial, self.sequence, wants_proof=True)
         if trial.recipe not in self.finalists:  # Ctrl-C may bring it here a second time
             self.finalists.append(trial.recipe)
@@ -29,7 +31,7 @@ class Verifier:
             return False
         with self._executor.clock.suspended():
             self._executor.clock.begin("timing")
-            trial = self._trials.speeds.against_the_source(trial.recipe)
+            trial = self._trials.speeds.confirm(trial.recipe, rival)
             trial = replace(trial, largest_batch=self._trials.speeds.largest_paying_batch(trial))
         if self._job.settings.wants_speed and trial.speed <= 1:
             trial = replace(trial.rejected("slower"), is_verified=False)
