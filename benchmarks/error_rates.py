@@ -27,6 +27,7 @@ from onnxsmith.data.samples import NO_SAMPLES, group_of
 from onnxsmith.engines.recipe import Recipe
 from onnxsmith.evaluation.loaded_model import Loadable, LoadedModel, Timing
 from onnxsmith.evaluation.model_process import ModelProcess
+from onnxsmith.evaluation.timer import TIE_BREAK, Timer
 from onnxsmith.execution.clock import Clock
 from onnxsmith.measure import intervals
 from onnxsmith.measure.budget import Budget
@@ -100,8 +101,14 @@ def stored_answers(case, job, samples):
                 folder.mkdir(parents=True, exist_ok=True)
                 process = ModelProcess(model, executor)
                 run = process.ask(3600, LoadedModel.read, [job.task], samples, folder)
+                seconds = run.seconds_per_call
+                if found:  # a time from another minute may hide that it is faster than the source
+                    _, usual = found[job.source.recipe]
+                    timer = Timer(job.split.calibration, usual)
+                    times = timer.measure([process, job.source.process], TIE_BREAK)
+                    seconds = usual / speeds.ratio(*times).value
                 process.unload()
-                timing.write_text(json.dumps(run.seconds_per_call))
+                timing.write_text(json.dumps(seconds))
             predictions = Stored(recipe, Predictions(folder / "0", len(samples)))
             found[recipe] = predictions, json.loads(timing.read_text())
     return found
@@ -225,7 +232,7 @@ def stand_ins(draw):
         mock.patch.object(answers, "read_samples", read),
         mock.patch.object(answers.Run, "moved_to", lambda run, _: run),
         mock.patch.object(held_out, "join_runs", join),
-        mock.patch.object(speeds.Timer, "measure", measure),
+        mock.patch.object(Timer, "measure", measure),
         mock.patch.object(accuracy, "batch_check", lambda *_: None),
         mock.patch.object(accuracy, "stream_check", lambda *_: None),
         mock.patch.object(accuracy.AccuracyChecks, "_affordable", lambda _, samples, __: samples),
