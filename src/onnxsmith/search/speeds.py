@@ -125,8 +125,9 @@ class Speeds:
         the verified `rival` that it would replace. Two timings beside the source can differ by
         more than it gains."""
         history, source, before = self._history, self._history.source, self._history[recipe].speed
-        times = self.measure([*[source.recipe] * bool(recipe.cascade), rival, recipe], THOROUGH)
-        self.update({each: times[each] for each in (rival, recipe)}, rival)
+        # A cascade's slow path is held against the source.
+        timed = [source.recipe, rival, recipe] if recipe.cascade else [rival, recipe]
+        self.update(self.measure(timed, THOROUGH), rival)
         if recipe.cascade:
             slow = ratio(self._on_slow_path[recipe], self._on_slow_path[source.recipe]).value
             share = len(self.paths[1]) / sum(map(len, self.paths))
