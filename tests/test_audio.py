@@ -82,13 +82,46 @@ def test_samples_in_memory(session):
         ("a.mp3", "libmp3lame"),
         ("a.m4a", "aac"),
         ("a.aiff", "pcm_s16be"),
+        ("a.ogg", "libopus"),
     ],
 )
 def test_a_file_that_is_cut_short_is_named(session, tmp_path, name, codec):
     path = record(tmp_path / name, spoken(saying(0, 10)), codec=codec)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.raises(InputError, match=f"{name}: (ends after|has only|cannot be read as audio)"):
+    with pytest.raises(InputError, match=f"{name}: (ends after|has only|is cut|cannot be read as)"):
         session.predict(path)
+
+
+def test_an_ogg_file_must_end_with_a_whole_page(session, tmp_path):
+    whole = record(tmp_path / "a.ogg", spoken(text := saying(0, 10)), codec="libopus").read_bytes()
+    last = whole.rfind(b"OggS")
+    cuts = [whole[:size] for size in (last + 10, last + 28, -1)]
+    for content in (*cuts, *(whole[: last // 2].ljust(n, b"\0") for n in (len(whole), 10**6))):
+        with pytest.raises(InputError, match=r"is cut short|cannot be read as audio"):
+            session.predict(content)
+    for extra in (b"TAG" + bytes(125), bytes(512)):
+        assert session.predict(whole + extra)["text"] == text
+    assert session.predict(whole[:last])["text"].startswith(text[:10])  # as a live recording ends
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.wav", "pcm_s16le"), ("a.mp3", "libmp3lame")])
+def test_channels_of_opposite_sign_do_not_cancel(session, tmp_path, name, codec):
+    voice = spoken(f"{TEXT} ")
+    stereo = np.concatenate([np.outer(voice, [1, gain]) for gain in (-1, 1, -0.9)])
+    stereo = (stereo + np.random.default_rng(0).normal(0, 0.003, stereo.shape)).astype("f")
+    path = record(tmp_path / name, stereo, codec=codec, layout="stereo")
+    for answer in session.predict([path, stereo, stereo.T]):
+        assert answer["text"] == f"{TEXT} {TEXT} {TEXT}"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_other_stereo_is_exactly_the_mean_of_its_channels(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    mixing = random.uniform(0, 0.1, (3, 2))  # three sources, each somewhere between left and right
+    stereo = (random.normal(size=(random.integers(RATE, 2 * RATE), 3)) @ mixing).astype("f")
+    path = record(tmp_path / "a.wav", stereo, codec="pcm_f32le", layout="stereo")
+    with open_recording(path, RATE) as recording:
+        np.testing.assert_array_equal(recording.peek(10 * RATE), stereo.mean(axis=1))
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def saying(seed, words=3):
 
 
 def record(path, samples, rate=RATE, codec=None, layout="mono", **options):
-    """`samples` go to each channel."""
+    """`samples` go to each channel, unless they have a column for each."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if codec is None:
         with wave.open(str(path), "wb") as file:
@@ -41,7 +41,8 @@ def record(path, samples, rate=RATE, codec=None, layout="mono", **options):
         return path
     with av.open(path, "w", options=options) as container:
         stream = container.add_stream(codec, rate, layout=layout)
-        channels = np.repeat(samples, stream.layout.nb_channels)[np.newaxis]
+        shape = len(samples), stream.layout.nb_channels
+        channels = np.broadcast_to(samples.reshape(len(samples), -1), shape).flatten()[np.newaxis]
         frame = av.AudioFrame.from_ndarray(channels, "flt", layout)
         frame.sample_rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])

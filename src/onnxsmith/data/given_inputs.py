@@ -13,6 +13,7 @@ import numpy as np
 from onnxsmith.data.audio_preprocessing import AudioPreprocessing
 from onnxsmith.data.columns import LABEL_NAMES, input_names
 from onnxsmith.data.delimited import MAX_FIELD_CHARACTERS, id_columns, key_columns, plain_name
+from onnxsmith.data.downmix import block_size, downmix
 from onnxsmith.data.image_files import reading_image
 from onnxsmith.data.images import ends_as_an_image
 from onnxsmith.data.input_files import RawInput, Upload
@@ -152,10 +153,11 @@ def _waveform(given: Array | Mapping[Any, Any], name: str, usual_rate: int) -> W
             f"{name}: is {array.dtype} of shape {array.shape}. Give samples as floats or int16, in "
             f"at most {_MOST_CHANNELS} channels, and several recordings as a list."
         )
-    mono = array.mean(axis=int(np.argmin(array.shape))) if array.ndim == 2 and array.size else array
-    return Waveform(
-        name, np.asarray(mono.ravel() / (2**15 if is_pcm else 1), np.float32), int(rate)
-    )
+    array = np.asarray(array / (2**15 if is_pcm else 1), np.float32)
+    if channels > 1:
+        columns, size = np.moveaxis(array, np.argmin(array.shape), 1), block_size(int(rate))
+        array = np.concatenate([*downmix(np.split(columns, range(size, len(columns), size)))])
+    return Waveform(name, array.ravel(), int(rate))
 
 
 def _frame(array: Array, name: str, bgr: bool) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +18,11 @@ def require_av(source: object, extra: str) -> None:
         raise InputError(f"{source}: is {extra}. Install onnxsmith's extra `{extra}`.")
 
 
+def binary_file(source: Path | IO[bytes]) -> AbstractContextManager[IO[bytes]]:
+    """A caller's own file stays open."""
+    return source.open("rb") if isinstance(source, Path) else nullcontext(source)
+
+
 @contextmanager
 def opened_media(source: Path | IO[bytes], extra: str, formats: str) -> Iterator[Any]:
     """The container. `extra` is that of onnxsmith which reads it, and also names it in messages."""
@@ -27,7 +32,7 @@ def opened_media(source: Path | IO[bytes], extra: str, formats: str) -> Iterator
     # A playlist under another name could otherwise make FFmpeg open other files, or URLs.
     options = {"format_whitelist": formats, "protocol_whitelist": "none"}
     try:
-        with source.open("rb") if isinstance(source, Path) else nullcontext(source) as file:
+        with binary_file(source) as file:
             if not file.seek(0, os.SEEK_END):
                 raise InputError(f"{source}: is empty.")
             file.seek(0)

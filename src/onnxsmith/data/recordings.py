@@ -1,8 +1,9 @@
 """A recording as one channel at one rate, decoded only as far as it has been asked for."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from onnxsmith.data.media import opened_media, packets_to_the_end, require_av
+from onnxsmith.data.downmix import block_size, downmix
+from onnxsmith.data.media import binary_file, opened_media, packets_to_the_end, require_av
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array
 
@@ -25,6 +27,8 @@ _UNKNOWN_SIZE = 0x7FFF0000  # programs that write a WAV file into a pipe state s
 # Encoders put a silent frame first, which holds the count of frames.
 _MP3_FRAMES = re.compile(rb"(?:Xing|Info)\0\0\0[\x01\x03\x07\x0b\x0f](.{4})", re.DOTALL)
 _LONGEST_MP3_FRAME = 1441
+_LONGEST_OGG_PAGE, _OGG_HEADER = 65_307, 27
+_LAST_OGG_PAGE = 4  # a flag in a page's sixth byte
 _BLOCK = 1 << 16  # samples
 
 
@@ -95,11 +99,12 @@ def open_recording(sound: Sound, rate: int) -> Iterator[Recording]:
         blocks = (sound.samples[at : at + _BLOCK] for at in range(0, len(sound.samples), _BLOCK))
         if sound.rate != rate:
             require_av(sound, "audio")  # to resample it
-            blocks = (each for each in _mono(_frames_of(blocks, sound.rate), rate))
+            blocks = (each[:, 0] for each in _resampled(_frames_of(blocks, sound.rate), rate))
         yield Recording(sound.name, blocks, rate)
         return
     with _opened(sound) as (container, stream):
-        yield Recording(str(sound), _mono(_decoded(sound, container, stream), rate), rate)
+        channels = _resampled(_decoded(sound, container, stream), rate)
+        yield Recording(str(sound), downmix(channels), rate)
 
 
 def stated_seconds(sound: Path | IO[bytes]) -> float:
@@ -149,6 +154,10 @@ def _decoded(sound: Path | IO[bytes], container: Any, stream: Any) -> Iterator[A
         except av.InvalidDataError:
             if kind != "mp3" or (strays := strays + 1) > _STRAY_MP3_PACKETS:
                 raise
+    if kind == "ogg" and _ogg_is_cut(sound):
+        raise InputError(
+            f"{sound}: is cut short after {seconds:.1f} s. Copy it again, or convert it to WAV."
+        )
     if first is None or last is None:
         return
     whole = _whole_seconds(sound, container, stream, first, last)
@@ -167,7 +176,7 @@ def _whole_seconds(
     if kind.startswith(("ogg", "matroska")):
         ticks = max(last.pts, stream.duration or 0) - first.pts
         return float(ticks * stream.time_base)
-    with sound.open("rb") if isinstance(sound, Path) else nullcontext(sound) as file:
+    with binary_file(sound) as file:
         file.seek(max(0, (first.pos or 0) - _LONGEST_MP3_FRAME) * (kind == "mp3"))
         header = file.read(_LONGEST_MP3_FRAME)
     if kind == "mp3" and (found := _MP3_FRAMES.search(header)):
@@ -176,6 +185,20 @@ def _whole_seconds(
         size = int.from_bytes(header[4:8], "little")
         return own + 8 * (size - container.size) / stream.bit_rate if size < _UNKNOWN_SIZE else 0
     return own if kind in ("flac", "aiff") else 0
+
+
+def _ogg_is_cut(ogg: Path | IO[bytes]) -> bool:
+    """Ogg states no length, and a live recording has no mark at its end. Each page has a size."""
+    with binary_file(ogg) as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_OGG_PAGE))
+        tail = file.read()
+    if (start := tail.rfind(b"OggS\0")) < 0:
+        return True
+    table = start + _OGG_HEADER  # of the segments' sizes; the header's last byte counts them
+    count = int.from_bytes(tail[table - 1 : table])
+    end = table + count + sum(tail[table : table + count])
+    # An unfinished download may have its full size, with zeros for what never came.
+    return end > len(tail) or (tail.startswith(b"\0", end) and not tail[start + 5] & _LAST_OGG_PAGE)
 
 
 def _frames_of(blocks: Iterable[Array], rate: int) -> Iterator[Any]:
@@ -187,12 +210,12 @@ def _frames_of(blocks: Iterable[Array], rate: int) -> Iterator[Any]:
         yield frame
 
 
-def _mono(frames: Iterable[Any], rate: int) -> Iterator[Array]:
-    """The mean of the channels. Files that were joined may change their form on the way."""
+def _resampled(frames: Iterable[Any], rate: int) -> Iterator[Array]:
+    """With a column for each channel. Files that were joined may change their form on the way."""
     import av
 
     for _, alike in groupby(frames, lambda f: (f.format.name, f.layout.name, f.sample_rate)):
-        resampler = av.AudioResampler("flt", rate=rate)
+        resampler = av.AudioResampler("flt", rate=rate, frame_size=block_size(rate))
         for frame in chain(alike, [None]):  # which flushes it
             for each in resampler.resample(frame):
-                yield each.to_ndarray().reshape(each.samples, -1).mean(axis=1)
+                yield each.to_ndarray().reshape(each.samples, -1)

@@ -1,0 +1,34 @@
+"""From a recording's channels to one."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from onnxsmith.model.signature import Array
+
+# Ratios of energy. Between them, as in a pause, the channels are taken to be as they were before.
+_INVERTED, _IN_PHASE = 10, 2
+
+
+def block_size(rate: int) -> int:
+    """A quarter of a second: in less, one deep tone could pass for an inverted channel."""
+    return rate // 4
+
+
+def downmix(blocks: Iterable[Array]) -> Iterator[Array]:
+    """The mean of each block's columns. A miswired microphone gives two channels of opposite
+    sign, whose mean is silence; there the second is turned over.
+    """
+    is_inverted = False
+    for block in blocks:
+        mono = block.mean(axis=1)
+        if block.shape[1] == 2:
+            with np.errstate(invalid="ignore", over="ignore"):  # such samples are refused later
+                side = block[:, 0] - mono
+                shared, opposed = mono @ mono, side @ side
+            if opposed / _INVERTED > shared:
+                is_inverted = True
+            elif shared / _IN_PHASE > opposed:
+                is_inverted = False
+            mono = side if is_inverted else mono
+        yield mono
