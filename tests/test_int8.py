@@ -100,6 +100,38 @@ def test_one_outlying_channel_is_repaired(tmp_path, engine, repair, scale, shift
     assert error(model, path, feeds[0], engine) < 0.04
 
 
+@pytest.mark.parametrize("activation", ["Relu", "HardSwish", "Tanh"])
+@pytest.mark.parametrize("axes", [1, 2])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_one_pixel_is_smoothed_rightly_in_any_batch(tmp_path, activation, axes, batch):
+    """As in squeeze-and-excite."""
+    w, pixel = Writer(0), [1] * axes
+    sizes = np.geomspace(0.002, 0.5, 24, dtype=np.float32)
+    first = w.normal(24, 72, *pixel, scale=72**-0.5) * sizes.reshape(-1, 1, *pixel)
+    second = w.normal(16, 24, *pixel) / sizes.reshape(-1, *pixel)
+    y = w.Conv(getattr(w, activation)(w.Conv("x", first)), second)
+    model = w.model(f"float[n, 72{', 1' * axes}] x", y, f"n, 16{', 1' * axes}")
+    feeds = [{"x": toys.normal(batch, 72, *pixel, seed=n)} for n in range(101)]
+    path = applied(tmp_path, model, "clean", "int8-static", feeds=feeds[1:])
+    assert "Mul" in {node.op_type for node in onnx.load(path).graph.node}
+    assert error(model, path, {"x": feeds[0]["x"][:1]}) < 0.1
+    assert error(model, path, feeds[0]) < 0.1
+
+
+@pytest.mark.parametrize("engine", CPU_ENGINES)
+@pytest.mark.parametrize("tiny", [0, 1e-10, 1e-7])
+def test_a_dead_channel_keeps_its_bias(tmp_path, engine, tiny):
+    """Weight decay leaves such channels, and ONNX Runtime counts a bias in their weights' steps."""
+    w = Writer(0)
+    weights = w.normal(8, 8, 1, 1, scale=0.3)
+    weights[::2] *= tiny
+    y = w.Add(w.Conv("x", weights, np.ones(8, np.float32)), "x")
+    model = w.model("float[n, 8, 4, 4] x", y, "n, 8, 4, 4")
+    feeds = [{"x": toys.normal(1, 8, 4, 4, seed=n)} for n in range(21)]
+    path = applied(tmp_path, model, "clean", "int8-static", feeds=feeds[1:])
+    assert error(model, path, feeds[0], engine) < 0.05
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_rounding_together_beats_rounding_each_weight_alone(seed):
     weights, mixing = toys.normal(16, 100, seed=seed), toys.normal(8, 100, seed=seed)

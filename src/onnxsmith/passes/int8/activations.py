@@ -1,5 +1,6 @@
 """What the tensors that enter the regions hold on the calibration samples, channel by channel."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,6 +25,7 @@ class Activations:
     nonzero: Array  # the share of values that are; a zero is stored exactly
     rows: float  # pixels or tokens in a call
     covariance: Array | None  # between channels that a layer mixes, unless they are too many
+    is_one_pixel: bool  # in some call, nothing but ones followed the channel axis
 
 
 @dataclass
@@ -34,6 +36,7 @@ class _Tally:
     moments: list[Array] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
     covariance: Covariance | None = None
+    is_one_pixel: bool = False
 
     @np.errstate(all="ignore")
     def count(self, tensor: Array, channel_axis: int) -> None:
@@ -46,6 +49,7 @@ class _Tally:
         self.highs.append(channels.max(axis=1))
         self.moments.append(np.array([each.mean(axis=1) for each in (some, some**2, some != 0)]))
         self.rows.append(rows)
+        self.is_one_pixel |= math.prod(tensor.shape[channel_axis:]) == len(channels)
         if self.needs_covariance and len(channels) <= _MOST_CHANNELS_FOR_COVARIANCE:
             self.covariance = self.covariance or Covariance(len(channels), np.float64)
             self.covariance.add(some.T, rows / some.shape[1])
@@ -58,7 +62,10 @@ class _Tally:
         mean, square, nonzero = np.average(self.moments, axis=0, weights=self.rows)
         lows, highs, rows = np.array(self.lows), np.array(self.highs), float(np.mean(self.rows))
         covariance = self.covariance.result()[1] if self.covariance else None
-        return Activations(lows, highs, mean, (square - mean**2).clip(0), nonzero, rows, covariance)
+        variance = (square - mean**2).clip(0)
+        return Activations(
+            lows, highs, mean, variance, nonzero, rows, covariance, self.is_one_pixel
+        )
 
 
 def measure_activations(

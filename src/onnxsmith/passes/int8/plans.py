@@ -22,6 +22,7 @@ from onnxsmith.passes.naming import KeptFloat
 from onnxsmith.passes.threads import numpy_threads
 
 _EIGHT_BITS, _SEVEN_BITS = 127, 63
+_MOST_BIAS_STEPS = 2**30  # which leaves as much for the products
 _SMALL_VALUE = 100  # two products of such a value and any weights fit into 16 bits
 
 
@@ -38,6 +39,7 @@ class RegionPlan:
     addend_reaches: dict[str, float]
     multiplications: float  # in a call
     is_symmetric: bool  # for a GPU: no zero points, and scales that FP16 holds
+    is_one_pixel: bool  # it convolves an image that has been pooled to that
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -92,7 +94,8 @@ def _plan_region(region: Region, seen: dict[Tensor, Activations], symmetric: boo
     }
     strides = (math.prod(layer.geometry.get("strides", ())) for layer in region.layers)
     products = sum(each.weights.size / by for each, by in zip(region.layers, strides, strict=True))
-    return RegionPlan(qparams, rounded, reaches, inputs.rows * products, symmetric)
+    is_one_pixel = region.is_convolution and inputs.is_one_pixel
+    return RegionPlan(qparams, rounded, reaches, inputs.rows * products, symmetric, is_one_pixel)
 
 
 def _rounded(
@@ -107,7 +110,9 @@ def _rounded(
     if (smoothing := qparams.smoothing) is not None:
         weights = weights * layer.along_inputs(smoothing)
         covariance = None if covariance is None else covariance / np.outer(smoothing, smoothing)
-    quantized, scales = round_together(weights, largest, covariance, fp16_scales)
+    # Engines add the bias to 32-bit sums. In a dead channel's tiny steps it would overflow them.
+    least_scales = np.abs(layer.bias, dtype=float) / (qparams.scale * _MOST_BIAS_STEPS)
+    quantized, scales = round_together(weights, largest, covariance, fp16_scales, least_scales)
     wanted = layer.response(layer.weights, inputs.mean.astype(np.float32))
     got = layer.response(quantized, qparams.scaled(inputs.mean).astype(np.float32)) * scales
     return Rounded(quantized, scales, (layer.bias + wanted - got).astype(np.float32))

@@ -31,10 +31,15 @@ def in_fp16(scales: Array | float) -> Array:
 
 
 def round_together(
-    weights: Array, largest: int, covariance: Array | None, fp16_scales: bool = False
+    weights: Array,
+    largest: int,
+    covariance: Array | None,
+    fp16_scales: bool = False,
+    least_scales: Array | float = 0,
 ) -> tuple[Array, Array]:
     """`weights` are [output, input, *kernel], and `covariance` is that between the inputs."""
-    scales = in_fp16(_scales(weights, largest)) if fp16_scales else _scales(weights, largest)
+    scales = np.maximum(_scales(weights, largest), least_scales, dtype=np.float32)
+    scales = in_fp16(scales) if fp16_scales else scales
     # [tap, input, output], in scales
     wanted = np.array(
         (weights.reshape(*weights.shape[:2], -1) / scales[:, None, None]).T, order="C"

@@ -8,8 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxsmith.model.signature import Array
-from onnxsmith.passes.editing import Editor, Operand, constant, operand, producer
-from onnxsmith.passes.int8.parameters import QuantizationParameters
+from onnxsmith.passes.editing import Editor, Operand, constant, integers, operand, producer
 from onnxsmith.passes.int8.plans import RegionPlan
 from onnxsmith.passes.int8.regions import Region
 from onnxsmith.passes.layers import Layer
@@ -42,7 +41,7 @@ def write_region(editor: Editor, region: Region, plan: RegionPlan, form: Form) -
     """Nothing reads its results yet."""
     scale = np.float32(plan.qparams.scale)
     zero_point = np.int8(0) if plan.is_symmetric else np.uint8(plan.qparams.zero_point)
-    source = _reshaped_input(editor, region, plan.qparams)
+    source = _reshaped_input(editor, region, plan)
     quantized = editor.add("QuantizeLinear", source, scale, zero_point)
     rounded = editor.add("DequantizeLinear", quantized, scale, zero_point)
     outputs = []
@@ -66,7 +65,7 @@ def write_region(editor: Editor, region: Region, plan: RegionPlan, form: Form) -
             output = round_trip(editor, output, reach / (_MIDDLE - 1), np.uint8(_MIDDLE))
         outputs.append(output)
     if region.residual_sums and (smoothing := plan.qparams.smoothing) is not None:
-        rounded = editor.add("Mul", rounded, region.layers[0].along_channels(smoothing))
+        rounded = _by_channel(editor, region, plan, rounded, [("Mul", smoothing)])
     return outputs, rounded
 
 
@@ -87,9 +86,9 @@ def round_trip(editor: Editor, value: ir.Value, scale: float, zero_point: np.int
     return editor.add("DequantizeLinear", editor.add("QuantizeLinear", value, *qparams), *qparams)
 
 
-def _reshaped_input(editor: Editor, region: Region, qparams: QuantizationParameters) -> ir.Value:
+def _reshaped_input(editor: Editor, region: Region, plan: RegionPlan) -> ir.Value:
     """The input, centred and smoothed: at no cost, if a LayerNorm makes it for these alone."""
-    source, first = region.input, region.layers[0]
+    source, first, qparams = region.input, region.layers[0], plan.qparams
     if qparams.smoothing is None and qparams.centres is None:
         return source
     ones = np.ones(first.weights.shape[1] * first.groups, np.float32)
@@ -105,8 +104,27 @@ def _reshaped_input(editor: Editor, region: Region, qparams: QuantizationParamet
             attributes = {name: each.value for name, each in norm.attributes.items()}
             affine = (scale * gain, bias * gain + shift)
             return editor.add(norm.op_type, operand(norm, 0), *affine, **attributes)
-    if qparams.smoothing is not None:
-        source = editor.add("Mul", source, first.along_channels(gain))
-    if qparams.centres is not None:
-        source = editor.add("Add", source, first.along_channels(shift))
-    return source
+    steps = [("Mul", gain)] * (qparams.smoothing is not None)
+    steps += [("Add", shift)] * (qparams.centres is not None)
+    return _by_channel(editor, region, plan, source, steps)
+
+
+def _by_channel(
+    editor: Editor,
+    region: Region,
+    plan: RegionPlan,
+    value: ir.Value,
+    steps: list[tuple[str, Array]],
+) -> ir.Value:
+    """Each step is an operator, and its constant for each channel of the region's input.
+
+    OpenVINO fuses them into the convolution before. If it is compiled for any batch, it then gets
+    them wrong for a batch of one pixel, as in squeeze-and-excite. A further axis keeps them apart.
+    """
+    is_kept_apart = plan.is_one_pixel and not plan.is_symmetric
+    if is_kept_apart:
+        value = editor.add("Unsqueeze", value, integers(-1))
+    for op_type, values in steps:
+        spread = region.layers[0].along_channels(values)
+        value = editor.add(op_type, value, spread[..., np.newaxis] if is_kept_apart else spread)
+    return editor.add("Squeeze", value, integers(-1)) if is_kept_apart else value
