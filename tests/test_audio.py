@@ -92,16 +92,39 @@ def test_a_file_that_is_cut_short_is_named(session, tmp_path, name, codec):
         session.predict(path)
 
 
-def test_an_ogg_file_must_end_with_a_whole_page(session, tmp_path):
-    whole = record(tmp_path / "a.ogg", spoken(text := saying(0, 10)), codec="libopus").read_bytes()
+def test_each_page_of_an_ogg_file_must_be_whole(session, tmp_path):
+    text = saying(0, 10)
+    whole = record(tmp_path / "a.ogg", spoken(f"{text} "), codec="libopus").read_bytes()
     last = whole.rfind(b"OggS")
-    cuts = [whole[:size] for size in (last + 10, last + 28, -1)]
-    for content in (*cuts, *(whole[: last // 2].ljust(n, b"\0") for n in (len(whole), 10**6))):
-        with pytest.raises(InputError, match=r"is cut short|cannot be read as audio"):
-            session.predict(content)
+    for size in (last // 2, last + 2, last + 10, last + 28, last + 100, len(whole) - 9):
+        cut = whole[:size]
+        for content in (cut, cut.ljust(len(whole), b"\0"), cut + whole, whole + cut):
+            with pytest.raises(InputError, match="is cut short or damaged"):
+                session.predict(content)
     for extra in (b"TAG" + bytes(125), bytes(512)):
         assert session.predict(whole + extra)["text"] == text
     assert session.predict(whole[:last])["text"].startswith(text[:10])  # as a live recording ends
+
+
+def test_joined_ogg_files_are_read_if_they_are_alike(session, tmp_path):
+    first, second, stereo = (
+        record(tmp_path / "a.ogg", spoken(f"{TEXT} "), codec="libopus", layout=layout).read_bytes()
+        for layout in ("mono", "mono", "stereo")
+    )
+    assert session.predict(first + second)["text"] == f"{TEXT} {TEXT}"
+    with pytest.raises(InputError, match="joins 2 recordings"):
+        session.predict(first + stereo)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("hertz", [0, 50, 60])
+def test_an_offset_or_hum_does_not_decide_a_channels_sign(tmp_path, sign, hertz):
+    voice = 0.02 * spoken("BOOK")[: 3 * RATE // 4]  # a pause may come out with either sign
+    hum = 0.3 * np.cos(2 * np.pi * hertz * np.arange(len(voice)) / RATE)
+    stereo = (np.outer(voice, [1, sign]) + np.outer(hum, [1, -sign])).astype("f")
+    path = record(tmp_path / "a.wav", stereo, codec="pcm_f32le", layout="stereo")
+    with open_recording(path, RATE) as recording:
+        np.testing.assert_allclose(recording.peek(10 * RATE), voice, atol=1e-6)
 
 
 @pytest.mark.parametrize(("name", "codec"), [("a.wav", "pcm_s16le"), ("a.mp3", "libmp3lame")])
@@ -131,7 +154,7 @@ def test_a_hole_in_the_middle_is_named(session, tmp_path, name, codec):
     path = record(tmp_path / name, spoken(saying(0, 40)), codec=codec)
     third = len(content := path.read_bytes()) // 3
     path.write_bytes(content[:third] + bytes(third) + content[2 * third :])
-    with pytest.raises(InputError, match=f"{name}: (has only|cannot be read as audio)"):
+    with pytest.raises(InputError, match=f"{name}: (has only|is cut|cannot be read as audio)"):
         session.predict(path)
 
 

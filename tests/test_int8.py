@@ -118,6 +118,18 @@ def test_one_pixel_is_smoothed_rightly_in_any_batch(tmp_path, activation, axes, 
     assert error(model, path, feeds[0]) < 0.1
 
 
+def test_a_residual_sum_of_one_pixel_is_right_in_any_batch(tmp_path):
+    w, sizes = Writer(0), np.geomspace(0.03, 0.5, 24, dtype=np.float32).reshape(-1, 1, 1)
+    x = w.Relu(w.Conv("x", w.normal(24, 72, 1, 1, scale=72**-0.5) * sizes[:, None]))
+    inner = w.Relu(w.Conv(x, w.normal(24, 24, 1, 1, scale=0.2) / sizes))
+    x = w.Add(x, w.Conv(inner, w.normal(24, 24, 1, 1, scale=0.2) * sizes[:, None]))
+    y = w.Conv(x, w.normal(16, 24, 1, 1) / sizes)
+    model = w.model("float[n, 72, 1, 1] x", y, "n, 16, 1, 1")
+    feeds = [{"x": toys.normal(1, 72, 1, 1, seed=n)} for n in range(101)]
+    path = applied(tmp_path, model, "clean", "int8-static", feeds=feeds[1:])
+    assert error(model, path, feeds[0]) < 0.15
+
+
 @pytest.mark.parametrize("engine", CPU_ENGINES)
 @pytest.mark.parametrize("tiny", [0, 1e-10, 1e-7])
 def test_a_dead_channel_keeps_its_bias(tmp_path, engine, tiny):

@@ -8,6 +8,7 @@ from onnxsmith.model.signature import Array
 
 # Ratios of energy. Between them, as in a pause, the channels are taken to be as they were before.
 _INVERTED, _IN_PHASE = 10, 2
+_VOICE = 200, 4000  # Hz; an offset, hum or hiss must not decide
 
 
 def block_size(rate: int) -> int:
@@ -15,7 +16,7 @@ def block_size(rate: int) -> int:
     return rate // 4
 
 
-def downmix(blocks: Iterable[Array]) -> Iterator[Array]:
+def downmix(blocks: Iterable[Array], rate: int) -> Iterator[Array]:
     """The mean of each block's columns. A miswired microphone gives two channels of opposite
     sign, whose mean is silence; there the second is turned over.
     """
@@ -25,10 +26,16 @@ def downmix(blocks: Iterable[Array]) -> Iterator[Array]:
         if block.shape[1] == 2:
             with np.errstate(invalid="ignore", over="ignore"):  # such samples are refused later
                 side = block[:, 0] - mono
-                shared, opposed = mono @ mono, side @ side
+                shared, opposed = _voice_energy(mono, rate), _voice_energy(side, rate)
             if opposed / _INVERTED > shared:
                 is_inverted = True
             elif shared / _IN_PHASE > opposed:
                 is_inverted = False
             mono = side if is_inverted else mono
         yield mono
+
+
+def _voice_energy(samples: Array, rate: int) -> float:
+    low, high = (len(samples) * hertz // rate for hertz in _VOICE)
+    spectrum = np.fft.rfft(samples * np.hanning(len(samples)))
+    return float(np.sum(np.abs(spectrum[low + 1 : high]) ** 2))

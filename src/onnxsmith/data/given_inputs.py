@@ -156,7 +156,8 @@ def _waveform(given: Array | Mapping[Any, Any], name: str, usual_rate: int) -> W
     array = np.asarray(array / (2**15 if is_pcm else 1), np.float32)
     if channels > 1:
         columns, size = np.moveaxis(array, np.argmin(array.shape), 1), block_size(int(rate))
-        array = np.concatenate([*downmix(np.split(columns, range(size, len(columns), size)))])
+        blocks = np.split(columns, range(size, len(columns), size))
+        array = np.concatenate([*downmix(blocks, int(rate))])
     return Waveform(name, array.ravel(), int(rate))
 
 

@@ -1,6 +1,5 @@
 """A recording as one channel at one rate, decoded only as far as it has been asked for."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import numpy as np
 
 from onnxsmith.data.downmix import block_size, downmix
 from onnxsmith.data.media import binary_file, opened_media, packets_to_the_end, require_av
+from onnxsmith.data.ogg import check_pages
 from onnxsmith.errors import InputError
 from onnxsmith.model.signature import Array
 
@@ -27,8 +27,6 @@ _UNKNOWN_SIZE = 0x7FFF0000  # programs that write a WAV file into a pipe state s
 # Encoders put a silent frame first, which holds the count of frames.
 _MP3_FRAMES = re.compile(rb"(?:Xing|Info)\0\0\0[\x01\x03\x07\x0b\x0f](.{4})", re.DOTALL)
 _LONGEST_MP3_FRAME = 1441
-_LONGEST_OGG_PAGE, _OGG_HEADER = 65_307, 27
-_LAST_OGG_PAGE = 4  # a flag in a page's sixth byte
 _BLOCK = 1 << 16  # samples
 
 
@@ -104,7 +102,7 @@ def open_recording(sound: Sound, rate: int) -> Iterator[Recording]:
         return
     with _opened(sound) as (container, stream):
         channels = _resampled(_decoded(sound, container, stream), rate)
-        yield Recording(str(sound), downmix(channels), rate)
+        yield Recording(str(sound), downmix(channels, rate), rate)
 
 
 def stated_seconds(sound: Path | IO[bytes]) -> float:
@@ -145,7 +143,8 @@ def _decoded(sound: Path | IO[bytes], container: Any, stream: Any) -> Iterator[A
     if kind == "flac":
         stream.codec_context.options = {"err_detect": "crccheck+explode"}
     first = last = None
-    for packet in packets_to_the_end(sound, container, stream, _LENGTH_TOLERANCE):
+    packets = packets_to_the_end(sound, container, stream, _LENGTH_TOLERANCE)
+    for packet in _ogg_packets(sound, packets) if kind == "ogg" else packets:
         if packet.pts is not None:
             first, last = packet if first is None else first, packet
         try:
@@ -154,10 +153,6 @@ def _decoded(sound: Path | IO[bytes], container: Any, stream: Any) -> Iterator[A
         except av.InvalidDataError:
             if kind != "mp3" or (strays := strays + 1) > _STRAY_MP3_PACKETS:
                 raise
-    if kind == "ogg" and _ogg_is_cut(sound):
-        raise InputError(
-            f"{sound}: is cut short after {seconds:.1f} s. Copy it again, or convert it to WAV."
-        )
     if first is None or last is None:
         return
     whole = _whole_seconds(sound, container, stream, first, last)
@@ -166,6 +161,27 @@ def _decoded(sound: Path | IO[bytes], container: Any, stream: Any) -> Iterator[A
             f"{sound}: has only {seconds:.1f} of its {whole:.1f} s of sound, so it is cut short, "
             "damaged or has gaps. Copy it again, or convert it to WAV."
         )
+
+
+def _ogg_packets(sound: Path | IO[bytes], packets: Iterator[Any]) -> Iterator[Any]:
+    """The pages are checked before the first is decoded, so that damage is named at once."""
+    import av
+
+    if (first := next(packets, None)) is None or first.pos is None:
+        return
+    with binary_file(sound) as file:
+        position = file.tell()  # FFmpeg may be reading the same file object
+        joined = check_pages(sound, file, first.pos)
+        file.seek(position)
+    try:
+        yield from chain([first], packets)
+    except av.FFmpegError as error:
+        if not joined:
+            raise
+        raise InputError(
+            f"{sound}: joins {joined + 1} recordings, and cannot be read past a change of codec, "
+            "rate or channels. Give them as separate files."
+        ) from error
 
 
 def _whole_seconds(
@@ -185,20 +201,6 @@ def _whole_seconds(
         size = int.from_bytes(header[4:8], "little")
         return own + 8 * (size - container.size) / stream.bit_rate if size < _UNKNOWN_SIZE else 0
     return own if kind in ("flac", "aiff") else 0
-
-
-def _ogg_is_cut(ogg: Path | IO[bytes]) -> bool:
-    """Ogg states no length, and a live recording has no mark at its end. Each page has a size."""
-    with binary_file(ogg) as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_OGG_PAGE))
-        tail = file.read()
-    if (start := tail.rfind(b"OggS\0")) < 0:
-        return True
-    table = start + _OGG_HEADER  # of the segments' sizes; the header's last byte counts them
-    count = int.from_bytes(tail[table - 1 : table])
-    end = table + count + sum(tail[table : table + count])
-    # An unfinished download may have its full size, with zeros for what never came.
-    return end > len(tail) or (tail.startswith(b"\0", end) and not tail[start + 5] & _LAST_OGG_PAGE)
 
 
 def _frames_of(blocks: Iterable[Array], rate: int) -> Iterator[Any]:

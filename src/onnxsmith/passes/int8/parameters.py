@@ -58,6 +58,8 @@ def choose_parameters(
     has_sums = bool(region.residual_sums)  # which read the same 8 bits, and must undo any repair
     weights = _Weights(region, largest_weight)
     may_centre = not has_sums and not any(layer.is_padded for layer in region.layers)
+    # OpenVINO fuses the undoing into a sum, and for one pixel gets it wrong.
+    may_smooth = not (has_sums and (symmetric or seen.is_one_pixel))
     middles = (seen.highs.mean(axis=0) + seen.lows.mean(axis=0)) / 2
     # Exact zeros, as after a ReLU, are worth more than centring.
     is_signed = bool((seen.lows < 0).any())
@@ -69,9 +71,7 @@ def choose_parameters(
         reach = np.maximum(highs, -lows)
         # From half of the calls, so that the others show how far fresh data strays beyond.
         typical = (reach[::2].max(axis=0) + reach[::2].mean(axis=0)) / 2
-        for smoothing in (
-            (None,) if has_sums and symmetric else (None, *weights.smoothings(typical))
-        ):
+        for smoothing in (None, *weights.smoothings(typical)) if may_smooth else (None,):
             by = np.ones(len(typical), np.float32) if smoothing is None else smoothing
             gains = weights.gains * by**2
             rounded = float(gains @ (seen.nonzero if centres is None else np.ones_like(by)))

@@ -65,7 +65,7 @@ def write_region(editor: Editor, region: Region, plan: RegionPlan, form: Form) -
             output = round_trip(editor, output, reach / (_MIDDLE - 1), np.uint8(_MIDDLE))
         outputs.append(output)
     if region.residual_sums and (smoothing := plan.qparams.smoothing) is not None:
-        rounded = _by_channel(editor, region, plan, rounded, [("Mul", smoothing)])
+        rounded = editor.add("Mul", rounded, region.layers[0].along_channels(smoothing))
     return outputs, rounded
 
 
@@ -104,27 +104,14 @@ def _reshaped_input(editor: Editor, region: Region, plan: RegionPlan) -> ir.Valu
             attributes = {name: each.value for name, each in norm.attributes.items()}
             affine = (scale * gain, bias * gain + shift)
             return editor.add(norm.op_type, operand(norm, 0), *affine, **attributes)
-    steps = [("Mul", gain)] * (qparams.smoothing is not None)
-    steps += [("Add", shift)] * (qparams.centres is not None)
-    return _by_channel(editor, region, plan, source, steps)
-
-
-def _by_channel(
-    editor: Editor,
-    region: Region,
-    plan: RegionPlan,
-    value: ir.Value,
-    steps: list[tuple[str, Array]],
-) -> ir.Value:
-    """Each step is an operator, and its constant for each channel of the region's input.
-
-    OpenVINO fuses them into the convolution before. If it is compiled for any batch, it then gets
-    them wrong for a batch of one pixel, as in squeeze-and-excite. A further axis keeps them apart.
-    """
-    is_kept_apart = plan.is_one_pixel and not plan.is_symmetric
-    if is_kept_apart:
-        value = editor.add("Unsqueeze", value, integers(-1))
-    for op_type, values in steps:
-        spread = region.layers[0].along_channels(values)
-        value = editor.add(op_type, value, spread[..., np.newaxis] if is_kept_apart else spread)
-    return editor.add("Squeeze", value, integers(-1)) if is_kept_apart else value
+    # OpenVINO fuses these into the convolution before. Compiled for any batch, it then gets them
+    # wrong for a batch of one pixel, as in squeeze-and-excite. A further axis keeps them apart.
+    gain, shift = first.along_channels(gain), first.along_channels(shift)
+    if is_kept_apart := plan.is_one_pixel and not plan.is_symmetric:
+        source = editor.add("Unsqueeze", source, integers(-1))
+        gain, shift = gain[..., np.newaxis], shift[..., np.newaxis]
+    if qparams.smoothing is not None:
+        source = editor.add("Mul", source, gain)
+    if qparams.centres is not None:
+        source = editor.add("Add", source, shift)
+    return editor.add("Squeeze", source, integers(-1)) if is_kept_apart else source
