@@ -94,6 +94,19 @@ def test_no_shape_at_which_it_is_wrong_is_taken(lengths, is_wrong, kept):
     assert guard.objection({"x": normal(0, lengths[0], 4)})
 
 
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("stride", [1, 4])
+def test_a_fault_that_needs_every_axis_to_be_small_is_found(rows, stride):
+    built = toys.model("g (float[n, 4, h, w] x) => (float[n, 4, h, w] y) { y = Relu(x) }")
+    is_one_pixel = wrong_if(built, lambda f: f["x"][:, 0, ::stride, ::stride].size == 1)
+    guard = guard_for(
+        built, is_one_pixel, [{"x": normal(rows, 4, 32, 32, seed=n)} for n in range(4)]
+    )
+    shapes = [(1, 1, 1), (1, stride, stride), (1, 1, 32), (1, 8, 8), (2, 40, 40)]
+    calls = [{"x": normal(n, 4, h, w)} for n, h, w in shapes]
+    assert taken(guard, calls) == [False, False, True, True, True]
+
+
 def test_lengths_end_where_the_table_of_positions_does():
     built = toys.model(
         """g (float[n, t, 4] x) => (float[n, t, 4] y) {

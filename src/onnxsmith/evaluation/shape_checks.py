@@ -101,6 +101,7 @@ def check_sizes(
     free = [check for check in checks if check.is_batch or not keeps_to_lengths]
     for check in checks:
         check.try_near(only_between=check not in free)
+    _try_least_together(checks, comparison)
     for check in free:
         check.try_far()
     changed = [check for check in checks if check.new_size()]
@@ -110,6 +111,15 @@ def check_sizes(
             break
         changed.pop(0).forget()
     return tuple(check.sizes() for check in checks)
+
+
+def _try_least_together(checks: Sequence["_AxisCheck"], comparison: Comparison) -> None:
+    """Engines take other paths for a single pixel or row, which no one axis brings about."""
+    while len(checks) > 1 and (shrunk := [each for each in checks if each.reaches_below_samples]):
+        sizes = {check.group: check.sizes().least for check in checks}
+        if comparison.outcome(partial(resized, comparison.feeds, sizes)) != "differs":
+            break
+        shrunk[-1].give_up_least()
 
 
 class _AxisCheck:
@@ -131,6 +141,13 @@ class _AxisCheck:
 
     def forget(self) -> None:
         self._outcomes = dict.fromkeys(self._seen, "agrees")
+
+    @property
+    def reaches_below_samples(self) -> bool:
+        return self.sizes().least < self._seen[0]
+
+    def give_up_least(self) -> None:
+        self._outcomes[self.sizes().least] = "differs"
 
     def try_near(self, only_between: bool) -> None:
         """Odd, doubled and least sizes, and those in the widest gap between the samples'."""
