@@ -82,13 +82,12 @@ def test_samples_in_memory(session):
         ("a.mp3", "libmp3lame"),
         ("a.m4a", "aac"),
         ("a.aiff", "pcm_s16be"),
-        ("a.ogg", "libopus"),
     ],
 )
 def test_a_file_that_is_cut_short_is_named(session, tmp_path, name, codec):
     path = record(tmp_path / name, spoken(saying(0, 10)), codec=codec)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.raises(InputError, match=f"{name}: (ends after|has only|is cut|cannot be read as)"):
+    with pytest.raises(InputError, match=f"{name}: (ends after|has only|cannot be read as audio)"):
         session.predict(path)
 
 
@@ -101,6 +100,9 @@ def test_each_page_of_an_ogg_file_must_be_whole(session, tmp_path):
         for content in (cut, cut.ljust(len(whole), b"\0"), cut + whole, whole + cut):
             with pytest.raises(InputError, match="is cut short or damaged"):
                 session.predict(content)
+    (path := tmp_path / "a.ogg").write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(InputError, match=r"a\.ogg: is cut short"):
+        session.predict(path)
     for extra in (b"TAG" + bytes(125), bytes(512)):
         assert session.predict(whole + extra)["text"] == text
     assert session.predict(whole[:last])["text"].startswith(text[:10])  # as a live recording ends
@@ -154,7 +156,16 @@ def test_a_hole_in_the_middle_is_named(session, tmp_path, name, codec):
     path = record(tmp_path / name, spoken(saying(0, 40)), codec=codec)
     third = len(content := path.read_bytes()) // 3
     path.write_bytes(content[:third] + bytes(third) + content[2 * third :])
-    with pytest.raises(InputError, match=f"{name}: (has only|is cut|cannot be read as audio)"):
+    cause = "is cut short or damaged" if name == "a.ogg" else "(has only|cannot be read as audio)"
+    with pytest.raises(InputError, match=f"{name}: {cause}"):
+        session.predict(path)
+
+
+def test_whole_pages_that_are_missing_from_an_ogg_file_are_named(session, tmp_path):
+    path = record(tmp_path / "a.ogg", spoken(saying(0, 40)), codec="libopus")
+    pages = path.read_bytes().split(b"OggS")
+    path.write_bytes(b"OggS".join(pages[:8] + pages[12:]))
+    with pytest.raises(InputError, match=r"a\.ogg: has only"):
         session.predict(path)
 
 

@@ -26,7 +26,7 @@ def downmix(blocks: Iterable[Array], rate: int) -> Iterator[Array]:
         if block.shape[1] == 2:
             with np.errstate(invalid="ignore", over="ignore"):  # such samples are refused later
                 side = block[:, 0] - mono
-                shared, opposed = _voice_energy(mono, rate), _voice_energy(side, rate)
+                shared, opposed = _voice_energies(np.stack([mono, side]), rate)
             if opposed / _INVERTED > shared:
                 is_inverted = True
             elif shared / _IN_PHASE > opposed:
@@ -35,7 +35,8 @@ def downmix(blocks: Iterable[Array], rate: int) -> Iterator[Array]:
         yield mono
 
 
-def _voice_energy(samples: Array, rate: int) -> float:
-    low, high = (len(samples) * hertz // rate for hertz in _VOICE)
-    spectrum = np.fft.rfft(samples * np.hanning(len(samples)))
-    return float(np.sum(np.abs(spectrum[low + 1 : high]) ** 2))
+def _voice_energies(rows: Array, rate: int) -> Array:
+    length = rows.shape[1]
+    low, high = (length * hertz // rate for hertz in _VOICE)
+    spectra = np.fft.rfft(rows * np.hanning(length))
+    return np.asarray(np.sum(np.abs(spectra[:, low + 1 : high]) ** 2, axis=1))
